@@ -1,0 +1,1 @@
+"""A Keras 3 backend for OpenCL and CUDA devices."""

@@ -1,0 +1,17 @@
+"""Tensors, and the one `bind` that runs a primitive or records it."""
+
+from keras_gpubackend.core.cell import Cell
+from keras_gpubackend.core.tensor import Tensor, TracedValueError
+from keras_gpubackend.core.trace import Tape, Trace, bind, bind_many, current_trace, replay
+
+__all__ = [
+    "Cell",
+    "Tape",
+    "Tensor",
+    "Trace",
+    "TracedValueError",
+    "bind",
+    "bind_many",
+    "current_trace",
+    "replay",
+]

@@ -1,0 +1,180 @@
+"""The values of eager tensors: on the host, on a device, or not computed yet."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_gpubackend import ir, reference
+from keras_gpubackend.compiler import Program
+from keras_gpubackend.ir import dtypes
+from keras_gpubackend.ir.primitives import infer
+from keras_gpubackend.runtime import settings
+from keras_gpubackend.runtime.counters import counters
+from keras_gpubackend.runtime.device import Buffer, Device
+from keras_gpubackend.runtime.selection import current_device
+
+# NumPy is done with this many elements in about the time of one launch, and needs no kernel built.
+HOST_ELEMENTS = 2**14
+# Cheap ops wait for their consumer and fuse with it. This bounds the size of such a kernel.
+MAX_DEFERRED_OPS = 48
+PROGRAMS_KEPT = 1024
+
+
+class Deferred(NamedTuple):
+    op: str
+    operands: tuple[Array, ...]
+    params: dict[str, Any]
+    origin: str
+    ops: int  # Those waiting below it too; a shared one counts each time.
+
+
+class Array:
+    """An immutable row-major array. It may be held on the host and on a device at once."""
+
+    __slots__ = ("__weakref__", "_deferred", "_host", "_resident", "dtype", "shape")
+
+    def __init__(self, shape: ir.Shape, dtype: str) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._host: np.ndarray | None = None
+        self._resident: tuple[Device, Buffer] | None = None
+        self._deferred: Deferred | None = None
+
+    @staticmethod
+    def on_host(array: np.ndarray) -> Array:
+        """Wrap an array of a supported dtype that nobody will change."""
+        result = Array(array.shape, dtypes.canonical(array.dtype))
+        result._host = array
+        return result
+
+    @staticmethod
+    def on_device(device: Device, buffer: Buffer, shape: ir.Shape, dtype: str) -> Array:
+        result = Array(ir.untagged(shape), dtype)
+        result._resident = device, buffer
+        return result
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_on_host(self) -> bool:
+        return self._host is not None
+
+    def numpy(self) -> np.ndarray:
+        """Return the values. The caller must not change them, unless `is_on_host` is then false."""
+        self.realize()
+        if (host := self._host) is not None:
+            return host
+        assert self._resident
+        host = self._resident[0].download(self._resident[1], self.shape, dtypes.NUMPY[self.dtype])
+        if host.size <= HOST_ELEMENTS:
+            self._host = host
+        return host
+
+    def buffer(self, device: Device) -> Buffer:
+        if self._deferred:
+            self.realize()
+        resident = self._resident
+        if resident is None or resident[0] is not device:
+            resident = self._resident = device, device.upload(self.numpy())
+            if self.size > HOST_ELEMENTS:
+                self._host = None
+        return resident[1]
+
+    def realize(self) -> None:
+        """Start computing the array if that was put off, and let go of its operands."""
+        if deferred := self._deferred:
+            [result] = _launch(deferred)
+            self._host, self._resident, self._deferred = result._host, result._resident, None
+
+
+def execute(op: str, operands: Sequence[Array], params: dict[str, Any]) -> list[Array]:
+    """Apply a primitive in eager mode."""
+    types, kind = infer(op, operands, params), ir.PRIMITIVES[op].kind
+    if kind is ir.Kind.MARKER:
+        return list(operands[: len(types)])
+    device = current_device()
+    if device is None or op == "host" or _suits_host(kind, [*operands, *types]):
+        counters.host_ops += 1
+        return evaluate_on_host(op, operands, params)
+    for shape, dtype in types:
+        device.check_size(shape, dtype)
+    for x in operands:
+        if x._deferred and not _may_wait_for(x, op):
+            x.realize()
+    ops = 1 + sum(deferred.ops for x in operands if (deferred := x._deferred))
+    deferred = Deferred(op, tuple(operands), params, ir.origin.get(), ops)
+    if kind not in (ir.Kind.ELEMENTWISE, ir.Kind.VIEW) or ops > MAX_DEFERRED_OPS or settings.sync():
+        return _launch(deferred)
+    result = Array(ir.untagged(types[0].shape), types[0].dtype)
+    result._deferred = deferred
+    return [result]
+
+
+def evaluate_on_host(op: str, operands: Sequence[Array], params: dict[str, Any]) -> list[Array]:
+    return [Array.on_host(y) for y in reference.evaluate(op, [x.numpy() for x in operands], params)]
+
+
+def run(program: Program, arguments: Sequence[Array]) -> list[Array]:
+    """Run a compiled graph."""
+    device = program.device
+    if device is None:
+        counters.host_ops += len(program.graph.nodes)
+        return [Array.on_host(y) for y in reference.run(program.graph, [x.numpy() for x in arguments])]
+    buffers = program.run([x.buffer(device) for x in arguments])
+    return [Array.on_device(device, b, y.shape, y.dtype) for b, y in zip(buffers, program.graph.outputs)]
+
+
+def _suits_host(kind: ir.Kind, values: Sequence[ir.Typed]) -> bool:
+    tiny = kind is not ir.Kind.CONTROL and all(math.prod(x.shape) <= HOST_ELEMENTS for x in values)
+    return tiny and not settings.strict()
+
+
+def _may_wait_for(x: Array, consumer: str) -> bool:
+    """A product needs its operands in memory anyway, so they are computed once and kept; views stay free."""
+    deferred = x._deferred
+    fuses = consumer == "reduce" or ir.PRIMITIVES[consumer].kind in (ir.Kind.ELEMENTWISE, ir.Kind.VIEW)
+    return fuses or deferred is None or ir.PRIMITIVES[deferred.op].kind is ir.Kind.VIEW
+
+
+def _launch(root: Deferred) -> list[Array]:
+    """Run `root` and the ops that wait below it, as one program."""
+    leaves: list[Array] = []
+    steps: list[tuple[Any, ...]] = []
+    places: dict[Array, int] = {}
+
+    def describe(deferred: Deferred) -> tuple[Any, ...]:
+        return deferred.op, tuple(map(place, deferred.operands)), tuple(deferred.params.items())
+
+    def place(x: Array) -> int:
+        if x not in places:
+            if deferred := x._deferred:
+                steps.append(describe(deferred))
+            else:
+                leaves.append(x)
+                steps.append(ir.Type(x.shape, x.dtype))
+            places[x] = len(steps) - 1
+        return places[x]
+
+    steps.append(describe(root))
+    return run(_program(current_device(), tuple(steps), root.origin if settings.sync() else ""), leaves)
+
+
+@functools.lru_cache(PROGRAMS_KEPT)
+def _program(device: Device | None, steps: tuple[tuple[Any, ...], ...], origin: str) -> Program:
+    made: list[tuple[ir.Value, ...]] = []
+    token = ir.origin.set(origin)
+    for step in steps:
+        if isinstance(step, ir.Type):
+            made.append((ir.Value(*step),))
+        else:
+            op, places, params = step
+            made.append(ir.apply_many(op, *(made[place][0] for place in places), **dict(params)))
+    ir.origin.reset(token)
+    inputs = [values[0] for values in made if values[0].node is None]
+    return Program(ir.Graph(inputs, made[-1]), device, resident=False)

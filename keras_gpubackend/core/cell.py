@@ -1,0 +1,43 @@
+"""The one mutable thing: the storage behind a variable."""
+
+from keras_gpubackend import ir
+from keras_gpubackend.core.tensor import Tensor
+from keras_gpubackend.core.trace import listeners
+
+
+class Cell:
+    """Holds a tensor. A write replaces the tensor, so one that was read earlier never changes."""
+
+    def __init__(self, tensor: Tensor, trainable: bool = False) -> None:
+        self.array = tensor.array
+        self.array.realize()
+        self.trainable = trainable
+
+    def read(self) -> Tensor:
+        """Return the value as the current trace sees it, in a new tensor that the tapes know of."""
+        current = self._current()
+        tensor = Tensor(current.value, current.trace)
+        for tape in listeners.tapes:
+            if self in tape.cells or (tape.watch_cells and self.trainable):
+                tape.watch(tensor)
+                tape.cells.setdefault(self, []).append(tensor)
+        return tensor
+
+    def write(self, tensor: Tensor) -> None:
+        if listeners.trace:
+            listeners.trace.writes[self] = tensor
+        else:
+            tensor.array.realize()
+            self.array = tensor.array
+
+    def _current(self) -> Tensor:
+        trace = listeners.trace
+        if trace is None:
+            return Tensor(self.array)
+        while self not in trace.writes and trace.parent:
+            trace = trace.parent
+        if self in trace.writes:
+            return trace.writes[self]
+        if self not in trace.reads:
+            trace.reads[self] = Tensor(ir.Value(self.array.shape, self.array.dtype), trace)
+        return trace.reads[self]

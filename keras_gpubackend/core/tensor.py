@@ -1,0 +1,104 @@
+"""The tensor that users hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_gpubackend import ir
+from keras_gpubackend.core.array import Array
+from keras_gpubackend.ir import dtypes
+
+if TYPE_CHECKING:
+    from keras_gpubackend.core.trace import Trace
+
+
+class TracedValueError(TypeError):
+    """Python asked for the value of a tensor that has none yet."""
+
+
+class Tensor:
+    """An immutable array: an `Array` in eager mode, or an `ir.Value` of `trace`.
+
+    Each op returns a new object, because tapes tell tensors apart by identity and Keras hangs masks on
+    them. Operators and indexing follow Keras's promotion rules, so `src` adds them.
+    """
+
+    __array_priority__ = 100  # `ndarray + tensor` comes to the tensor.
+
+    def __init__(self, value: Array | ir.Value, trace: Trace | None = None) -> None:
+        self.value, self.trace = value, trace
+        self.shape: ir.Shape = value.shape
+        self.dtype: str = value.dtype
+
+    @staticmethod
+    def of(data: Any, dtype: str | None = None) -> Tensor:
+        """Copy a number, a nested list or a NumPy array into a tensor."""
+        array = np.asarray(data)
+        target = dtypes.NUMPY[dtypes.canonical(dtype or array.dtype)]
+        with np.errstate(all="ignore"):
+            return Tensor(Array.on_host(array.astype(target, order="C")))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def array(self) -> Array:
+        if isinstance(self.value, ir.Value):
+            raise TracedValueError(
+                f"{self} has no value, because it belongs to a function that is being compiled. Use "
+                "keras.ops.cond, where or while_loop to act on values, or compile with run_eagerly=True."
+            )
+        return self.value
+
+    def numpy(self) -> np.ndarray:
+        """Return a copy of the values."""
+        values = self.array.numpy()
+        return values.copy() if self.array.is_on_host else values
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    def item(self) -> Any:
+        return self.array.numpy().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.array.numpy())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype not in dtypes.INTEGERS or self.shape:
+            raise TypeError(f"Only an integer scalar can be an index, not {self.dtype} of {self.shape}.")
+        return int(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A scalar tensor has no len().")
+        return self.shape[0]
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __reduce__(self) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
+        return Tensor.of, (self.numpy(),)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        if self.trace:
+            return f"Tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
+        return f"Tensor({np.array2string(self.array.numpy(), prefix='Tensor(')}, dtype={self.dtype})"

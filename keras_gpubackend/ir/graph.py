@@ -1,0 +1,129 @@
+"""Values, the nodes that compute them, and graphs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from keras_gpubackend.ir import dtypes
+from keras_gpubackend.ir.dim import Shape
+from keras_gpubackend.ir.primitives import PRIMITIVES, infer
+
+# The path of the layer being run. It labels nodes for errors and profiles, and never enters a kernel.
+origin: ContextVar[str] = ContextVar("origin", default="")
+_serials = itertools.count()
+
+
+class Value:
+    """One output of a node, or with no node an input of a graph. Values compare by identity."""
+
+    __slots__ = ("dtype", "node", "shape")
+
+    def __init__(self, shape: Shape, dtype: str, node: Node | None = None) -> None:
+        self.shape, self.dtype, self.node = shape, dtype, node
+
+    @property
+    def op(self) -> str:
+        return self.node.op if self.node else "input"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * dtypes.NUMPY[self.dtype].itemsize
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{list(self.shape)}>"
+
+
+class Node:
+    """A primitive applied to values. Nothing changes a node once it is made."""
+
+    __slots__ = ("inputs", "kind", "op", "origin", "outputs", "params", "serial")
+
+    def __init__(self, op: str, inputs: Sequence[Value], params: dict[str, Any]) -> None:
+        self.op, self.inputs, self.params = op, tuple(inputs), params
+        self.kind = PRIMITIVES[op].kind
+        self.outputs = tuple(Value(shape, dtype, self) for shape, dtype in infer(op, inputs, params))
+        self.origin = origin.get()
+        self.serial = next(_serials)  # A node is younger than its inputs, so this is a topological order.
+
+
+def apply_many(op: str, /, *inputs: Value, **params: Any) -> tuple[Value, ...]:
+    return Node(op, inputs, params).outputs
+
+
+def apply(op: str, /, *inputs: Value, **params: Any) -> Value:
+    [output] = Node(op, inputs, params).outputs
+    return output
+
+
+def constant(value: Any, dtype: str) -> Value:
+    return apply("constant", value=np.asarray(value, dtypes.NUMPY[dtype]))
+
+
+class Graph:
+    """A function from `inputs` to `outputs`. Its nodes are those that the outputs need."""
+
+    def __init__(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> None:
+        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """In the order in which they were made. An input may be a cut through a larger graph."""
+        inputs, found, waiting = set(self.inputs), set(), list(self.outputs)
+        while waiting:
+            value = waiting.pop()
+            if value.node and value.node not in found and value not in inputs:
+                found.add(value.node)
+                waiting.extend(value.node.inputs)
+        return sorted(found, key=lambda node: node.serial)
+
+    def evaluate(
+        self, arguments: Sequence[Any], step: Callable[[Node, list[Any]], Sequence[Any]]
+    ) -> list[Any]:
+        """Push `arguments` through the graph; `step` gives a node's results from its operands.
+
+        Interpreting, replaying, inlining and rewriting a graph are all this walk with another `step`.
+        """
+        known = dict(zip(self.inputs, arguments, strict=True))
+        last_reader = {value: node for node in self.nodes for value in node.inputs}
+        for value in self.outputs:
+            last_reader.pop(value, None)
+        token = origin.set(outer := origin.get())
+        try:
+            for node in self.nodes:
+                origin.set(node.origin or outer)
+                known.update(zip(node.outputs, step(node, [known[x] for x in node.inputs]), strict=True))
+                for value in node.inputs:
+                    if last_reader.get(value) is node:
+                        known.pop(value, None)
+        finally:
+            origin.reset(token)
+        return [known[value] for value in self.outputs]
+
+    def inline(self, arguments: Sequence[Value]) -> list[Value]:
+        """Copy the graph onto `arguments`."""
+        return self.evaluate(arguments, lambda node, inputs: apply_many(node.op, *inputs, **node.params))
+
+    def __str__(self) -> str:
+        values = [*self.inputs, *(value for node in self.nodes for value in node.outputs)]
+        names = {value: f"%{number}" for number, value in enumerate(values)}
+
+        def declared(values: Iterable[Value]) -> str:
+            return ", ".join(f"{names[x]}: {x.dtype}{list(x.shape)}" for x in values)
+
+        lines = [f"graph({declared(self.inputs)})"]
+        for node in self.nodes:
+            params = [f"{key}={value}".replace("\n", "\n    ") for key, value in node.params.items()]
+            arguments = ", ".join([names[x] for x in node.inputs] + params)
+            lines.append(f"  {declared(node.outputs)} = {node.op}({arguments})")
+        return "\n".join([*lines, f"  return {', '.join(names[x] for x in self.outputs)}"])

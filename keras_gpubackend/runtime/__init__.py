@@ -1,0 +1,1 @@
+"""Devices, their memory, their programs, and running a plan on them."""

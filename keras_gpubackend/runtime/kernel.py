@@ -1,0 +1,24 @@
+"""What the code generator hands to a device."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Parameter = Literal["buffer", "int32", "uint32", "float32"]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One entry point, over a one-dimensional range of work-items.
+
+    Its first two parameters are `int first, int end`, which the launch gate sets: work-item `first + global
+    id` does nothing if it is `end` or more. So the gate may round a launch up, and cut it into parts at
+    multiples of the group. `parameters` lists the ones after those two.
+    """
+
+    name: str  # Ends in a hash of the text, so equal names mean equal kernels.
+    source: str
+    helpers: tuple[str, ...]  # Definitions that go before `source`, in order; a program holds each once.
+    parameters: tuple[Parameter, ...]
+    group: int  # The work-items in a group. Any smaller group is as correct, unless it is `cooperative`.
+    cooperative: bool = False  # It uses barriers or shuffles; its launches are whole groups.
+    local_bytes: int = 0

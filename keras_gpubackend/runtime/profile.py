@@ -1,0 +1,25 @@
+"""All that the compiler knows of a device."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class DeviceProfile:
+    """The defaults are the safe profile: what any device that can run a kernel at all will accept."""
+
+    name: str = "unknown"
+    vendor: str = ""
+    api: Literal["opencl", "cuda"] = "opencl"  # Picks the dialect.
+    family: Literal["cpu", "mobile", "desktop"] = "mobile"  # Picks the skeletons.
+    compute_units: int = 1
+    vector_width: int = 4  # Floats in one of the kernels' vectors: 1, 2, 4, 8 or 16.
+    max_group: int = 8  # Work-items in a one-dimensional group; not always a power of two.
+    local_bytes: int = 0  # 0 where there is none, or where it is only global memory by another name.
+    argument_bytes: int = 256
+    pointer_bytes: int = 8
+    memory_bytes: int = 2**28
+    max_buffer_bytes: int = 2**27
+    unified_memory: bool = False
+    compute_capability: tuple[int, int] = (0, 0)  # CUDA only.
+    exact_buffers: bool = False  # Under a memory checker: each value gets a buffer of its own, of its size.

@@ -1,0 +1,1 @@
+"""Tracing, gradients and vectorising: functions from functions to functions."""
