@@ -1,0 +1,125 @@
+"""The thin layer that OpenCL and CUDA each implement. Pools, caches, checks and messages lie above it.
+
+An API is a module with `discover() -> list[Driver]`, in the order of its labels, which raises `Unavailable`
+if it has no device. Memory, modules and events are the API's own objects. Every method raises only the
+errors of this module.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from keras_gpubackend.runtime.kernel import Kernel
+from keras_gpubackend.runtime.profile import DeviceProfile
+
+
+class DriverError(Exception):
+    """A call failed. Unless it is one of the subclasses, the device is taken for lost."""
+
+
+class Unavailable(DriverError):
+    """An API or a device cannot be used on this machine. The message gives the remedy."""
+
+
+class AllocationFailed(DriverError):
+    """No memory is left. Drivers that allocate lazily say so at a write or a launch."""
+
+
+class LaunchRefused(DriverError):
+    """Nothing was enqueued, because the group needs more than the device has."""
+
+
+class BuildFailed(DriverError):
+    """The message is the compiler's log."""
+
+
+class Entry(ABC):
+    """A kernel with arguments of its own, which last from launch to launch. Index 0 is `first`.
+
+    These are the hottest calls: an implementation may put the API's bound methods in their place.
+    """
+
+    max_group: int  # This kernel's own limit, which may be below the device's.
+
+    @abstractmethod
+    def set_memory(self, index: int, memory: Any, /) -> None:
+        """Set a pointer. The memory is not kept alive."""
+
+    @abstractmethod
+    def set_scalar(self, index: int, data: bytes, /) -> None:
+        """Set a scalar from its four bytes."""
+
+    @abstractmethod
+    def launch(self, groups: int, group: int) -> None:
+        """Enqueue `groups` groups of `group` work-items, with the arguments as they are now."""
+
+
+class Driver(ABC):
+    """One device. Until `open` it has only been queried.
+
+    Calls come from any thread, after `activate` there. `build`, `load`, `read` and `wait` may overlap with
+    each other and with the rest, and should release the GIL; the rest come one at a time.
+    """
+
+    profile: DeviceProfile
+    version: str  # Of the driver and its compiler: all, beyond the profile, that an image depends on.
+    is_gpu: bool = True
+    max_groups: int = 2**31 - 1  # In one launch.
+    has_watchdog: bool = False  # Long launches are killed, so the gate cuts them into parts.
+    doubts: tuple[str, ...] = ()  # The queries that failed or were absurd, and gave way to safe defaults.
+
+    @abstractmethod
+    def open(self) -> None:
+        """Make the context and the queue, or raise `Unavailable`."""
+
+    def activate(self) -> None:  # noqa: B027 - OpenCL has no current context.
+        """Make the device current in this thread."""
+
+    @abstractmethod
+    def close(self, usable: bool) -> None:
+        """Let the process end quietly. If not `usable` (lost, or after a fork), nothing may wait or warn."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """Return `nbytes` of memory; at least one."""
+
+    @abstractmethod
+    def free(self, memory: Any) -> None:
+        """Give memory back, once the work that was enqueued is done with it."""
+
+    @abstractmethod
+    def write(self, memory: Any, data: np.ndarray, after: Any | None) -> None:
+        """Copy `data` (flat uint8, not empty) for later launches to read, without waiting for earlier ones.
+
+        The caller may change `data` at once. Earlier launches may use the memory until the event `after`;
+        if that is None, none does.
+        """
+
+    @abstractmethod
+    def read(self, memory: Any, data: np.ndarray) -> None:
+        """Wait for all that was enqueued so far, then fill `data` (flat uint8, not empty)."""
+
+    @abstractmethod
+    def mark(self) -> Any:
+        """Submit all that was enqueued so far, and return an event for its end."""
+
+    @abstractmethod
+    def is_done(self, event: Any) -> bool:
+        """Say whether the event has passed; raise if the work before it failed."""
+
+    @abstractmethod
+    def wait(self, event: Any) -> None:
+        """Block until the event has passed; raise if the work before it failed."""
+
+    @abstractmethod
+    def build(self, source: str) -> tuple[Any, bytes]:
+        """Compile a program. Return its module, and the image from which `load` gets it again fastest."""
+
+    @abstractmethod
+    def load(self, image: bytes) -> Any:
+        """Return the module of a cached image, or raise `BuildFailed`."""
+
+    @abstractmethod
+    def entry(self, module: Any, kernel: Kernel) -> Entry:
+        """Return a new entry for one of the module's kernels. It keeps the module alive."""
