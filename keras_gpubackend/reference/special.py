@@ -1,0 +1,49 @@
+"""The special functions that NumPy lacks. They work in float64, so that float32 results are rounded well."""
+
+import functools
+import math
+
+import numpy as np
+
+_ERFC_VANISHES = 11.0  # From here on erfc is 0 in float32.
+
+
+@functools.cache
+def _erfc_fit() -> np.polynomial.Polynomial:
+    """Fit h in erfc(x) = exp(-x * (x + h)), as a polynomial in 4 / (4 + x), to the standard library's erfc.
+
+    This form keeps the relative error of erf small near 0, and that of erfc in the tail.
+    """
+
+    def h(points: np.ndarray) -> np.ndarray:
+        return np.array([-math.log(math.erfc(x)) / x - x for x in 4 / points - 4])
+
+    domain = [4 / (4 + _ERFC_VANISHES), 1]
+    return np.polynomial.Chebyshev.interpolate(h, 14, domain).convert(domain, np.polynomial.Polynomial)
+
+
+def _log_erfc_of_abs(x: np.ndarray) -> np.ndarray:
+    size = np.minimum(np.abs(x, dtype=np.float64), _ERFC_VANISHES)
+    return -size * (size + _erfc_fit()(4 / (4 + size)))
+
+
+def erf(x: np.ndarray) -> np.ndarray:
+    return np.copysign(np.expm1(_log_erfc_of_abs(x)), x).astype(np.float32)
+
+
+def erfc(x: np.ndarray) -> np.ndarray:
+    tail = np.exp(_log_erfc_of_abs(x))
+    return np.where(x < 0, 2 - tail, tail).astype(np.float32)
+
+
+def lgamma(x: np.ndarray) -> np.ndarray:
+    """Stirling's series at x + 8, brought back by the recurrence, and reflected for negative x."""
+    x = x.astype(np.float64)
+    positive = np.where(x < 0, 1 - x, x)
+    z = positive + 8
+    w = 1 / (z * z)
+    series = (1 / 12 - w * (1 / 360 - w * (1 / 1260 - w * (1 / 1680 - w / 1188)))) / z
+    result = (z - 0.5) * np.log(z) - z + math.log(2 * math.pi) / 2 + series
+    result = result - np.log(math.prod(positive + shift for shift in range(8)))
+    reflected = np.log(math.pi / np.abs(np.sin(math.pi * (x - np.rint(x))))) - result
+    return np.select([np.isinf(x), (x == 1) | (x == 2), x < 0], [np.inf, 0, reflected], result).astype("f4")
