@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from keras_gpubackend import ir
@@ -31,6 +32,17 @@ listeners = _Listeners()
 
 def current_trace() -> Trace | None:
     return listeners.trace
+
+
+@contextmanager
+def outside_traces() -> Iterator[None]:
+    """Run ops at once, unseen by the current trace and tapes."""
+    trace, tapes = listeners.trace, listeners.tapes
+    listeners.trace, listeners.tapes = None, []
+    try:
+        yield
+    finally:
+        listeners.trace, listeners.tapes = trace, tapes
 
 
 class Trace:

@@ -1,0 +1,69 @@
+"""`keras.Variable`: a cell, so that traces and tapes see each read and write."""
+
+from typing import Any
+
+import numpy as np
+from keras.src.backend.common import KerasVariable
+
+from keras_gpubackend.core import Cell, Tensor
+from keras_gpubackend.core.trace import outside_traces
+from keras_gpubackend.src.convert import convert_to_tensor
+
+
+class Variable(KerasVariable):
+    __array_priority__ = 100  # `ndarray + variable` comes to the variable.
+
+    cell: Cell | None = None  # None while Keras puts off the initializer.
+
+    @property
+    def _value(self) -> Tensor | None:
+        return self.cell.read() if self.cell else None
+
+    @_value.setter
+    def _value(self, value: Any) -> None:
+        if value is None:
+            self.cell = None
+        elif self.cell is None:
+            self.cell = Cell(convert_to_tensor(value), self._trainable)
+        else:
+            self.cell.write(convert_to_tensor(value))
+
+    @property
+    def _trainable(self) -> bool:
+        return bool(self.__dict__["_trainable"])
+
+    @_trainable.setter
+    def _trainable(self, trainable: bool) -> None:
+        self.__dict__["_trainable"] = trainable
+        if self.cell:
+            self.cell.trainable = trainable
+
+    def _initialize(self, value: Any) -> None:
+        self._value = value
+
+    def _initialize_with_initializer(self, initializer: Any) -> None:
+        # A layer may be built in the middle of a trace; its first weights are no part of that graph.
+        with outside_traces():
+            self._value = convert_to_tensor(initializer(self._shape, dtype=self._dtype), self._dtype)
+
+    def _validate_shape(self, shape: Any) -> tuple[int, ...]:
+        return tuple(map(int, super()._validate_shape(shape)))
+
+    def _direct_assign(self, value: Tensor) -> None:
+        self._value = value
+
+    def _convert_to_tensor(self, value: Any, dtype: Any = None) -> Tensor:
+        return convert_to_tensor(value, dtype)
+
+    def numpy(self) -> np.ndarray:
+        return self.value.numpy()
+
+    def __array__(self, dtype: Any = None, *, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "cell": self.cell and self.cell.array.numpy()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, cell=None)
+        self._value = state["cell"]
