@@ -1,1 +1,81 @@
-"""A Keras 3 backend for OpenCL and CUDA devices."""
+"""A Keras 3 backend for OpenCL and CUDA devices.
+
+Keras imports this package while it is half loaded, so nothing here imports Keras or `.src` until asked.
+"""
+
+import importlib
+import json
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from keras_gpubackend import layers
+    from keras_gpubackend.src.api import GradientTape, jit
+
+__version__ = "0.1.0"
+__all__ = ["GradientTape", "jit", "layers", "stats"]
+
+
+def stats() -> dict[str, int]:
+    """Return the process's counters: kernels built, launches, host ops, waits, allocations and bytes held."""
+    # Looked up at each call, as the names below are: `keras.config.set_backend` loads this package anew.
+    from keras_gpubackend.runtime.counters import counters
+
+    return dict(vars(counters))
+
+
+def __getattr__(name: str) -> Any:
+    if name == "layers":
+        return importlib.import_module("keras_gpubackend.layers")
+    if name in ("GradientTape", "jit"):
+        importlib.import_module("keras")  # First, so that it is Keras that loads `.src`.
+        return getattr(importlib.import_module("keras_gpubackend.src.api"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _chosen_backend() -> object:
+    """Return the backend that Keras would load now: the environment's, else that of keras.json."""
+    if name := os.environ.get("KERAS_BACKEND"):
+        return name
+    home = os.path.expanduser("~")
+    folder = os.environ.get(
+        "KERAS_HOME", os.path.join(home if os.access(home, os.W_OK) else "/tmp", ".keras")
+    )
+    try:
+        with open(os.path.expanduser(os.path.join(folder, "keras.json"))) as file:
+            return json.load(file)["backend"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def _allow_if_chosen() -> None:
+    """Lift Keras's ban on plugins that it does not list, but only for a user who chose this one."""
+    if _chosen_backend() == "gpubackend":
+        os.environ.setdefault("KERAS_ALLOW_UNOFFICIAL_BACKEND", "1")
+
+
+class _ImportWatcher:
+    """Looks at the choice again whenever Keras is imported, which is all that shows of `set_backend`."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "keras":
+            _allow_if_chosen()
+
+
+def _watch_imports() -> None:
+    earlier = [finder for finder in sys.meta_path if type(finder).__module__ == __name__]
+    if earlier:
+        # `set_backend` has dropped every module named keras*. The kernel packages refer to those.
+        for name in [name for name in sys.modules if name.startswith(("opencl_kernels", "cuda_kernels"))]:
+            del sys.modules[name]
+    else:
+        sys.meta_path.insert(0, _ImportWatcher())
+
+
+_allow_if_chosen()
+_watch_imports()

@@ -1,0 +1,22 @@
+"""Adds to every kind of install the .pth file that makes `KERAS_BACKEND=gpubackend` enough in the shell."""
+
+from pathlib import Path
+
+from setuptools.command.build_py import build_py
+
+# Python runs this line as it starts. It imports nothing new, so other programs pay nothing for it.
+PTH_LINE = (
+    'import os; os.environ.get("KERAS_BACKEND") == "gpubackend" '
+    'and os.environ.setdefault("KERAS_ALLOW_UNOFFICIAL_BACKEND", "1")\n'
+)
+
+
+class BuildWithPth(build_py):
+    def run(self) -> None:
+        super().run()
+        # An editable install throws the build folder away, and points install_lib at its wheel.
+        folder = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        Path(folder, "keras_gpubackend.pth").write_text(PTH_LINE)
+
+    def get_source_files(self) -> list[str]:
+        return [*super().get_source_files(), "tools/build_hook.py"]  # A source distribution needs this file.
