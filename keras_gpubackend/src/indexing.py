@@ -1,0 +1,111 @@
+"""`tensor[key]`, as NumPy defines it.
+
+Ints and slices are a view. Index arrays are one gather, in which an index out of range gives NaN, as in
+`take`. A boolean mask is read on the host, since it decides the shape of the result.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.ir.primitives import broadcast_shapes
+from keras_gpubackend.src.convert import convert_to_tensor
+from keras_gpubackend.src.ops.numpy.arguments import integer, known, positions, span
+from keras_gpubackend.src.ops.numpy.counting import nonzero
+
+
+def get_item(x: Tensor, key: Any) -> Tensor:
+    items = [_classified(item) for item in (key if isinstance(key, tuple) else (key,))]
+    has_arrays = any(isinstance(item, Tensor) for item in items)
+    spans: list[tuple[int, int, int]] = []  # One for each axis of x.
+    shape: list[int] = []  # Of the view, in which index arrays have left their axes whole.
+    arrays: dict[int, Tensor] = {}  # By the axis of the view.
+    picks: list[int] = []  # The places in the key of the arrays and, beside arrays, the ints.
+    front = 0  # How many axes of the view come before the first of those.
+
+    for place, item in enumerate(_completed(items, x)):
+        if has_arrays and isinstance(item, int | Tensor):
+            front = front if picks else len(shape)
+            picks.append(place)
+        sizes = x.shape[len(spans) :]
+        if item is None:
+            shape.append(1)
+        elif isinstance(item, int):
+            if not -sizes[0] <= item < sizes[0]:
+                raise IndexError(f"Index {item} is out of bounds for axis {len(spans)} of shape {x.shape}.")
+            spans.append((item + sizes[0] if item < 0 else item, 1, 1))
+        elif isinstance(item, slice):
+            spans.append(span(item, sizes[0]))
+            shape.append(spans[-1][1])
+        else:
+            whole = sizes[: x.ndim - sum(map(_axes_used, items)) if item is ... else _axes_used(item)]
+            spans.extend((0, n, 1) for n in whole)
+            if item is not ...:
+                arrays[len(shape)] = _positions(item, whole)
+            shape.extend(whole if item is ... else [math.prod(whole)])
+
+    if any(isinstance(item, int | slice) for item in items):
+        starts, counts, steps = zip(*spans)
+        x = lax.slice(x, starts, counts, steps)
+    view = lax.reshape(x, shape)
+    if not arrays:
+        return view
+    return _gather(view, arrays, front if picks[-1] - picks[0] < len(picks) else 0)
+
+
+def _classified(item: Any) -> Any:
+    """Return None, Ellipsis, a slice, an int or a tensor."""
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if isinstance(item, int | np.integer) and not isinstance(item, bool):
+        return integer("index", item)
+    if isinstance(item, str | float):
+        raise TypeError(f"{item!r} is no index. Use ints, slices, None, ..., or integer or boolean tensors.")
+    return convert_to_tensor(list(item) if isinstance(item, range) else item)
+
+
+def _axes_used(item: Any) -> int:
+    if isinstance(item, Tensor) and item.dtype == "bool":
+        return item.ndim
+    return 0 if item is None or item is ... else 1
+
+
+def _completed(items: list[Any], x: Tensor) -> list[Any]:
+    """Return the items with exactly one Ellipsis among them."""
+    ellipses, used = sum(item is ... for item in items), sum(map(_axes_used, items))
+    if ellipses > 1:
+        raise IndexError("An index can have only one ellipsis ('...').")
+    if used > x.ndim:
+        raise IndexError(f"Too many indices: {used} for a tensor of shape {x.shape}.")
+    return items if ellipses else [*items, ...]
+
+
+def _positions(index: Tensor, sizes: tuple[int, ...]) -> Tensor:
+    """Return what `index` picks from the axes that it uses, taken as one flat axis."""
+    if index.dtype != "bool":
+        return positions("index", index, sizes[0])
+    if index.shape != sizes:
+        raise IndexError(f"A boolean mask of shape {index.shape} does not match axes of sizes {sizes}.")
+    return nonzero(known("boolean mask", index).ravel())[0]
+
+
+def _gather(x: Tensor, arrays: dict[int, Tensor], front: int) -> Tensor:
+    """Index the axes that `arrays` names together. The new axes come after `front` of the others."""
+    try:
+        broadcast_shapes(*(index.shape for index in arrays.values()))
+    except ValueError as error:
+        raise IndexError(f"The index arrays do not fit together. {error}") from None
+    (_, flat), *rest = arrays.items()
+    if rest:  # Out of range on one axis must not become in range on the flat one.
+        inside = [lax.and_(lax.ge(index, 0), lax.lt(index, x.shape[a])) for a, index in arrays.items()]
+        for axis, index in rest:
+            flat = lax.add(lax.mul(flat, x.shape[axis]), index)
+        for condition in inside:
+            flat = lax.select(condition, flat, -1)
+    others = [axis for axis in range(x.ndim) if axis not in arrays]
+    sizes = [x.shape[axis] for axis in others]
+    sizes.insert(front, math.prod(x.shape[axis] for axis in arrays))
+    x = lax.reshape(lax.transpose(x, [*others[:front], *arrays, *others[front:]]), sizes)
+    return lax.take(x, flat, front)

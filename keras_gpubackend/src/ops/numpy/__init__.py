@@ -1,0 +1,18 @@
+"""`keras.ops.numpy`, with the results, dtypes and gradients that it has on JAX.
+
+Every op is a composition of `core.lax` and returns a new tensor object. An op that is missing here has
+a fall-back in Keras, which composes it from these.
+"""
+
+# ruff: noqa: F403
+from keras_gpubackend.src.ops.numpy.arithmetic import *
+from keras_gpubackend.src.ops.numpy.contraction import *
+from keras_gpubackend.src.ops.numpy.counting import *
+from keras_gpubackend.src.ops.numpy.creation import *
+from keras_gpubackend.src.ops.numpy.joining import *
+from keras_gpubackend.src.ops.numpy.logic import *
+from keras_gpubackend.src.ops.numpy.matrices import *
+from keras_gpubackend.src.ops.numpy.reductions import *
+from keras_gpubackend.src.ops.numpy.selection import *
+from keras_gpubackend.src.ops.numpy.shapes import *
+from keras_gpubackend.src.ops.numpy.transcendental import *

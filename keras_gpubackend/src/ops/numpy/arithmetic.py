@@ -1,0 +1,223 @@
+"""Elementwise arithmetic and rounding."""
+
+import builtins
+from typing import Any
+
+import ml_dtypes
+
+from keras_gpubackend.core import Tensor, bind, lax
+from keras_gpubackend.ir import Dim, dtypes
+from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
+from keras_gpubackend.src.ops.numpy.arguments import as_number, widened
+
+# Rounding errors add up along a chain of products; past this exponent `pow` is the more exact.
+_MAX_MULTIPLIED_POWER = 64
+
+
+def add(x1: Any, x2: Any) -> Tensor:
+    a, b = promote(x1, x2)
+    return bind("or" if a.dtype == "bool" else "add", a, b)
+
+
+def subtract(x1: Any, x2: Any) -> Tensor:
+    return bind("sub", *promote(x1, x2))
+
+
+def multiply(x1: Any, x2: Any) -> Tensor:
+    a, b = promote(x1, x2)
+    return bind("and" if a.dtype == "bool" else "mul", a, b)
+
+
+def divide(x1: Any, x2: Any) -> Tensor:
+    return bind("div", *promote(x1, x2, also=float))
+
+
+true_divide = divide
+
+
+def divide_no_nan(x1: Any, x2: Any) -> Tensor:
+    a, b = promote(x1, x2, also=float)
+    by_zero = lax.eq(b, 0)
+    return lax.select(by_zero, 0, lax.div(a, lax.select(by_zero, 1, b)))  # The gradient stays finite too.
+
+
+def reciprocal(x: Any) -> Tensor:
+    return lax.div(1, floating(x))
+
+
+def negative(x: Any) -> Tensor:
+    return bind("neg", convert_to_tensor(x))
+
+
+def absolute(x: Any) -> Tensor:
+    x = convert_to_tensor(x)
+    return bind("identity" if x.dtype == "bool" else "abs", x)
+
+
+abs = absolute
+
+
+def sign(x: Any) -> Tensor:
+    x = lax.stop_gradient(convert_to_tensor(x))
+    if x.dtype not in dtypes.FLOATS + dtypes.SIGNED:
+        return lax.minimum(x, 1)
+    return lax.select(lax.gt(x, 0), 1, lax.select(lax.lt(x, 0), -1, x))  # Zeros and NaN are their own sign.
+
+
+def heaviside(x1: Any, x2: Any) -> Tensor:
+    x, at_zero = promote(x1, x2, also=float)
+    return lax.select(lax.eq(x, 0), at_zero, lax.maximum(sign(x), 0))
+
+
+def square(x: Any) -> Tensor:
+    x = as_number(convert_to_tensor(x))
+    return bind("mul", x, x)
+
+
+def maximum(x1: Any, x2: Any) -> Tensor:
+    return bind("max", *promote(x1, x2))
+
+
+def minimum(x1: Any, x2: Any) -> Tensor:
+    return bind("min", *promote(x1, x2))
+
+
+def clip(x: Any, x_min: Any, x_max: Any) -> Tensor:
+    x = as_number(convert_to_tensor(x))
+    x = lax.identity(x) if x_min is None else maximum(x, x_min)
+    return x if x_max is None else minimum(x, x_max)
+
+
+def fmod(x1: Any, x2: Any) -> Tensor:
+    return lax.rem(*map(as_number, promote(x1, x2)))
+
+
+def _truncated_remainder(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Return C's remainder, and where Python's is one divisor further."""
+    remainder = lax.rem(a, b)
+    return remainder, lax.and_(lax.ne(remainder, 0), lax.xor(lax.lt(remainder, 0), lax.lt(b, 0)))
+
+
+def mod(x1: Any, x2: Any) -> Tensor:
+    a, b = map(as_number, promote(x1, x2))
+    remainder, short = _truncated_remainder(a, b)
+    return lax.select(short, lax.add(remainder, b), remainder)
+
+
+def floor_divide(x1: Any, x2: Any) -> Tensor:
+    a, b = map(as_number, promote(x1, x2))
+    remainder, short = _truncated_remainder(a, b)
+    quotient = lax.div(a, b)
+    if a.dtype in dtypes.FLOATS:  # floor(a / b) would be one too high where a / b rounds up to a whole.
+        exact = lax.round(lax.div(lax.sub(a, remainder), b))
+        quotient = lax.stop_gradient(lax.select(lax.eq(b, 0), quotient, exact))
+    return lax.sub(quotient, lax.cast(short, a.dtype))
+
+
+def lcm(x1: Any, x2: Any) -> Tensor:
+    from keras.src.ops.numpy import gcd  # Keras's ops are imported after the backend.
+
+    a, b = map(absolute, promote(x1, x2))
+    return lax.mul(a, lax.div(b, gcd(a, b)))
+
+
+def power(x1: Any, x2: Any) -> Tensor:
+    base, exponent = map(as_number, promote(x1, x2))
+    is_float = base.dtype in dtypes.FLOATS
+    is_literal = isinstance(x2, int | float) and not isinstance(x2, Dim)
+    if is_literal and x2 % 1 == 0 and (builtins.abs(x2) <= _MAX_MULTIPLIED_POWER if is_float else x2 >= 0):
+        return _literal_power(base, int(x2))
+    return lax.pow(base, exponent) if is_float else _integer_power(base, exponent)
+
+
+def _literal_power(x: Tensor, n: int) -> Tensor:
+    if n < 0:
+        return _literal_power(lax.div(1, x), -n)
+    if n < 2:
+        return lax.identity(x) if n else lax.full(x.shape, 1, x.dtype)
+    half = _literal_power(x, n // 2) if n > 3 else x
+    even = lax.mul(half, half)
+    return lax.mul(even, x) if n % 2 else even
+
+
+def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """Square and multiply. Six bits of the exponent suffice: with more, only 0 and ±1 do not overflow."""
+    result = lax.cast(lax.or_(lax.ne(base, 0), lax.eq(exponent, 0)), base.dtype)
+    for bit in range(6):
+        result = lax.select(lax.ne(lax.and_(exponent, 1 << bit), 0), lax.mul(result, base), result)
+        base = lax.mul(base, base)
+    return result
+
+
+def floor(x: Any) -> Tensor:
+    return bind("floor", floating(x))
+
+
+def ceil(x: Any) -> Tensor:
+    return bind("ceil", floating(x))
+
+
+def trunc(x: Any) -> Tensor:
+    x = convert_to_tensor(x)
+    return bind("trunc" if x.dtype in dtypes.FLOATS else "identity", x)
+
+
+def round(x: Any, decimals: int = 0) -> Tensor:
+    x = convert_to_tensor(x)
+    if x.dtype not in dtypes.FLOATS and decimals >= 0:
+        return lax.identity(x)
+    if decimals == 0:
+        return lax.round(x)
+    scale, unscale = (lax.mul, lax.div) if decimals > 0 else (lax.div, lax.mul)
+    factor = 10.0 ** builtins.abs(decimals)  # Exact, unlike its reciprocal.
+    return lax.cast(unscale(lax.round(scale(widened(x), factor)), factor), x.dtype)
+
+
+def nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    x = convert_to_tensor(x)
+    if x.dtype not in dtypes.FLOATS:
+        return lax.identity(x)
+    largest = float(ml_dtypes.finfo(dtypes.NUMPY[x.dtype]).max)
+    result = x
+    for found, value, default in [
+        (lax.ne(x, x), nan, 0.0),
+        (lax.eq(x, float("inf")), posinf, largest),
+        (lax.eq(x, float("-inf")), neginf, -largest),
+    ]:
+        result = lax.select(found, convert_to_tensor(default if value is None else value, x.dtype), result)
+    return result
+
+
+def ldexp(x1: Any, x2: Any) -> Tensor:
+    x, exponent = floating(x1), convert_to_tensor(x2)
+    if exponent.dtype not in dtypes.INTEGERS:
+        raise TypeError(f"[ldexp] The exponent must be an integer type, got {exponent.dtype}. Cast it.")
+    result, left = widened(x), lax.cast(exponent, "int32")
+    for _ in range(3):  # One float32 factor spans a third of the way from the least number to the largest.
+        step = lax.minimum(lax.maximum(left, -126), 127)
+        result = lax.mul(result, lax.bitcast(lax.shift_left(lax.add(step, 127), 23), "float32"))
+        left = lax.sub(left, step)
+    return lax.cast(result, x.dtype)
+
+
+def nextafter(x1: Any, x2: Any) -> Tensor:
+    x, target = map(lax.stop_gradient, promote(x1, x2, also=float))
+    width = 8 * dtypes.NUMPY[x.dtype].itemsize
+    bits, target_bits = (lax.bitcast(y, f"uint{width}") for y in (x, target))
+    grows = lax.eq(lax.lt(x, target), lax.gt(x, 0))
+    stepped = lax.select(grows, lax.add(bits, 1), lax.sub(bits, 1))
+    least = lax.or_(lax.and_(target_bits, 1 << (width - 1)), 1)
+    result = lax.bitcast(lax.select(lax.eq(x, 0), least, stepped), x.dtype)
+    differ = lax.or_(lax.lt(x, target), lax.gt(x, target))
+    return lax.select(differ, result, lax.select(lax.ne(x, x), x, target))
+
+
+def copy(x: Any) -> Tensor:
+    return lax.identity(convert_to_tensor(x))
+
+
+real = conjugate = conj = copy  # There are no complex tensors.
+
+
+def imag(x: Any) -> Tensor:
+    return lax.zeros_like(convert_to_tensor(x))
