@@ -1,0 +1,52 @@
+"""What the families of neural-network ops share."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.ir import Shape
+from keras_gpubackend.transforms.gradient import with_gradient
+
+Axes = int | Sequence[int] | None
+Gradients = list[Tensor | None]
+
+
+def wide(x: Tensor) -> Tensor:
+    """Formulas of several steps run in float32, so that a narrow type is rounded once, at the end."""
+    return lax.cast(x, "float32")
+
+
+def with_rule(y: Tensor, inputs: Sequence[Tensor], rule: Callable[..., Gradients], **params: Any) -> Tensor:
+    """Return `y`, whose gradients in `inputs` are `rule(upstream, y, *inputs, **params)`.
+
+    An input that was computed from another may get None, if the rule counts its part under that other.
+    Second derivatives stay right, because they still see how it was computed.
+    """
+    return with_gradient([y], list(inputs), functools.partial(_apply_rule, rule, params))[0]
+
+
+def _apply_rule(
+    rule: Callable[..., Gradients],
+    params: dict[str, Any],
+    upstreams: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+) -> Gradients:
+    return rule(upstreams[0], outputs[0], *inputs, **params)
+
+
+def axes_of(axes: Axes, ndim: int) -> Shape:
+    """Return `axes` sorted and counted from the front. None means all."""
+    listed = range(ndim) if axes is None else axes if isinstance(axes, Sequence) else [axes]
+    return tuple(sorted(lax.axis_of(axis, ndim) for axis in listed))
+
+
+def clip(x: Tensor, low: float, high: float) -> Tensor:
+    return lax.minimum(lax.maximum(x, low), high)
+
+
+def is_position(indices: Tensor, size: int, axis: int) -> Tensor:
+    """Return the bool one-hot code of `indices`, along a new `axis`."""
+    positions = lax.cast(lax.iota(size, axis, indices.ndim + 1), indices.dtype)
+    return lax.eq(lax.expand_dims(indices, axis), positions)

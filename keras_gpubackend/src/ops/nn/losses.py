@@ -1,0 +1,106 @@
+"""Cross-entropies, the codes of their labels, and PSNR."""
+
+import math
+from typing import Any
+
+from keras.src.backend.config import epsilon, floatx
+
+from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.ir import dtypes
+from keras_gpubackend.src.convert import cast, convert_to_tensor, floating, promote
+from keras_gpubackend.src.ops.nn.activations import softplus
+from keras_gpubackend.src.ops.nn.common import clip, is_position, wide
+from keras_gpubackend.src.ops.nn.probabilities import below_peak, log_softmax
+
+
+def _is_class(op: str, x: Tensor, num_classes: int, axis: int, sparse: bool) -> Tensor:
+    if sparse:
+        raise ValueError(f"[{op}] The gpubackend backend has no sparse tensors. Pass sparse=False.")
+    return is_position(lax.cast(x, "float32" if x.dtype in dtypes.FLOATS else "int32"), num_classes, axis)
+
+
+def one_hot(x: Any, num_classes: int, axis: int = -1, dtype: Any = None, sparse: bool = False) -> Tensor:
+    return cast(_is_class("one_hot", convert_to_tensor(x), num_classes, axis, sparse), dtype or floatx())
+
+
+def multi_hot(x: Any, num_classes: int, axis: int = -1, dtype: Any = None, sparse: bool = False) -> Tensor:
+    x = cast(x, "int32")
+    codes = _is_class("multi_hot", x, num_classes, axis, sparse)
+    return cast(lax.reduce("max", codes, 1 if x.ndim > 1 else 0), dtype or floatx())
+
+
+def _need_same_shape(target: Tensor, output: Tensor) -> None:
+    if target.shape != output.shape:
+        raise ValueError(
+            "Arguments `target` and `output` must have the same shape, "
+            f"got {target.shape} and {output.shape}."
+        )
+
+
+def _need_class_axis(output: Tensor) -> None:
+    if not output.ndim:
+        raise ValueError("Argument `output` must be at least rank 1, with an axis of classes; got a scalar.")
+
+
+def _away_from_certainty(probabilities: Tensor) -> Tensor:
+    return clip(probabilities, epsilon(), 1 - epsilon())
+
+
+def categorical_crossentropy(target: Any, output: Any, from_logits: bool = False, axis: int = -1) -> Tensor:
+    target, output = promote(target, floating(output))
+    _need_same_shape(target, output)
+    _need_class_axis(output)
+    scores = wide(output)
+    if from_logits:
+        logs = log_softmax(scores, axis)
+    else:
+        logs = lax.log(_away_from_certainty(scores / lax.sum(scores, axis, keepdims=True)))
+    return lax.cast(-lax.sum(wide(target) * logs, axis), output.dtype)
+
+
+def sparse_categorical_crossentropy(
+    target: Any, output: Any, from_logits: bool = False, axis: int = -1
+) -> Tensor:
+    """A label outside the classes gives a loss of NaN."""
+    labels, scores = cast(target, "int32"), wide(convert_to_tensor(output))
+    _need_class_axis(scores)
+    axis = lax.axis_of(axis, scores.ndim)
+    classes, shape = scores.shape[axis], lax.replaced(scores.shape, axis)
+    if labels.shape not in (shape, (*shape, 1), lax.replaced(scores.shape, axis, 1)):
+        raise ValueError(
+            "Arguments `target` and `output` must have the same shape up until the last dimension, which "
+            f"holds the classes; got {labels.shape} and {scores.shape}. "
+            "For one-hot targets, use categorical_crossentropy."
+        )
+    labels = lax.reshape(labels, shape)
+
+    def at_label(values: Tensor) -> Tensor:
+        return lax.sum(lax.select(is_position(labels, classes, axis), values, 0), axis)
+
+    if from_logits:
+        shifted = below_peak(scores, (axis,))
+        loss = lax.log(lax.sum(lax.exp(shifted), axis)) - at_label(shifted)
+    else:
+        loss = -lax.log(_away_from_certainty(at_label(scores) / lax.sum(scores, axis)))
+    return lax.select(lax.and_(lax.ge(labels, 0), lax.lt(labels, classes)), loss, math.nan)
+
+
+def binary_crossentropy(target: Any, output: Any, from_logits: bool = False) -> Tensor:
+    target, output = cast(target, "float32"), floating(output)
+    _need_same_shape(target, output)
+    scores = wide(output)
+    if from_logits:
+        if_true, if_false = softplus(-scores), softplus(scores)
+    else:
+        scores = _away_from_certainty(scores)
+        if_true, if_false = -lax.log(scores), -lax.log(1 - scores)
+    return lax.cast(target * if_true + (1 - target) * if_false, output.dtype)
+
+
+def psnr(x1: Any, x2: Any, max_val: Any) -> Tensor:
+    x1, x2 = promote(x1, x2, also=float)
+    if x1.shape != x2.shape:
+        raise ValueError(f"[psnr] Input shapes {x1.shape} and {x2.shape} must match.")
+    error = wide(x1) - wide(x2)
+    log_ratio = 2 * lax.log(cast(max_val, "float32")) - lax.log(lax.sum(error * error) / error.size)
+    return lax.cast(log_ratio * (10 / math.log(10)), x1.dtype)

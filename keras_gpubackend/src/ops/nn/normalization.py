@@ -1,0 +1,117 @@
+"""Moments and normalisation. Each backward pass is two sums over the same data and one elementwise pass."""
+
+import math
+from typing import Any
+
+from keras.src.backend import config
+
+from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.ir import Shape
+from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
+from keras_gpubackend.src.ops.nn.common import Axes, Gradients, axes_of, clip, wide, with_rule
+
+_FLOAT16_MAX = 65504.0
+
+
+def _count(x: Tensor, axes: Shape) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _mean(x: Tensor, axes: Shape) -> Tensor:
+    return lax.div(lax.sum(x, axes, keepdims=True), _count(x, axes))
+
+
+def _moments(x: Tensor, axes: Shape) -> tuple[Tensor, Tensor]:
+    """Two passes, because the mean of the squares less the squared mean cancels when the mean is large."""
+    mean = _mean(x, axes)
+    centered = x - mean
+    return mean, with_rule(_mean(centered * centered, axes), [x, mean], _variance_rule, axes=axes)
+
+
+def _variance_rule(upstream: Tensor, variance: Tensor, x: Tensor, mean: Tensor, axes: Shape) -> Gradients:
+    # The mean's share is the sum of the centered values, which is zero.
+    return [(x - mean) * lax.div(upstream * 2, _count(x, axes)), None]
+
+
+def moments(x: Any, axes: Axes, keepdims: bool = False, synchronized: bool = False) -> tuple[Tensor, Tensor]:
+    if synchronized:
+        raise NotImplementedError("[moments] synchronized=True is not supported. Pass synchronized=False.")
+    x = floating(x)
+    axes = axes_of(axes, x.ndim)
+
+    def finish(moment: Tensor) -> Tensor:
+        if x.dtype == "float16":
+            moment = clip(moment, -_FLOAT16_MAX, _FLOAT16_MAX)
+        if not keepdims:
+            moment = lax.reshape(moment, [n for axis, n in enumerate(x.shape) if axis not in axes])
+        return lax.cast(moment, x.dtype)
+
+    mean, variance = _moments(wide(x), axes)
+    return finish(mean), finish(variance)
+
+
+def _along(parameter: Any, x: Tensor, axes: Shape) -> Tensor:
+    """Shape a parameter that has one value for each position along `axes`, to broadcast against `x`."""
+    parameter = wide(convert_to_tensor(parameter))
+    if parameter.ndim == x.ndim or parameter.size != _count(x, axes):
+        return parameter
+    return lax.reshape(parameter, [n if axis in axes else 1 for axis, n in enumerate(x.shape)])
+
+
+def batch_normalization(
+    x: Any, mean: Any, variance: Any, axis: int, offset: Any = None, scale: Any = None, epsilon: float = 1e-3
+) -> Tensor:
+    x, mean, variance, offset, scale = promote(
+        x, mean, variance, 0 if offset is None else offset, 1 if scale is None else scale, also=float
+    )
+    channel = lax.axis_of(axis, x.ndim)
+    shape = lax.replaced((1,) * x.ndim, channel, -1)
+    mean, variance, offset, scale = (lax.reshape(wide(p), shape) for p in (mean, variance, offset, scale))
+    factor = lax.rsqrt(variance + epsilon) * scale
+    # One multiply-add by values that depend on the channel alone, so that it folds into the layer before.
+    y = wide(x) * factor + (offset - mean * factor)
+    return lax.cast(with_rule(y, [wide(x), mean, factor, offset], _batch_normalization_rule), x.dtype)
+
+
+def _batch_normalization_rule(
+    upstream: Tensor, y: Tensor, x: Tensor, mean: Tensor, factor: Tensor, offset: Tensor
+) -> Gradients:
+    total = lax.sum_to(upstream, factor.shape)
+    return [
+        lax.sum_to(upstream * factor, x.shape),
+        lax.sum_to(-total * factor, mean.shape),
+        lax.sum_to(upstream * (x - mean), factor.shape),  # Centered before the sum, or it would cancel.
+        lax.sum_to(total, offset.shape),
+    ]
+
+
+def layer_normalization(
+    x: Any, gamma: Any = None, beta: Any = None, axis: Axes = -1, epsilon: float | None = None
+) -> Tensor:
+    x = floating(x)
+    axes, values = axes_of(axis, x.ndim), wide(x)
+    mean, variance = _moments(values, axes)
+    factor = lax.rsqrt(variance + (config.epsilon() if epsilon is None else epsilon))
+    y = with_rule((values - mean) * factor, [values, factor], _standardized_rule, axes=axes)
+    if gamma is not None:
+        y = y * _along(gamma, x, axes)
+    if beta is not None:
+        y = y + _along(beta, x, axes)
+    return lax.cast(y, x.dtype)
+
+
+def _standardized_rule(upstream: Tensor, y: Tensor, x: Tensor, factor: Tensor, axes: Shape) -> Gradients:
+    return [(upstream - _mean(upstream, axes) - y * _mean(upstream * y, axes)) * factor, None]
+
+
+def rms_normalization(x: Any, scale: Any = None, axis: Axes = -1, epsilon: float | None = None) -> Tensor:
+    x = floating(x)
+    values = wide(x) if x.ndim else lax.reshape(wide(x), (1,))
+    axes = axes_of(axis, values.ndim)
+    factor = lax.rsqrt(_mean(values * values, axes) + (config.epsilon() if epsilon is None else epsilon))
+    y = with_rule(values * factor, [values, factor], _unit_rms_rule, axes=axes)
+    return lax.cast(y if scale is None else y * wide(convert_to_tensor(scale)), x.dtype)
+
+
+def _unit_rms_rule(upstream: Tensor, y: Tensor, x: Tensor, factor: Tensor, axes: Shape) -> Gradients:
+    return [(upstream - y * _mean(upstream * y, axes)) * factor, None]

@@ -1,0 +1,124 @@
+"""Pooling: a reduction over a view of the windows."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from keras_gpubackend.core import Tensor, bind, lax
+from keras_gpubackend.ir import Shape, dtypes
+from keras_gpubackend.ir.primitives import Padding
+from keras_gpubackend.src.convert import convert_to_tensor, floating
+from keras_gpubackend.src.ops.nn import windows
+from keras_gpubackend.src.ops.nn.common import Gradients, is_position, wide, with_rule
+from keras_gpubackend.src.ops.nn.windows import Sizes
+
+
+def _first_max(candidates: Tensor, axis: int) -> Tensor:
+    """The maximum along `axis`. Its gradient goes to the first of equal candidates, not to all.
+
+    The backward pass needs only the winner's position, usually a byte, and none of the candidates.
+    """
+    winner = lax.reduce("argmax", candidates, axis)
+    winner = lax.cast(winner, "uint8" if candidates.shape[axis] <= 256 else "int32")
+    return with_rule(lax.reduce("max", candidates, axis), [candidates, winner], _first_max_rule, axis=axis)
+
+
+def _first_max_rule(upstream: Tensor, y: Tensor, candidates: Tensor, winner: Tensor, axis: int) -> Gradients:
+    won = is_position(winner, candidates.shape[axis], axis)
+    return [lax.select(won, lax.expand_dims(upstream, axis), 0), None]
+
+
+def _geometry(
+    x: Tensor, pool_size: Sizes, strides: Sizes | None, padding: str
+) -> tuple[Shape, Shape, Padding]:
+    window = windows.per_axis("pool_size", pool_size, x.ndim - 2)
+    strides = window if strides is None else windows.per_axis("strides", strides, x.ndim - 2)
+    return window, strides, windows.padding_of(padding, x.shape[1:-1], window, strides)
+
+
+def _unfold(x: Tensor, window: Shape, strides: Shape) -> Tensor:
+    return bind("unfold", x, window=window, strides=strides, dilations=(1,) * len(window))
+
+
+def max_pool(
+    inputs: Any,
+    pool_size: Sizes,
+    strides: Sizes | None = None,
+    padding: str = "valid",
+    data_format: str | None = None,
+) -> Tensor:
+    x = windows.to_channels_last("max_pool", convert_to_tensor(inputs), data_format)
+    window, strides, widths = _geometry(x, pool_size, strides, padding)
+    patches = _unfold(windows.padded(x, widths, dtypes.identity("max", x.dtype)), window, strides)
+    axis = x.ndim - 1
+    candidates = lax.reshape(patches, (*patches.shape[:axis], math.prod(window), x.shape[-1]))
+    return windows.from_channels_last(_first_max(candidates, axis), data_format)
+
+
+def average_pool(
+    inputs: Any,
+    pool_size: Sizes,
+    strides: Sizes | None = None,
+    padding: str = "valid",
+    data_format: str | None = None,
+) -> Tensor:
+    x = windows.to_channels_last("average_pool", floating(inputs), data_format)
+    window, strides, widths = _geometry(x, pool_size, strides, padding)
+    patches = _unfold(windows.padded(wide(x), widths), window, strides)
+    totals = lax.sum(patches, range(x.ndim - 1, patches.ndim - 1))
+    count: Any = 1  # Of a window's elements that are not padding.
+    for axis, (size, stride, (before, after)) in enumerate(zip(window, strides, widths), 1):
+        if before or after:
+            start = lax.iota(totals.shape[axis], axis, x.ndim) * stride - before
+            count = count * wide(lax.minimum(start + size, x.shape[axis]) - lax.maximum(start, 0))
+        else:
+            count = count * size
+    return windows.from_channels_last(lax.cast(totals * (1 / count), x.dtype), data_format)
+
+
+def _adaptive_windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:
+    """Split `axis` into `count` windows. Returns them, and which of their elements are not filler.
+
+    Window i covers [floor(i * size / count), ceil((i + 1) * size / count)). Filler repeats its last element.
+    """
+    size = x.shape[axis]
+    if size % count == 0:
+        patches = lax.reshape(x, lax.replaced(x.shape, axis, count, size // count))
+        return patches, lax.full((count, size // count), True, "bool")
+    edges = lax.iota(count, 0, 2) * size
+    positions = lax.div(edges, count) + lax.iota(size // count + 2, 1, 2)
+    last = lax.div(edges + (size - 1), count)
+    return lax.take(x, lax.minimum(positions, last), axis), lax.le(positions, last)
+
+
+def _adaptive_max(x: Tensor, axis: int, count: int) -> Tensor:
+    return _first_max(_adaptive_windows(x, axis, count)[0], axis + 1)
+
+
+def _adaptive_average(x: Tensor, axis: int, count: int) -> Tensor:
+    patches, inside = _adaptive_windows(wide(x), axis, count)
+    inside = lax.reshape(inside, lax.replaced((1,) * x.ndim, axis, *inside.shape))
+    return lax.sum(lax.select(inside, patches, 0), axis + 1) / lax.sum(wide(inside), axis + 1)
+
+
+def _adaptive_pool(
+    op: str,
+    pool: Callable[[Tensor, int, int], Tensor],
+    x: Tensor,
+    output_size: Sizes,
+    data_format: str | None,
+) -> Tensor:
+    y = windows.to_channels_last(op, x, data_format)
+    for axis, count in enumerate(windows.per_axis("output_size", output_size, x.ndim - 2), 1):
+        y = pool(y, axis, count)
+    return windows.from_channels_last(lax.cast(y, x.dtype), data_format)
+
+
+def adaptive_max_pool(inputs: Any, output_size: Sizes, data_format: str | None = None) -> Tensor:
+    x = convert_to_tensor(inputs)
+    return _adaptive_pool("adaptive_max_pool", _adaptive_max, x, output_size, data_format)
+
+
+def adaptive_average_pool(inputs: Any, output_size: Sizes, data_format: str | None = None) -> Tensor:
+    x = floating(inputs)
+    return _adaptive_pool("adaptive_average_pool", _adaptive_average, x, output_size, data_format)

@@ -1,0 +1,60 @@
+"""Softmax and its kin, which turn scores into probabilities along an axis."""
+
+from typing import Any
+
+from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.ir import Shape
+from keras_gpubackend.src.convert import floating
+from keras_gpubackend.src.ops.nn.common import Axes, Gradients, axes_of, wide, with_rule
+
+
+def below_peak(x: Tensor, axes: Shape) -> Tensor:
+    """Return `x` in float32, less its maximum, so that `exp` cannot overflow."""
+    x = wide(x)
+    if not all(x.shape[axis] for axis in axes):
+        return x
+    return x - lax.reduce("max", lax.stop_gradient(x), axes, keepdims=True)
+
+
+def softmax(x: Any, axis: Axes = -1) -> Tensor:
+    x = floating(x)
+    axes = axes_of(axis, x.ndim)
+    weights = lax.exp(below_peak(x, axes))
+    y = weights * (1 / lax.sum(weights, axes, keepdims=True))
+    return with_rule(lax.cast(y, x.dtype), [x], _softmax_rule, axes=axes)
+
+
+def _softmax_rule(upstream: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Gradients:
+    upstream, y = wide(upstream), wide(y)
+    return [lax.cast(y * (upstream - lax.sum(upstream * y, axes, keepdims=True)), x.dtype)]
+
+
+def log_softmax(x: Any, axis: Axes = -1) -> Tensor:
+    x = floating(x)
+    axes = axes_of(axis, x.ndim)
+    shifted = below_peak(x, axes)
+    y = shifted - lax.log(lax.sum(lax.exp(shifted), axes, keepdims=True))
+    return with_rule(lax.cast(y, x.dtype), [x], _log_softmax_rule, axes=axes)
+
+
+def _log_softmax_rule(upstream: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Gradients:
+    upstream = wide(upstream)
+    return [lax.cast(upstream - lax.exp(wide(y)) * lax.sum(upstream, axes, keepdims=True), x.dtype)]
+
+
+def sparsemax(x: Any, axis: int = -1) -> Tensor:
+    """The projection onto the simplex: max(x - level, 0), at the level that makes it sum to 1."""
+    x = floating(x)
+    scores = below_peak(x, axes_of(axis, x.ndim))
+    descending = lax.take_along_axis(scores, lax.argsort(-scores, axis), axis)
+    counts = wide(lax.iota(x.shape[axis], axis, x.ndim)) + 1
+    # The level that the k best scores would need rises with k until the support is complete, then falls.
+    level = lax.reduce("max", (lax.cumulate("sum", descending, axis) - 1) / counts, axis, keepdims=True)
+    return with_rule(lax.cast(lax.maximum(scores - level, 0), x.dtype), [x], _sparsemax_rule, axis=axis)
+
+
+def _sparsemax_rule(upstream: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:
+    support = lax.gt(y, 0)
+    upstream = lax.select(support, wide(upstream), 0)
+    mean = lax.sum(upstream, axis, keepdims=True) / lax.sum(wide(support), axis, keepdims=True)
+    return [lax.cast(lax.select(support, upstream - mean, 0), x.dtype)]

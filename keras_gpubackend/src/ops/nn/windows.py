@@ -1,0 +1,55 @@
+"""The geometry of sliding windows. Primitives take channels last; the other format is a transposed view."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keras.src.backend.config import standardize_data_format
+
+from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.ir import Shape
+from keras_gpubackend.ir.primitives import Padding
+
+Sizes = int | Sequence[int]
+
+
+def to_channels_last(op: str, x: Tensor, data_format: str | None) -> Tensor:
+    if x.ndim < 3:
+        raise ValueError(f"[{op}] Needs a batch axis, spatial axes and a channel axis, got shape {x.shape}.")
+    return x if standardize_data_format(data_format) == "channels_last" else lax.moveaxis(x, 1, -1)
+
+
+def from_channels_last(x: Tensor, data_format: str | None) -> Tensor:
+    return x if standardize_data_format(data_format) == "channels_last" else lax.moveaxis(x, -1, 1)
+
+
+def per_axis(name: str, value: Any, rank: int, least: int = 1) -> Shape:
+    """Return one int for each of `rank` spatial axes."""
+    values = (
+        tuple(map(int, value))
+        if getattr(value, "ndim", isinstance(value, Sequence))
+        else (int(value),) * rank
+    )
+    if len(values) != rank or min(values) < least:
+        raise ValueError(f"`{name}` must be an int of {least} or more, or {rank} of them; got {value}.")
+    return values
+
+
+def spans(window: Shape, dilations: Shape) -> Shape:
+    """Return how far a dilated window reaches along each axis."""
+    return tuple((k - 1) * d + 1 for k, d in zip(window, dilations))
+
+
+def padding_of(padding: str, sizes: Shape, window: Shape, strides: Shape) -> Padding:
+    """Return (before, after) for each axis. "same" gives ceil(size / stride) windows."""
+    if str(padding).lower() not in ("same", "valid"):
+        raise ValueError(f"Invalid padding {padding!r}: it must be 'same' or 'valid'.")
+    if padding.lower() == "valid":
+        return ((0, 0),) * len(sizes)
+    # Padding is geometry, which kernels bake in: a tagged size matters only through its remainder.
+    totals = [max(k - (int(n) % s or s), 0) for n, k, s in zip(sizes, window, strides)]
+    return tuple((total // 2, total - total // 2) for total in totals)
+
+
+def padded(x: Tensor, padding: Padding, fill: float = 0) -> Tensor:
+    """Pad the spatial axes."""
+    return lax.pad(x, ((0, 0), *padding, (0, 0)), fill) if any(map(any, padding)) else x

@@ -1,0 +1,124 @@
+"""Random bits, and the standard distributions that the samplers are made from."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import ml_dtypes
+from keras.src.random.seed_generator import draw_seed
+
+from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.ir import Shape, dtypes
+from keras_gpubackend.src.convert import cast, to_dtype
+
+_ABOVE_MINUS_ONE = -1 + 2.0**-24
+
+# Giles, "Approximating the erfinv function": the polynomials for the centre and for the tails.
+_CENTRE = (
+    2.81022636e-08,
+    3.43273939e-07,
+    -3.5233877e-06,
+    -4.39150654e-06,
+    0.00021858087,
+    -0.00125372503,
+    -0.00417768164,
+    0.246640727,
+    1.50140941,
+)
+_TAILS = (
+    -0.000200214257,
+    0.000100950558,
+    0.00134934322,
+    -0.00367342844,
+    0.00573950773,
+    -0.0076224613,
+    0.00943887047,
+    1.00167406,
+    2.83297682,
+)
+
+
+def _erfinv(x: Tensor) -> Tensor:
+    w = -lax.log1p(-x * x)
+    central = lax.lt(w, 5)
+    w = lax.select(central, w - 2.5, lax.sqrt(w) - 3)
+    terms = [lax.select(central, Tensor.of(a, "float32"), b) for a, b in zip(_CENTRE, _TAILS)]
+    total = terms[0]
+    for term in terms[1:]:
+        total = total * w + term
+    return total * x
+
+
+def seed_dtype() -> str:
+    return "uint32"
+
+
+class Stream(NamedTuple):
+    """The two words of a key. Its draws are flat, so that one kernel serves every shape."""
+
+    high: Tensor
+    low: Tensor
+
+    @staticmethod
+    def of(seed: Any) -> Stream:
+        """`seed` is None, an int, a `SeedGenerator`, or a key that was drawn from one."""
+        key = cast(seed if isinstance(seed, Tensor) else draw_seed(seed), "uint32")
+        if key.shape != (2,):
+            raise ValueError(f"A seed must be an int, a SeedGenerator or a tensor of shape (2,), got {key}.")
+        return Stream(*(lax.reshape(lax.slice_axis(key, 0, word, 1), ()) for word in range(2)))
+
+    def fork(self, number: int) -> Stream:
+        """Return an independent stream. Its key comes from the last counters, which no draw reaches."""
+        return Stream(*(lax.threefry(*self, 2**32 - 1 - 2 * number - word) for word in range(2)))
+
+    def for_round(self, rounds: Tensor) -> Stream:
+        """Return a stream for each of `rounds`, which broadcasts against a draw."""
+        return Stream(self.high, lax.add(self.low, lax.cast(rounds, "uint32")))
+
+    def bits(self, size: int) -> Tensor:
+        return lax.threefry(*self, lax.cast(lax.iota(size), "uint32"))
+
+    def uniform(self, size: int, dtype: str = "float32") -> Tensor:
+        """float32 values in [0, 1), on a grid that `dtype` holds exactly, so that none rounds up to 1."""
+        digits = ml_dtypes.finfo(dtypes.NUMPY[dtype]).nmant
+        bits = self.bits(size)
+        if dtype != "float32":  # JAX takes these from the low end.
+            bits = lax.shift_left(bits, 16 if digits >= 8 else 24)
+        return lax.cast(lax.cast(lax.shift_right(bits, 32 - digits), "int32"), "float32") * 2.0**-digits
+
+    def open_uniform(self, size: int) -> Tensor:
+        """Values in (0, 1), whose logarithm is finite."""
+        return self.uniform(size) + 2.0**-24
+
+    def normal(self, size: int, bound: float = math.inf) -> Tensor:
+        """Standard normal values, conditioned to lie within `bound` of zero."""
+        lowest = max(-math.erf(bound / math.sqrt(2)), _ABOVE_MINUS_ONE)
+        width = 2 * math.erf(bound / math.sqrt(2))
+        return _erfinv(self.uniform(size) * width + lowest) * math.sqrt(2)
+
+
+def shape_of(shape: Any) -> Shape:
+    """Return `shape` as a tuple of ints. Tagged extents stay tagged."""
+    listed = shape if hasattr(shape, "__len__") and getattr(shape, "ndim", 1) else [shape]
+    if any(n is None or n < 0 for n in listed):
+        raise ValueError(
+            f"A sample's shape needs known sizes of 0 or more, got {shape}. Use keras.ops.shape."
+        )
+    return tuple(n if isinstance(n, int) else int(n) for n in listed)
+
+
+def float_dtype(op: str, dtype: Any) -> str:
+    name = to_dtype(dtype)
+    if name not in dtypes.FLOATS:
+        raise ValueError(f"[{op}] Needs a floating-point dtype, got {name}. Cast the sample afterwards.")
+    return name
+
+
+def per_element(name: str, parameter: Tensor, shape: Shape) -> Tensor:
+    """Line a distribution's parameter up with the flat draws for `shape`."""
+    if parameter.ndim > len(shape) or any(
+        n not in (1, m) for n, m in zip(parameter.shape[::-1], shape[::-1])
+    ):
+        raise ValueError(f"`{name}` of shape {parameter.shape} does not broadcast to the sample's {shape}.")
+    return lax.reshape(lax.broadcast(parameter, shape), (math.prod(shape),)) if parameter.ndim else parameter
