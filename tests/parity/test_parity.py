@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from keras import ops
+
+import keras_gpubackend
+from keras_gpubackend.runtime.selection import use_device
+
+from . import oracle
+from .table import all_cases
+
+pytest.importorskip("jax")
+
+# Kernels take long to build, so by default one case in this many runs on a device.
+DEVICE_SHARE = 12
+# Four units in the last place: JAX rounds to 16 bits at other steps of a formula than we do.
+NARROW_TOLERANCES = {"float16": 2**-8, "bfloat16": 2**-5}
+# Where the true result is zero, all that either side computes is rounding noise.
+NOISE = 1e-6
+
+
+def cases(default_share=1):
+    return [
+        pytest.param(case, id=case.id, marks=[pytest.mark.exhaustive] if case.seed % default_share else [])
+        for case in all_cases().values()
+    ]
+
+
+@pytest.fixture(scope="session")
+def answers(request, tmp_path_factory):
+    """JAX's answers to the cases that this session selected."""
+    tests = [item for item in request.session.items if "answers" in item.fixturenames]
+    cache = getattr(request.config, "cache", None)
+    folder = cache.mkdir("parity") if cache else tmp_path_factory.mktemp("parity")
+    return oracle.answers([item.callspec.params["case"] for item in tests], folder)
+
+
+def assert_agrees(what, tensor, expected, tolerance):
+    actual = ops.convert_to_numpy(tensor)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), what
+    if "float" not in expected.dtype.name:
+        np.testing.assert_array_equal(actual, expected, err_msg=what)
+        return
+    tolerance = max(tolerance, NARROW_TOLERANCES.get(expected.dtype.name, 0))
+    actual, expected = actual.astype("float64"), expected.astype("float64")
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~finite], expected[~finite], err_msg=what)
+    error, size = np.linalg.norm(actual[finite] - expected[finite]), np.linalg.norm(expected[finite])
+    allowed = tolerance * size if size > NOISE else NOISE
+    assert error <= allowed, f"{what} is off by {error:.2g} in {size:.2g}:\n{actual}\nJAX:\n{expected}"
+
+
+def check(case, answer, compiled):
+    assert not isinstance(answer, str), f"The case fails on JAX:\n{answer}"
+    function = keras_gpubackend.jit(case.values_and_gradients) if compiled else case.values_and_gradients
+    results = function(*map(ops.convert_to_tensor, case.arrays()))
+    for kind, tensors, arrays in zip(("value", "gradient"), results, answer, strict=True):
+        for index, (tensor, expected) in enumerate(zip(tensors, arrays, strict=True)):
+            assert_agrees(f"{kind} {index}", tensor, expected, case.tolerance)
+
+
+@pytest.mark.parametrize("case", cases())
+def test_the_reference_agrees_with_jax(case, answers):
+    with use_device("reference"):
+        check(case, answers[case.id], compiled=False)
+        if case.compiles:
+            check(case, answers[case.id], compiled=True)
+
+
+@pytest.mark.parametrize("case", cases(DEVICE_SHARE))
+def test_kernels_agree_with_jax(case, answers, device):
+    check(case, answers[case.id], compiled=case.compiles)
