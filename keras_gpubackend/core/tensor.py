@@ -29,6 +29,15 @@ class Tensor:
 
     __array_priority__ = 100  # `ndarray + tensor` comes to the tensor.
 
+    if TYPE_CHECKING:  # The operators that `src` adds and uses itself.
+
+        def _binary(self, other: Any) -> Tensor: ...
+
+        def __neg__(self) -> Tensor: ...
+
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = _binary
+
     def __init__(self, value: Array | ir.Value, trace: Trace | None = None) -> None:
         self.value, self.trace = value, trace
         self.shape: ir.Shape = value.shape
