@@ -1,0 +1,95 @@
+"""The Cholesky, QR and LU factorisations."""
+
+from typing import Any
+
+from keras_gpubackend.core import Tensor, current_trace, lax
+from keras_gpubackend.src.ops.linalg import lapack
+from keras_gpubackend.src.ops.linalg.matrices import (
+    Gradients,
+    eye,
+    float32_matrices,
+    on_host,
+    split,
+    symmetric,
+    transposed,
+    tril,
+    triu,
+)
+from keras_gpubackend.src.ops.linalg.solvers import over_transposed, solution
+from keras_gpubackend.transforms.gradient import with_gradient
+
+
+def cholesky(a: Any, upper: bool = False) -> Tensor:
+    """A matrix that is not positive definite raises an error, or in a compiled function gives NaN."""
+    a, dtype = float32_matrices("cholesky", a, square=True)
+    a = symmetric(a)
+    [factor] = with_gradient(on_host(lapack.cholesky, [a], [a.shape[-2:]]), [a], _cholesky_gradient)
+    if current_trace() is None and lax.reduce("max", lax.ne(factor, factor)):
+        raise ValueError("The matrix is not positive definite. Add a small multiple of the identity to it.")
+    return lax.cast(transposed(tril(factor)) if upper else tril(factor), dtype)
+
+
+def _cholesky_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
+    upper = transposed(outputs[0])
+    product = upper @ upstreams[0]
+    return [over_transposed(solution(upper, (tril(product) + tril(product, -1)) * 0.5), upper)]
+
+
+def qr(x: Any, mode: str = "reduced") -> tuple[Tensor, Tensor]:
+    if mode not in ("reduced", "complete"):
+        raise ValueError(f"[qr] Unknown mode {mode!r}. Expected one of {{'reduced', 'complete'}}.")
+    x, dtype = float32_matrices("qr", x)
+    m, n = x.shape[-2:]
+    k = min(m, n) if mode == "reduced" else m
+    q, r = with_gradient(on_host(lapack.qr, [x], [(m, k), (k, n)], mode=mode), [x], _qr_gradient)
+    return lax.cast(q, dtype), lax.cast(r, dtype)
+
+
+def _qr_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
+    (q_bar, r_bar), (q, r), [a] = upstreams, outputs, inputs
+    m, n = a.shape[-2:]
+    if m < n:  # The first m columns fix Q; the rest of R is Q's transpose times the rest of A.
+        r_bar, rest_bar = split(r_bar, -1, m)
+        q_bar = q_bar + split(a, -1, m)[1] @ transposed(rest_bar)
+        return [lax.concatenate([_thin_qr_gradient(q, split(r, -1, m)[0], q_bar, r_bar), q @ rest_bar], -1)]
+    if q.shape[-1] > n:
+        q, r, r_bar = split(q, -1, n)[0], split(r, -2, n)[0], split(r_bar, -2, n)[0]
+        q_bar, rest_bar = split(q_bar, -1, n)
+        q_bar = q_bar + _completion_gradient(q, rest_bar)
+    return [_thin_qr_gradient(q, r, q_bar, r_bar)]
+
+
+def _thin_qr_gradient(q: Tensor, r: Tensor, q_bar: Tensor, r_bar: Tensor) -> Tensor:
+    inner = r @ transposed(r_bar) - transposed(q_bar) @ q
+    return over_transposed(q_bar + q @ (tril(inner) + transposed(tril(inner, -1))), r)
+
+
+def _completion_gradient(q: Tensor, upstream: Tensor) -> Tensor:
+    """Householder's method completes Q with the last columns of I, less D Z^T.
+
+    Here D = I - Q, and Z is D's bottom rows times the inverse of its top square.
+    """
+    d = eye(*q.shape[-2:]) - q
+    top, bottom = split(d, -2, q.shape[-1])
+    z = over_transposed(bottom, transposed(top))
+    bottom_bar = over_transposed(transposed(upstream) @ d, top)
+    return upstream @ z + lax.concatenate([-(transposed(z) @ bottom_bar), bottom_bar], -2)
+
+
+def lu_factor(x: Any) -> tuple[Tensor, Tensor]:
+    x, dtype = float32_matrices("lu_factor", x)
+    m, n = x.shape[-2:]
+    packed, swaps, order = on_host(lapack.lu, [x], [(m, n), (min(m, n),), (m,)])
+    permutation = lax.cast(lax.eq(lax.expand_dims(order, -1), lax.cast(lax.iota(m), "float32")), "float32")
+    [packed] = with_gradient([packed], [x, permutation], _lu_gradient)
+    return lax.cast(packed, dtype), lax.cast(swaps, "int32")
+
+
+def _lu_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
+    [upstream], [packed], (_, permutation) = upstreams, outputs, inputs
+    m, n = packed.shape[-2:]
+    # Both factors are made square, with ones on the added part of the diagonal.
+    lower = tril(packed, -1) @ eye(n, m) + eye(m, m)
+    upper = eye(n, m) @ triu(packed) + (eye(n, n) - eye(n, m) @ eye(m, n))
+    inner = tril(transposed(lower) @ upstream, -1) + triu(upstream @ transposed(upper))
+    return [transposed(permutation) @ over_transposed(solution(transposed(lower), inner), upper), None]

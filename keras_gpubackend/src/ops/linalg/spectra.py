@@ -1,0 +1,146 @@
+"""Eigenvalues, singular values, and what is computed from them."""
+
+from typing import Any
+
+import numpy as np
+
+from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.src.convert import convert_to_tensor, promote
+from keras_gpubackend.src.ops.linalg import lapack
+from keras_gpubackend.src.ops.linalg.matrices import (
+    Gradients,
+    diagonal_matrix,
+    float32_matrices,
+    on_host,
+    split,
+    symmetric,
+    transposed,
+)
+from keras_gpubackend.src.ops.linalg.solvers import solution
+from keras_gpubackend.transforms.gradient import with_gradient
+
+_EPSILON = float(np.finfo(np.float32).eps)
+
+
+def eigh(x: Any) -> tuple[Tensor, Tensor]:
+    x, dtype = float32_matrices("eigh", x, square=True)
+    x = symmetric(x)
+    w, v = with_gradient(on_host(lapack.eigh, [x], [x.shape[-1:], x.shape[-2:]]), [x], _eigh_gradient)
+    return lax.cast(w, dtype), lax.cast(v, dtype)
+
+
+def _eigh_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
+    (w_bar, v_bar), (w, v) = upstreams, outputs
+    return [v @ (diagonal_matrix(w_bar) + _quotient(transposed(v) @ v_bar, _gaps(w))) @ transposed(v)]
+
+
+def eig(x: Any) -> tuple[Tensor, Tensor]:
+    """The results are real. A matrix with complex eigenvalues raises an error."""
+    x, dtype = float32_matrices("eig", x, square=True)
+    w, v = with_gradient(on_host(lapack.eig, [x], [x.shape[-1:], x.shape[-2:]]), [x], _eig_gradient)
+    return lax.cast(w, dtype), lax.cast(v, dtype)
+
+
+def _eig_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
+    (w_bar, v_bar), (w, v) = upstreams, outputs
+    across = v_bar - v * lax.sum(v * v_bar, -2, keepdims=True)  # The vectors keep their length.
+    inner = diagonal_matrix(w_bar) + _quotient(transposed(v) @ across, _gaps(w))
+    return [solution(transposed(v), inner @ transposed(v))]
+
+
+def _gaps(w: Tensor) -> Tensor:
+    """Return w[j] - w[i] at (i, j)."""
+    return lax.expand_dims(w, -2) - lax.expand_dims(w, -1)
+
+
+def _quotient(x: Tensor, divisor: Tensor) -> Tensor:
+    """Zero where the divisor is, so that a loss on the values alone has a gradient where they repeat."""
+    is_zero = lax.eq(divisor, 0)
+    return lax.select(is_zero, 0, x / lax.select(is_zero, 1, divisor))
+
+
+def svd(x: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+    x, dtype = float32_matrices("svd", x)
+    m, n = x.shape[-2:]
+    k = min(m, n)
+    if not compute_uv:
+        [s] = with_gradient(on_host(lapack.singular_values, [x], [(k,)]), [x], _singular_values_gradient)
+        return lax.cast(s, dtype)
+    shapes = [(m, m), (k,), (n, n)] if full_matrices else [(m, k), (k,), (k, n)]
+    factors = on_host(lapack.svd, [x], shapes, full_matrices=full_matrices)
+    return tuple(lax.cast(y, dtype) for y in with_gradient(factors, [x], _svd_gradient))
+
+
+def _singular_values_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
+    u, _, vt = svd(inputs[0], full_matrices=False)
+    return [(u * lax.expand_dims(upstreams[0], -2)) @ vt]
+
+
+def _svd_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
+    (u_bar, s_bar, vt_bar), (u, s, vt) = upstreams, outputs
+    if u.shape[-2] >= vt.shape[-1]:
+        return [_tall_svd_gradient(u, s, vt, u_bar, s_bar, vt_bar)]
+    flipped = _tall_svd_gradient(
+        transposed(vt), s, transposed(u), transposed(vt_bar), s_bar, transposed(u_bar)
+    )
+    return [transposed(flipped)]
+
+
+def _tall_svd_gradient(
+    u: Tensor, s: Tensor, vt: Tensor, u_bar: Tensor, s_bar: Tensor, vt_bar: Tensor
+) -> Tensor:
+    (u, rest), (u_bar, rest_bar) = split(u, -1, s.shape[-1]), split(u_bar, -1, s.shape[-1])
+    by_column, by_row = lax.expand_dims(s, -2), lax.expand_dims(s, -1)
+    left, right = transposed(u) @ u_bar, vt @ transposed(vt_bar)
+    turns = (left - transposed(left)) * by_column + by_row * (right - transposed(right))
+    result = u @ (diagonal_matrix(s_bar) + _quotient(turns, _gaps(s) * (by_column + by_row)))
+    if u.shape[-2] > u.shape[-1]:
+        outside = u_bar - u @ left
+        if rest.shape[-1]:  # The extra columns of a full U are taken to turn no more than they must.
+            outside = outside - rest @ (transposed(rest_bar) @ u)
+        result = result + _quotient(outside, by_column)
+    return result @ vt
+
+
+def matrix_rank(x: Any, tol: Any = None) -> Tensor:
+    x, _ = float32_matrices("matrix_rank", x)
+    s = svd(x, compute_uv=False)
+    cutoff = _largest(s) * (max(x.shape[-2:]) * _EPSILON) if tol is None else _per_matrix(tol)
+    return lax.sum(lax.cast(lax.gt(s, cutoff), "int32"), -1)
+
+
+def pinv(x: Any, rcond: Any = None) -> Tensor:
+    x, dtype = float32_matrices("pinv", x)
+    u, s, vt = svd(lax.stop_gradient(x), full_matrices=False)
+    cutoff = _largest(s) * _per_matrix(10 * max(x.shape[-2:]) * _EPSILON if rcond is None else rcond)
+    kept = lax.select(lax.le(s, cutoff), 0, s)
+    inverse = transposed(_quotient(u, lax.expand_dims(kept, -2)) @ vt)
+    return lax.cast(with_gradient([inverse], [x], _pinv_gradient)[0], dtype)
+
+
+def _pinv_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
+    """Golub and Pereyra's formula, which holds wherever the rank stays the same."""
+    [upstream], [p], [a] = upstreams, outputs, inputs
+    if a.shape[-2] < a.shape[-1]:  # The products below are ordered to keep to the short side of a tall A.
+        [flipped] = _pinv_gradient([transposed(upstream)], [transposed(p)], [transposed(a)])
+        return [None if flipped is None else transposed(flipped)]
+    pt, upstream_t = transposed(p), transposed(upstream)
+    left, right = upstream_t @ (p @ pt), pt @ (p @ upstream_t)
+    return [left - a @ (p @ left) + right - right @ (p @ a) - pt @ (upstream @ pt)]
+
+
+def lstsq(a: Any, b: Any, rcond: Any = None) -> Tensor:
+    a, b = promote(a, b, also=float)
+    if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[0] != b.shape[0]:
+        raise ValueError(f"[lstsq] Needs shapes (m, n) and (m,) or (m, k), got {a.shape} and {b.shape}.")
+    rcond = convert_to_tensor(max(a.shape) * _EPSILON if rcond is None else rcond, "float32")
+    inverse = pinv(lax.cast(a, "float32"), lax.select(lax.lt(rcond, 0), _EPSILON, rcond))
+    return lax.cast(inverse @ lax.cast(b, "float32"), a.dtype)
+
+
+def _largest(s: Tensor) -> Tensor:
+    return lax.slice_axis(s, -1, 0, min(s.shape[-1], 1))
+
+
+def _per_matrix(x: Any) -> Tensor:
+    return lax.expand_dims(convert_to_tensor(x, "float32"), -1)

@@ -1,0 +1,85 @@
+"""Reductions over segments, ranks and pairs."""
+
+import math
+import operator
+from typing import Any
+
+from keras_gpubackend.core import Tensor, TracedValueError, lax
+from keras_gpubackend.ir import dtypes
+from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
+
+
+def segment_sum(data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False) -> Tensor:
+    return _reduce_segments("sum", data, segment_ids, num_segments)
+
+
+def segment_prod(data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False) -> Tensor:
+    return _reduce_segments("prod", data, segment_ids, num_segments)
+
+
+def segment_max(data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False) -> Tensor:
+    return _reduce_segments("max", data, segment_ids, num_segments)
+
+
+def segment_min(data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False) -> Tensor:
+    return _reduce_segments("min", data, segment_ids, num_segments)
+
+
+def _reduce_segments(op: str, data: Any, segment_ids: Any, count: Any) -> Tensor:
+    """Rows whose id lies outside [0, count) are dropped, and an empty segment holds the identity of `op`."""
+    data, ids = convert_to_tensor(data), convert_to_tensor(segment_ids, "int32")
+    if count is None:
+        try:
+            count = max(int(lax.reduce("max", ids)) + 1, 0) if ids.size else 0
+        except TracedValueError:
+            raise TracedValueError(
+                f"[segment_{op}] A compiled function needs the number of segments. Pass `num_segments`."
+            ) from None
+    start = lax.full((_size(count), *data.shape[ids.ndim :]), dtypes.identity(op, data.dtype), data.dtype)
+    return lax.scatter(op, start, ids, data)
+
+
+def _size(n: Any) -> int:
+    return n if isinstance(n, int) else operator.index(n)
+
+
+def top_k(x: Any, k: Any, sorted: bool = True, is_stable: bool = True) -> tuple[Tensor, Tensor]:
+    """The result is always sorted and stable; NaN counts as the largest value."""
+    x, k = convert_to_tensor(x), _size(k)
+    if not x.ndim or not 0 <= k <= x.shape[-1]:
+        raise ValueError(f"[top_k] k must lie between 0 and the last axis's size. Got {k} for {x.shape}.")
+    last = x.shape[-1] - 1
+    if k == 1:
+        indices = lax.reduce("argmax", x, -1, keepdims=True)
+    else:  # An ascending stable sort of the reversed row, read backwards, puts the first of equals first.
+        indices = lax.sub(last, lax.slice_axis(lax.argsort(lax.flip(x, -1)), -1, last, k, -1))
+    return lax.take_along_axis(x, indices, -1), indices
+
+
+def in_top_k(targets: Any, predictions: Any, k: Any) -> Tensor:
+    """Ties count in the target's favour. A score of NaN, or a target out of range, ranks last."""
+    scores, targets = convert_to_tensor(predictions), convert_to_tensor(targets, "int32")
+    targets = lax.select(lax.lt(targets, 0), targets + scores.shape[-1], targets)
+    score = lax.take_along_axis(scores, lax.expand_dims(targets, -1), -1)
+    score = lax.select(lax.ne(score, score), dtypes.extremes(score.dtype)[0], score)
+    return lax.lt(lax.sum(lax.cast(lax.gt(scores, score), "int32"), -1), convert_to_tensor(k, "int32"))
+
+
+def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
+    x = floating(x)
+    axis = axis if axis is None or isinstance(axis, list | tuple) else operator.index(axis)
+    wide = lax.cast(x, "float32")
+    if not x.size:
+        return lax.log(lax.sum(x, axis, keepdims))
+    peak = lax.reduce("max", lax.stop_gradient(wide), axis, keepdims=True)
+    peak = lax.select(lax.lt(lax.abs(peak), math.inf), peak, 0)
+    total = lax.sum(lax.exp(wide - peak), axis, keepdims)
+    return lax.cast(lax.log(total) + lax.reshape(peak, total.shape), x.dtype)
+
+
+def cdist(x: Any, y: Any) -> Tensor:
+    x, y = promote(x, y, also=float)
+    if min(x.ndim, y.ndim) < 2 or x.shape[-1] != y.shape[-1]:
+        raise ValueError(f"[cdist] Needs shapes (..., m, d) and (..., n, d), got {x.shape} and {y.shape}.")
+    gaps = lax.expand_dims(lax.cast(x, "float32"), -2) - lax.expand_dims(lax.cast(y, "float32"), -3)
+    return lax.cast(lax.sqrt(lax.sum(gaps * gaps, -1)), x.dtype)
