@@ -36,7 +36,7 @@ class Tensor:
         def __neg__(self) -> Tensor: ...
 
         __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _binary
-        __lt__ = __le__ = __gt__ = __ge__ = _binary
+        __matmul__ = __lt__ = __le__ = __gt__ = __ge__ = _binary
 
     def __init__(self, value: Array | ir.Value, trace: Trace | None = None) -> None:
         self.value, self.trace = value, trace
