@@ -124,6 +124,9 @@ class Tape:
         if x.dtype in dtypes.FLOATS:
             self._followed[id(x)] = x
 
+    def clear(self) -> None:
+        self.records, self.cells, self._followed = [], {}, {}
+
     def follows(self, x: Tensor) -> bool:
         return id(x) in self._followed
 

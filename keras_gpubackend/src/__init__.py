@@ -2,7 +2,7 @@
 
 from keras.src.backend.common import get_keras_mask, set_keras_mask
 
-from keras_gpubackend.src import operators, ops, random, rnn  # noqa: F401  `operators` extends Tensor.
+from keras_gpubackend.src import distribution_lib, operators, ops, random, rnn  # noqa: F401  `operators` extends Tensor.
 from keras_gpubackend.src.scopes import device_scope, name_scope
 from keras_gpubackend.src.symbolic import compute_output_spec
 from keras_gpubackend.src.variable import Variable
@@ -23,6 +23,7 @@ __all__ = [
     "Variable",
     "compute_output_spec",
     "device_scope",
+    "distribution_lib",
     "get_keras_mask",
     "name_scope",
     "ops",

@@ -10,6 +10,7 @@ from keras.src.backend.common import KerasTensor, KerasVariable, result_type, st
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.core.array import Array
 from keras_gpubackend.ir import Dim, dtypes
+from keras_gpubackend.runtime.selection import current_device
 
 # Python numbers take the dtype of the tensor beside them. NumPy's scalars have a dtype of their own.
 _WEAK: dict[type, Any] = {bool: "bool", int: int, Dim: int, float: float}
@@ -73,6 +74,18 @@ def promote(*operands: Any, also: Any = None) -> list[Tensor]:
 
 def floating(x: Any) -> Tensor:
     return promote(x, also=float)[0]
+
+
+def to_device(x: Any, dtype: str | None = None) -> Tensor:
+    """Convert data that a program is about to read, without keeping a copy on the host."""
+    device = current_device()
+    if device is None or isinstance(x, Tensor):
+        return convert_to_tensor(x, dtype)
+    array = to_host(x)
+    dtype = dtype or dtypes.canonical(array.dtype)
+    device.check_size(array.shape, dtype)
+    buffer = device.upload(array.astype(dtypes.NUMPY[dtype], copy=False))
+    return Tensor(Array.on_device(device, buffer, array.shape, dtype))
 
 
 def to_host(x: Any) -> np.ndarray:

@@ -1,14 +1,15 @@
 """`keras.name_scope` and `keras.device`."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
-from keras.src.backend.common import name_scope as keras_scopes
+from keras.src.backend.common.name_scope import name_scope as keras_name_scope
 
 from keras_gpubackend import ir
+from keras_gpubackend.runtime import selection
 
 
-class name_scope(keras_scopes.name_scope):
+class name_scope(keras_name_scope):
     """Also labels the nodes made inside it, so that faults and profiles can name the layer."""
 
     def __enter__(self) -> "name_scope":
@@ -26,4 +27,12 @@ class name_scope(keras_scopes.name_scope):
 
 
 def device_scope(device_name: str) -> AbstractContextManager[Any]:
-    return nullcontext()
+    """Takes "cpu", "gpu:1" and every name that `GPUBACKEND_DEVICE` does."""
+    if not isinstance(device_name, str):
+        raise ValueError(
+            f"Invalid value for argument `device_name`. Expected a string like 'gpu:0', got {device_name!r}."
+        )
+    from keras.src.utils.backend_utils import in_grain_data_pipeline  # Not there yet when Keras loads us.
+
+    # Keras asks for the CPU around each sample of a Grain pipeline, often in a worker. NumPy suits that.
+    return selection.use_device(None if in_grain_data_pipeline() else device_name)

@@ -7,26 +7,29 @@ from keras.src import tree
 from keras.src.backend.common import KerasTensor, StatelessScope, SymbolicScope
 
 from keras_gpubackend import ir
-from keras_gpubackend.core import Tensor, Trace
+from keras_gpubackend.core import Tensor, Trace, TracedValueError, lax
+from keras_gpubackend.core.trace import outside_traces
+from keras_gpubackend.ir.dim import factors
 from keras_gpubackend.src.convert import to_dtype
 
-# Sizes that stand in for None, tried in turn. Most code takes any size, and primes are mistaken for nothing
-# else; the second pair survives the halvings of a U-Net, and splitting into heads or patches.
-STAND_INS = ((83, 89), (1920, 3840))
+# Pairs of sizes that stand in for None, tried in turn. Most code takes any size, and primes are mistaken for
+# nothing else. The second pair survives halving and splitting, and the third fits a short table of positions.
+STAND_INS = ((83, 89), (1920, 3840), (4, 8))
+_UNKNOWN = "unknown"
 
 
 def compute_output_spec(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Return the results of `fn` as KerasTensors. Nothing is computed, and no variable changes.
+    """Return the results of `fn` as KerasTensors; no variable changes.
 
     As on JAX, every None stands for one and the same size.
     """
     if not any(isinstance(x, KerasTensor) and None in x.shape for x in tree.flatten((args, kwargs))):
-        results = _traced(fn, args, kwargs, 0)
+        results = _results(fn, (args, kwargs), 0)
         return tree.map_structure(_spec, results, results)
     errors = []
     for sizes in STAND_INS:
         try:
-            first, second = (_traced(fn, args, kwargs, ir.Dim.named("unknown", size)) for size in sizes)
+            first, second = (_results(fn, (args, kwargs), ir.Dim.named(_UNKNOWN, size)) for size in sizes)
         except ValueError as error:
             errors.append(error)
         else:
@@ -34,20 +37,34 @@ def compute_output_spec(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     raise errors[0]
 
 
-def _traced(fn: Callable[..., Any], args: Any, kwargs: Any, unknown: int) -> Any:
-    def stand_in(x: Any) -> Any:
-        if not isinstance(x, KerasTensor):
-            return x
-        return trace.argument(tuple(unknown if n is None else n for n in x.shape), to_dtype(x.dtype))
+def is_unknown(n: int) -> bool:
+    """Say whether an extent was computed from a stand-in for None."""
+    return any(_UNKNOWN in name for name, *_ in factors(n)[1])
+
+
+def _results(fn: Callable[..., Any], arguments: Any, unknown: int) -> Any:
+    def call(make: Callable[[ir.Shape, str], Tensor]) -> Any:
+        def stand_in(x: Any) -> Any:
+            if not isinstance(x, KerasTensor):
+                return x
+            return make(tuple(unknown if n is None else n for n in x.shape), to_dtype(x.dtype))
+
+        args, kwargs = tree.map_structure(stand_in, arguments)
+        return fn(*args, **kwargs)
 
     # The stateless scope closes last, because that is when Keras initializes the new variables.
-    with StatelessScope(), SymbolicScope(), Trace() as trace:
-        args, kwargs = tree.map_structure(stand_in, (args, kwargs))
-        return fn(*args, **kwargs)
+    with StatelessScope(), SymbolicScope():
+        try:
+            with Trace() as trace:
+                return call(trace.argument)
+        except TracedValueError:  # Only code that looks at values is really run.
+            with outside_traces():
+                return call(lambda shape, dtype: lax.full(ir.untagged(shape), 1, dtype))
 
 
 def _spec(first: Any, second: Any) -> Any:
-    """An extent is unknown if it differs between the two traces."""
+    """A tag may be lost on the way, so an extent is also unknown if it differs between the two traces."""
     if not isinstance(first, Tensor):
         return first
-    return KerasTensor([int(n) if n == m else None for n, m in zip(first.shape, second.shape)], first.dtype)
+    shape = [None if n != m or is_unknown(n) else int(n) for n, m in zip(first.shape, second.shape)]
+    return KerasTensor(shape, first.dtype)

@@ -1,19 +1,27 @@
 """`keras.Variable`: a cell, so that traces and tapes see each read and write."""
 
+import weakref
 from typing import Any
 
 import numpy as np
 from keras.src.backend.common import KerasVariable
 
-from keras_gpubackend.core import Cell, Tensor
+from keras_gpubackend import ir
+from keras_gpubackend.core import Cell, Tensor, TracedValueError, replay
 from keras_gpubackend.core.trace import outside_traces
 from keras_gpubackend.src.convert import convert_to_tensor
+
+_owners: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
 
 
 class Variable(KerasVariable):
     __array_priority__ = 100  # `ndarray + variable` comes to the variable.
 
     cell: Cell | None = None  # None while Keras puts off the initializer.
+
+    @staticmethod
+    def of_cell(cell: Cell) -> "Variable | None":
+        return _owners.get(id(cell))
 
     @property
     def _value(self) -> Tensor | None:
@@ -24,7 +32,8 @@ class Variable(KerasVariable):
         if value is None:
             self.cell = None
         elif self.cell is None:
-            self.cell = Cell(convert_to_tensor(value), self._trainable)
+            self.cell = Cell(_computed(convert_to_tensor(value)), self._trainable)
+            _owners[id(self.cell)] = self
         else:
             self.cell.write(convert_to_tensor(value))
 
@@ -67,3 +76,17 @@ class Variable(KerasVariable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, cell=None)
         self._value = state["cell"]
+
+
+def _computed(x: Tensor) -> Tensor:
+    """Return a first value that was made during a trace, such as `ops.zeros(shape)`, as numbers."""
+    if not isinstance(x.value, ir.Value):
+        return x
+    graph = ir.Graph([], [x.value])
+    if x.value.node is None or any(value.node is None for node in graph.nodes for value in node.inputs):
+        raise TracedValueError(
+            "A variable cannot start from a value that a compiled function computes from its inputs. Create "
+            "it beforehand, or from an initializer, and assign to it."
+        )
+    with outside_traces():
+        return replay(graph, [])[0]

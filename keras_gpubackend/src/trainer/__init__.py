@@ -1,5 +1,5 @@
 """`fit`, `evaluate` and `predict`."""
 
-from keras.src.trainers.trainer import Trainer
+from keras_gpubackend.src.trainer.loops import Trainer
 
 __all__ = ["Trainer"]

@@ -1,0 +1,24 @@
+"""What `keras_gpubackend` offers beyond Keras's own interface."""
+
+from collections.abc import Callable
+from typing import Any
+
+from keras_gpubackend.src.jit import Jit
+from keras_gpubackend.src.tape import GradientTape
+
+__all__ = ["GradientTape", "jit"]
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function or a method, with the variables that it reads and assigns.
+
+    Tensors and arrays among the arguments, nested or not, are the program's inputs. Any other argument is
+    static: the Python body runs once for each combination of static values, shapes and dtypes, and later
+    calls run the compiled program alone. Assignments take effect together, at the end of a call.
+
+    A function that needs a tensor's value in Python runs op by op after one warning, or raises under
+    `GPUBACKEND_STRICT=1`.
+    """
+    if not callable(function):
+        raise TypeError(f"jit needs a function, not {function!r}. Write @keras_gpubackend.jit above one.")
+    return Jit(function)

@@ -1,0 +1,196 @@
+"""`jit`: from a Python function with nested arguments to a cache of compiled programs."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import traceback
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, NamedTuple
+
+import optree
+from keras.src.backend import config
+from keras.src.backend.common import (
+    KerasVariable,
+    get_autocast_scope,
+    global_state,
+    in_stateless_scope,
+)
+
+from keras_gpubackend.core import Cell, Tensor, TracedValueError
+from keras_gpubackend.core.trace import listeners
+from keras_gpubackend.ir import Dim
+from keras_gpubackend.runtime import settings
+from keras_gpubackend.runtime.selection import current_device
+from keras_gpubackend.src.convert import convert_to_tensor, to_device
+from keras_gpubackend.transforms.compiled import Compiled, Place, Tagger
+
+PROGRAMS_KEPT = 64  # For each function; the one that was used longest ago goes first.
+
+
+class _Slot(NamedTuple):
+    """Stands for a tensor in a flattened structure."""
+
+    masked: bool
+
+
+def _split(structure: Any, convert: Callable[[Any], Tensor]) -> tuple[list[Tensor], list[Any], Any]:
+    """Return the tensors in `structure`, each followed by its mask; the leaves without them; the tree."""
+    leaves, tree = optree.tree_flatten(structure, namespace="keras")
+    tensors = []
+    for position, x in enumerate(leaves):
+        if isinstance(x, Tensor) or (hasattr(x, "__array__") and not isinstance(x, KerasVariable | type)):
+            mask = getattr(x, "_keras_mask", None)
+            tensors += [convert(x)] if mask is None else [convert(x), convert(mask)]
+            leaves[position] = _Slot(mask is not None)
+    return tensors, leaves, tree
+
+
+def _join(tensors: list[Tensor], leaves: list[Any], tree: Any) -> Any:
+    remaining = iter(tensors)
+
+    def filled(slot: _Slot) -> Tensor:
+        x = next(remaining)
+        if slot.masked:
+            x._keras_mask = next(remaining)  # type: ignore[attr-defined]
+        return x
+
+    return tree.unflatten([filled(x) if type(x) is _Slot else x for x in leaves])
+
+
+def _is_value(x: Any) -> bool:
+    """Numbers and strings are told apart by value; layers, variables and other objects by identity."""
+    return type(x).__eq__ is not object.__eq__ and isinstance(x, Hashable)
+
+
+def _global_seed() -> Cell | None:
+    generator = global_state.get_global_attribute("global_seed_generator")
+    return generator and generator.state.cell
+
+
+class _Entry:
+    """One compiled program, with what must hold for it to be reused."""
+
+    def __init__(self, key: Any, compiled: Compiled, results: Any, objects: list[Any]) -> None:
+        self.key, self.compiled, self.results = key, compiled, results
+        self.objects = objects  # References to the arguments whose `id` is in the key.
+        self._trainable = [cell.trainable for cell in compiled.reads]
+        self._seed = seed if (seed := _global_seed()) in compiled.writes else None
+
+    def is_current(self) -> bool:
+        if self._seed and self._seed is not _global_seed():  # `set_random_seed` makes a new generator.
+            return False
+        return self._trainable == [cell.trainable for cell in self.compiled.reads]
+
+
+class Jit:
+    """A function that is traced and compiled for each new kind of arguments. See `api.jit`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.context: Any = None  # Whatever else the trace depends on, for the owner to set.
+        self.open_axes: Collection[Place] = ()
+        self.is_traceable = True
+        self._entries: list[_Entry] = []
+        self._tagger = Tagger()
+        self._lock = threading.RLock()
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name = getattr(self, "__qualname__", "")
+        is_global = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_global else (Jit, (self.function,))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # A trace, a tape or a stateless scope has to see each op and variable, so the body joins it.
+        is_watched = listeners.trace or listeners.tapes or in_stateless_scope()
+        tensors, leaves, tree = _split((args, kwargs), convert_to_tensor if is_watched else to_device)
+        if not is_watched and (self.is_traceable or settings.strict()):
+            with self._lock:
+                if entry := self._entry(tensors, leaves, tree):
+                    return _join(entry.compiled([x.array for x in tensors]), *entry.results)
+        args, kwargs = _join(tensors, leaves, tree)
+        return self.function(*args, **kwargs)
+
+    def _entry(self, tensors: list[Tensor], leaves: list[Any], tree: Any) -> _Entry | None:
+        autocast = get_autocast_scope()
+        key = (
+            [(x.shape, x.dtype) for x in tensors],
+            [(type(x), x) if _is_value(x) else id(x) for x in leaves],
+            tree,
+            self.context,
+            current_device(),
+            settings.strict(),
+            config.floatx(),
+            autocast and autocast.dtype,
+            getattr(global_state.get_global_attribute("current_call_ctx"), "training", None),
+        )
+        entry = next((entry for entry in self._entries if entry.key == key and entry.is_current()), None)
+        try:
+            entry = entry or self._compile(key, tensors, leaves, tree)
+        except TracedValueError as error:
+            if settings.strict():
+                raise
+            self.is_traceable = False
+            _warn_of_fallback(error, getattr(self, "__name__", "The function"))
+            return None
+        if not self._entries or self._entries[0] is not entry:
+            self._entries = [entry, *(other for other in self._entries if other is not entry)][:PROGRAMS_KEPT]
+        return entry
+
+    def _compile(self, key: Any, tensors: list[Tensor], leaves: list[Any], tree: Any) -> _Entry:
+        results: list[Any] = []
+
+        def on_flat(arguments: list[Tensor]) -> list[Tensor]:
+            args, kwargs = _join(arguments, leaves, tree)
+            returned = optree.tree_map(_plain, self.function(*args, **kwargs), namespace="keras")
+            outputs, *structure = _split(returned, convert_to_tensor)
+            results.extend(structure)
+            return outputs
+
+        compiled = Compiled(on_flat, self._tagger.tag(tensors, self.open_axes), current_device())
+        return _Entry(key, compiled, results, [self._watch(x) for x in leaves if not _is_value(x)])
+
+    def _watch(self, x: Any) -> Any:
+        """Drop the programs for `x` when it goes, so that a compiled method does not keep its object."""
+
+        def forget(gone: weakref.ref[Any]) -> None:
+            self._entries = [e for e in self._entries if not any(held is gone for held in e.objects)]
+
+        try:
+            return weakref.ref(x, forget)
+        except TypeError:
+            return x
+
+
+def _plain(x: Any) -> Any:
+    """A variable is returned as its value at the end of the call, and an extent without its tag."""
+    if isinstance(x, KerasVariable):
+        return x.value
+    return int(x) if isinstance(x, Dim) else x
+
+
+def _warn_of_fallback(error: TracedValueError, name: str) -> None:
+    frames = traceback.extract_tb(error.__traceback__)
+    ours, theirs = (
+        tuple(os.path.dirname(sys.modules[package].__file__ or "") + os.sep for package in packages)
+        for packages in (("keras_gpubackend", "optree"), ("keras", "numpy"))
+    )
+    # The innermost line of the user's own code; failing that, of Keras's.
+    line = max(
+        frames[::-1], key=lambda f: (not f.filename.startswith(ours), not f.filename.startswith(theirs))
+    )
+    warnings.warn(
+        f"{name} cannot be compiled, so it runs op by op, which is slower. It needs the value of a tensor at "
+        f"{line.filename}:{line.lineno}:\n    {line.line}\nUse keras.ops.cond, where or while_loop to act on "
+        "values, or compile the model with run_eagerly=True to accept this.",
+        stacklevel=4,
+    )

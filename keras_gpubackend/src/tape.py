@@ -1,0 +1,134 @@
+"""`GradientTape`, with the interface of TensorFlow's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from keras.src import tree
+
+from keras_gpubackend.core import Tape, Tensor, current_trace, lax
+from keras_gpubackend.core.trace import listeners
+from keras_gpubackend.src.convert import convert_to_tensor, to_dtype
+from keras_gpubackend.src.variable import Variable
+from keras_gpubackend.transforms.gradient import backward
+
+
+class GradientTape:
+    """Records the ops run within `with GradientTape() as tape:`, eagerly or in a compiled step.
+
+    Args:
+        persistent: Allow more than one call of `gradient`.
+        watch_accessed_variables: Watch each trainable variable that is read. Anything else needs `watch`.
+    """
+
+    def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
+        self._persistent = persistent
+        self._tape = Tape(watch_cells=watch_accessed_variables)
+        self._is_spent = False
+
+    def __enter__(self) -> GradientTape:
+        if self._is_recording:
+            raise ValueError("This tape is recording already. Make a second GradientTape to nest them.")
+        self._tape.trace = current_trace()
+        listeners.tapes.append(self._tape)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_recording:
+            listeners.tapes.remove(self._tape)
+
+    @property
+    def _is_recording(self) -> bool:
+        return self._tape in listeners.tapes
+
+    def watch(self, tensor: Any) -> None:
+        """Follow a tensor or a variable, or each one in a nested structure, from here on."""
+        for x in _checked(tensor, "watch"):
+            if isinstance(x, Tensor):
+                self._tape.watch(x)
+            elif x.cell:
+                self._tape.cells.setdefault(x.cell, [])
+
+    def watched_variables(self) -> tuple[Variable, ...]:
+        """Return the variables that were watched or read, in that order."""
+        variables = (Variable.of_cell(cell) for cell in self._tape.cells)
+        return tuple(variable for variable in variables if variable is not None)
+
+    @contextmanager
+    def stop_recording(self) -> Iterator[None]:
+        """Leave the ops within this block off the tape."""
+        if not self._is_recording:
+            raise RuntimeError("This tape is not recording. Call stop_recording() inside its `with` block.")
+        self.__exit__()
+        try:
+            yield
+        finally:
+            listeners.tapes.append(self._tape)
+
+    def reset(self) -> None:
+        """Forget all that was recorded and watched."""
+        self._tape.clear()
+        self._is_spent = False
+
+    def gradient(
+        self, target: Any, sources: Any, output_gradients: Any = None, unconnected_gradients: str = "none"
+    ) -> Any:
+        """Return the gradient of the sum of `target` in each of `sources`, in their structure.
+
+        `output_gradients` weights the targets. A source that `target` does not depend on gets None, or
+        zeros with `unconnected_gradients="zero"`.
+        """
+        if self._is_spent:
+            raise RuntimeError(
+                "A non-persistent GradientTape gives one gradient only. Make it with persistent=True."
+            )
+        unconnected = getattr(unconnected_gradients, "value", unconnected_gradients)
+        if unconnected not in ("none", "zero"):
+            raise ValueError(f"unconnected_gradients must be 'none' or 'zero', not {unconnected!r}.")
+        targets = [convert_to_tensor(y) for y in _checked(target, "differentiate")]
+        leaves = _checked(sources, "differentiate in")
+        upstreams = _upstreams(targets, output_gradients)
+        if not self._persistent:
+            self.__exit__()
+        # Each read of a variable is a tensor of its own.
+        reads = [[x] if isinstance(x, Tensor) else [*self._tape.cells.get(x.cell, ())] for x in leaves]
+        found = iter(backward(self._tape, targets, upstreams, [x for group in reads for x in group]))
+        gradients = [_total([next(found) for _ in group]) for group in reads]
+        if not self._persistent:
+            self._tape.clear()
+            self._is_spent = True
+        if unconnected == "zero":
+            gradients = [_zeros(x) if g is None else g for g, x in zip(gradients, leaves)]
+        return tree.pack_sequence_as(sources, gradients)
+
+
+def _checked(structure: Any, verb: str) -> list[Any]:
+    leaves = tree.flatten(structure)
+    for x in leaves:
+        if not isinstance(x, Tensor | Variable):
+            raise TypeError(
+                f"GradientTape can {verb} tensors and variables only, not {type(x).__name__}. Pass the "
+                "result of keras.ops.convert_to_tensor, and compute with that same tensor."
+            )
+    return leaves
+
+
+def _upstreams(targets: list[Tensor], given: Any) -> list[Tensor]:
+    weights = [None] * len(targets) if given is None else tree.flatten(given)
+    if len(weights) != len(targets):
+        raise ValueError(f"There are {len(targets)} targets but {len(weights)} output_gradients.")
+    return [
+        convert_to_tensor(1 if weight is None else weight, y.dtype) for weight, y in zip(weights, targets)
+    ]
+
+
+def _total(gradients: list[Tensor | None]) -> Tensor | None:
+    found = [gradient for gradient in gradients if gradient is not None]
+    return functools.reduce(lax.add, found) if found else None
+
+
+def _zeros(x: Any) -> Tensor:
+    return lax.full(x.shape, 0, x.dtype if isinstance(x, Tensor) else to_dtype(x._dtype))

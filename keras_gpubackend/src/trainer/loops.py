@@ -1,0 +1,243 @@
+"""The loops over epochs and batches. The arguments are documented in Keras's `BaseTrainer`."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from keras.src.backend import config
+from keras.src.callbacks import CallbackList
+from keras.src.optimizers import Optimizer
+from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
+from keras.src.utils.traceback_utils import filter_traceback
+
+from keras_gpubackend.src.convert import convert_to_numpy
+from keras_gpubackend.src.trainer.batches import Batches, map_leaves, no_data, on_host, upload
+from keras_gpubackend.src.trainer.logs import Logs, pack
+from keras_gpubackend.src.trainer.predictions import Predictions
+from keras_gpubackend.src.trainer.reporting import BatchReporter
+from keras_gpubackend.src.trainer.steps import Steps
+
+
+class Trainer(Steps):
+    @filter_traceback
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool | str = True,
+        class_weight: Any = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | list[int] = 1,
+    ) -> Any:
+        self._assert_compile_called("fit")
+        if (limit := config.max_epochs()) and limit < epochs:
+            warnings.warn(f"Limiting epochs to {limit}", stacklevel=2)
+            epochs = limit
+        if validation_split and validation_data is None:
+            (x, y, sample_weight), validation_data = array_slicing.train_validation_split(
+                on_host((x, y, sample_weight)), validation_split
+            )
+        options = {"shuffle": shuffle, "class_weight": class_weight}
+        batches = self._batches(x, y, sample_weight, batch_size, steps_per_epoch, **options)
+        callbacks = self._start("train", batches, callbacks, verbose, epochs)
+        self._eval_epoch_iterator: Batches | None = None
+        self.stop_training = False
+        callbacks.on_train_begin()
+        logs: dict[str, Any] = {}
+        try:
+            for epoch in range(self._initial_epoch or initial_epoch, epochs):
+                self.reset_metrics()
+                callbacks.on_epoch_begin(epoch)
+                logs = self._run_epoch("train", batches, callbacks)
+                if validation_data is not None and self._should_eval(epoch, validation_freq):
+                    size = validation_batch_size or batch_size
+                    logs |= self._validate(validation_data, size, validation_steps, callbacks)
+                callbacks.on_epoch_end(epoch, logs)
+                if self.stop_training:
+                    break
+        finally:
+            self._eval_epoch_iterator = None
+            if isinstance(self.optimizer, Optimizer) and self.optimizer.built and epochs > 0:
+                self.optimizer.finalize_variable_values(self.trainable_weights)
+        callbacks.on_train_end(logs=logs)
+        return self.history
+
+    @filter_traceback
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Any = None,
+        return_dict: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        self._assert_compile_called("evaluate")
+        is_validation = kwargs.pop("_use_cached_eval_dataset", False)
+        if kwargs:
+            raise ValueError(f"Arguments not recognized: {kwargs}")
+        batches = self._eval_epoch_iterator if is_validation else None
+        batches = batches or self._batches(x, y, sample_weight, batch_size, steps)
+        callbacks = self._start("test", batches, callbacks, verbose)
+        self.stop_evaluating = False
+        callbacks.on_test_begin()
+        self.reset_metrics()
+        logs = self._run_epoch("test", batches, callbacks)
+        callbacks.on_test_end(logs)
+        return logs if return_dict else self._flatten_metrics_in_order(logs)
+
+    @filter_traceback
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:
+        batches = self._batches(x, None, None, batch_size, steps)
+        callbacks = self._start("predict", batches, callbacks, verbose)
+        self.stop_predicting = False
+        callbacks.on_predict_begin()
+        predictions, reporter = Predictions(), BatchReporter(callbacks, "predict", batches)
+        for first_step, last_step, group in batches:
+            reporter.begin(first_step)
+            for batch in group:
+                predictions.add(self._step("predict")(batch))
+            reporter.end(last_step, lambda count=len(group): {"outputs": predictions.joined(-count)})  # type: ignore[misc]
+            if self.stop_predicting:
+                break
+        reporter.finish()
+        if not predictions.batches:  # No samples give no rows, in the outputs' own shapes.
+            predictions.add(self._step("predict")(batches.peek()))
+        outputs = predictions.joined()
+        callbacks.on_predict_end()
+        return outputs
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        return_dict: bool = False,
+    ) -> Any:
+        self._assert_compile_called("train_on_batch")
+        if class_weight is not None:
+            if sample_weight is not None:
+                raise ValueError(
+                    "Arguments `sample_weight` and `class_weight` cannot be specified at the same time. "
+                    "Multiply the classes' weights into `sample_weight`."
+                )
+            sample_weight = data_adapter_utils.class_weight_to_sample_weights(y, class_weight)
+        return self._on_batch("train", (x, y, sample_weight), return_dict)
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        self._assert_compile_called("test_on_batch")
+        return self._on_batch("test", (x, y, sample_weight), return_dict)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        batch = upload(data_adapter_utils.pack_x_y_sample_weight(x))
+        self._prepare("predict", lambda: batch)
+        return map_leaves(convert_to_numpy, self._step("predict")(batch))
+
+    def _on_batch(self, phase: str, data: tuple[Any, Any, Any], return_dict: bool) -> Any:
+        # Packed as `fit` packs them, so that both run one program and an overridden step sees one form.
+        batch = upload(
+            data
+            if data[1] is None and data[2] is not None
+            else data_adapter_utils.pack_x_y_sample_weight(*data)
+        )
+        self._prepare(phase, lambda: batch)
+        self.reset_metrics()
+        logs = dict(self._step(phase)(batch))
+        return logs if return_dict else self._flatten_metrics_in_order(logs)
+
+    def _batches(
+        self, x: Any, y: Any, sample_weight: Any, batch_size: int | None, steps: int | None, **options: Any
+    ) -> Batches:
+        options.update(batch_size=batch_size, steps_per_epoch=steps)
+        return Batches(x, y, sample_weight, steps_per_execution=self.steps_per_execution, **options)
+
+    def _prepare(self, phase: str, first_batch: Any) -> None:
+        self._build_ahead(phase, first_batch)
+        getattr(self, f"make_{phase}_function")()
+
+    def _step(self, phase: str) -> Any:
+        """Looked up for each batch, because a callback may compile the model anew."""
+        return getattr(self, f"{phase}_function") or self._make_function(phase, force=False)
+
+    def _start(
+        self, phase: str, batches: Batches, callbacks: Any, verbose: int | str, epochs: int = 1
+    ) -> CallbackList:
+        """Get the model and the data ready for a loop, and return its callbacks."""
+        if batches.num_batches == 0 and phase != "predict":
+            raise no_data()
+        self._prepare(phase, batches.peek)
+        batches.reset()
+        if isinstance(callbacks, CallbackList):
+            return callbacks
+        return CallbackList(
+            callbacks,
+            add_history=phase == "train",
+            add_progbar=verbose != 0,
+            model=self,
+            verbose=verbose,
+            epochs=epochs,
+            steps=batches.num_batches,
+        )
+
+    def _run_epoch(self, phase: str, batches: Batches, callbacks: CallbackList) -> dict[str, Any]:
+        """Take a step for each batch, and return the logs of the whole pass."""
+        self._make_function(phase, force=False)  # A callback may have frozen or thawed layers.
+        reporter = BatchReporter(callbacks, phase, batches)
+        logs: Mapping[str, Any] | None = None
+        for first_step, last_step, group in batches:
+            reporter.begin(first_step)
+            for batch in group:
+                logs = self._step(phase)(batch)
+            reporter.end(last_step, functools.partial(dict, logs or {}))
+            if self.stop_training if phase == "train" else self.stop_evaluating:
+                break
+        reporter.finish()
+        # The last step has read the metrics already, unless other code had a say in that or came after it.
+        if logs and not (
+            reporter.hears_end or any(map(self._overrides, (f"{phase}_step", "compute_metrics")))
+        ):
+            return dict(logs)
+        results = dict(Logs(*pack(self.get_metrics_result())))
+        return results if logs is None or logs.keys() == results.keys() else dict(logs)
+
+    def _validate(
+        self, data: Any, batch_size: int | None, steps: int | None, callbacks: Any
+    ) -> dict[str, Any]:
+        x, y, sample_weight = data_adapter_utils.unpack_x_y_sample_weight(data)
+        if self._eval_epoch_iterator is None:
+            self._eval_epoch_iterator = self._batches(x, y, sample_weight, batch_size, steps)
+        logs = self.evaluate(  # Through the public method, which users override.
+            x=x,
+            y=y,
+            sample_weight=sample_weight,
+            batch_size=batch_size,
+            steps=steps,
+            callbacks=callbacks,
+            return_dict=True,
+            _use_cached_eval_dataset=True,
+        )
+        return {f"val_{name}": value for name, value in logs.items()}

@@ -1,0 +1,175 @@
+"""The three steps that users may override, and how they become compiled functions."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import optree
+from keras.src import tree
+from keras.src.backend.common import KerasTensor
+from keras.src.trainers.compile_utils import CompileMetrics
+from keras.src.trainers.data_adapters.data_adapter_utils import unpack_x_y_sample_weight
+from keras.src.trainers.trainer import BaseTrainer
+
+from keras_gpubackend.core import Tensor, TracedValueError, current_trace
+from keras_gpubackend.src.jit import Jit
+from keras_gpubackend.src.symbolic import compute_output_spec
+from keras_gpubackend.src.tape import GradientTape
+from keras_gpubackend.src.trainer import logs
+from keras_gpubackend.src.trainer.batches import is_text
+
+_PORT = """\
+    def train_step(self, data):
+        x, y = data
+        with keras_gpubackend.GradientTape() as tape:
+            y_pred = self(x, training=True)
+            loss = self.compute_loss(x, y, y_pred)
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {"loss": loss}"""
+
+
+class Step:
+    """A model's `train_step`, `test_step` or `predict_step` as a function of one batch."""
+
+    def __init__(self, model: Any, name: str) -> None:
+        self._model, self._name = model, name
+        _refuse_stateless_form(getattr(model, name), name)
+        self._compiled = Jit(self._run)
+        self._compiled.__name__ = f"{type(model).__name__}.{name}"  # type: ignore[attr-defined]
+
+    @property
+    def is_compiled(self) -> bool:
+        return not self._model.run_eagerly and self._compiled.is_traceable
+
+    def refresh(self) -> None:
+        """Note what a trace of the model depends on. A change of any of it gives another program."""
+        layers = self._model._flatten_layers()
+        context = [(layer, layer._trainable, layer._dtype_policy) for layer in layers]
+        context.append((getattr(self._model, "optimizer", None), None, None))
+        if context != self._compiled.context:  # Keeping the equal list lets each step compare by identity.
+            self._compiled.context = context
+            inputs = getattr(getattr(self._model, "_functional", self._model), "_inputs", None)
+            shapes = [x.shape for x in tree.flatten(inputs) if isinstance(x, KerasTensor)]
+            self._compiled.open_axes = {
+                (i, axis) for i, shape in enumerate(shapes) for axis, n in enumerate(shape) if n is None
+            }
+
+    def __call__(self, batch: Any) -> Any:
+        """Return the outputs of a prediction, or else the logs."""
+        has_text = not all(isinstance(x, Tensor) for x in optree.tree_leaves(batch, namespace="keras"))
+        results = self._run(batch) if self._model.run_eagerly or has_text else self._compiled(batch)
+        return results if self._name == "predict_step" else logs.Logs(*results)
+
+    def _run(self, batch: Any) -> Any:
+        try:
+            results = getattr(self._model, self._name)(batch)
+        finally:
+            if current_trace():
+                self._model._clear_losses()  # They belong to the trace.
+        return results if self._name == "predict_step" else logs.pack(results)
+
+
+def _refuse_stateless_form(step: Callable[..., Any], name: str) -> None:
+    parameters = inspect.signature(step).parameters.values()
+    if sum(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters) > 1:
+        raise TypeError(
+            f"{name}(self, state, data) is the JAX backend's form. Here a step takes the data alone, and "
+            f"reads and assigns variables directly. For example:\n\n{_PORT}"
+        )
+
+
+@Jit
+def _reset_together(metrics: list[Any], variables: list[Any]) -> None:
+    """`variables` is an argument so that a metric that has made new ones is traced again."""
+    for metric in metrics:
+        metric.reset_state()
+
+
+class Steps(BaseTrainer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.train_function: Step | None = None
+        self.test_function: Step | None = None
+        self.predict_function: Step | None = None
+
+    def train_step(self, data: Any) -> dict[str, Any]:
+        x, y, sample_weight = unpack_x_y_sample_weight(data)
+        with GradientTape() as tape:
+            y_pred = self._forward(x, training=True)
+            loss = self._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=True)
+            scaled_loss = loss if self.optimizer is None else self.optimizer.scale_loss(loss)
+        if weights := self.trainable_weights:
+            # As on JAX, a weight that the loss does not depend on has a gradient of zero, and still decays.
+            self.optimizer.apply(tape.gradient(scaled_loss, weights, unconnected_gradients="zero"), weights)
+        else:
+            warnings.warn("The model has no trainable weights, so training changes nothing.", stacklevel=2)
+        return self._measure(loss, x, y, y_pred, sample_weight)
+
+    def test_step(self, data: Any) -> dict[str, Any]:
+        x, y, sample_weight = unpack_x_y_sample_weight(data)
+        y_pred = self._forward(x, training=False)
+        loss = self._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=False)
+        return self._measure(loss, x, y, y_pred, sample_weight)
+
+    def predict_step(self, data: Any) -> Any:
+        return self._forward(unpack_x_y_sample_weight(data)[0], training=False)
+
+    def make_train_function(self, force: bool = False) -> Step:
+        return self._make_function("train", force)
+
+    def make_test_function(self, force: bool = False) -> Step:
+        return self._make_function("test", force)
+
+    def make_predict_function(self, force: bool = False) -> Step:
+        return self._make_function("predict", force)
+
+    def reset_metrics(self) -> None:
+        metrics = self.metrics
+        parts = [part for m in metrics for part in (m.metrics if isinstance(m, CompileMetrics) else [m])]
+        # Keras's own metrics only assign zeros, which a compiled function does without computing anything.
+        if all(type(part).reset_state.__module__.startswith("keras.") for part in parts):
+            _reset_together(metrics, [variable for metric in metrics for variable in metric.variables])
+        else:
+            super().reset_metrics()
+
+    def _forward(self, x: Any, training: bool) -> Any:
+        return self(x, training=training) if self._call_has_training_arg else self(x)
+
+    def _measure(self, loss: Tensor, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> dict[str, Any]:
+        first = next(leaf for leaf in tree.flatten(x) if leaf is not None)
+        self._loss_tracker.update_state(loss, sample_weight=first.shape[0])
+        return self.compute_metrics(x, y, y_pred, sample_weight)
+
+    def _make_function(self, phase: str, force: bool) -> Step:
+        if force or getattr(self, f"{phase}_function") is None:
+            setattr(self, f"{phase}_function", Step(self, f"{phase}_step"))
+        step = getattr(self, f"{phase}_function")
+        if isinstance(step, Step):
+            step.refresh()
+        return step
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Steps, method)
+
+    def _build_ahead(self, phase: str, first_batch: Callable[[], Any]) -> None:
+        """Make the weights, and for training the optimizer's state, before callbacks look for them.
+
+        Losses and metrics are built by the step's own trace. So is everything where the step is overridden:
+        such a model may have no `call`, or give its optimizer only some of the weights.
+        """
+        if getattr(self, f"{phase}_function") is not None:
+            return
+        is_custom = self._overrides(f"{phase}_step")
+        if not all(layer.built for layer in self._flatten_layers()):
+            if is_custom:
+                return
+            x = unpack_x_y_sample_weight(first_batch())[0]
+            if any(map(is_text, tree.flatten(x))):
+                return
+            try:
+                compute_output_spec(self._forward, x, training=False)
+            except TracedValueError:
+                return  # The step will say so, and build the model op by op.
+        if phase == "train" and not is_custom and self.optimizer is not None and not self.optimizer.built:
+            self.optimizer.build(self.trainable_variables)

@@ -1,0 +1,93 @@
+"""A function of tensors as one program, with the cells it reads as inputs and those it writes as outputs."""
+
+import collections
+import gc
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from keras_gpubackend import ir
+from keras_gpubackend.compiler import Program
+from keras_gpubackend.core import Tensor, Trace
+from keras_gpubackend.core.array import Array, run
+from keras_gpubackend.runtime.device import Device
+
+Place = tuple[int, int]  # The position of an argument, and one of its axes.
+
+
+class Compiled:
+    """`function`, traced once for arguments of `types`. Tracing changes no cell."""
+
+    def __init__(
+        self,
+        function: Callable[[list[Tensor]], list[Tensor]],
+        types: Sequence[ir.Type],
+        device: Device | None,
+    ) -> None:
+        with _without_collections():
+            with Trace() as trace:
+                results = function([trace.argument(*type_) for type_ in types])
+                outputs = [*results, *trace.writes.values()]
+                graph, captures = trace.graph(y for y in outputs if y.trace)
+            steady = [True] * len(captures) + [cell not in trace.writes for cell in trace.reads]
+            positions = list(itertools.compress(itertools.count(len(types)), steady))
+            self.program = Program(graph, device, positions) if graph.outputs else None
+        self.reads, self.writes = list(trace.reads), list(trace.writes)
+        self._captures = [x.array for x in captures]
+        # An output that was known while tracing, such as the zero that resets a metric, needs no kernel.
+        self._known = [(position, y.array) for position, y in enumerate(outputs) if not y.trace]
+        for _, array in self._known:
+            array.realize()
+        self._result_count = len(results)
+
+    def __call__(self, arguments: Sequence[Array]) -> list[Tensor]:
+        inputs = [*arguments, *self._captures, *[cell.array for cell in self.reads]]
+        outputs = run(self.program, inputs) if self.program else []
+        for position, array in self._known:
+            outputs.insert(position, array)
+        # The commit is one call into C. Python handles Ctrl-C only between bytecodes, so never half way.
+        collections.deque(
+            map(setattr, self.writes, itertools.repeat("array"), outputs[self._result_count :]), maxlen=0
+        )
+        return [Tensor(y) for y in outputs[: self._result_count]]
+
+
+class Tagger:
+    """Chooses which extents of a function's arguments stay out of kernel source.
+
+    They are the first argument's leading axis, the axes declared open, those that were seen to vary, and any
+    axis at the same position and of the same size as one of these. 0 and 1 stay plain: they broadcast and
+    vanish, which makes another graph anyway.
+    """
+
+    def __init__(self) -> None:
+        self._first_sizes: dict[tuple[tuple[int, ...], Place], int] = {}
+        self._varying: set[Place] = set()
+
+    def tag(self, arguments: Sequence[ir.Typed], open_axes: Collection[Place] = ()) -> list[ir.Type]:
+        ranks = tuple(len(x.shape) for x in arguments)
+        sizes = {(i, axis): n for i, x in enumerate(arguments) for axis, n in enumerate(x.shape)}
+        for place, n in sizes.items():
+            if self._first_sizes.setdefault((ranks, place), n) != n:
+                self._varying.add(place)
+        tagged = {*itertools.islice(sizes, 1), *open_axes, *self._varying}
+        dims: dict[tuple[int, int], int] = {}
+        for (i, axis), n in sizes.items():
+            if (i, axis) in tagged and n > 1 and (axis, n) not in dims:
+                name = (f"axis{axis}" if axis else "batch") + "_" * sum(a == axis for a, _ in dims)
+                dims[axis, n] = ir.Dim.named(name, n)
+        return [
+            ir.Type(tuple(dims.get(key, key[1]) for key in enumerate(x.shape)), x.dtype) for x in arguments
+        ]
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A graph is many small objects that all stay alive; looking for garbage among them is wasted time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
