@@ -20,9 +20,9 @@ __all__ = ["GradientTape", "jit", "layers", "stats"]
 def stats() -> dict[str, int]:
     """Return the process's counters: kernels built, launches, host ops, waits, allocations and bytes held."""
     # Looked up at each call, as the names below are: `keras.config.set_backend` loads this package anew.
-    from keras_gpubackend.runtime.counters import counters
+    from keras_gpubackend.runtime.counters import snapshot
 
-    return dict(vars(counters))
+    return snapshot()
 
 
 def __getattr__(name: str) -> Any:

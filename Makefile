@@ -1,0 +1,62 @@
+# Every target sets up what it needs: the environment in .venv, and system packages, which it names first.
+# docs/testing.rst says what each shows.
+
+VENV ?= .venv
+WORKERS ?= 2
+export PYTHON := $(abspath $(VENV))/bin/python
+PYTEST := "$(PYTHON)" -m pytest --numprocesses=$(WORKERS) --dist=worksteal --timeout=1200
+KERNEL_TESTS := -m pytest -p tools.sample tests/test_kernels.py
+
+MAKEFLAGS += --no-print-directory
+.NOTPARALLEL:
+.PHONY: help demo test test-all lint test-arm test-second-compiler gpu-report test-tools
+
+help:
+	@echo "make demo                  train a convnet on Fashion-MNIST"
+	@echo "make test                  run the tests on every device present"
+	@echo "make test-all              the same, with the exhaustive ones"
+	@echo "make lint                  ruff, mypy and the import layers"
+	@echo "make test-arm              aarch64 and armhf, under qemu"
+	@echo "make test-second-compiler  the kernel tests on Mesa's rusticl"
+	@echo "make gpu-report            tests and benchmark on your GPU, in one file"
+
+$(VENV)/with-%: setup.cfg
+	@tools/venv.sh "$(VENV)" $*
+	@touch "$@"
+
+demo: $(VENV)/with-demo
+	@tools/system.sh opencl
+	@tools/system.sh fashion-mnist || echo "Keras will download Fashion-MNIST instead."
+	@"$(PYTHON)" -m tools.device
+	@KERAS_BACKEND=gpubackend "$(PYTHON)" examples/fashion_mnist.py
+
+test-tools: $(VENV)/with-test
+	@tools/system.sh opencl
+	@tools/system.sh compiler opencl-headers oclgrind mpi || [ -z "$$CI" ]
+	@tools/system.sh fashion-mnist || [ -z "$$CI" ]
+
+test: test-tools
+	$(PYTEST) $(ARGS)
+
+test-all: test-tools
+	$(PYTEST) --exhaustive $(ARGS)
+
+lint: $(VENV)/with-lint
+	"$(PYTHON)" -m ruff check .
+	"$(PYTHON)" -m ruff format --check .
+	"$(PYTHON)" -m mypy
+	"$(VENV)/bin/lint-imports"
+
+test-arm: SAMPLE ?= 20
+test-arm: $(VENV)/with-report
+	@tools/system.sh debian-roots arm
+	tools/guest.sh arm64 tests/cases/small_convnet.py
+	tools/guest.sh armhf $(KERNEL_TESTS) --sample=$(SAMPLE) $(ARGS)
+
+test-second-compiler: $(VENV)/with-report
+	@tools/system.sh debian-roots bubblewrap
+	tools/guest.sh rusticl $(KERNEL_TESTS) $(ARGS)
+
+gpu-report: $(VENV)/with-report
+	@if command -v nvidia-smi >/dev/null; then $(MAKE) $(VENV)/with-cuda || echo "Going on without PyCUDA."; fi
+	@"$(PYTHON)" -m tools.gpu_report $(ARGS)
