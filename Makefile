@@ -50,7 +50,7 @@ lint: $(VENV)/with-lint
 test-arm: SAMPLE ?= 20
 test-arm: $(VENV)/with-report
 	@tools/system.sh debian-roots arm
-	tools/guest.sh arm64 tests/cases/small_convnet.py
+	tools/guest.sh arm64 tools/small_convnet.py
 	tools/guest.sh armhf $(KERNEL_TESTS) --sample=$(SAMPLE) $(ARGS)
 
 test-second-compiler: $(VENV)/with-report

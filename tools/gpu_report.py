@@ -1,6 +1,6 @@
-"""Runs the self-test, the five crashes, the kernel tests and the benchmark on one device, and writes one file.
+"""Runs the self-test, the five crashes, the kernel tests and the benchmark on one device, into one file.
 
-Each stage has a share of the time that is left. One that runs out of it is stopped, and reported as unfinished.
+Each stage has a share of the time that is left. One that overruns is stopped, and reported as unfinished.
 """
 
 import argparse

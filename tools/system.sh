@@ -11,7 +11,7 @@ has() { command -v "$1" >/dev/null 2>&1; }
 present() {
     case $1 in
     python) "$PYTHON" -c 'import ensurepip, venv' ;;
-    board) "$PYTHON" -c 'import h5py, matplotlib, numpy, pyopencl' && has c++ && has cmake ;;
+    board) "$PYTHON" -c 'import h5py, hypothesis, matplotlib, pyopencl, setuptools' && has c++ && has cmake ;;
     opencl) "$PYTHON" -c 'import pyopencl; assert any(p.get_devices() for p in pyopencl.get_platforms())' ;;
     fashion-mnist) test -d /usr/share/datasets/fashion-mnist ;;
     compiler) has cc && has c++ ;;

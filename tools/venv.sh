@@ -20,13 +20,14 @@ if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
         echo "Keras 3.16 needs Python 3.11 or later. Install one, and name it: make BASE_PYTHON=/path/to/python" >&2
         exit 1
     }
-    options=
+    echo "Making the environment $venv"
     if [ "$(getconf LONG_BIT)" = 32 ]; then # PyPI has no wheels for it, so take what the distribution has built.
         PYTHON=$base "$tools/system.sh" board
-        options=--system-site-packages
+        "$base" -m venv --system-site-packages "$venv"
+        "$venv/bin/python" -m pip install --no-build-isolation ml_dtypes==0.5.4 # Isolated, it would compile NumPy.
+    else
+        "$base" -m venv "$venv"
     fi
-    echo "Making the environment $venv"
-    "$base" -m venv $options "$venv"
 fi
 
 echo "Installing keras-gpubackend[$extras] into $venv"
