@@ -1,0 +1,47 @@
+"""Runs tests in a process of their own, on the stand-in."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import pytest
+from standin import build
+
+TESTS = build.HERE.parent
+
+
+def require_toolkit():
+    if reason := build.missing():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+def python(*arguments, **variables):
+    """Run `tests/standin/python` with these variables and no inherited settings. Return the ended process."""
+    require_toolkit()
+    settings = ("GPUBACKEND_", "STANDIN_", "CUDA_VISIBLE_DEVICES", "PYTEST_")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
+    return subprocess.run(
+        [build.HERE / "python", *map(str, arguments)],
+        env={**inherited, "PYTHON": sys.executable, **variables},
+        cwd=build.PROJECT,
+        capture_output=True,
+        text=True,
+    )
+
+
+def on_standin(**variables):
+    """Make a test run on the stand-in, with its parameters. The process must end well, and in silence."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def outside(**parameters):
+            call = f"{test.__module__}.{test.__name__}.__wrapped__(**{parameters!r})"
+            program = f"import sys; sys.path.append({str(TESTS)!r}); import {test.__module__}; {call}"
+            process = python("-c", program, **variables)
+            noise = [line for line in process.stderr.splitlines() if not line.startswith("stand-in: ")]
+            assert process.returncode == 0 and not noise, process.stdout + process.stderr
+
+        return outside
+
+    return decorate
