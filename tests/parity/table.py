@@ -131,7 +131,7 @@ def op(name, /, *arguments, tolerance=1e-4, compiles=True, **keywords):
 
 
 def covered_function(name):
-    return operator.attrgetter(name.split()[0])(ops)
+    return operator.attrgetter(name.split()[0])(keras if name.startswith("random.") else ops)
 
 
 @functools.cache
