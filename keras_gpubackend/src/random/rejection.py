@@ -132,7 +132,7 @@ def _transformed_rejection(stream: Stream, size: int, n: Tensor, p: Tensor) -> T
 
 
 def _bend(z: Tensor, step: Tensor) -> Tensor:
-    """lgamma(z + step) - lgamma(z) - step * log(z) by Stirling's series, without the large terms that cancel."""
+    """lgamma(z + step) - lgamma(z) - step * log(z) by Stirling, without the large terms that cancel."""
 
     def correction(z: Tensor) -> Tensor:
         square = 1 / (z * z)

@@ -11,43 +11,9 @@ from keras.src.random.seed_generator import draw_seed
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import Shape, dtypes
 from keras_gpubackend.src.convert import cast, to_dtype
+from keras_gpubackend.src.ops.math import erfinv
 
 _ABOVE_MINUS_ONE = -1 + 2.0**-24
-
-# Giles, "Approximating the erfinv function": the polynomials for the centre and for the tails.
-_CENTRE = (
-    2.81022636e-08,
-    3.43273939e-07,
-    -3.5233877e-06,
-    -4.39150654e-06,
-    0.00021858087,
-    -0.00125372503,
-    -0.00417768164,
-    0.246640727,
-    1.50140941,
-)
-_TAILS = (
-    -0.000200214257,
-    0.000100950558,
-    0.00134934322,
-    -0.00367342844,
-    0.00573950773,
-    -0.0076224613,
-    0.00943887047,
-    1.00167406,
-    2.83297682,
-)
-
-
-def _erfinv(x: Tensor) -> Tensor:
-    w = -lax.log1p(-x * x)
-    central = lax.lt(w, 5)
-    w = lax.select(central, w - 2.5, lax.sqrt(w) - 3)
-    terms = [lax.select(central, Tensor.of(a, "float32"), b) for a, b in zip(_CENTRE, _TAILS)]
-    total = terms[0]
-    for term in terms[1:]:
-        total = total * w + term
-    return total * x
 
 
 def seed_dtype() -> str:
@@ -95,7 +61,7 @@ class Stream(NamedTuple):
         """Standard normal values, conditioned to lie within `bound` of zero."""
         lowest = max(-math.erf(bound / math.sqrt(2)), _ABOVE_MINUS_ONE)
         width = 2 * math.erf(bound / math.sqrt(2))
-        return _erfinv(self.uniform(size) * width + lowest) * math.sqrt(2)
+        return erfinv(self.uniform(size) * width + lowest) * math.sqrt(2)
 
 
 def shape_of(shape: Any) -> Shape:
