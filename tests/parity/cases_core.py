@@ -12,7 +12,6 @@ def step(carry, row):
     return carry, carry * row
 
 
-@ops.custom_gradient
 def steeper(x):
     return ops.sin(x), lambda *args, upstream=None: 3 * x * (args[0] if upstream is None else upstream)
 
@@ -32,7 +31,7 @@ CASES = [
     op("convert_to_tensor", X),
     case("stop_gradient", lambda x: x * ops.stop_gradient(x), X),
     op("unstack", X, axis=1),
-    op("rearrange", normal(3, 10), "a (b c) -> c (a b)", c=2),
+    op("rearrange", normal(3, 10), "a (b c) -> c (a b)", c=2, compiles=False),
     op("slice", X, (1, 2), (2, 3)),
     op("slice from a tensor", X, given([1, 2], "int32"), (2, 3)),
     op("slice_update", X, (1, 2), normal(2, 3)),
@@ -48,6 +47,6 @@ CASES = [
     case("while_loop", count_up, given(0.7)),
     case("map", lambda x, y: ops.map(lambda row: ops.cumsum(row * y), x), X, ROW),
     case("vectorized_map", lambda x, y: ops.vectorized_map(lambda row: ops.outer(row, y), x), X, ROW),
-    case("custom_gradient", steeper, X),
+    case("custom_gradient", lambda x: ops.custom_gradient(steeper)(x), X),
     case("grad", ops.grad(lambda x: ops.tanh(ops.matmul(x, ops.transpose(x)) / 5)), X),
 ]

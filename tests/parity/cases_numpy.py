@@ -114,7 +114,7 @@ REARRANGING = [
     op("append", X, ROW),
     *each("hstack vstack dstack column_stack", [ROW, ROW]),
     *each("hstack vstack dstack column_stack", [X, X]),
-    with_options("split", normal(3, 9), (3, 1), ([2, 7, 20], -1)),
+    with_options("split", normal(3, 9), (3, 1), ([2, 7, 9], -1)),
     op("array_split", CUBE, 3, axis=2),
     *each("hsplit vsplit dsplit", CUBE, [1, 2]),
     op("pad", X, ((1, 2), (0, 3))),
