@@ -22,6 +22,10 @@ class Unavailable(DriverError):
     """An API or a device cannot be used on this machine. The message gives the remedy."""
 
 
+class HalfInstalled(Unavailable):
+    """Part of an API is there, so a user who did not choose a device is told why it was passed over."""
+
+
 class AllocationFailed(DriverError):
     """No memory is left. Drivers that allocate lazily say so at a write or a launch."""
 
@@ -67,6 +71,8 @@ class Driver(ABC):
     is_gpu: bool = True
     max_groups: int = 2**31 - 1  # In one launch.
     has_watchdog: bool = False  # Long launches are killed, so the gate cuts them into parts.
+    overlaps_writes: bool = False  # A `write` can go on while kernels that use other memory run.
+    build_threads: int = 1  # Calls of `build` that gain from running side by side.
     doubts: tuple[str, ...] = ()  # The queries that failed or were absurd, and gave way to safe defaults.
 
     @abstractmethod

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+# The least with which the desktop skeletons' tiles pay.
+DESKTOP_GROUP = 64
+DESKTOP_LOCAL_BYTES = 2**14
+
 
 @dataclass(frozen=True)
 class DeviceProfile:

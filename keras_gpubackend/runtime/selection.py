@@ -1,8 +1,223 @@
-"""Which device is in use."""
+"""Which device is in use. Nothing is loaded or opened before it is needed."""
 
-from keras_gpubackend.runtime.device import Device
+import functools
+import importlib
+import os
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_gpubackend.runtime import limits, settings
+from keras_gpubackend.runtime.device import AFTER_FORK, Device
+from keras_gpubackend.runtime.driver import Driver, DriverError, HalfInstalled
+from keras_gpubackend.runtime.errors import DeviceError, DeviceLostError, DeviceWarning
+from keras_gpubackend.runtime.kernel import Kernel
+
+APIS = ("cuda", "opencl")  # Modules of this package with a `discover()`, the preferred one first.
+REFERENCE = "reference"
+PROBE = Kernel(
+    "probe_1",
+    "__kernel void probe_1(int first, int end, __global float *y) { if (first < end) y[0] = exp(y[0]); }",
+    helpers=(),
+    parameters=("buffer",),
+    group=1,
+)
+
+
+class Found(NamedTuple):
+    label: str
+    driver: Driver
+
+    def __str__(self) -> str:
+        return f"{self.label} ({self.driver.profile.name})"
+
+
+class _Choice(threading.local):
+    scopes: tuple[Device | None, ...] = ()
+
+
+_choice = _Choice()
+_lock = threading.RLock()
+_discovered: dict[str, tuple[list[Found], str]] = {}
+_half_installed: list[str] = []
+_discoverers: dict[str, int] = {}  # The process that started each API.
+_chosen: dict[tuple[str, str], Device | None] = {}
 
 
 def current_device() -> Device | None:
     """Return this thread's device, opening it on first use; None stands for the reference."""
+    if scopes := _choice.scopes:
+        return scopes[-1]
+    return open_device(settings.device())
+
+
+@contextmanager
+def use_device(name: str | Device | None) -> Iterator[Device | None]:
+    """Make a device current in this thread: by any name that `open_device` takes, or the thing itself."""
+    device = open_device(name) if isinstance(name, str) else name
+    outer = _choice.scopes
+    try:
+        _choice.scopes = (device,)
+        yield device
+    finally:
+        _choice.scopes = outer
+
+
+def open_device(name: str) -> Device | None:
+    """Open `opencl:N`, `cuda:N`, `gpu:N`, `cpu`, `reference`, part of a name, or for "" the default."""
+    key = name, settings.profile()
+    if key not in _chosen:
+        with _lock:
+            if key not in _chosen:
+                _chosen[key] = _choose(settings.tidy(name), key[1] and limits.known_device(key[1]))
+    return _chosen[key]
+
+
+def discover(api: str) -> tuple[list[Found], str]:
+    """Return an API's devices, and why there are none if so."""
+    with _lock:
+        if api not in _discovered:
+            _discoverers[api] = os.getpid()
+            try:
+                drivers = importlib.import_module(f"{__package__}.{api}").discover()
+                _discovered[api] = [Found(f"{api}:{i}", driver) for i, driver in enumerate(drivers)], ""
+            except DriverError as error:
+                _discovered[api] = [], str(error)
+                if isinstance(error, HalfInstalled):
+                    _half_installed.append(str(error))
+        return _discovered[api]
+
+
+def list_devices() -> list[Found]:
+    """Return the devices present, without opening any. The reference is not among them."""
+    return [found for api in APIS for found in discover(api)[0]]
+
+
+def by_strength(devices: list[Found]) -> list[Found]:
+    """Sort, the best first. Names and clocks mislead; and one card listed by both APIs goes to CUDA."""
+
+    def strength(found: Found) -> tuple[int, ...]:
+        profile = found.driver.profile
+        is_cuda = profile.api == "cuda"
+        # Compute units are comparable only within a kind: an integrated GPU has many, and small ones.
+        kind = found.driver.is_gpu, profile.family == "desktop", is_cuda or not profile.unified_memory
+        return *kind, profile.compute_units, is_cuda, profile.memory_bytes
+
+    return sorted(devices, key=strength, reverse=True)
+
+
+def _choose(name: str, imitated: str) -> Device | None:
+    if name == REFERENCE:
+        return None
+    if name in ("", "default", "auto"):
+        return _default(imitated)
+    matches = _matching(name)
+    if matches:
+        return _open(matches[0], imitated)
+    if name in ("cpu", "cpu:0"):
+        return None
+    present = ", ".join([*map(str, list_devices()), REFERENCE])
+    reasons = [discover(api)[1] for api in APIS if name.startswith(api) or not list_devices()]
+    raise ValueError(
+        " ".join(
+            [f"No device matches {name!r}. Set GPUBACKEND_DEVICE to one of: {present}.", *reasons]
+        ).strip()
+    )
+
+
+def _matching(name: str) -> list[Found]:
+    parsed = re.fullmatch(r"(opencl|cuda|gpu|cpu)(?:\s*:?\s*(\d+))?", name)
+    if not parsed:
+        words = _letters(name)
+        named = [found for found in list_devices() if words and words in _letters(found.driver.profile.name)]
+        return by_strength(named)
+    kind, index = parsed.groups()
+    if kind in APIS:
+        devices = discover(kind)[0]
+    elif kind == "gpu":  # CUDA's cards are in OpenCL's list too, and must not count twice.
+        devices = discover("cuda")[0] or [found for found in discover("opencl")[0] if found.driver.is_gpu]
+    else:
+        devices = [found for found in discover("opencl")[0] if found.driver.profile.family == "cpu"]
+    return by_strength(devices) if index is None else devices[int(index) :][:1]
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"\((r|tm)\)|[\W_]", "", name.lower())
+
+
+def _default(imitated: str) -> Device | None:
+    failures = []
+    for found in by_strength(list_devices()):
+        _check_process(found)
+        try:
+            device = _open(found, imitated)
+            _probe(device)
+        except DeviceError as error:
+            failures.append(str(error))
+            continue
+        if reasons := _half_installed + failures:
+            warnings.warn(f"Using {device}, because: {' '.join(reasons)}", DeviceWarning, stacklevel=2)
+        return device
+    if failures and settings.strict():
+        raise DeviceError(" ".join(failures))
+    warnings.warn(
+        "No usable OpenCL or CUDA device, so the slow NumPy reference device is used (GPUBACKEND_DEVICE="
+        f"reference chooses it without this warning). {' '.join(failures or [discover(api)[1] for api in APIS])}",
+        DeviceWarning,
+        stacklevel=2,
+    )
     return None
+
+
+def _probe(device: Device) -> None:
+    """A listed OpenCL device may be unable to compile anything. One that has passed is not asked again."""
+    cache = device.library.cache
+    if device.profile.api != "opencl" or cache.find("passed"):
+        return
+    launcher, buffer = device.prepare(PROBE, 1, 1, ""), device.upload(np.zeros(1, np.float32))
+    with device.running():
+        launcher.set(0, buffer)
+        launcher.launch()
+    if not abs(device.download(buffer, (), np.dtype(np.float32)) - 1) < 1e-3:
+        raise DeviceError(f"{device} gave a wrong result for a trivial kernel.")
+    cache.store(["passed"], b"")
+
+
+def _check_process(found: Found) -> None:
+    if _discoverers[found.driver.profile.api] != os.getpid():
+        raise DeviceLostError(f"{found} {AFTER_FORK}")
+
+
+@functools.cache
+def _open(found: Found, imitated: str) -> Device:
+    _check_process(found)
+    driver = found.driver
+    try:
+        _start(driver)
+    except DriverError as error:
+        raise DeviceError(f"{found} could not be opened: {error}") from None
+    return Device(found.label, driver, limits.imitate(driver.profile, imitated) if imitated else None)
+
+
+@functools.cache
+def _start(driver: Driver) -> None:
+    driver.open()
+    if driver.doubts:
+        message = (
+            f"{driver.profile.name}: {'; '.join(driver.doubts)}. Using safe defaults, which may be slower."
+        )
+        warnings.warn(message, DeviceWarning, stacklevel=2)
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -1,11 +1,49 @@
-"""The GPUBACKEND_* environment variables."""
+"""The GPUBACKEND_* environment variables. They are read at each use, so a program may change them."""
 
+import functools
 import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+YES = ("1", "true", "yes", "on", "y", "t")
+NO = ("", "0", "false", "no", "off", "n", "f")
 
 
-def strict() -> bool:
-    return os.environ.get("GPUBACKEND_STRICT") == "1"
+def tidy(text: str) -> str:
+    """Drop what people add to a value: spaces, quotes and capitals."""
+    return text.strip().strip("\"'").strip().lower()
 
 
-def sync() -> bool:
-    return os.environ.get("GPUBACKEND_SYNC") == "1"
+def _flag(name: str, text: str) -> bool:
+    if text not in YES + NO:
+        raise ValueError(f"{name} is {text!r}, which is neither on nor off. Set it to 1 or 0.")
+    return text in YES
+
+
+def _setting(name: str, parse: Callable[[str, str], T]) -> Callable[[], T]:
+    # Every eager op reads settings, and `os.environ.get` takes ten times as long as its dict does.
+    key, raw = os.environ.encodekey(name), os.environ._data  # type: ignore[attr-defined]
+
+    @functools.lru_cache(8)
+    def parsed(value: bytes | str | None) -> T:
+        return parse(name, tidy(os.fsdecode(value or "")))
+
+    return lambda: parsed(raw.get(key))
+
+
+strict = _setting("GPUBACKEND_STRICT", _flag)
+sync = _setting("GPUBACKEND_SYNC", _flag)
+device = _setting("GPUBACKEND_DEVICE", lambda name, text: text)
+profile = _setting("GPUBACKEND_PROFILE", lambda name, text: text)
+
+
+def cache_home() -> Path:
+    """Return the directory under which programs keep their caches."""
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache"))
+
+
+def cache_directory() -> Path:
+    return cache_home() / "keras-gpubackend"

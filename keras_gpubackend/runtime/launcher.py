@@ -1,0 +1,150 @@
+"""The gate that every launch passes."""
+
+from __future__ import annotations
+
+import struct
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_gpubackend.runtime.counters import counters
+from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, Entry, LaunchRefused
+from keras_gpubackend.runtime.errors import DeviceError, ProfileChanged
+from keras_gpubackend.runtime.kernel import Kernel
+
+if TYPE_CHECKING:
+    from keras_gpubackend.runtime.device import Device
+
+MAX_INDEX = 2**31 - 1
+# Operations in one launch under a watchdog: a tenth of a second on the slowest GPU of the family (a
+# Mali-T628 does 2.6 GFLOPS without vectors). The strictest watchdog, Panfrost's, allows half a second.
+WATCHDOG_WORK = {"mobile": 2**28, "desktop": 2**34, "cpu": 2**34}
+
+_pack_int = struct.Struct("=i").pack
+_PACKERS = {
+    "buffer": None,
+    "int32": _pack_int,
+    "uint32": struct.Struct("=I").pack,
+    "float32": struct.Struct("=f").pack,
+}
+
+
+class Launcher:
+    """A kernel with its range, which keeps its arguments from one launch to the next."""
+
+    def __init__(self, device: Device, entry: Entry, kernel: Kernel, items: int, work: int, origin: str):
+        self.kernel, self.items, self.work = kernel, items, work
+        self.label = f"{kernel.name} (from {origin})" if origin else kernel.name
+        self._device, self._timeline, self._entry = device, device.timeline, entry
+        self._set_memory, self._set_scalar = entry.set_memory, entry.set_scalar
+        self._packers = [_PACKERS[parameter] for parameter in kernel.parameters]
+        self._check()
+        self._shape(min(entry.max_group, device.profile.max_group, device.working_group(kernel)))
+        entry.set_scalar(0, _pack_int(0))
+        entry.set_scalar(1, _pack_int(items))
+
+    def set(self, position: int, value: Any) -> None:
+        """Set the argument at `position` of `Kernel.parameters`: a Buffer (not kept alive) or a number."""
+        pack = self._packers[position]
+        try:
+            if pack is None:
+                self._set_memory(position + 2, value.handle)
+            else:
+                self._set_scalar(position + 2, pack(value))
+        except (struct.error, OverflowError):  # Convert it as a C cast would.
+            with np.errstate(all="ignore"):
+                data = np.asarray(value).astype(self.kernel.parameters[position]).tobytes()
+            self._set_scalar(position + 2, data)
+        except DriverError as error:
+            raise self._device.lose(error) from None
+
+    def launch(self) -> None:
+        """Enqueue the kernel, under `running()`. All work on a device runs in the order of enqueueing."""
+        if self._whole_groups:
+            try:
+                self._entry.launch(self._whole_groups, self.group)
+            except DriverError as error:
+                self._launch_parts(error)
+            else:
+                self._note()
+        elif self.items:
+            self._launch_parts(None)
+
+    def _note(self) -> None:
+        counters.launches += 1
+        timeline = self._timeline
+        timeline.commands.append(self.label)
+        timeline.last_launch = timeline.clock = timeline.clock + 1
+        if len(timeline.commands) >= timeline.batch_commands:
+            self._device.submit()
+
+    def _check(self) -> None:
+        kernel, profile = self.kernel, self._device.profile
+        pointers = kernel.parameters.count("buffer")
+        argument_bytes = pointers * profile.pointer_bytes + 4 * (len(kernel.parameters) - pointers + 2)
+        for what, needed, limit in (
+            ("bytes of arguments", argument_bytes, profile.argument_bytes),
+            ("bytes of local memory", kernel.local_bytes, self._device.first_profile.local_bytes),
+            ("work-items", self.items, MAX_INDEX - kernel.group + 1),
+        ):
+            if not 0 <= needed <= limit:
+                raise DeviceError(
+                    f"Kernel {self.label} needs {needed} {what}; {self._device} allows {limit}."
+                )
+        if kernel.cooperative and self.items % kernel.group:
+            raise DeviceError(f"Kernel {self.label} needs whole groups of {kernel.group}, not {self.items}.")
+
+    def _shape(self, limit: int) -> None:
+        """Choose the group, within `limit`, and the groups in each part of the launch."""
+        device, kernel = self._device, self.kernel
+        if kernel.cooperative and limit < kernel.group:
+            device.lower_profile(limit)
+            raise ProfileChanged(f"Kernel {self.label} needs groups of {kernel.group}, above {limit}.")
+        self.group = min(kernel.group, limit)
+        groups = -(-self.items // self.group)
+        self._part_groups = device.driver.max_groups
+        if device.has_watchdog and self.work:
+            timely = groups * WATCHDOG_WORK[device.profile.family] // self.work
+            # Fewer groups than compute units would take no less time.
+            self._part_groups = min(self._part_groups, max(timely, device.profile.compute_units))
+        self._whole_groups = groups if groups <= self._part_groups else 0
+
+    def _launch_parts(self, error: DriverError | None) -> None:
+        """Launch part by part, and get over refusals. `error` is that of a first attempt."""
+        first, relieved = 0, False  # Groups only shrink, so a launch once cut never takes the whole path.
+        try:
+            while first < self.items:
+                if error:
+                    relieved = self._recover(error, relieved)
+                groups = min(self._part_groups, -(-(self.items - first) // self.group))
+                try:
+                    self._set_scalar(0, _pack_int(first))
+                    self._entry.launch(groups, self.group)
+                except DriverError as again:
+                    error = again
+                    continue
+                first, error = first + groups * self.group, None
+                self._note()
+                self._device.driver.mark()  # Or the driver would join the parts into one job again.
+        except DriverError as fatal:
+            raise self._device.lose(fatal, self.label) from None
+
+    def _recover(self, error: DriverError, relieved: bool) -> bool:
+        """Make another attempt worthwhile, or raise. Return whether memory has been relieved by now."""
+        device = self._device
+        if not isinstance(error, LaunchRefused | AllocationFailed):
+            raise error
+        if isinstance(error, LaunchRefused) and self.group > 1:
+            device.synchronize()  # Some drivers report an earlier kernel's fault as a refusal.
+            smaller = 1 << (self.group - 1).bit_length() - 1
+            self._shape(device.remember_group(self.kernel, smaller))
+            return relieved
+        if not relieved:
+            device.relieve()
+            return True
+        if isinstance(error, AllocationFailed):
+            raise device.out_of_memory(f"the buffers of kernel {self.label}", error) from None
+        raise DeviceError(
+            f"{device} refused to launch kernel {self.label} even with one work-item in a group ({error}). "
+            "Lower the batch size, or run `python -m keras_gpubackend doctor` to check the driver."
+        ) from None

@@ -1,0 +1,136 @@
+"""From what a device reports to its profile, for real devices and for imitated ones."""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from keras_gpubackend.runtime.profile import DESKTOP_GROUP, DESKTOP_LOCAL_BYTES, DeviceProfile
+
+# Answers by the names of OpenCL's queries. One that is missing takes its safe default.
+Report = Mapping[str, Any]
+
+SAFE = DeviceProfile()
+UNKNOWN_GROUP = 64  # The least that Mali allows any kernel.
+# Where the GPU's memory is the system's, the system needs its part.
+UNIFIED_SHARE = 0.75
+
+MOBILE = re.compile(r"\barm\b|mali|adreno|qualcomm|videocore|broadcom|v3d|vivante|powervr|imagination", re.I)
+DESKTOP = re.compile(r"nvidia|\bamd\b|advanced micro|radeon|intel|apple|oclgrind", re.I)
+
+
+def _between(lowest: int, highest: int) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, int) and lowest <= value <= highest
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip())
+
+
+PLAUSIBLE: dict[str, Callable[[Any], bool]] = {
+    "name": _is_text,
+    "vendor": _is_text,
+    "version": _is_text,
+    "driver_version": _is_text,
+    "type": lambda value: value in ("cpu", "gpu", "other"),
+    "address_bits": lambda value: value in (32, 64),
+    "compute_units": _between(1, 2**14),
+    "max_work_group_size": _between(1, 2**16),
+    "max_work_item_sizes": lambda sizes: bool(sizes) and _between(1, 2**31)(sizes[0]),
+    "local_mem_type": lambda value: value in ("local", "global", "none"),
+    "local_mem_size": _between(2**10, 2**30),
+    "global_mem_size": _between(2**24, 2**46),
+    "max_mem_alloc_size": _between(2**20, 2**46),
+    "max_parameter_size": _between(256, 2**24),
+    "native_vector_width_float": lambda value: value in (1, 2, 4, 8, 16),
+    "host_unified_memory": lambda value: value in (0, 1),
+}
+
+
+def profile_of(report: Report) -> DeviceProfile:
+    name, vendor = report.get("name", SAFE.name), report.get("vendor", SAFE.vendor)
+    is_cpu, unified = report.get("type") == "cpu", bool(report.get("host_unified_memory"))
+    is_mobile = bool(MOBILE.search(f"{vendor} {name}"))
+    is_desktop = not is_cpu and not is_mobile and bool(DESKTOP.search(f"{vendor} {name}"))
+
+    group = report.get("max_work_group_size", SAFE.max_group)
+    group = min(group, report.get("max_work_item_sizes", [SAFE.max_group])[0])
+    if not (is_cpu or is_mobile or is_desktop):
+        group = min(group, UNKNOWN_GROUP)
+    # Mesa calls all local memory global, but every desktop GPU has the real thing.
+    has_local = is_desktop or (is_mobile and report.get("local_mem_type") == "local")
+    local_bytes = report.get("local_mem_size", 0) if has_local else 0
+    is_desktop = is_desktop and group >= DESKTOP_GROUP and local_bytes >= DESKTOP_LOCAL_BYTES
+
+    # OpenCL promises that one buffer may take a quarter of the memory.
+    memory = report.get("global_mem_size", max(SAFE.memory_bytes, report.get("max_mem_alloc_size", 0)))
+    largest = report.get("max_mem_alloc_size", max(SAFE.max_buffer_bytes, memory // 4))
+    if unified and not is_cpu:
+        memory = int(memory * UNIFIED_SHARE)
+    native_width = max(SAFE.vector_width, report.get("native_vector_width_float", 0))
+    return DeviceProfile(
+        name=name,
+        vendor=vendor,
+        family="cpu" if is_cpu else "desktop" if is_desktop else "mobile",
+        compute_units=report.get("compute_units", SAFE.compute_units),
+        vector_width=native_width if is_cpu else 1 if is_desktop else 4,
+        max_group=group,
+        local_bytes=local_bytes,
+        argument_bytes=report.get("max_parameter_size", SAFE.argument_bytes),
+        pointer_bytes=report.get("address_bits", 64) // 8,
+        memory_bytes=memory,
+        max_buffer_bytes=min(largest, memory),
+        unified_memory=unified,
+    )
+
+
+@functools.cache
+def known_devices() -> dict[str, Report]:
+    """Return the reports of the devices that can be imitated. A gap is filled from the entry it is `like`."""
+    table = json.loads(Path(__file__).with_name("profiles.json").read_text())
+    reports = {}
+    for key, entry in table.items():
+        report = {**table.get(entry.get("like"), {}), **entry}
+        # Where a dump gives one of the two limits on a group, it stands for both.
+        if sizes := report.get("max_work_item_sizes"):
+            report.setdefault("max_work_group_size", sizes[0])
+        elif group := report.get("max_work_group_size"):
+            report["max_work_item_sizes"] = [group]
+        reports[key] = report
+    return reports
+
+
+def known_device(name: str) -> str:
+    """Return the id that `name` spells, whatever its case and punctuation."""
+    for key in known_devices():
+        if re.sub(r"[\W_]", "", name.lower()) == key.replace("-", ""):
+            return key
+    raise ValueError(f"GPUBACKEND_PROFILE is {name!r}. Use one of {', '.join(known_devices())}, or unset it.")
+
+
+def imitate(real: DeviceProfile, key: str) -> DeviceProfile:
+    """Return the profile of a known device, with no limit above what `real` can do."""
+    report = dict(known_devices()[key])
+    wanted = profile_of(report)
+    group = min(wanted.max_group, real.max_group)
+    report.update(max_work_group_size=group, max_work_item_sizes=[group])
+    # A CPU's profile shows no local memory because it is no faster, but OpenCL promises 32 KiB.
+    local_bytes = real.local_bytes or (2**15 if real.family == "cpu" else 0)
+    report["local_mem_size"] = min(wanted.local_bytes, local_bytes)
+    major, minor = map(int, report.get("compute_capability", "0.0").split("."))
+    return dataclasses.replace(
+        profile_of(report),
+        name=f"{real.name} as {key}",
+        api=real.api,
+        argument_bytes=min(
+            wanted.argument_bytes,
+            real.argument_bytes * min(wanted.pointer_bytes, real.pointer_bytes) // real.pointer_bytes,
+        ),
+        memory_bytes=min(wanted.memory_bytes, real.memory_bytes),
+        max_buffer_bytes=min(wanted.max_buffer_bytes, real.max_buffer_bytes),
+        compute_capability=min((major, minor), real.compute_capability),
+        exact_buffers=real.exact_buffers,
+    )

@@ -1,0 +1,54 @@
+import os
+
+import pytest
+
+os.environ["KERAS_BACKEND"] = "gpubackend"
+
+import keras_gpubackend  # noqa: F401 - It must come before Keras.
+from keras_gpubackend.runtime import selection, settings
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests marked exhaustive")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", device_names(), indirect=True)
+
+
+def device_names():
+    """Return the device that GPUBACKEND_DEVICE names, or else all that are present."""
+    if settings.device():
+        return [settings.device()]
+    return [found.label for found in selection.list_devices()] or ["opencl:0"]  # Which fails, saying why.
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """Run the test on each device, in strict mode. The threads and processes that it starts follow."""
+    monkeypatch.setenv("GPUBACKEND_DEVICE", request.param)
+    monkeypatch.setenv("GPUBACKEND_STRICT", "1")
+    return selection.current_device()
+
+
+@pytest.fixture
+def kernel_device(device):
+    """`device`, for a test that counts kernels, launches or memory."""
+    if device is None:
+        pytest.skip("The reference device has no kernels.")
+    return device
+
+
+@pytest.fixture
+def on_reference(request, monkeypatch):
+    """Run a test that asks for no `device` on the reference, where it has no kernels to wait for."""
+    if "device" not in request.fixturenames:
+        monkeypatch.setenv("GPUBACKEND_DEVICE", "reference")
+        monkeypatch.delenv("GPUBACKEND_STRICT", raising=False)
