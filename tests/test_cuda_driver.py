@@ -265,29 +265,28 @@ def test_a_failed_build_carries_nvrtcs_log_and_a_good_one_is_cached():
 
 
 @on_standin()
-def test_an_upload_does_not_wait_for_the_running_step_nor_hold_on_to_the_callers_array():
-    device, batch = pooled_device(), np.ones(1000, FLOAT)
-    first = device.upload(batch)
-    results = [enqueue(device, SCALE, first, 1000)]
-    batch[:] = 5
-    second = device.upload(batch)
-    batch[:] = 9
-    device.driver._uploads.synchronize()
-    assert kernels_run() == 0
-
-    results.append(enqueue(device, SCALE, second, 1000))
-    assert [set(device.download(y, (1000,), FLOAT)) for y in results] == [{2}, {10}]
-
-
-@on_standin()
-def test_an_upload_into_reused_memory_waits_for_the_kernels_that_still_read_it():
-    device, results, addresses = pooled_device(), [], set()
-    for step in range(3 * cuda.MAX_STAGES):
-        x = device.upload(np.full(100, step, FLOAT))
+def test_each_upload_overlaps_with_the_step_before_and_waits_only_for_the_one_that_had_its_memory():
+    device, batch, results, addresses = pooled_device(), np.empty(1000, FLOAT), [], set()
+    for step in range(10):
+        batch[:] = step
+        x = device.upload(batch)
+        batch[:] = -1  # The array is the caller's again.
+        device.driver._uploads.synchronize()
+        assert kernels_run() == max(0, step - 1)
         addresses.add(x.handle)
         results.append(enqueue(device, SCALE, x, 1))
         del x
-    assert len(addresses) < 4
+    assert len(addresses) == 2
+    assert [device.download(y, (), FLOAT) for y in results] == list(range(0, 20, 2))
+
+
+@on_standin()
+def test_memory_is_not_overwritten_while_work_that_reads_it_is_pending():
+    driver = selection.current_device().driver
+    device, results = pooled_device(), []
+    driver.is_done = lambda event: False  # As on a slow card. Asking the stand-in would move it on.
+    for step in range(3 * cuda.MAX_STAGES):
+        results.append(enqueue(device, SCALE, device.upload(np.full(100, step, FLOAT)), 1))
     assert [device.download(y, (), FLOAT) for y in results] == [2 * step for step in range(len(results))]
 
 
@@ -295,10 +294,11 @@ def test_an_upload_into_reused_memory_waits_for_the_kernels_that_still_read_it()
 @on_standin()
 def test_an_upload_larger_than_all_the_staging_memory_arrives_whole(pinned_bytes):
     os.environ["STANDIN_PINNED"] = str(pinned_bytes)
+    cuda.MAX_STAGES = 2
     device = selection.current_device()
-    x = np.arange((cuda.MAX_STAGES + 2) * cuda.STAGE_BYTES // 4 + 3, dtype=np.int32)
+    x = np.arange(5 * cuda.STAGE_BYTES // 4 + 3, dtype=np.int32)
     assert np.array_equal(device.download(device.upload(x), x.shape, x.dtype), x)
-    assert len(device.driver._stages) <= cuda.MAX_STAGES
+    assert len(device.driver._stages) == 2
 
 
 # Threads, forks and faults. That the process then ends in silence is part of each claim.

@@ -138,6 +138,7 @@ class CudaEntry(Entry):
 class CudaDriver(Driver):
     """One card. Kernels and downloads share a stream; uploads have their own, to overlap with a step."""
 
+    overlaps_writes = True
     build_threads = min(4, os.cpu_count() or 1)
 
     def __init__(self, library: ctypes.CDLL, card: Any) -> None:

@@ -92,7 +92,8 @@ def _folders() -> Iterator[Path]:
     nvcc = shutil.which("nvcc")
     roots = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")]
     roots += [nvcc and str(Path(nvcc).resolve().parent.parent), sys.prefix]
-    for root in [*filter(None, roots), *sorted(Path("/usr/local").glob("cuda*")), "/opt/cuda"]:
+    roots += [*map(str, sorted(Path("/usr/local").glob("cuda*"))), "/opt/cuda"]
+    for root in filter(None, roots):
         yield from (Path(root, folder) for folder in ("lib64", "lib", "bin", "bin/x64", "Library/bin"))
     yield from map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
     yield from (*Path("/usr/lib").glob("*-linux-gnu"), Path("/usr/lib64"))

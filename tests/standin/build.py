@@ -167,6 +167,7 @@ def environment(base):
 
     return {
         "KERAS_BACKEND": "gpubackend",
+        "KERAS_ALLOW_UNOFFICIAL_BACKEND": "1",  # An installed project sets this itself; a clone cannot.
         **base,
         "PYTHONPATH": prepend("PYTHONPATH", PROJECT, pycuda(), tapped_nvrtc(major)),
         "LD_LIBRARY_PATH": prepend("LD_LIBRARY_PATH", driver()),

@@ -1,8 +1,9 @@
-// A stand-in for libcuda.so.1: the part of the driver API that the runtime reaches through PyCUDA. It refuses what
-// cuda.h says a driver refuses. docs/cuda.rst lists its STANDIN_* variables.
+// A stand-in for libcuda.so.1: the part of the driver API that the runtime reaches through PyCUDA. It refuses
+// what cuda.h says a driver refuses. docs/cuda.rst lists its STANDIN_* variables.
 //
-// Work waits in its stream until the host asks for it, and then runs in the most awkward legal order: what a stream
-// waits for first, other streams not at all. So a missing event, or memory reused too soon, gives a wrong answer.
+// Work waits in its stream until the host asks for it, and then runs in the most awkward legal order: what a
+// stream waits for first, other streams not at all. So a missing event, or memory reused too soon, gives a
+// wrong answer.
 #include <cuda.h>
 #include <dlfcn.h>
 #include <unistd.h>
@@ -54,7 +55,9 @@ struct CUctx_st {  // A card and its primary context.
     std::set<void*> handles = {};  // Its streams, events, modules and functions.
     std::set<std::shared_ptr<Queue>> queues = {};
 };
-struct CUstream_st { std::shared_ptr<Queue> queue; };
+struct CUstream_st {
+    std::shared_ptr<Queue> queue;
+};
 struct CUevent_st {
     unsigned flags;
     Point point = {};
@@ -78,31 +81,38 @@ pid_t initialised_in;
 thread_local CUcontext context_stack[64];
 thread_local size_t context_depth;
 
-#define REQUIRE(condition, error) if (!(condition)) return CUDA_ERROR_##error
+#define REQUIRE(condition, error) \
+    if (!(condition)) return CUDA_ERROR_##error
 #define INITIALISED                          \
     std::lock_guard<std::mutex> guard(lock); \
     REQUIRE(initialised_in == getpid(), NOT_INITIALIZED)  // A forked child cannot use its parent's driver.
-#define ON_CARD(device) \
-    INITIALISED;        \
+#define ON_CARD(device)                                                    \
+    INITIALISED;                                                           \
     REQUIRE(device >= 0 && size_t(device) < cards.size(), INVALID_DEVICE); \
     [[maybe_unused]] CUctx_st& card = cards[device]
-#define IN_CONTEXT                                          \
-    INITIALISED;                                            \
-    REQUIRE(context_depth, INVALID_CONTEXT);                \
-    CUcontext context = context_stack[context_depth - 1];   \
-    REQUIRE(context->references, CONTEXT_IS_DESTROYED);     \
+#define IN_CONTEXT                                        \
+    INITIALISED;                                          \
+    REQUIRE(context_depth, INVALID_CONTEXT);              \
+    CUcontext context = context_stack[context_depth - 1]; \
+    REQUIRE(context->references, CONTEXT_IS_DESTROYED);   \
     if (context->sticky) return context->sticky
 #define OWNED(handle) REQUIRE(context->handles.count(handle), INVALID_HANDLE)
 
-std::string setting(const char* name, const char* otherwise) { return getenv(name) ? getenv(name) : otherwise; }
-size_t memory_bytes() { return std::stoull(setting("STANDIN_MEMORY", "8589934592")); }  // Tests change it as they run.
+std::string setting(const char* name, const char* otherwise) {
+    return getenv(name) ? getenv(name) : otherwise;
+}
+size_t memory_bytes() {
+    return std::stoull(setting("STANDIN_MEMORY", "8589934592"));
+}  // Tests change it as they run.
 int driver_version() {
     int major = 0, minor = 0;
     sscanf(setting("STANDIN_DRIVER", "13.0").c_str(), "%d.%d", &major, &minor);
     return major * 1000 + minor * 10;
 }
 bool is_jetson(const CUctx_st& card) { return std::set{53, 62, 72, 87}.count(card.architecture); }
-int registers_per_block(const CUctx_st& card) { return card.architecture == 53 || card.architecture == 62 ? 32768 : 65536; }
+int registers_per_block(const CUctx_st& card) {
+    return card.architecture == 53 || card.architecture == 62 ? 32768 : 65536;
+}
 
 std::vector<std::string> split(const std::string& text) {
     std::vector<std::string> parts;
@@ -146,7 +156,8 @@ CUresult reach(Point point) {
     for (size_t task = queue.done; task < point.count; task = std::max(task + 1, queue.done))
         reach(queue.tasks[task - queue.done].after);
     for (; queue.done < point.count; queue.done++, queue.tasks.pop_front())
-        if (!queue.context->sticky && queue.tasks.front().run) queue.context->sticky = CUresult(queue.tasks.front().run());
+        if (!queue.context->sticky && queue.tasks.front().run)
+            queue.context->sticky = CUresult(queue.tasks.front().run());
     return queue.context->sticky;
 }
 
@@ -174,10 +185,12 @@ void* load_program(const std::string& image) {
     Dl_info self;
     dladdr(reinterpret_cast<void*>(&load_program), &self);
     std::string folder = std::string(self.dli_fname).substr(0, std::string(self.dli_fname).rfind('/'));
-    std::string key = image.substr(0, image.find('\n')) + image.substr(image.find('\f'));  // The report has timings.
+    std::string key =
+        image.substr(0, image.find('\n')) + image.substr(image.find('\f'));  // The report has timings.
     std::string path = folder + "/programs/" + std::to_string(std::hash<std::string>()(key)) + ".so";
     if (access(path.c_str(), R_OK)) {
-        FILE* translator = popen(("\"$STANDIN_PYTHON\" -IS '" + folder + "/translate.py' '" + path + "'").c_str(), "we");
+        FILE* translator =
+            popen(("\"$STANDIN_PYTHON\" -IS '" + folder + "/translate.py' '" + path + "'").c_str(), "we");
         if (!translator) return nullptr;
         fwrite(image.data(), 1, image.size(), translator);
         pclose(translator);
@@ -192,21 +205,35 @@ void* load_program(const std::string& image) {
 // The driver and its cards.
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
-    static const auto& texts = *new std::map<int, const char*>{
-        {0, "no error"}, {1, "invalid argument"}, {2, "out of memory"}, {3, "initialization error"},
-        {100, "no CUDA-capable device is detected"}, {101, "invalid device ordinal"},
-        {200, "device kernel image is invalid"}, {201, "invalid device context"},
-        {209, "no kernel image is available for execution on the device"}, {218, "a PTX JIT compilation failed"},
-        {222, "the provided PTX was compiled with an unsupported toolchain."}, {400, "invalid resource handle"},
-        {500, "named symbol not found"}, {600, "device not ready"}, {700, "an illegal memory access was encountered"},
-        {701, "too many resources requested for launch"}, {709, "context is destroyed"},
-        {715, "an illegal instruction was encountered"}, {716, "misaligned address"},
-        {719, "unspecified launch failure"}, {801, "operation not supported"}};
+    static const auto& texts =
+        *new std::map<int, const char*>{{0, "no error"},
+                                        {1, "invalid argument"},
+                                        {2, "out of memory"},
+                                        {3, "initialization error"},
+                                        {100, "no CUDA-capable device is detected"},
+                                        {101, "invalid device ordinal"},
+                                        {200, "device kernel image is invalid"},
+                                        {201, "invalid device context"},
+                                        {209, "no kernel image is available for execution on the device"},
+                                        {218, "a PTX JIT compilation failed"},
+                                        {222, "the provided PTX was compiled with an unsupported toolchain."},
+                                        {400, "invalid resource handle"},
+                                        {500, "named symbol not found"},
+                                        {600, "device not ready"},
+                                        {700, "an illegal memory access was encountered"},
+                                        {701, "too many resources requested for launch"},
+                                        {709, "context is destroyed"},
+                                        {715, "an illegal instruction was encountered"},
+                                        {716, "misaligned address"},
+                                        {719, "unspecified launch failure"},
+                                        {801, "operation not supported"}};
     *text = texts.count(error) ? texts.at(error) : nullptr;
     return *text ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }  // NVRTC looks for it.
+CUresult cuGetExportTable(const void**, const CUuuid*) {
+    return CUDA_ERROR_NOT_SUPPORTED;
+}  // NVRTC looks for it.
 CUresult cuDriverGetVersion(int* version) { return *version = driver_version(), CUDA_SUCCESS; }
 
 CUresult cuInit(unsigned flags) {
@@ -224,9 +251,18 @@ CUresult cuInit(unsigned flags) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGetCount(int* count) { INITIALISED; return *count = cards.size(), CUDA_SUCCESS; }
-CUresult cuDeviceGet(CUdevice* device, int ordinal) { ON_CARD(ordinal); return *device = ordinal, CUDA_SUCCESS; }
-CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) { ON_CARD(device); return *bytes = memory_bytes(), CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int* count) {
+    INITIALISED;
+    return *count = cards.size(), CUDA_SUCCESS;
+}
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+    ON_CARD(ordinal);
+    return *device = ordinal, CUDA_SUCCESS;
+}
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
+    ON_CARD(device);
+    return *bytes = memory_bytes(), CUDA_SUCCESS;
+}
 
 CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
     ON_CARD(device);
@@ -241,10 +277,13 @@ CUresult cuDeviceGetPCIBusId(char* id, int size, CUdevice device) {
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
     ON_CARD(device);
     switch (attribute) {
-#define ANSWER(name, answer) case CU_DEVICE_ATTRIBUTE_##name: return *value = answer, CUDA_SUCCESS
+#define ANSWER(name, answer)         \
+    case CU_DEVICE_ATTRIBUTE_##name: \
+        return *value = answer, CUDA_SUCCESS
         ANSWER(COMPUTE_CAPABILITY_MAJOR, card.architecture / 10);
         ANSWER(COMPUTE_CAPABILITY_MINOR, card.architecture % 10);
-        ANSWER(MULTIPROCESSOR_COUNT, is_jetson(card) ? 2 : card.architecture / 4);  // Newer cards are stronger.
+        ANSWER(MULTIPROCESSOR_COUNT,
+               is_jetson(card) ? 2 : card.architecture / 4);  // Newer cards are stronger.
         ANSWER(CLOCK_RATE, 1000000);
         ANSWER(MAX_THREADS_PER_BLOCK, 1024);
         ANSWER(MAX_BLOCK_DIM_X, 1024);
@@ -259,7 +298,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
         ANSWER(INTEGRATED, is_jetson(card));
         ANSWER(KERNEL_EXEC_TIMEOUT, is_jetson(card));
         ANSWER(PCI_BUS_ID, card.number + 1);
-        default: return CUDA_ERROR_INVALID_VALUE;
+        default:
+            return CUDA_ERROR_INVALID_VALUE;
     }
 }
 
@@ -306,7 +346,10 @@ CUresult cuCtxSetCurrent(CUcontext context) {  // Replaces the top of the stack.
     return CUDA_SUCCESS;
 }
 
-CUresult cuCtxSynchronize() { IN_CONTEXT; return finish(context); }
+CUresult cuCtxSynchronize() {
+    IN_CONTEXT;
+    return finish(context);
+}
 
 // Memory. Freeing it waits for the card, as with NVIDIA's driver.
 
@@ -356,7 +399,8 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
     return copy(context, stream, to, (void*)from, bytes, false);
 }
 
-// Streams and events. There is no default stream: the runtime must not use it, since it orders all the others.
+// Streams and events. There is no default stream: the runtime must not use it, since it orders all the
+// others.
 
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
     IN_CONTEXT;
@@ -371,7 +415,11 @@ CUresult cuStreamDestroy(CUstream stream) {  // Its work is still done.
     return context->handles.erase(stream), delete stream, CUDA_SUCCESS;
 }
 
-CUresult cuStreamSynchronize(CUstream stream) { IN_CONTEXT; OWNED(stream); return reach(end_of(stream->queue)); }
+CUresult cuStreamSynchronize(CUstream stream) {
+    IN_CONTEXT;
+    OWNED(stream);
+    return reach(end_of(stream->queue));
+}
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
     IN_CONTEXT;
@@ -383,7 +431,8 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
     IN_CONTEXT;
-    REQUIRE(event && flags < 8 && (!(flags & CU_EVENT_INTERPROCESS) || flags & CU_EVENT_DISABLE_TIMING), INVALID_VALUE);
+    REQUIRE(event && flags < 8 && (!(flags & CU_EVENT_INTERPROCESS) || flags & CU_EVENT_DISABLE_TIMING),
+            INVALID_VALUE);
     return context->handles.insert(*event = new CUevent_st{flags}), CUDA_SUCCESS;
 }
 
@@ -402,11 +451,18 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     return *event = {event->flags, end_of(stream->queue), false, time}, CUDA_SUCCESS;
 }
 
-CUresult cuEventSynchronize(CUevent event) { IN_CONTEXT; OWNED(event); return reach(event->point); }
+CUresult cuEventSynchronize(CUevent event) {
+    IN_CONTEXT;
+    OWNED(event);
+    return reach(event->point);
+}
 
-static bool is_pending(CUevent event) { return event->point.queue && event->point.queue->done < event->point.count; }
+static bool is_pending(CUevent event) {
+    return event->point.queue && event->point.queue->done < event->point.count;
+}
 
-CUresult cuEventQuery(CUevent event) {  // Not ready the first time, and ready the second, so that polling ends.
+CUresult cuEventQuery(
+    CUevent event) {  // Not ready the first time, and ready the second, so that polling ends.
     IN_CONTEXT;
     OWNED(event);
     if (is_pending(event) && !event->polled) return event->polled = true, CUDA_ERROR_NOT_READY;
@@ -417,17 +473,22 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
     IN_CONTEXT;
     OWNED(start);
     OWNED(end);
-    REQUIRE(start->time && end->time && !((start->flags | end->flags) & CU_EVENT_DISABLE_TIMING), INVALID_HANDLE);
+    REQUIRE(start->time && end->time && !((start->flags | end->flags) & CU_EVENT_DISABLE_TIMING),
+            INVALID_HANDLE);
     REQUIRE(!is_pending(start) && !is_pending(end), NOT_READY);
-    return *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count(), CUDA_SUCCESS;
+    return *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count(),
+           CUDA_SUCCESS;
 }
 
 // Modules and launches.
 
-CUresult cuModuleLoadDataEx(CUmodule* module, const void* data, unsigned count, CUjit_option* options, void** values) {
+CUresult cuModuleLoadDataEx(CUmodule* module, const void* data, unsigned count, CUjit_option* options,
+                            void** values) {
     IN_CONTEXT;
     for (unsigned i = 0; i < count; i++)  // The logs are empty.
-        if (options[i] == CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES || options[i] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES) values[i] = nullptr;
+        if (options[i] == CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES ||
+            options[i] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)
+            values[i] = nullptr;
     REQUIRE(module && data, INVALID_VALUE);
     std::string image = static_cast<const char*>(data);
     char kind[8];
@@ -437,7 +498,8 @@ CUresult cuModuleLoadDataEx(CUmodule* module, const void* data, unsigned count, 
     REQUIRE(architecture <= context->architecture, NO_BINARY_FOR_GPU);
     if (kind == std::string("ptx")) {
         REQUIRE(version <= driver_version(), UNSUPPORTED_PTX_VERSION);
-    } else {  // A cubin suits later cards of its own generation, and any driver of its major version or later.
+    } else {  // A cubin suits later cards of its own generation, and any driver of its major version or
+              // later.
         REQUIRE(architecture / 10 == context->architecture / 10, NO_BINARY_FOR_GPU);
         REQUIRE(version / 1000 <= driver_version() / 1000, INVALID_IMAGE);
     }
@@ -468,23 +530,30 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfuncti
     IN_CONTEXT;
     OWNED(function);
     switch (attribute) {
-        case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return *value = max_threads(*context, *function->entry), CUDA_SUCCESS;
-        case CU_FUNC_ATTRIBUTE_NUM_REGS: return *value = function->entry->registers, CUDA_SUCCESS;
-        case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: return *value = function->entry->shared_bytes, CUDA_SUCCESS;
-        default: return CUDA_ERROR_INVALID_VALUE;
+        case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
+            return *value = max_threads(*context, *function->entry), CUDA_SUCCESS;
+        case CU_FUNC_ATTRIBUTE_NUM_REGS:
+            return *value = function->entry->registers, CUDA_SUCCESS;
+        case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES:
+            return *value = function->entry->shared_bytes, CUDA_SUCCESS;
+        default:
+            return CUDA_ERROR_INVALID_VALUE;
     }
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** parameters,
-                        void** extra) {
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                        CUstream stream, void** parameters, void** extra) {
     IN_CONTEXT;
     OWNED(function);
     OWNED(stream);
     const Entry& entry = *function->entry;
     REQUIRE(grid_x && grid_y && grid_z && block_x && block_y && block_z, INVALID_VALUE);
-    REQUIRE(grid_x <= std::stoul(setting("STANDIN_MAX_GRID", "2147483647")) && grid_y <= 65535 && grid_z <= 65535, INVALID_VALUE);
-    REQUIRE(block_x <= 1024 && block_y <= 1024 && block_z <= 64 && block_x * block_y * block_z <= 1024, INVALID_VALUE);
+    REQUIRE(
+        grid_x <= std::stoul(setting("STANDIN_MAX_GRID", "2147483647")) && grid_y <= 65535 && grid_z <= 65535,
+        INVALID_VALUE);
+    REQUIRE(block_x <= 1024 && block_y <= 1024 && block_z <= 64 && block_x * block_y * block_z <= 1024,
+            INVALID_VALUE);
     REQUIRE(int(block_x * block_y * block_z) <= entry.launch_bound, INVALID_VALUE);
     REQUIRE(int(block_x * block_y * block_z) <= max_threads(*context, entry), LAUNCH_OUT_OF_RESOURCES);
     REQUIRE(size_t(shared_bytes) + entry.shared_bytes <= 48 << 10, INVALID_VALUE);
@@ -494,9 +563,12 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     const char* packed = nullptr;
     size_t bytes = 0;
     for (; extra && *extra != CU_LAUNCH_PARAM_END; extra += 2) {
-        if (*extra == CU_LAUNCH_PARAM_BUFFER_POINTER) packed = static_cast<char*>(extra[1]);
-        else if (*extra == CU_LAUNCH_PARAM_BUFFER_SIZE) bytes = *static_cast<size_t*>(extra[1]);
-        else return CUDA_ERROR_INVALID_VALUE;
+        if (*extra == CU_LAUNCH_PARAM_BUFFER_POINTER)
+            packed = static_cast<char*>(extra[1]);
+        else if (*extra == CU_LAUNCH_PARAM_BUFFER_SIZE)
+            bytes = *static_cast<size_t*>(extra[1]);
+        else
+            return CUDA_ERROR_INVALID_VALUE;
     }
     REQUIRE(bytes <= size_t(entry.argument_bytes) && bytes <= MAX_ARGUMENT_BYTES, LAUNCH_OUT_OF_RESOURCES);
     REQUIRE(bytes == size_t(entry.argument_bytes), INVALID_VALUE);
@@ -507,7 +579,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
         for (const int* offset = entry.pointer_offsets; *offset >= 0; offset++)
             buffers.push_back(find(context->memory, *reinterpret_cast<char* const*>(&arguments[*offset]), 0));
         uint3 grid = {grid_x, grid_y, grid_z}, block = {block_x, block_y, block_z};
-        return execute({function->name.c_str(), &entry, arguments.data(), grid, block, buffers.data(), buffers.size()});
+        return execute(
+            {function->name.c_str(), &entry, arguments.data(), grid, block, buffers.data(), buffers.size()});
     }});
     return CUDA_SUCCESS;
 }

@@ -1,8 +1,8 @@
 // Runs a kernel on the CPU, a block at a time, and checks each load and store that it makes.
 //
-// One fiber runs a block's threads in turn. A thread that has to wait keeps that fiber and a new one takes over the
-// rest, so a kernel without barriers or shuffles never switches. Each thread runs as far as it can, and every other
-// block runs backwards: a missing barrier gives a wrong answer here, not only sometimes.
+// One fiber runs a block's threads in turn. A thread that has to wait keeps that fiber and a new one takes
+// over the rest, so a kernel without barriers or shuffles never switches. Each thread runs as far as it can,
+// and every other block runs backwards: a missing barrier gives a wrong answer here, not only sometimes.
 #include "executor.h"
 
 #include <cuda.h>
@@ -78,10 +78,12 @@ __attribute__((noinline)) void look_up(char* address, size_t bytes, const char* 
     for (const Range& range : ranges)
         if (range.start <= address && address + bytes <= range.end) return void(hit = range);
     Dl_info program, found;  // Its own constant tables.
-    if (dladdr(launch->entry, &program) && dladdr(address, &found) && found.dli_fbase == program.dli_fbase) return;
+    if (dladdr(launch->entry, &program) && dladdr(address, &found) && found.dli_fbase == program.dli_fbase)
+        return;
 
     auto distance = [&](Range r) { return std::max(r.start - address, address - r.end); };
-    Range near = *std::min_element(ranges.begin(), ranges.end(), [&](Range a, Range b) { return distance(a) < distance(b); });
+    Range near = *std::min_element(ranges.begin(), ranges.end(),
+                                   [&](Range a, Range b) { return distance(a) < distance(b); });
     const char* name = "a buffer";
     for (const SharedArray& array : shared_arrays)
         if (array.range.start == near.start) name = array.name;
@@ -90,7 +92,8 @@ __attribute__((noinline)) void look_up(char* address, size_t bytes, const char* 
 }
 
 inline void check(char* address, size_t bytes, size_t alignment, const char* verb, void* instruction) {
-    if (size_t(address) % alignment) fault(CUDA_ERROR_MISALIGNED_ADDRESS, "%s %zu misaligned bytes", verb, bytes);
+    if (size_t(address) % alignment)
+        fault(CUDA_ERROR_MISALIGNED_ADDRESS, "%s %zu misaligned bytes", verb, bytes);
     Range& hit = last_hit[size_t(instruction) / 4 % std::size(last_hit)];
     if (address < hit.start || address + bytes > hit.end) look_up(address, bytes, verb, hit);
 }
@@ -123,7 +126,8 @@ void start_fiber() {
     static ucontext_t context;
     getcontext(&context);
     context.uc_stack.ss_sp = stacks + fiber * STACK_BYTES;
-    context.uc_stack.ss_size = STACK_BYTES - fiber % 64 * 192;  // Staggered, or all would share a few cache lines.
+    context.uc_stack.ss_size =
+        STACK_BYTES - fiber % 64 * 192;  // Staggered, or all would share a few cache lines.
     makecontext(&context, reinterpret_cast<void (*)()>(run_fiber), 1, int(fiber));
     if (!_setjmp(scheduler)) setcontext(&context);
 }
@@ -146,7 +150,9 @@ bool release_warps() {
                 (warp[lane].state == AT_WARP && warp[lane].awaited == mask ? joined : absent) |= 1u << lane;
         if (absent) continue;
         for (int lane = 0; lane < WARP; lane++)
-            if (joined >> lane & 1) warp[lane].state = READY, warp[lane].published = warp[lane].offered, warp[lane].partners = joined;
+            if (joined >> lane & 1)
+                warp[lane].state = READY, warp[lane].published = warp[lane].offered,
+                warp[lane].partners = joined;
         released = true;
     }
     return released;
@@ -155,8 +161,10 @@ bool release_warps() {
 bool release_barrier() {
     for (current = 0; current < thread_count; current++) {
         const Thread& thread = threads[current];
-        if (thread.state == AT_WARP) fault(CUDA_ERROR_LAUNCH_FAILED, "waits for lanes that never join its warp");
-        if (thread.state != threads[0].state || (thread.state == AT_BARRIER && thread.awaited != threads[0].awaited))
+        if (thread.state == AT_WARP)
+            fault(CUDA_ERROR_LAUNCH_FAILED, "waits for lanes that never join its warp");
+        if (thread.state != threads[0].state ||
+            (thread.state == AT_BARRIER && thread.awaited != threads[0].awaited))
             fault(CUDA_ERROR_LAUNCH_FAILED, "does not reach the same barriers as thread 0");
     }
     if (threads[0].state == EXITED) return false;
@@ -170,12 +178,14 @@ void run_block() {
     while (started < thread_count) start_fiber();
     while (release_warps() || release_barrier())
         for (int position = 0; position < thread_count; position++)
-            if (threads[current = in_order(position)].state == READY) jump(scheduler, threads[current].resume);
+            if (threads[current = in_order(position)].state == READY)
+                jump(scheduler, threads[current].resume);
 }
 
 // Returns the threads of this one's warp, once those in `mask` have published their words.
 const Thread* exchange(unsigned mask, Words words) {
-    if (!(mask >> current % WARP & 1)) fault(CUDA_ERROR_ILLEGAL_INSTRUCTION, "is not in its own mask %#x", mask);
+    if (!(mask >> current % WARP & 1))
+        fault(CUDA_ERROR_ILLEGAL_INSTRUCTION, "is not in its own mask %#x", mask);
     threads[current].offered = words;
     wait(AT_WARP, mask);
     return threads + current / WARP * WARP;
@@ -192,7 +202,8 @@ float from_bits(unsigned bits) {
 int execute(const Launch& given) {
     if (!stacks) {
         int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK;
-        stacks = static_cast<char*>(mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0));
+        stacks = static_cast<char*>(
+            mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0));
         madvise(stacks, MAX_THREADS * STACK_BYTES, MADV_NOHUGEPAGE);
         fibers.reserve(MAX_THREADS);
     }
@@ -206,14 +217,17 @@ int execute(const Launch& given) {
 
     // A card gives an unspecified quotient where an x86 traps. Neither is an answer.
     struct sigaction trap = {}, previous;
-    trap.sa_handler = [](int) { fault(CUDA_ERROR_LAUNCH_FAILED, "divides an integer by zero, or overflows in doing so"); };
+    trap.sa_handler = [](int) {
+        fault(CUDA_ERROR_LAUNCH_FAILED, "divides an integer by zero, or overflows in doing so");
+    };
     trap.sa_flags = SA_NODEFER;
     sigaction(SIGFPE, &trap, &previous);
     int status = sigsetjmp(faulted, 0);
     if (status == CUDA_SUCCESS) {
         for (block_index.z = 0; block_index.z < given.grid.z; block_index.z++)
             for (block_index.y = 0; block_index.y < given.grid.y; block_index.y++)
-                for (block_index.x = 0; block_index.x < given.grid.x; block_index.x++, backwards ^= 1) run_block();
+                for (block_index.x = 0; block_index.x < given.grid.x; block_index.x++, backwards ^= 1)
+                    run_block();
     } else {
         fibers.clear();  // They are in the middle of the kernel.
     }
@@ -225,11 +239,16 @@ extern "C" {
 
 unsigned long standin_kernels_run() { return launches; }  // For tests of what has been waited for.
 
-#define HOOK(name, bytes, verb) \
-    void __tsan_##name##bytes(char* address) { check(address, bytes, bytes, verb, __builtin_return_address(0)); }
-#define HOOKS(name, verb)                                                                                  \
-    HOOK(name, 1, verb) HOOK(name, 2, verb) HOOK(name, 4, verb) HOOK(name, 8, verb) HOOK(name, 16, verb)   \
-    void __tsan_##name##_range(char* address, size_t bytes) { check(address, bytes, 1, verb, __builtin_return_address(0)); }
+#define HOOK(name, bytes, verb)                                          \
+    void __tsan_##name##bytes(char* address) {                           \
+        check(address, bytes, bytes, verb, __builtin_return_address(0)); \
+    }
+#define HOOKS(name, verb)                                                                 \
+    HOOK(name, 1, verb)                                                                   \
+    HOOK(name, 2, verb) HOOK(name, 4, verb) HOOK(name, 8, verb) HOOK(name, 16, verb) void \
+    __tsan_##name##_range(char* address, size_t bytes) {                                  \
+        check(address, bytes, 1, verb, __builtin_return_address(0));                      \
+    }
 HOOKS(read, "reads")
 HOOKS(write, "writes")
 void __tsan_init() {}
@@ -262,11 +281,12 @@ void* standin_shared(int id, const char* name, size_t bytes, size_t alignment) {
 void standin_barrier(int line) { wait(AT_BARRIER, line); }
 
 unsigned standin_shuffle(unsigned mask, unsigned value, Shuffle kind, int operand, int width) {
-    if (width < 1 || width > WARP || width & (width - 1)) fault(CUDA_ERROR_ILLEGAL_INSTRUCTION, "shuffles %d lanes", width);
+    if (width < 1 || width > WARP || width & (width - 1))
+        fault(CUDA_ERROR_ILLEGAL_INSTRUCTION, "shuffles %d lanes", width);
     const Thread* warp = exchange(mask, {value});
     int lane = current % WARP, first = lane / width * width, step = operand & (WARP - 1);
-    int source = kind == SHUFFLE_INDEX ? first + step % width
-                 : kind == SHUFFLE_UP  ? lane - step
+    int source = kind == SHUFFLE_INDEX  ? first + step % width
+                 : kind == SHUFFLE_UP   ? lane - step
                  : kind == SHUFFLE_DOWN ? lane + step
                                         : lane ^ step;
     if (source >= first + width || (kind == SHUFFLE_UP && source < first)) return value;
@@ -283,7 +303,9 @@ unsigned standin_ballot(unsigned mask, bool vote) {
 
 float standin_half_to_float(unsigned short half) {
     unsigned sign = half >> 15, rest = half & 0x7fff;
-    float size = rest >= 0x7c00 ? from_bits(0x7f800000 | rest << 13) : rest < 0x400 ? rest * 0x1p-24f : from_bits((rest << 13) + (112 << 23));
+    float size = rest >= 0x7c00 ? from_bits(0x7f800000 | rest << 13)
+                 : rest < 0x400 ? rest * 0x1p-24f
+                                : from_bits((rest << 13) + (112 << 23));
     return sign ? -size : size;
 }
 
@@ -292,18 +314,22 @@ unsigned short standin_float_to_half(float value) {
     unsigned sign = std::signbit(value) << 15;
     if (std::fabs(value) >= 65520) return sign | 0x7c00;
     int exponent = std::max(std::ilogb(value), -14);  // A carry out of the rounded significand raises it.
-    return sign | (((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(std::fabs(value), 10 - exponent))));
+    return sign |
+           (((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(std::fabs(value), 10 - exponent))));
 }
 
-// mma.sync.aligned.m16n8k16.row.col.f32, by "Matrix Fragments for mma.m16n8k16 with floating point type" in the PTX
-// manual. With group = lane / 4 and pair = lane % 4, and two elements to a register, low half first, a lane holds
+// mma.sync.aligned.m16n8k16.row.col.f32, by "Matrix Fragments for mma.m16n8k16 with floating point type" in
+// the PTX manual. With group = lane / 4 and pair = lane % 4, and two elements to a register, low half first,
+// a lane holds
 //     A (16 x 16)  register r: row group + 8 * (r % 2), columns 2 * pair + 8 * (r / 2) and the next
 //     B (16 x 8)   register r: column group, rows 2 * pair + 8 * r and the next
 //     C, D         element i: row group + 8 * (i / 2), column 2 * pair + i % 2
 // The manual leaves the order and rounding of the sum open, so a card may differ in the last bits.
-void standin_mma(bool bfloat, float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+void standin_mma(bool bfloat, float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+                 unsigned b1) {
     const Thread* warp = exchange(~0u, {a0, a1, a2, a3, b0, b1});
-    if (threads[current].partners != ~0u) fault(CUDA_ERROR_ILLEGAL_INSTRUCTION, "runs mma without its whole warp");
+    if (threads[current].partners != ~0u)
+        fault(CUDA_ERROR_ILLEGAL_INSTRUCTION, "runs mma without its whole warp");
     auto element = [&](int group, int k, int word) {
         unsigned short bits = warp[4 * group + k % 8 / 2].published[word] >> k % 2 * 16;
         return bfloat ? from_bits(unsigned(bits) << 16) : standin_half_to_float(bits);

@@ -1,7 +1,9 @@
 // What the driver, the executor and a compiled program know of each other. It includes nothing, for speed.
 #pragma once
 
-struct uint3 { unsigned x, y, z; };
+struct uint3 {
+    unsigned x, y, z;
+};
 
 struct Entry {  // One for each kernel, written by translate.py.
     void (*run)(const void* arguments);
@@ -20,10 +22,13 @@ unsigned standin_shuffle(unsigned mask, unsigned value, Shuffle kind, int operan
 unsigned standin_ballot(unsigned mask, bool vote);
 float standin_half_to_float(unsigned short half);
 unsigned short standin_float_to_half(float value);
-void standin_mma(bool bfloat, float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1);
+void standin_mma(bool bfloat, float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+                 unsigned b1);
 }
 
-struct Range { char *start, *end; };
+struct Range {
+    char *start, *end;
+};
 
 struct Launch {
     const char* name;

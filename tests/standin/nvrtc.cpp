@@ -1,5 +1,5 @@
-// A tap on NVRTC. The real library (at the path REAL) compiles every program and decides what is legal. In place
-// of the cubin or PTX, which a CPU cannot run, the caller gets an image for the stand-in driver:
+// A tap on NVRTC. The real library (at the path REAL) compiles every program and decides what is legal. In
+// place of the cubin or PTX, which a CPU cannot run, the caller gets an image for the stand-in driver:
 //
 //     standin <cubin|ptx> <architecture> <NVRTC's version>\n<ptxas's report>\f<source>
 #include <dlfcn.h>
@@ -40,7 +40,8 @@ static std::string image(Program* program, std::string kind) {
 
 extern "C" {
 
-int nvrtcCreateProgram(Program** program, const char* source, const char* name, int headers, void* texts, void* names) {
+int nvrtcCreateProgram(Program** program, const char* source, const char* name, int headers, void* texts,
+                       void* names) {
     *program = new Program{nullptr, source};
     return real("nvrtcCreateProgram", &(*program)->real, source, name, headers, texts, names);
 }
@@ -59,7 +60,8 @@ int nvrtcCompileProgram(Program* program, int count, const char** given) {
         program->has_cubin = strstr(option, "=sm_");
         program->architecture = atoi(strrchr(option, '_') + 1);
     }
-    if (MAJOR == 10 && (program->has_cubin || program->architecture > 75)) return 5;  // NVRTC_ERROR_INVALID_OPTION
+    if (MAJOR == 10 && (program->has_cubin || program->architecture > 75))
+        return 5;                                                     // NVRTC_ERROR_INVALID_OPTION
     if (program->has_cubin) options.push_back("--ptxas-options=-v");  // For the registers of each kernel.
     int status = real("nvrtcCompileProgram", program->real, int(options.size()), options.data());
     size_t size = 0;
@@ -70,7 +72,9 @@ int nvrtcCompileProgram(Program* program, int count, const char** given) {
     return status;
 }
 
-int nvrtcGetProgramLogSize(Program* program, size_t* size) { return real("nvrtcGetProgramLogSize", program->real, size); }
+int nvrtcGetProgramLogSize(Program* program, size_t* size) {
+    return real("nvrtcGetProgramLogSize", program->real, size);
+}
 int nvrtcGetProgramLog(Program* program, char* log) { return real("nvrtcGetProgramLog", program->real, log); }
 int nvrtcGetPTXSize(Program* program, size_t* size) { return *size = image(program, "ptx").size() + 1, 0; }
 int nvrtcGetPTX(Program* program, char* ptx) { return strcpy(ptx, image(program, "ptx").c_str()), 0; }

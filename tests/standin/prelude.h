@@ -1,4 +1,4 @@
-// What NVRTC gives a header-free kernel, for g++. NVRTC has already accepted the source, so this need not refuse.
+// What NVRTC gives a header-free kernel, for g++. It is NVRTC that refuses what is not CUDA.
 #include "executor.h"
 
 #define __global__
@@ -16,9 +16,9 @@
 #define gridDim standin_grid_size()
 #define warpSize 32
 #define __syncthreads() standin_barrier(__LINE__)
-#define STANDIN_SHARED(name, alignment)                                                  \
-    name##_type& name = *(name##_type*)standin_shared(__COUNTER__, #name, sizeof(name##_type), \
-                                                      alignment > alignof(name##_type) ? alignment : alignof(name##_type))
+#define STANDIN_SHARED(name, alignment)                \
+    name##_type& name = *(name##_type*)standin_shared( \
+        __COUNTER__, #name, sizeof(name##_type), max(alignment, alignof(name##_type)))
 
 typedef __SIZE_TYPE__ size_t;
 
@@ -27,8 +27,8 @@ typedef __SIZE_TYPE__ size_t;
     struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };         \
     inline name##2 make_##name##2(T x, T y) { return {x, y}; }       \
     inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
-VECTORS(float, float) VECTORS(int, int) VECTORS(uint, unsigned) VECTORS(short, short) VECTORS(ushort, unsigned short)
-VECTORS(char, signed char) VECTORS(uchar, unsigned char)
+VECTORS(float, float) VECTORS(int, int) VECTORS(uint, unsigned) VECTORS(short, short)
+VECTORS(ushort, unsigned short) VECTORS(char, signed char) VECTORS(uchar, unsigned char)
 
 template <class T> inline T __ldg(const T* address) { return *address; }
 
@@ -75,8 +75,14 @@ template <class T> inline bool isinf(T x) { return __builtin_isinf(x); }
 template <class T> inline bool isfinite(T x) { return __builtin_isfinite(x); }
 template <class T> inline bool signbit(T x) { return __builtin_signbit(x); }
 template <class T> inline auto abs(T x) { return x < 0 ? -x : +x; }
-template <class A, class B> inline auto min(A a, B b) { decltype(a + b) x = a, y = b; return y < x || x != x ? y : x; }
-template <class A, class B> inline auto max(A a, B b) { decltype(a + b) x = a, y = b; return y > x || x != x ? y : x; }
+template <class A, class B> inline auto min(A a, B b) {
+    decltype(a + b) x = a, y = b;
+    return y < x || x != x ? y : x;
+}
+template <class A, class B> inline auto max(A a, B b) {
+    decltype(a + b) x = a, y = b;
+    return y > x || x != x ? y : x;
+}
 inline float abs(float x) { return fabsf(x); }
 
 // These round once and are never contracted into a multiply-add.
@@ -85,15 +91,17 @@ __attribute__((noipa)) inline float __fadd_rn(float a, float b) { return a + b; 
 __attribute__((noipa)) inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
-inline int __float2int_rz(float x) { return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x < -0x1p31f ? -0x7fffffff - 1 : int(x); }
+inline int __float2int_rz(float x) {
+    return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x < -0x1p31f ? -0x7fffffff - 1 : int(x);
+}
 inline unsigned __float2uint_rz(float x) { return !(x > 0) ? 0 : x >= 0x1p32f ? ~0u : unsigned(x); }
 inline int __float2int_rn(float x) { return __float2int_rz(rintf(x)); }
 
 // Warps.
-#define SHUFFLE(name, kind)                                                                                   \
-    template <class T> inline auto name(unsigned mask, T value, int operand, int width = 32) {                \
-        unsigned word = __builtin_bit_cast(unsigned, +value);                                                 \
-        return __builtin_bit_cast(decltype(+value), standin_shuffle(mask, word, kind, operand, width));       \
+#define SHUFFLE(name, kind)                                                                                 \
+    template <class T> inline auto name(unsigned mask, T value, int operand, int width = 32) {              \
+        unsigned word = __builtin_bit_cast(unsigned, +value);                                               \
+        return __builtin_bit_cast(decltype(+value), standin_shuffle(mask, word, kind, operand, width));     \
     }
 SHUFFLE(__shfl_sync, SHUFFLE_INDEX) SHUFFLE(__shfl_up_sync, SHUFFLE_UP)
 SHUFFLE(__shfl_down_sync, SHUFFLE_DOWN) SHUFFLE(__shfl_xor_sync, SHUFFLE_XOR)
@@ -105,13 +113,13 @@ inline void __syncwarp(unsigned mask = ~0u) { standin_ballot(mask, false); }
 // Inline PTX, named after the instruction, with the operands in its order.
 inline void ptx_cvt_f32_f16(float& out, unsigned short half) { out = standin_half_to_float(half); }
 inline void ptx_cvt_rn_f16_f32(unsigned short& out, float value) { out = standin_float_to_half(value); }
-#define MMA(type, bfloat)                                                                                     \
-    inline void ptx_mma_sync_aligned_m16n8k16_row_col_f32_##type##_##type##_f32(                              \
-        float& d0, float& d1, float& d2, float& d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3,       \
-        unsigned b0, unsigned b1, float c0, float c1, float c2, float c3) {                                   \
-        float sums[] = {c0, c1, c2, c3};                                                                      \
-        standin_mma(bfloat, sums, a0, a1, a2, a3, b0, b1);                                                    \
-        d0 = sums[0], d1 = sums[1], d2 = sums[2], d3 = sums[3];                                               \
+#define MMA(type, bfloat)                                                                                   \
+    inline void ptx_mma_sync_aligned_m16n8k16_row_col_f32_##type##_##type##_f32(                            \
+        float& d0, float& d1, float& d2, float& d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3,     \
+        unsigned b0, unsigned b1, float c0, float c1, float c2, float c3) {                                 \
+        float sums[] = {c0, c1, c2, c3};                                                                    \
+        standin_mma(bfloat, sums, a0, a1, a2, a3, b0, b1);                                                  \
+        d0 = sums[0], d1 = sums[1], d2 = sums[2], d3 = sums[3];                                             \
     }
 MMA(f16, false) MMA(bf16, true)
 
