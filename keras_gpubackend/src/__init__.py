@@ -2,7 +2,8 @@
 
 from keras.src.backend.common import get_keras_mask, set_keras_mask
 
-from keras_gpubackend.src import distribution_lib, operators, ops, random, rnn  # noqa: F401  `operators` extends Tensor.
+# `operators` is imported for its effect: it gives tensors their operators and indexing.
+from keras_gpubackend.src import distribution_lib, operators, ops, random, rnn  # noqa: F401
 from keras_gpubackend.src.scopes import device_scope, name_scope
 from keras_gpubackend.src.symbolic import compute_output_spec
 from keras_gpubackend.src.variable import Variable

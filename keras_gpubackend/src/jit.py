@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import optree
 from keras.src.backend import config
 from keras.src.backend.common import (
+    KerasTensor,
     KerasVariable,
     get_autocast_scope,
     global_state,
@@ -32,6 +33,8 @@ from keras_gpubackend.transforms.compiled import Compiled, Place, Tagger
 
 PROGRAMS_KEPT = 64  # For each function; the one that was used longest ago goes first.
 
+_NOT_ARRAYS = (KerasVariable, KerasTensor, type, str, bytes)  # Though they have an `__array__`.
+
 
 class _Slot(NamedTuple):
     """Stands for a tensor in a flattened structure."""
@@ -44,7 +47,7 @@ def _split(structure: Any, convert: Callable[[Any], Tensor]) -> tuple[list[Tenso
     leaves, tree = optree.tree_flatten(structure, namespace="keras")
     tensors = []
     for position, x in enumerate(leaves):
-        if isinstance(x, Tensor) or (hasattr(x, "__array__") and not isinstance(x, KerasVariable | type)):
+        if isinstance(x, Tensor) or (hasattr(x, "__array__") and not isinstance(x, _NOT_ARRAYS)):
             mask = getattr(x, "_keras_mask", None)
             tensors += [convert(x)] if mask is None else [convert(x), convert(mask)]
             leaves[position] = _Slot(mask is not None)
@@ -113,7 +116,8 @@ class Jit:
         # A trace, a tape or a stateless scope has to see each op and variable, so the body joins it.
         is_watched = listeners.trace or listeners.tapes or in_stateless_scope()
         tensors, leaves, tree = _split((args, kwargs), convert_to_tensor if is_watched else to_device)
-        if not is_watched and (self.is_traceable or settings.strict()):
+        is_symbolic = any(isinstance(x, KerasTensor) for x in leaves)
+        if not (is_watched or is_symbolic) and (self.is_traceable or settings.strict()):
             with self._lock:
                 if entry := self._entry(tensors, leaves, tree):
                     return _join(entry.compiled([x.array for x in tensors]), *entry.results)

@@ -1,5 +1,6 @@
-"""The base class that Keras puts under every layer."""
+"""The base class that Keras puts under every layer. It is about layers that are built during a trace."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,18 +9,18 @@ from keras.src import tree
 
 from keras_gpubackend.core.trace import current_trace, outside_traces
 from keras_gpubackend.ir import Dim
-from keras_gpubackend.src.symbolic import is_unknown
+from keras_gpubackend.src.symbolic import as_symbolic, is_unknown
 
 
 class BackendLayer:
-    build: Callable[..., Any]
-
     def __init__(self) -> None:
-        self.__dict__["build"] = _for_good(self.build)
+        # `Layer` defines both methods and comes first in the lookup, so they are wrapped on the instance.
+        for name, wrap in [("build", _for_good), ("_build_from_call_spec", _with_unknown_extents)]:
+            self.__dict__[name] = wrap(getattr(self, name))
 
 
 def _for_good(build: Callable[..., Any]) -> Callable[..., Any]:
-    """A layer is built once, often in the middle of a trace, and what it makes must outlive that trace."""
+    """What `build` makes must outlive the trace, and must not be made again by each run of its program."""
 
     def plain(n: Any) -> Any:
         return n if not isinstance(n, Dim) else None if is_unknown(n) else int(n)
@@ -33,3 +34,15 @@ def _for_good(build: Callable[..., Any]) -> Callable[..., Any]:
             return build(*args, **kwargs)
 
     return build_for_good
+
+
+def _with_unknown_extents(build_from: Callable[[Any], None]) -> Callable[[Any], None]:
+    """During shape inference `build` gets None, as on JAX, and not the size that stands in for it."""
+
+    def build_from_call(call: Any) -> None:
+        if current_trace():
+            call = copy.copy(call)
+            call.tensor_arguments_dict = tree.map_structure(as_symbolic, call.tensor_arguments_dict)
+        build_from(call)
+
+    return build_from_call

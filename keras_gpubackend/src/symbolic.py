@@ -24,8 +24,7 @@ def compute_output_spec(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     As on JAX, every None stands for one and the same size.
     """
     if not any(isinstance(x, KerasTensor) and None in x.shape for x in tree.flatten((args, kwargs))):
-        results = _results(fn, (args, kwargs), 0)
-        return tree.map_structure(_spec, results, results)
+        return tree.map_structure(as_symbolic, _results(fn, (args, kwargs), 0))
     errors = []
     for sizes in STAND_INS:
         try:
@@ -42,6 +41,10 @@ def is_unknown(n: int) -> bool:
     return any(_UNKNOWN in name for name, *_ in factors(n)[1])
 
 
+def as_symbolic(x: Any) -> Any:
+    return _spec(x, x)
+
+
 def _results(fn: Callable[..., Any], arguments: Any, unknown: int) -> Any:
     def call(make: Callable[[ir.Shape, str], Tensor]) -> Any:
         def stand_in(x: Any) -> Any:
@@ -50,9 +53,10 @@ def _results(fn: Callable[..., Any], arguments: Any, unknown: int) -> Any:
             return make(tuple(unknown if n is None else n for n in x.shape), to_dtype(x.dtype))
 
         args, kwargs = tree.map_structure(stand_in, arguments)
-        return fn(*args, **kwargs)
+        with StatelessScope():  # An attempt that fails must leave no assignments for the next.
+            return fn(*args, **kwargs)
 
-    # The stateless scope closes last, because that is when Keras initializes the new variables.
+    # This stateless scope closes last, because that is when Keras initializes the new variables.
     with StatelessScope(), SymbolicScope():
         try:
             with Trace() as trace:

@@ -94,7 +94,8 @@ class GradientTape:
         if not self._persistent:
             self.__exit__()
         # Each read of a variable is a tensor of its own.
-        reads = [[x] if isinstance(x, Tensor) else [*self._tape.cells.get(x.cell, ())] for x in leaves]
+        reads = [[x] if isinstance(x, Tensor) else self._tape.cells.get(x.cell, []) for x in leaves]
+        reads = [list(filter(self._tape.follows, group)) for group in reads]
         found = iter(backward(self._tape, targets, upstreams, [x for group in reads for x in group]))
         gradients = [_total([next(found) for _ in group]) for group in reads]
         if not self._persistent:

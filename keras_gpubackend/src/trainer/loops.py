@@ -118,7 +118,7 @@ class Trainer(Steps):
             reporter.begin(first_step)
             for batch in group:
                 predictions.add(self._step("predict")(batch))
-            reporter.end(last_step, lambda count=len(group): {"outputs": predictions.joined(-count)})  # type: ignore[misc]
+            reporter.end(last_step, functools.partial(predictions.as_logs, len(group)))
             if self.stop_predicting:
                 break
         reporter.finish()

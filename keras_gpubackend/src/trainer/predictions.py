@@ -38,6 +38,10 @@ class Predictions:
         self.download()
         return map_leaves(_join, *self.batches[start:])
 
+    def as_logs(self, count: int) -> dict[str, Any]:
+        """Return the last `count` batches, as callbacks get them."""
+        return {"outputs": self.joined(-count)}
+
 
 def _join(*parts: np.ndarray) -> np.ndarray:
     return np.concatenate(parts) if parts[0].ndim else np.stack(parts)
