@@ -5,9 +5,19 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
+
+# Each class of sizes, as (its largest, the one that stands for it). One class shares its kernels.
+SIZE_CLASSES = ((2**10, 64), (2**17, 2**13), (math.inf, 2**22))
+
+
+class Symbol(NamedTuple):
+    name: str
+    value: int
+    nominal: int
+    terms: tuple[tuple[tuple[Symbol, ...], int], ...] = ()  # Of a sum: its (symbols, factor) pairs.
 
 
 class Dim(int):
@@ -15,17 +25,18 @@ class Dim(int):
 
     A program is always traced and compiled for real sizes, so a lost tag costs a kernel build and never
     a wrong result. A Dim is `factor` times the product of its `symbols`; a sum or an inexact quotient
-    becomes a symbol of its own. Each symbol is (name, value, nominal value): schedules are chosen from
-    the nominal value, which is the same for a whole class of sizes.
+    becomes a symbol of its own. Schedules are chosen from its nominal value, which is the same for a whole
+    class of sizes.
     """
 
     factor: int
-    symbols: tuple[tuple[str, int, int], ...]
+    symbols: tuple[Symbol, ...]
 
     @staticmethod
     def named(name: str, value: int) -> int:
         """Tag `value` as the extent of the axis called `name`."""
-        return _product(1, ((name, int(value), 64 if value <= 1024 else 8192),))
+        typical = next(typical for largest, typical in SIZE_CLASSES if value <= largest)
+        return _product(1, (Symbol(name, int(value), typical),))
 
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, int):
@@ -39,10 +50,9 @@ class Dim(int):
         return self * -1
 
     def __add__(self, other: Any) -> Any:
-        return _combine(operator.add, self, other)
+        return _sum(self, other) if isinstance(other, int) else NotImplemented
 
-    def __radd__(self, other: Any) -> Any:
-        return _combine(operator.add, other, self)
+    __radd__ = __add__
 
     def __sub__(self, other: Any) -> Any:
         return self + -other if isinstance(other, int) else NotImplemented
@@ -66,7 +76,7 @@ class Dim(int):
         return int, (int(self),)
 
 
-def factors(n: int) -> tuple[int, tuple[tuple[str, int, int], ...]]:
+def factors(n: int) -> tuple[int, tuple[Symbol, ...]]:
     """Return `n` as (factor, symbols). Unlike `n` itself, this tells apart sizes that happen to be equal."""
     return (n.factor, n.symbols) if isinstance(n, Dim) else (int(n), ())
 
@@ -79,9 +89,14 @@ def divides(divisor: int, n: int) -> bool:
     return factor == 0 or all(symbols.count(s) >= divisor_symbols.count(s) for s in divisor_symbols)
 
 
+def is_never_negative(n: int) -> bool:
+    """Say whether `n` >= 0 follows from how it was computed, and not only from today's sizes."""
+    return n >= 0 and (type(n) is int or all(factor >= 0 for _, factor in _terms(n)))
+
+
 def nominal(n: int) -> int:
     """Return the size that stands for `n` when a schedule is chosen."""
-    return n.factor * math.prod(symbol[2] for symbol in n.symbols) if isinstance(n, Dim) else n
+    return n.factor * math.prod(symbol.nominal for symbol in n.symbols) if isinstance(n, Dim) else n
 
 
 def is_dynamic(*sizes: int) -> bool:
@@ -101,12 +116,34 @@ def smaller(a: int, b: int) -> int:
     return a if factors(a) == factors(b) else _combine(min, a, b)
 
 
-def _product(factor: int, symbols: tuple[tuple[str, int, int], ...]) -> int:
+def _product(factor: int, symbols: tuple[Symbol, ...]) -> int:
     if not symbols or factor == 0:
         return factor
-    dim = Dim(factor * math.prod(symbol[1] for symbol in symbols))
+    dim = Dim(factor * math.prod(symbol.value for symbol in symbols))
     dim.factor, dim.symbols = factor, tuple(sorted(symbols))
     return dim
+
+
+def _terms(n: int) -> list[tuple[tuple[Symbol, ...], int]]:
+    factor, symbols = factors(n)
+    if len(symbols) == 1 and symbols[0].terms:
+        return [(part, factor * count) for part, count in symbols[0].terms]
+    return [(symbols, factor)]
+
+
+def _sum(a: int, b: int) -> int:
+    """Sums are kept in one form, so that (n + 2) - 2 is n again, and 2 * n + 2 is known to be even."""
+    merged: dict[tuple[Symbol, ...], int] = {}
+    for symbols, factor in _terms(a) + _terms(b):
+        merged[symbols] = merged.get(symbols, 0) + factor
+    terms = sorted(term for term in merged.items() if term[1])
+    if len(terms) <= 1:
+        return _product(terms[0][1], terms[0][0]) if terms else 0
+    common = math.gcd(*(factor for _, factor in terms))
+    terms = [(symbols, factor // common) for symbols, factor in terms]
+    parts = [_product(factor, symbols) for symbols, factor in terms]
+    name = f"({'+'.join(map(_spell, parts))})"
+    return _product(common, (Symbol(name, sum(map(int, parts)), sum(map(nominal, parts)), tuple(terms)),))
 
 
 def _combine(op: Callable[[int, int], int], a: Any, b: Any) -> Any:
@@ -115,8 +152,6 @@ def _combine(op: Callable[[int, int], int], a: Any, b: Any) -> Any:
     if not is_dynamic(a, b):
         return op(a, b)
     (a_factor, a_symbols), (b_factor, b_symbols) = factors(a), factors(b)
-    if op is operator.add and (a_symbols == b_symbols or not a_factor or not b_factor):
-        return _product(a_factor + b_factor, a_symbols or b_symbols)
     if op is operator.mod and divides(b, a):
         return 0
     if op is operator.floordiv and a_factor and divides(b, a):
@@ -125,9 +160,9 @@ def _combine(op: Callable[[int, int], int], a: Any, b: Any) -> Any:
             left.remove(symbol)
         return _product(a_factor // b_factor, tuple(left))
     name = f"{op.__name__}({_spell(a)},{_spell(b)})"
-    return _product(1, ((name, op(int(a), int(b)), op(nominal(a), nominal(b) or 1)),))
+    return _product(1, (Symbol(name, op(int(a), int(b)), op(nominal(a), nominal(b) or 1)),))
 
 
 def _spell(n: int) -> str:
     factor, symbols = factors(n)
-    return "*".join([str(factor), *(symbol[0] for symbol in symbols)])
+    return "*".join([str(factor), *(symbol.name for symbol in symbols)])

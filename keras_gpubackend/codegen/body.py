@@ -1,0 +1,209 @@
+"""Values as functions from a position to an expression. Fusing a producer is calling its function."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+from typing import NamedTuple
+
+from keras_gpubackend.codegen import elementwise
+from keras_gpubackend.codegen.group import Group
+from keras_gpubackend.codegen.index import LANE, Index, flatten, unflatten
+from keras_gpubackend.codegen.source import Expr, Source, ctype, literal, splat
+from keras_gpubackend.codegen.target import Target
+from keras_gpubackend.codegen.views import PLAIN_VIEWS, source_position
+from keras_gpubackend.ir import Kind, Node, Value, dtypes
+from keras_gpubackend.ir.dim import divides
+
+
+class Geometry(NamedTuple):
+    """What a skeleton says of the kernel that it has written."""
+
+    kind: str
+    items: int
+    work: int  # Operations in all, roughly.
+    team: int = 0  # If not 0, the work-items that cooperate in each group.
+    local_bytes: int = 0
+
+
+class _LanesDiffer(Exception):
+    """The lanes of a vector take different ways through a view."""
+
+
+class Body(Source):
+    """The kernel of one group. Positions are row-major offsets, of one lane or of a vector's."""
+
+    def __init__(self, target: Target, group: Group, sliding: Collection[Value] = ()) -> None:
+        super().__init__(target, sliding)
+        self.group, self._members = group, set(group.members)
+        self.bound: dict[Value, Expr] = {}  # Members that the skeleton has at hand, such as sums.
+
+    def item(self, count: int) -> Index:
+        """Return the number of this work-item, one of `count`."""
+        return Index.variable("item", count - 1)
+
+    def is_loaded(self, x: Value) -> bool:
+        return x in self.group.stored and x not in self._members
+
+    def address(self, x: Value, position: Index) -> tuple[Value, Index] | None:
+        """Return the stored value and the offset in it that hold `x` at `position`, if there are such."""
+        while not self.is_loaded(x):
+            if not x.node or x.op not in PLAIN_VIEWS:
+                return None
+            x, position = x.node.inputs[0], source_position(x.node, position)
+        return x, position
+
+    def finish(self, members: Collection[Value], position: Index) -> None:
+        """Compute `members` at `position`, and store the outputs among them."""
+        results = [(x, self.value(x, position)) for x in members if x in self.group.outputs]
+        for x, result in results:
+            self.store(x, position, result)
+
+    def value(self, root: Value, position: Index) -> Expr:
+        """Return `root` at `position`: a vector, or a scalar if all lanes are alike."""
+        # Elementwise chains can be thousands of nodes long, so they are walked without recursion.
+        done: dict[Value, Expr] = {}
+        waiting = [root]
+        while waiting:
+            x = waiting[-1]
+            if x in done:
+                waiting.pop()
+                continue
+            at = Index() if x.size == 1 else position
+            result = self.bound.get(x) or self.recall((x, at))
+            if result is None:
+                node = x.node
+                if self.is_loaded(x) or node is None:
+                    result = self.load(x, at)
+                elif node.kind is not Kind.ELEMENTWISE and node.op != "reshape":
+                    result = self._view(node, at)
+                elif missing := [operand for operand in node.inputs if operand not in done]:
+                    waiting += reversed(missing)
+                    continue
+                elif node.op == "reshape":
+                    result = done[node.inputs[0]]
+                else:
+                    result = elementwise.emit(self, node.op, x.dtype, *(done[y] for y in node.inputs))
+                self.scopes[-1][x, at] = result
+            done[x] = result
+        return done[root]
+
+    def _view(self, node: Node, position: Index) -> Expr:
+        if node.op == "constant":
+            return self.constant(node.outputs[0])
+        if node.op in PLAIN_VIEWS:
+            return self.value(node.inputs[0], source_position(node, position))
+        try:
+            return getattr(self, f"_{node.op}")(node, position)
+        except _LanesDiffer:
+            return self._lane_by_lane(node.outputs[0], position)
+
+    def _lane_by_lane(self, x: Value, position: Index) -> Expr:
+        lanes, width = self.name("lanes"), position.width
+        self.line(f"{ctype(x.dtype)} {lanes}[{width}];")
+        with self.loop(0, width, width - 1) as lane:
+            self.write(
+                lanes, lane, "-" * (x.dtype == "bool") + self.value(x, position.substitute(LANE, lane)).text
+            )
+        return self.variable(Expr(self.read(lanes, Index.lanes(width), ctype(x.dtype)), x.dtype, width))
+
+    def _iota(self, node: Node, position: Index) -> Expr:
+        if position.lane_stride is None:
+            raise _LanesDiffer
+        return self.integer(position)
+
+    def integer(self, position: Index) -> Expr:
+        """Return an index whose lanes are evenly spaced as a value."""
+        width = position.width
+        text = self.text(position.first_lane)
+        if width > 1:
+            text += (
+                f" + (int{width})({', '.join(map(str, range(width)))}) * {self.text(position.lane_stride)}"
+            )
+        return self.let(text, "int32", width)
+
+    def _gather(self, node: Node, position: Index) -> Expr:
+        x, indices = node.inputs
+        row, column = divmod(position, x.shape[2])
+        if row.width > 1:
+            raise _LanesDiffer
+        index = self.value(indices, row)
+        inside = self.let(f"(uint){index} < {self.text(x.shape[1])}", "bool")
+        safe = self.named(f"{inside} ? {index} : 0", x.shape[1] - 1)
+        found = self.value(x, flatten([row // indices.shape[1], safe, column], x.shape))
+        return elementwise.emit(
+            self, "select", x.dtype, inside, found, literal(dtypes.missing(x.dtype), x.dtype)
+        )
+
+    def _pad(self, node: Node, position: Index) -> Expr:
+        (x, fill), guard = node.inputs, _Guard(self)
+        places = zip(unflatten(position, node.outputs[0].shape), node.params["starts"], node.params["steps"])
+        at = [guard.place(i - start, step, n) for (i, start, step), n in zip(places, x.shape)]
+        result = self.variable(splat(self.value(fill, Index()), position.width))
+        guard.assign(result, x, at)
+        return result
+
+    def _concatenate(self, node: Node, position: Index) -> Expr:
+        whole, axis = node.outputs[0], node.params["axis"]
+        at, start, parts = unflatten(position, whole.shape), 0, []
+        for x in node.inputs:
+            guard = _Guard(self)
+            parts.append(
+                (guard, x, [*at[:axis], guard.place(at[axis] - start, 1, x.shape[axis]), *at[axis + 1 :]])
+            )
+            start += x.shape[axis]
+        result = self.variable(literal(0, whole.dtype, position.width))
+        for guard, x, place in parts:
+            guard.assign(result, x, place)
+        return result
+
+    def _spread(self, node: Node, position: Index) -> Expr:
+        [windows], guard = node.inputs, _Guard(self)
+        strides, dilations = node.params["strides"], node.params["dilations"]
+        at, rank = unflatten(position, node.outputs[0].shape), len(strides)
+        counts, offsets = [], []
+        for axis, (stride, dilation) in enumerate(zip(strides, dilations), 1):
+            i, tap, count = at[axis], at[axis + rank], windows.shape[axis]
+            if dilation == 1:
+                nearest, offset = divmod(i, stride)
+                counts.append(guard.place(nearest - tap, 1, count))
+                offsets.append(guard.place(offset + tap * stride, 1, windows.shape[axis + rank]))
+            else:
+                counts.append(guard.place(i - tap * dilation, stride, count))
+                offsets.append(tap)
+        result = self.variable(literal(0, windows.dtype, position.width))
+        guard.assign(result, windows, [at[0], *counts, *offsets, at[-1]])
+        return result
+
+
+class _Guard:
+    """The conditions under which a position of a view lies in an operand, which is read only then."""
+
+    def __init__(self, body: Body) -> None:
+        self.body = body
+        self.conditions: list[str] = []
+        self.never = False
+
+    def place(self, i: Index, step: int, count: int) -> Index:
+        """Require `i` to be one of the first `count` multiples of `step`, and return which."""
+        width, first, end = i.width, i.first_lane, (count - 1) * step + 1
+        if step == 1 and i.is_at_least(0) and i.is_below(count):
+            return i
+        self.never |= i.is_below(0) or i.is_at_least(end)
+        if width > 1 and not (
+            step == i.lane_stride == 1 and first.is_multiple_of(width) and divides(width, end)
+        ):
+            raise _LanesDiffer
+        text = self.body.text(first)
+        self.conditions.append(f"(uint){text} < {self.body.text(end)}")
+        if step != 1:
+            self.conditions.append(f"(uint){text} % {self.body.text(step)} == 0")
+            text = f"{text} / {self.body.text(step)}"
+        # A new variable, because inside the guard its range is known.
+        return self.body.named(text, count - width, width) + Index.lanes(width)
+
+    def assign(self, result: Expr, x: Value, at: list[Index]) -> None:
+        if not self.never:
+            body, test = self.body, " && ".join(self.conditions)
+            with body.block(f"if ({test})") if test else contextlib.nullcontext():
+                body.line(f"{result} = {splat(body.value(x, flatten(at, x.shape)), result.width)};")

@@ -1,0 +1,136 @@
+"""The C for each elementwise primitive. The same text serves scalars and vectors."""
+
+from keras_gpubackend.codegen import functions
+from keras_gpubackend.codegen.source import Expr, Source, convert, ctype, literal, splat
+from keras_gpubackend.ir import dtypes
+from keras_gpubackend.ir.primitives import COMPARISONS
+
+# {0} and {1} are the operands, {t} their type and {u} the unsigned type of that width.
+COMMON = {
+    "store": "{0}",
+    "eq": "{0} == {1}",
+    "ne": "{0} != {1}",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+}
+FLOAT = COMMON | {
+    "neg": "-{0}",
+    "abs": "as_{t}(as_{u}({0}) & 0x7fffffffu)",
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "rem": "fmod({0}, {1})",
+    "round": "rint({0})",
+    "rsqrt": "1.0f / sqrt({0})",
+    "max": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",  # fmax would lose a NaN.
+    "min": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
+}
+INTEGER = COMMON | {  # Signed overflow is undefined in C, so arithmetic is unsigned.
+    "neg": "as_{t}(0u - as_{u}({0}))",
+    "abs": "{0} < ({t})(0) ? as_{t}(0u - as_{u}({0})) : {0}",
+    "add": "as_{t}(as_{u}({0}) + as_{u}({1}))",
+    "sub": "as_{t}(as_{u}({0}) - as_{u}({1}))",
+    "mul": "as_{t}(as_{u}({0}) * as_{u}({1}))",
+    "max": "{0} > {1} ? {0} : {1}",
+    "min": "{0} < {1} ? {0} : {1}",
+    "not": "~{0}",
+    "shift_left": "as_{u}({1}) > 31u ? ({t})(0) : as_{t}(as_{u}({0}) << (as_{u}({1}) & 31u))",
+    "shift_right": "as_{u}({1}) > 31u ? {0} >> 31 >> 1 : {0} >> ({1} & ({t})(31))",
+}
+BOOL = COMMON | {
+    "not": "!{0}",
+    "max": "{0} | {1}",
+    "min": "{0} & {1}",
+    "lt": "!{0} & {1}",
+    "le": "!{0} | {1}",
+}
+THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+
+
+def emit(source: Source, op: str, dtype: str, *operands: Expr) -> Expr:
+    """Apply `op`, whose result has `dtype`."""
+    width = max(x.width for x in operands)
+    if op == "select":
+        condition, on_true, on_false = operands
+        return source.let(f"{condition} ? {splat(on_true, width)} : {splat(on_false, width)}", dtype, width)
+    operands = tuple(splat(x, width) for x in operands)
+    x = operands[0]
+    if op in ("cast", "bitcast"):
+        return (_cast if op == "cast" else _bitcast)(source, x, dtype)
+    if op in functions.NAMES:
+        return source.call(op, dtype, x)
+    if op == "threefry":
+        return _threefry(source, *operands)
+    if op in COMPARISONS and x.dtype in functions.NARROW_FLOATS:
+        # A stored copy has been rounded, and must compare equal to one computed here.
+        operands = tuple(_cast(source, y, y.dtype) for y in operands)
+    if op in ("div", "rem") and dtype in dtypes.INTEGERS:
+        text = _divide(source, op, *operands)
+    else:
+        table = FLOAT if x.dtype in dtypes.FLOATS else BOOL if x.dtype == "bool" else INTEGER
+        template = table.get(op) or f"{op}({', '.join(['{}'] * len(operands))})"
+        text = template.format(*operands, t=x.ctype, u=ctype("uint32", width))
+    return source.let(_wrapped(text, dtype, width), dtype, width)
+
+
+def _wrapped(text: str, dtype: str, width: int) -> str:
+    """Bring a 32-bit result into the range of a narrower integer type."""
+    spare = 32 - 8 * dtypes.NUMPY[dtype].itemsize
+    if dtype not in dtypes.INTEGERS or not spare:
+        return text
+    return f"as_{ctype(dtype, width)}(as_{ctype('uint32', width)}({text}) << {spare}) >> {spare}"
+
+
+def _divide(source: Source, op: str, a: Expr, b: Expr) -> str:
+    """A CPU traps on x / 0 and on the lowest int / -1, so neither is ever tried."""
+    zero, one = literal(0, a.dtype, a.width), literal(1, a.dtype, a.width)
+    signed = a.dtype in dtypes.SIGNED
+    safe = source.let(f"({b} == {zero}){f' | ({b} == -{one})' * signed} ? {one} : {b}", a.dtype, a.width)
+    if op == "rem":
+        return f"{a} % {safe}"
+    negated = f"{b} == -{one} ? {emit(source, 'neg', a.dtype, a)} : " if signed else ""
+    return f"{b} == {zero} ? {zero} : {negated}{a} / {safe}"
+
+
+def _cast(source: Source, x: Expr, dtype: str) -> Expr:
+    width, element = x.width, ctype(dtype)
+    if dtype == "bool":
+        return source.let(f"{x} != {literal(0, x.dtype, width)}", dtype, width)
+    if x.dtype in dtypes.FLOATS and dtype in dtypes.INTEGERS:
+        low, high = dtypes.extremes(dtype)
+        top = literal(high + 1, "float32")  # A power of two, so exact.
+        inside = f"({x} > {literal(low, 'float32')}) & ({x} < {top}) ? {x} : {literal(0, 'float32', width)}"
+        text = f"{x} >= {top} ? {literal(high, dtype, width)} : {convert(inside, element, width)}"
+        return source.let(
+            f"{x} <= {literal(low, 'float32')} ? {literal(low, dtype, width)} : {text}", dtype, width
+        )
+    text = f"-{x}" if x.dtype == "bool" and width > 1 else x.text
+    text = text if ctype(x.dtype) == element else convert(text, element, width)
+    result = source.let(_wrapped(text, dtype, width), dtype, width)
+    if dtype in functions.NARROW_FLOATS:
+        return source.call(f"from_{dtype}", dtype, source.call(f"to_{dtype}", "uint32", result))
+    return result
+
+
+def _bitcast(source: Source, x: Expr, dtype: str) -> Expr:
+    if x.dtype in functions.NARROW_FLOATS:
+        x = source.call(f"to_{x.dtype}", "uint32", x)
+    if dtype in functions.NARROW_FLOATS:
+        mask = 2 ** (8 * dtypes.NUMPY[dtype].itemsize) - 1
+        bits = source.let(f"as_{ctype('uint32', x.width)}({x}) & {mask}u", "uint32", x.width)
+        return source.call(f"from_{dtype}", dtype, bits)
+    return source.let(_wrapped(f"as_{ctype(dtype, x.width)}({x})", dtype, x.width), dtype, x.width)
+
+
+def _threefry(source: Source, key0: Expr, key1: Expr, counter: Expr) -> Expr:
+    keys = key0, key1, source.let(f"{key0} ^ {key1} ^ 0x1bd11bdau", "uint32", key0.width)
+    a, b = source.variable(key0), source.variable(counter._replace(text=f"{counter} + {key1}"))
+    for block in range(1, 6):
+        for turn in THREEFRY_ROTATIONS[(block - 1) % 2]:
+            source.line(f"{a} += {b}; {b} = ({b} << {turn} | {b} >> {32 - turn}) ^ {a};")
+        source.line(f"{a} += {keys[block % 3]}; {b} += {keys[(block + 1) % 3]} + {block}u;")
+    return source.let(f"{a} ^ {b}", "uint32", a.width)

@@ -1,0 +1,90 @@
+"""The skeleton for elementwise work, and the tiles of positions that other skeletons share."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from keras_gpubackend.codegen.body import Body, Geometry
+from keras_gpubackend.codegen.group import Group
+from keras_gpubackend.codegen.index import Index
+from keras_gpubackend.ir import Dim, Shape, nominal
+from keras_gpubackend.ir.dim import ceil_div, divides
+
+CPU_ITEM_ELEMENTS = 4096  # Hides the cost of starting a work-item, and still leaves items for every core.
+SCALAR_BELOW = 65  # Up to here vectors save less time than a second loop takes to compile.
+
+
+class Tiles(NamedTuple):
+    """`rows` x `columns` positions, of which a work-item takes `height` x `span`, in vectors of `width`."""
+
+    rows: int
+    columns: int
+    height: int
+    span: int
+    width: int
+
+    @staticmethod
+    def over(body: Body, size: int, columns: int, weight: int = 1) -> "Tiles":
+        """Cover `size` positions whose last axis has `columns`; each stands for `weight` elements."""
+        width = body.target.profile.vector_width if nominal(size) * weight >= SCALAR_BELOW else 1
+        while not divides(width, columns) and width > 4 and divides(width // 2, columns):
+            width //= 2
+        if nominal(columns) < width:
+            columns = size  # Vectors cross the ends of short rows.
+        if not body.target.is_cpu:
+            return Tiles(size // columns, columns, 1, width, width)
+        elements = max(CPU_ITEM_ELEMENTS // weight, 1)
+        span = ceil_div(max(elements, 256), width) * width
+        return Tiles(size // columns, columns, max(elements // nominal(columns), 1), span, width)
+
+    @property
+    def spans(self) -> int:
+        return ceil_div(self.columns, self.span)
+
+    @property
+    def items(self) -> int:
+        return ceil_div(self.rows, self.height) * self.spans
+
+    def corner(self, body: Body, item: Index) -> tuple[Index, Index, str]:
+        """Return the item's first row, its first column, and the end of its columns."""
+        if not isinstance(self.columns, Dim) and self.spans == 1:
+            return item * self.height, Index(), str(self.columns)
+        block, part = (Index(), item) if self.rows == 1 else divmod(item, self.spans)
+        end = body.let(f"min({body.text(part * self.span + self.span)}, {body.text(self.columns)})")
+        return block * self.height, part * self.span, end.text
+
+    def each_row(self, body: Body, first: Index) -> Iterator[Index]:
+        if self.rows == 1:
+            yield Index()
+        elif self.height == 1:
+            yield body.named(first, self.rows - 1)
+        else:
+            end = body.let(f"min({body.text(first + self.height)}, {body.text(self.rows)})")
+            with body.loop(first, end, self.rows - 1) as row:
+                yield row
+
+    def positions(self, body: Body, item: Index) -> Iterator[Index]:
+        """Open the loops over the item's positions; the caller writes their body once for each yield."""
+        first, start, end = self.corner(body, item)
+        for row in self.each_row(body, first):
+            for column in body.sweep(start, end, self.columns, self.width):
+                yield row * self.columns + column
+
+
+def last_extent(shapes: list[Shape]) -> int:
+    """Return the length of the shortest rows, at whose ends a view may jump."""
+    return min((next((n for n in reversed(shape) if n != 1), 1) for shape in shapes), key=nominal)
+
+
+def emit(body: Body, group: Group) -> Geometry:
+    size = group.members[0].size
+    if not group.flat:
+        tiles = Tiles.over(body, size, last_extent([x.shape for x in group.members]))
+    elif nominal(size) < SCALAR_BELOW or isinstance(size, Dim):
+        tiles = Tiles.over(body, size, size)
+    else:  # Nothing depends on the size, so it is an argument and one kernel serves every shape.
+        width = body.target.profile.vector_width
+        unit = width if divides(width, size) else 1
+        tiles = Tiles.over(body, 2**20, 2**20)._replace(columns=Dim.named("size", size // unit) * unit)
+    for position in tiles.positions(body, body.item(tiles.items)):
+        body.finish(group.members, position)
+    return Geometry("map", tiles.items, size * group.cost)

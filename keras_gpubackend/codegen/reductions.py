@@ -1,0 +1,218 @@
+"""The skeletons for reductions, with the maps before and after them.
+
+Vectors run along the last axis. If that is reduced, a work-item takes whole rows and may go over each
+several times (softmax, layer normalisation). If it is kept, a work-item takes a strip of results (pooling,
+a bias's gradient). A long sum comes here already cut into chunks, so that it is summed as a tree.
+"""
+
+import math
+from collections.abc import Iterator
+
+from keras_gpubackend.codegen import elementwise
+from keras_gpubackend.codegen.body import Body, Geometry
+from keras_gpubackend.codegen.group import REDUCTIONS, Domain, Group
+from keras_gpubackend.codegen.index import Index, flatten, unflatten
+from keras_gpubackend.codegen.maps import CPU_ITEM_ELEMENTS, Tiles, last_extent
+from keras_gpubackend.codegen.source import Expr, ctype, literal, splat
+from keras_gpubackend.ir import Dim, Value, dtypes, nominal
+from keras_gpubackend.ir.dim import ceil_div
+
+COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+UNROLLED = 9  # Windows up to 3 x 3 are written out, so that their offsets are constants.
+WINDOW = 64  # A longer column is streamed row by row, since its rows leave the cache between visits.
+
+State = list[Expr]  # A running result; an argmax has the best value and its index.
+
+
+class Reduction:
+    """The arithmetic of one member that reduces."""
+
+    def __init__(self, body: Body, member: Value) -> None:
+        assert member.node
+        self.body, self.member = body, member
+        self.op, self.operand = member.node.params["op"], member.node.inputs[0]
+        self.finds_index = self.op.startswith("arg")
+
+    def identity(self, width: int) -> State:
+        dtype = self.operand.dtype
+        return [literal(dtypes.identity(self.op, dtype), dtype, width), literal(0, "int32", width)][
+            : 1 + self.finds_index
+        ]
+
+    def start(self, width: int) -> State:
+        return [self.body.variable(x) for x in self.identity(width)]
+
+    def element(self, position: Index, rank: Index) -> State:
+        """Return the state of the one element at `position`, the `rank`th of those reduced."""
+        state = [self.body.value(self.operand, position)]
+        return [*state, self.body.integer(rank)] if self.finds_index else state
+
+    def update(self, state: State, other: State, in_order: bool = True) -> None:
+        """Combine `other` into the variables of `state`. `in_order` says that its elements come later."""
+        body, width, dtype = self.body, state[0].width, self.operand.dtype
+        old, other = [body.variable(x) for x in state], [splat(x, width) for x in other]
+        if not self.finds_index:
+            body.line(f"{state[0]} = {elementwise.emit(body, COMBINE[self.op], dtype, old[0], other[0])};")
+            return
+
+        def beats(a: Expr, b: Expr) -> str:
+            less = elementwise.emit(body, "lt", "bool", *((b, a) if self.op == "argmax" else (a, b)))
+            return f"({less} | ({a} != {a}) & ({b} == {b}))" if dtype in dtypes.FLOATS else less.text
+
+        wins = beats(other[0], old[0])
+        if not in_order:
+            wins += f" | !{beats(old[0], other[0])} & ({other[1]} < {old[1]})"
+        better = body.let(wins, "bool", width)
+        for variable, new in zip(state, other):
+            body.line(f"{variable} = {better} ? {new} : {variable};")
+
+    def across_lanes(self, state: State) -> State:
+        while (width := state[0].width // 2) > 0:
+            low, high = ([Expr(f"{x}.{half}", x.dtype, width) for x in state] for half in ("lo", "hi"))
+            if width == 1 and self.operand.dtype == "bool":
+                low[0], high[0] = (x._replace(text=f"(-{x})") for x in (low[0], high[0]))
+            state = [self.body.variable(x) for x in low]
+            self.update(state, high, in_order=False)
+        return state
+
+
+class Nest:
+    """The loops and the members of a group that reduces."""
+
+    def __init__(self, body: Body, group: Group) -> None:
+        assert group.anchor
+        self.body, self.group, self.domain = body, group, Domain.of(group.anchor)
+        self.shape = group.anchor.inputs[0].shape
+        self.length, self.results = self.domain.length, group.anchor.outputs[0].size
+        self.kept = math.prod(self.domain.extents(False))
+        self.size = self.kept * self.length
+        self.reductions = [Reduction(body, x) for x in group.members if x.op in REDUCTIONS]
+        self.before = [x for x in group.members if x.op not in REDUCTIONS and x.size == self.size]
+        self.after = [x for x in group.members if x not in self.before]
+
+    def position(self, kept: Index, rank: Index) -> Index:
+        parts = {
+            flag: iter(unflatten(i, self.domain.extents(flag))) for flag, i in ((False, kept), (True, rank))
+        }
+        return flatten([next(parts[flag]) for flag in self.domain.reduced], self.domain.shape)
+
+    def ranks(self, chunk: Index) -> tuple[Index, object]:
+        """Return the range of the elements that the `chunk`th result takes."""
+        if not self.domain.chunk:
+            return Index(), self.length
+        start = chunk * self.domain.chunk
+        return start, self.body.let(
+            f"min({self.body.text(start + self.domain.chunk)}, {self.body.text(self.length)})"
+        )
+
+    def at(self, level: int, members: list[Value]) -> list[Value]:
+        return [x for x in members if self.group.levels[x] == level]
+
+    def geometry(self, items: int) -> Geometry:
+        return Geometry("reduce", items, self.size * self.group.cost)
+
+
+def emit(body: Body, group: Group) -> Geometry:
+    nest = Nest(body, group)
+    return _along_rows(body, nest) if nest.domain.reduced[-1] else _down_columns(body, nest)
+
+
+def _along_rows(body: Body, nest: Nest) -> Geometry:
+    length = nominal(nest.domain.chunk or nest.length)
+    width = body.target.profile.vector_width
+    while width > max(length // 2, 1):
+        width = width // 2 if width > 4 else 1
+    height = max(CPU_ITEM_ELEMENTS // length, 1) if body.target.is_cpu else 1
+    tiles = Tiles(nest.results, 1, height, 1, 1)
+    for result in tiles.each_row(body, body.item(tiles.items) * height):
+        chunk, kept = divmod(result, nest.kept) if nest.domain.chunk else (Index(), result)
+        start, stop = nest.ranks(chunk)
+        for level in range(max(nest.group.levels.values()) + 1):
+            for x in nest.at(level, nest.after):
+                if x.op not in REDUCTIONS:
+                    body.bound[x] = body.value(x, result)
+            reductions = [r for r in nest.reductions if nest.group.levels[r.member] == level]
+            stores = [x for x in nest.at(level, nest.before) if x in nest.group.outputs]
+            if not reductions and not stores:
+                continue
+            states = {n: [r.start(n) for r in reductions] for n in sorted({width, 1})}
+            for rank in body.sweep(start, stop, nest.length, width):
+                position = nest.position(kept, rank)
+                for reduction, state in zip(reductions, states[rank.width]):
+                    reduction.update(state, reduction.element(position, rank))
+                body.finish(stores, position)
+            for reduction, total, lanes in zip(reductions, states[1], states[width]):
+                if width > 1:
+                    reduction.update(total, reduction.across_lanes(lanes), in_order=False)
+                body.bound[reduction.member] = total[-1]
+        body.finish(nest.after, result)
+    return nest.geometry(tiles.items)
+
+
+def _down_columns(body: Body, nest: Nest) -> Geometry:
+    length = nominal(nest.domain.chunk or nest.length)
+    columns = nest.domain.shape[-1] if nest.group.flat else last_extent([nest.shape])
+    tiles = Tiles.over(body, nest.kept, columns, length)
+    items = tiles.items * (nest.results // nest.kept)
+    chunk, item = divmod(body.item(items), tiles.items) if nest.domain.chunk else (Index(), body.item(items))
+    start, stop = nest.ranks(chunk)
+
+    def add(kept: Index, rank: Index, states: list[State]) -> None:
+        position = nest.position(kept, rank)
+        for reduction, state in zip(nest.reductions, states):
+            reduction.update(state, reduction.element(position, rank))
+        body.finish(nest.before, position)
+
+    def finish(kept: Index, states: list[State]) -> None:
+        body.bound.update({r.member: state[-1] for r, state in zip(nest.reductions, states)})
+        body.finish(nest.after, chunk * nest.kept + kept)
+
+    def each_rank() -> Iterator[Index]:
+        if isinstance(nest.length, Dim) or nest.length > UNROLLED:
+            with body.loop(start, stop, nest.length - 1) as rank:
+                yield rank
+        else:
+            yield from map(Index, range(nest.length))
+
+    if not body.target.is_cpu or length <= WINDOW:
+        for kept in tiles.positions(body, item):
+            states = [reduction.start(kept.width) for reduction in nest.reductions]
+            for rank in each_rank():
+                add(kept, rank, states)
+            finish(kept, states)
+        return nest.geometry(items)
+
+    # The running results of the item's strip of columns wait in private arrays.
+    span = tiles.span if isinstance(tiles.columns, Dim) else min(tiles.span, ceil_div(tiles.columns, 16) * 16)
+    arrays = [[x._replace(text=body.name("strip")) for x in r.identity(1)] for r in nest.reductions]
+    for array in (x for state in arrays for x in state):
+        body.line(f"{array.ctype} {array}[{span}] __attribute__((aligned(64)));")
+    first, left, right = tiles.corner(body, item)
+
+    def strip() -> Iterator[Index]:
+        return body.sweep(left, right, tiles.columns, tiles.width)
+
+    def fetch(column: Index) -> list[State]:
+        def read(x: Expr) -> Expr:
+            return body.variable(
+                Expr(body.read(x.text, column - left, ctype(x.dtype)), x.dtype, column.width)
+            )
+
+        return [list(map(read, state)) for state in arrays]
+
+    def keep(column: Index, states: list[State]) -> None:
+        for names, state in zip(arrays, states):
+            for array, x in zip(names, state):
+                body.write(array.text, column - left, x)
+
+    for row in tiles.each_row(body, first):
+        for column in strip():
+            keep(column, [reduction.identity(column.width) for reduction in nest.reductions])
+        for rank in each_rank():
+            for column in strip():
+                states = fetch(column)
+                add(row * tiles.columns + column, rank, states)
+                keep(column, states)
+        for column in strip():
+            finish(row * tiles.columns + column, fetch(column))
+    return nest.geometry(items)

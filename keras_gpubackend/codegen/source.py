@@ -1,0 +1,241 @@
+"""Writing C: scopes, names, parameters, loops and memory access."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_gpubackend.codegen import functions
+from keras_gpubackend.codegen.index import LANE, Index
+from keras_gpubackend.codegen.target import Target
+from keras_gpubackend.ir import Dim, Value, dtypes
+from keras_gpubackend.ir.dim import divides, factors
+from keras_gpubackend.runtime.kernel import Parameter
+from keras_gpubackend.runtime.plan import STEP
+
+STORAGE = {"float32": "float", "int32": "int", "uint32": "uint", "int16": "short", "int8": "char"}
+UNSIGNED_STORAGE = {1: "uchar", 2: "ushort"}
+# Constants that say something about the formula. Any other may be a batch size, and is an argument.
+BAKED = (0, 1, -1, 0.5, 2, np.inf, -np.inf)
+
+
+class Expr(NamedTuple):
+    """A C expression. Every float is computed as float and every integer in 32 bits.
+
+    A bool is an int: 0 or 1 alone, and 0 or -1 in a vector, as OpenCL's comparisons give them.
+    """
+
+    text: str
+    dtype: str
+    width: int = 1
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def ctype(self) -> str:
+        return ctype(self.dtype, self.width)
+
+
+def ctype(dtype: str, width: int = 1) -> str:
+    scalar = "float" if dtype in dtypes.FLOATS else "uint" if dtype in dtypes.UNSIGNED else "int"
+    return scalar + functions.suffix(width)
+
+
+def storage_type(dtype: str) -> str:
+    return STORAGE.get(dtype) or UNSIGNED_STORAGE[dtypes.NUMPY[dtype].itemsize]
+
+
+def literal(value: Any, dtype: str, width: int = 1) -> Expr:
+    if dtype not in dtypes.FLOATS:
+        text = "(-2147483647 - 1)" if value == -(2**31) else f"{int(value)}{'u' * (dtype in dtypes.UNSIGNED)}"
+    elif np.isfinite(value):
+        text = np.format_float_scientific(np.float32(value), trim="0") + "f"
+    else:
+        text = f"as_float({np.float32(value).view(np.uint32):#x}u)"
+    return splat(Expr(f"({text})" if text[0] == "-" else text, dtype), width)
+
+
+def splat(x: Expr, width: int) -> Expr:
+    if x.width == width:
+        return x
+    return Expr(f"({ctype(x.dtype, width)})({'-' * (x.dtype == 'bool')}{x})", x.dtype, width)
+
+
+class Source:
+    """The statements of one kernel, and the parameters that they have asked for.
+
+    The values in `sliding` are rows of a loop's stacked buffers, and lie at the loop's current step.
+    """
+
+    def __init__(self, target: Target, sliding: Collection[Value] = ()) -> None:
+        self.target, self.dialect, self.sliding = target, target.dialect, sliding
+        self.lines: list[str] = []
+        self.helpers: dict[str, None] = {}
+        self.buffers: dict[Value, str] = {}
+        self.written: set[Value] = set()
+        self.scalars: dict[Any, tuple[str, Parameter, Any]] = {}  # Each name, type and argument.
+        self.scopes: list[dict[Any, Any]] = [{}]
+        self._names = 0
+        profile = target.profile
+        self._max_scalars = (profile.argument_bytes - target.max_buffers * profile.pointer_bytes) // 4 - 3
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * len(self.scopes) + text)
+
+    def name(self, prefix: str = "v") -> str:
+        self._names += 1
+        return f"{prefix}{self._names}"
+
+    def recall(self, key: Any) -> Any:
+        for scope in reversed(self.scopes):
+            if key in scope:
+                return scope[key]
+        return None
+
+    def variable(self, initial: Expr) -> Expr:
+        """Declare a variable that may be assigned to."""
+        name = self.name()
+        self.line(f"{initial.ctype} {name} = {initial};")
+        return initial._replace(text=name)
+
+    def let(self, text: str, dtype: str = "int32", width: int = 1) -> Expr:
+        """Name an expression whose operands never change; an equal one in scope is used again."""
+        key = text, dtype, width
+        if (known := self.recall(key)) is None:
+            known = self.scopes[-1][key] = self.variable(Expr(*key))
+        return known
+
+    def call(self, function: str, dtype: str, *arguments: Expr) -> Expr:
+        """Call one of `functions`."""
+        width = arguments[0].width
+        for definition in functions.definitions(function, width):
+            self.helpers[f"{self.dialect.function}{definition}"] = None
+        return self.let(f"{function}_x{width}({', '.join(map(str, arguments))})", dtype, width)
+
+    @contextlib.contextmanager
+    def block(self, header: str = "") -> Iterator[None]:
+        self.line(f"{header} {{".lstrip())
+        self.scopes.append({})
+        yield
+        self.scopes.pop()
+        self.line("}")
+
+    @contextlib.contextmanager
+    def loop(self, start: object, stop: object, high: int, step: int = 1) -> Iterator[Index]:
+        """A loop whose variable is a multiple of `step`, and at most `high`."""
+        name = self.name("i")
+        with self.block(
+            f"for (int {name} = {self.text(start)}; {name} < {self.text(stop)}; {name} += {step})"
+        ):
+            yield Index.variable(name, high, step)
+
+    def sweep(self, start: Index, stop: object, extent: int, width: int) -> Iterator[Index]:
+        """Loop from `start`, a multiple of `width`, to `stop`, a multiple too or the axis's `extent`.
+
+        Yields the position for the loop over whole vectors, then for the loop over what may be left.
+        """
+        first, last = self.text(start), self.text(stop)
+        if not divides(width, extent) and (isinstance(extent, Dim) or extent > width):
+            last = str(self.let(f"{last} & -{width}"))
+        if isinstance(extent, Dim) or extent >= width:
+            with self.loop(first, last, extent - width, width) as i:
+                yield i + Index.lanes(width)
+            first = last
+        if not divides(width, extent):
+            with self.loop(first, stop, extent - 1) as i:
+                yield i
+
+    def named(self, text: object, high: int, step: int = 1) -> Index:
+        """Return an index variable for `text`, promising that it is a multiple of `step` from 0 to `high`."""
+        return Index.variable(self.let(self.text(text)).text, high, step)
+
+    def text(self, x: object) -> str:
+        """Spell a size, a one-lane index or a piece of C."""
+        if isinstance(x, Dim):
+            return self._scalar(factors(x), "int32", int(x)) or str(int(x))
+        if not isinstance(x, Index):
+            return str(x)
+        parts = []
+        for atom, coefficient in x.terms.items():
+            assert atom.name != LANE
+            name = atom.name
+            if atom.of:
+                name = self.let(f"(int)((uint)({self.text(atom.of)}) {name} {self.text(atom.by)})").text
+            parts.append(name if factors(coefficient) == (1, ()) else f"{name} * {self.text(coefficient)}")
+        if factors(x.constant)[0] or not parts:
+            parts.append(self.text(x.constant))
+        return parts[0] if len(parts) == 1 and "*" not in parts[0] else f"({' + '.join(parts)})"
+
+    def constant(self, value: Value) -> Expr:
+        assert value.node
+        number = value.node.params["value"].item()
+        if number not in BAKED and number == number:
+            parameter: Any = f"{ctype(value.dtype)}32"
+            if name := self._scalar(value, parameter, number):
+                return Expr(name, value.dtype)
+        return literal(number, value.dtype)
+
+    def _scalar(self, key: Any, parameter: Parameter, argument: Any) -> str | None:
+        """Return the name of a scalar argument, or None where the device allows no more of them."""
+        if key not in self.scalars:
+            if len(self.scalars) >= self._max_scalars and key is not STEP:
+                return None
+            self.scalars[key] = f"s{len(self.scalars)}", parameter, argument
+        return self.scalars[key][0]
+
+    def pointer(self, value: Value) -> str:
+        name = self.buffers.setdefault(value, f"b{len(self.buffers)}")
+        if value in self.sliding:
+            return f"({name} + {self._scalar(STEP, 'int32', STEP)} * {self.text(value.size)})"
+        return name
+
+    def read(self, pointer: str, offset: Index, element: str) -> str:
+        """Return C that reads each lane of `offset` from an array of `element`."""
+        width = offset.width
+        if width == 1:
+            return f"{pointer}[{self.text(offset)}]"
+        if offset.lane_stride == 1:
+            return f"vload{width}(0, {pointer} + {self.text(offset.first_lane)})"
+        lanes = [f"{pointer}[{self.text(offset.substitute(LANE, Index(lane)))}]" for lane in range(width)]
+        return f"({element}{width})({', '.join(lanes)})"
+
+    def write(self, pointer: str, offset: Index, text: object) -> None:
+        """Write to each lane of `offset`."""
+        if offset.width == 1:
+            self.line(f"{pointer}[{self.text(offset)}] = {text};")
+        elif offset.lane_stride == 1:
+            self.line(f"vstore{offset.width}({text}, 0, {pointer} + {self.text(offset.first_lane)});")
+        else:
+            for lane in range(offset.width):
+                self.write(pointer, offset.substitute(LANE, Index(lane)), f"({text}).s{lane:x}")
+
+    def load(self, value: Value, offset: Index) -> Expr:
+        dtype, width, element = value.dtype, offset.width, storage_type(value.dtype)
+        text = self.read(self.pointer(value), offset, element)
+        if dtype in functions.NARROW_FLOATS:
+            bits = self.variable(Expr(convert(text, "uint", width), "uint32", width))
+            return self.call(f"from_{dtype}", dtype, bits)
+        if element != ctype(dtype):
+            text = "-" * (dtype == "bool" and width > 1) + convert(text, ctype(dtype), width)
+        return self.variable(Expr(text, dtype, width))
+
+    def store(self, value: Value, offset: Index, x: Expr) -> None:
+        x, element = splat(x, offset.width), storage_type(value.dtype)
+        if value.dtype in functions.NARROW_FLOATS:
+            x = self.call(f"to_{value.dtype}", "uint32", x)
+        text = f"-{x}" if value.dtype == "bool" and x.width > 1 else x.text
+        self.written.add(value)
+        self.write(
+            self.pointer(value),
+            offset,
+            text if element == ctype(x.dtype) else convert(text, element, x.width),
+        )
+
+
+def convert(text: object, element: str, width: int) -> str:
+    """Return C for a numeric conversion."""
+    return f"convert_{element}{width}({text})" if width > 1 else f"({element})({text})"

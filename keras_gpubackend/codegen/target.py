@@ -1,0 +1,87 @@
+"""What a kernel is generated for: a device's profile, its dialect and its skeletons."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from keras_gpubackend.runtime.profile import DeviceProfile
+
+if TYPE_CHECKING:
+    from keras_gpubackend.codegen.body import Body, Geometry
+    from keras_gpubackend.codegen.group import Group
+
+MAX_BUFFERS = 32  # A kernel with more streams than this outruns the prefetchers and the registers.
+RESERVED_BYTES = 96  # Of a kernel's arguments, kept for the range and for scalars.
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Kernels are written in OpenCL C's words. Another language defines those words in its preamble."""
+
+    preamble: str
+    kernel: str  # What goes before the name of an entry point,
+    function: str  # and before the return type of a function.
+    global_memory: str
+    local_memory: str
+    restrict: str
+    global_id: str
+    local_id: str
+    barrier: str
+
+
+class Product(NamedTuple):
+    """The sizes of a `contract`, which may be tagged."""
+
+    batch: int
+    rows: int
+    runs: int
+    run: int
+    columns: int
+    dtype: str
+    steady: bool  # The right operand stays the same from one call to the next.
+
+
+class Schedule(NamedTuple):
+    """How a skeleton wants a product laid out."""
+
+    tiling: Any  # Hashable; comes back as the node's `tiling`.
+    chunk: int = 0  # As in `contract`.
+    panel: int = 0  # If not 0, the right operand is first packed into panels of this many columns.
+
+
+class ProductSkeleton(NamedTuple):
+    schedule: Callable[[DeviceProfile, Product], Schedule]
+    emit: Callable[[Body, Group], Geometry]
+    pads_inline: bool  # It tests a convolution's borders as it loads, and needs no padded copy.
+
+
+@dataclass(frozen=True)
+class Target:
+    profile: DeviceProfile
+    dialect: Dialect
+    product: ProductSkeleton
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.profile.family == "cpu"
+
+    @property
+    def max_buffers(self) -> int:
+        return min(MAX_BUFFERS, (self.profile.argument_bytes - RESERVED_BYTES) // self.profile.pointer_bytes)
+
+    @property
+    def group(self) -> int:
+        """The work-items in a group, where they don't cooperate. A CPU's work-item has loops instead."""
+        return min(self.profile.max_group, {"cpu": 1, "mobile": 64, "desktop": 256}[self.profile.family])
+
+    @property
+    def team(self) -> int:
+        """The work-items that share one row of a reduction."""
+        return 1
+
+    @property
+    def enough_items(self) -> int:
+        """The work-items that keep the whole device busy."""
+        return self.profile.compute_units * {"cpu": 4, "mobile": 256, "desktop": 1024}[self.profile.family]

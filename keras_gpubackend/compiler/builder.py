@@ -1,0 +1,203 @@
+"""Making nodes, simplified as they are made: each once, constants folded, and no-ops left out.
+
+Every rule keeps NaN and infinity as NumPy has them; there is no x * 0 -> 0.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_gpubackend import ir, reference
+from keras_gpubackend.codegen.source import BAKED
+from keras_gpubackend.ir import Kind, Shape, Value, dtypes
+from keras_gpubackend.ir.primitives import broadcast_shapes, infer
+
+# x op value = x, on either side if the op commutes.
+NEUTRAL = {"add": 0, "mul": 1, "and": True, "or": False}
+RIGHT_NEUTRAL = NEUTRAL | {"sub": 0, "div": 1}
+LOWERED = ("store", "spread", "partial_reduce", "contract", "merge")
+
+
+def uniform(x: Value) -> Value | None:
+    """Return the scalar of which `x` is all copies, if it is."""
+    while x.node and x.op in ("broadcast", "reshape") and x.shape:
+        x = x.node.inputs[0]
+    return None if x.shape else x
+
+
+def number(x: Value) -> Any:
+    """Return the one number that fills `x`, if it is known, else None."""
+    scalar = uniform(x)
+    return scalar.node.params["value"].item() if scalar and scalar.node and scalar.op == "constant" else None
+
+
+def without_reshapes(x: Value) -> Value:
+    """Return the value whose buffer `x` can share."""
+    return x.node.inputs[0] if x.node and x.op == "reshape" else x  # The builder never stacks two.
+
+
+class Builder:
+    """In what it makes, the operands of an elementwise node have that node's shape, and no value is empty
+    unless it is a broadcast scalar."""
+
+    def __init__(self) -> None:
+        self._made: dict[Any, tuple[Value, ...]] = {}
+
+    def __call__(self, op: str, /, *inputs: Value, **params: Any) -> Value:
+        [output] = self.many(op, *inputs, **params)
+        return output
+
+    def many(self, op: str, /, *inputs: Value, **params: Any) -> Sequence[Value]:
+        kind = ir.PRIMITIVES[op].kind
+        if op == "constant":
+            return [self.constant(params["value"])]
+        if kind is Kind.MARKER:
+            return inputs[: params.get("count", 1)]
+        if kind is Kind.CONTROL:
+            return self.node(op, inputs, params)
+        key = op, inputs, *params.items()
+        if (known := self._made.get(key)) is None:
+            simpler = None if op in LOWERED else self._simplified(op, kind, inputs, params)
+            known = self._made[key] = (simpler,) if simpler else tuple(self.node(op, inputs, params))
+        return known
+
+    def node(self, op: str, inputs: Sequence[Value], params: dict[str, Any]) -> Sequence[Value]:
+        return ir.apply_many(op, *inputs, **params)
+
+    def constant(self, array: np.ndarray) -> Value:
+        dtype = dtypes.canonical(array.dtype)
+        if array.shape and array.tobytes() == array.flatten()[:1].tobytes() * array.size:
+            return self.full(array.shape, array.flat[0] if array.size else 0, dtype)
+        # Two scalars that are arguments stay apart, or a chance equality would change a kernel's text.
+        if not array.shape and array.item() not in BAKED:
+            return ir.constant(array, dtype)
+        key = dtype, array.shape, array.tobytes()
+        if key not in self._made:
+            self._made[key] = tuple(self.node("constant", (), {"value": array}))
+        return self._made[key][0]
+
+    def full(self, shape: Shape, value: Any, dtype: str) -> Value:
+        return self.broadcast(self.constant(np.asarray(value, dtypes.NUMPY[dtype])), shape)
+
+    def reshape(self, x: Value, *shape: int) -> Value:
+        return self("reshape", x, shape=shape)
+
+    def transpose(self, x: Value, *axes: int) -> Value:
+        return self("transpose", x, axes=axes)
+
+    def broadcast(self, x: Value, shape: Shape) -> Value:
+        return x if x.shape == shape else self("broadcast", x, shape=tuple(shape))
+
+    def cast(self, x: Value, dtype: str) -> Value:
+        return x if x.dtype == dtype else self("cast", x, dtype=dtype)
+
+    def slice(
+        self, x: Value, starts: Sequence[int], shape: Sequence[int], steps: Sequence[int] = ()
+    ) -> Value:
+        return self(
+            "slice", x, starts=tuple(starts), steps=tuple(steps) or (1,) * len(shape), shape=tuple(shape)
+        )
+
+    def pad(self, x: Value, starts: Sequence[int], shape: Sequence[int], fill: Any = 0) -> Value:
+        where = {"starts": tuple(starts), "steps": (1,) * len(shape), "shape": tuple(shape)}
+        return self("pad", x, self.full((), fill, x.dtype), **where)
+
+    def _simplified(
+        self, op: str, kind: Kind, inputs: Sequence[Value], params: dict[str, Any]
+    ) -> Value | None:
+        [(shape, dtype)] = infer(op, inputs, params)
+        size = math.prod(shape)
+        if size == 0:
+            return None if op == "broadcast" and not inputs[0].shape else self.full(shape, 0, dtype)
+        if kind is Kind.ELEMENTWISE:
+            return self._elementwise(op, inputs, params, shape, dtype)
+        if kind is Kind.VIEW and op not in ("iota", "gather", "concatenate"):
+            x = inputs[0]
+            if x.shape == shape and (
+                op in ("reshape", "broadcast", "pad") or self._moves_nothing(op, params)
+            ):
+                return x
+            if op != "pad" and (scalar := uniform(x)) and (op != "broadcast" or scalar is not x):
+                return self.broadcast(scalar, shape)
+        rule = getattr(self, f"_{op}", None)
+        if rule and (simpler := rule(shape, *inputs, **params)):
+            return simpler
+        if kind is Kind.HEAVY and inputs[0].size * inputs[-1].size == 0:
+            if op == "scatter":
+                return inputs[0]
+            return self.full(shape, dtypes.identity(params.get("op", "sum"), dtype), dtype)
+        return None
+
+    @staticmethod
+    def _moves_nothing(op: str, params: dict[str, Any]) -> bool:
+        return op == "slice" and all(step == 1 for step in params["steps"])
+
+    def _elementwise(
+        self, op: str, inputs: Sequence[Value], params: dict[str, Any], shape: Shape, dtype: str
+    ) -> Value | None:
+        if op == "cast" and inputs[0].dtype == dtype:
+            return inputs[0]
+        numbers = [number(x) for x in inputs]
+        if None not in numbers:
+            arrays = [np.asarray(n, dtypes.NUMPY[x.dtype]) for n, x in zip(numbers, inputs)]
+            return self.broadcast(self.constant(reference.evaluate(op, arrays, params)[0]), shape)
+        if op == "select" and numbers[0] is not None:
+            return self.broadcast(inputs[1 if numbers[0] else 2], shape)
+        if op in RIGHT_NEUTRAL and (dtype == "bool") == (op in ("and", "or")):
+            if numbers[1] == RIGHT_NEUTRAL[op]:
+                return self.broadcast(inputs[0], shape)
+            if op in NEUTRAL and numbers[0] == NEUTRAL[op]:
+                return self.broadcast(inputs[1], shape)
+        # Compute on the smallest shape, and broadcast the result.
+        cores = [x.node.inputs[0] if x.node and x.op == "broadcast" else x for x in inputs]
+        if (small := broadcast_shapes(*(x.shape for x in cores))) != shape:
+            return self.broadcast(self(op, *cores, **params), shape)
+        if any(x.shape != shape for x in inputs):
+            return self(op, *(self.broadcast(x, shape) for x in inputs), **params)
+        return None
+
+    # Each rule takes the result's shape, then the primitive's own arguments. None keeps the node.
+
+    def _reshape(self, result: Shape, x: Value, **_: Any) -> Value | None:
+        return self.reshape(x.node.inputs[0], *result) if x.node and x.op == "reshape" else None
+
+    def _broadcast(self, result: Shape, x: Value, **_: Any) -> Value | None:
+        if x.node and x.op == "broadcast":
+            return self.broadcast(x.node.inputs[0], result)
+        return self.reshape(x, *result) if x.shape and x.size == math.prod(result) else None
+
+    def _transpose(self, result: Shape, x: Value, *, axes: Shape) -> Value | None:
+        if x.node and x.op == "transpose":
+            return self.transpose(x.node.inputs[0], *(x.node.params["axes"][axis] for axis in axes))
+        moved = [axis for axis in axes if x.shape[axis] != 1]
+        return self.reshape(x, *result) if moved == sorted(moved) else None
+
+    def _unfold(self, result: Shape, x: Value, *, window: Shape, strides: Shape, **_: Any) -> Value | None:
+        return self.reshape(x, *result) if math.prod(window + strides) == 1 else None
+
+    def _pad(self, result: Shape, x: Value, fill: Value, **_: Any) -> Value | None:
+        return self.broadcast(fill, result) if x.size == 0 or uniform(x) is fill else None
+
+    def _gather(self, result: Shape, x: Value, indices: Value) -> Value | None:
+        return None if x.size else self.full(result, dtypes.missing(x.dtype), x.dtype)
+
+    def _concatenate(self, result: Shape, *parts: Value, axis: int) -> Value | None:
+        if len(parts) > (len(kept := [x for x in parts if x.size])):
+            return self("concatenate", *kept, axis=axis)
+        return parts[0] if len(parts) == 1 else None
+
+    def _reduce(self, result: Shape, x: Value, *, op: str, axes: Shape) -> Value | None:
+        if all(x.shape[axis] == 1 for axis in axes):
+            return self.full(result, 0, "int32") if op.startswith("arg") else self.reshape(x, *result)
+        return None
+
+    def _cumulate(self, result: Shape, x: Value, *, op: str, axis: int, reverse: bool) -> Value | None:
+        """Keras makes its causal mask by summing ones, which need no memory this way."""
+        if op != "sum" or number(x) != 1 or reverse:
+            return x if x.shape[axis] == 1 else None
+        counts = self("add", self("iota", size=result[axis]), self.full((), 1, "int32"))
+        return self.broadcast(
+            self.reshape(self.cast(counts, x.dtype), result[axis], *(1,) * (len(result) - axis - 1)), result
+        )

@@ -1,0 +1,112 @@
+"""Lowering convolutions and their gradients to products of windows. The windows are a view, never a copy."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from keras_gpubackend.compiler.products import contract, narrowed
+from keras_gpubackend.ir import Shape, Value
+from keras_gpubackend.ir.primitives import Padding
+
+if TYPE_CHECKING:
+    from keras_gpubackend.compiler.lower import Lowering
+
+
+def conv(build: Lowering, x: Value, kernel: Value, **geometry: Any) -> Value:
+    *window, channels, filters = kernel.shape
+    groups, taps = x.shape[-1] // channels, math.prod(window)
+    windows, outer = _windows(build, x, tuple(window), channels, **geometry)
+    if channels == 1 < groups:  # Depthwise: vectors run along the channels, and there is no product to tile.
+        left = build.reshape(build.widened(windows), math.prod(outer), taps, groups, 1)
+        right = build.reshape(build.widened(kernel), taps, groups, filters // groups)
+        return build.reshape(narrowed(build, build.sum(build("mul", left, right), [1]), x), *outer, filters)
+    # Along the last spatial axis, neighbouring taps are neighbours in memory.
+    run = channels * window[-1] if groups == geometry["dilations"][-1] == 1 else channels
+    depth = taps * channels // run, run
+    left = build.reshape(build.transpose(windows, 2, 0, 1, 3), groups, math.prod(outer), *depth)
+    right = build.transpose(build.reshape(kernel, *depth, groups, filters // groups), 2, 0, 1, 3)
+    return build.reshape(build.transpose(contract(build, left, right), 1, 0, 2), *outer, filters)
+
+
+def kernel_gradient(build: Lowering, x: Value, upstream: Value, *, shape: Shape, **geometry: Any) -> Value:
+    *window, channels, filters = shape
+    groups, taps = x.shape[-1] // channels, math.prod(window)
+    windows, outer = _windows(build, x, tuple(window), channels, **geometry)
+    if channels == 1 < groups:
+        left = build.reshape(build.widened(windows), math.prod(outer), taps, groups, 1)
+        right = build.reshape(build.widened(upstream), math.prod(outer), 1, groups, filters // groups)
+        return build.reshape(narrowed(build, build.sum(build("mul", left, right), [0]), x), *shape)
+    pointwise = taps == math.prod(geometry["strides"]) == 1
+    depth = (1, math.prod(outer)) if pointwise else (math.prod(outer[:-1]), outer[-1])
+    left = build.reshape(build.transpose(windows, 2, 1, 3, 0), groups, taps * channels, *depth)
+    right = build.transpose(build.reshape(upstream, *depth, groups, filters // groups), 2, 0, 1, 3)
+    return build.reshape(build.transpose(contract(build, left, right), 1, 0, 2), *shape)
+
+
+def input_gradient(
+    build: Lowering,
+    upstream: Value,
+    kernel: Value,
+    *,
+    shape: Shape,
+    strides: Shape,
+    padding: Padding,
+    dilations: Shape,
+) -> Value:
+    *window, channels, filters = kernel.shape
+    groups, taps, rank = shape[-1] // channels, math.prod(window), len(window)
+    grouped = (taps, channels, groups, filters // groups)
+    margins = tuple(
+        ((k - 1) * d - low, (k - 1) * d - high) for k, d, (low, high) in zip(window, dilations, padding)
+    )
+    if math.prod(strides) == 1 and min(map(min, margins)) >= 0:
+        # A convolution itself, with the kernel turned round and its two channel axes swapped.
+        turned = build.slice(build.reshape(kernel, *grouped), (taps - 1, 0, 0, 0), grouped, (-1, 1, 1, 1))
+        swapped = build.reshape(build.transpose(turned, 0, 3, 2, 1), *window, filters // groups, shape[-1])
+        return build("conv", upstream, swapped, strides=strides, padding=margins, dilations=dilations)
+    # With strides most of that convolution would multiply zeros, so each window is computed and folded in.
+    swapped = build.transpose(build.reshape(kernel, *grouped), 2, 3, 0, 1)
+    rows = build.reshape(upstream, math.prod(upstream.shape[:-1]), groups, 1, filters // groups)
+    if filters == groups:
+        parts = build(
+            "mul",
+            build.widened(build.transpose(rows, 0, 2, 1, 3)),
+            build.widened(build.transpose(swapped, 1, 2, 0, 3)),
+        )
+    else:
+        right = build.reshape(swapped, groups, 1, filters // groups, taps * channels)
+        parts = contract(build, build.transpose(rows, 1, 0, 2, 3), right)
+        parts = build.transpose(build.reshape(parts, groups, rows.shape[0], taps, channels), 1, 2, 0, 3)
+    windows = build.reshape(parts, *upstream.shape[:-1], *window, shape[-1])
+    starts, padded = _padded(shape, padding)
+    taps_at = build("spread", windows, sizes=padded[1:-1], strides=strides, dilations=dilations)
+    inside = build.slice(
+        taps_at, (*starts[:-1], *(0,) * (rank + 1)), (*shape[:-1], *taps_at.shape[rank + 1 :])
+    )
+    return narrowed(build, build.sum(inside, range(rank + 1, 2 * rank + 1)), upstream)
+
+
+def _padded(shape: Shape, padding: Padding) -> tuple[Shape, Shape]:
+    """Return where a tensor of `shape` starts once padded, and the padded shape."""
+    widths = ((0, 0), *padding, (0, 0))
+    return tuple(low for low, _ in widths), tuple(n + (low + high) for n, (low, high) in zip(shape, widths))
+
+
+def _windows(
+    build: Lowering,
+    x: Value,
+    window: Shape,
+    channels: int,
+    *,
+    strides: Shape,
+    padding: Padding,
+    dilations: Shape,
+) -> tuple[Value, Shape]:
+    """Return the windows as (positions, taps, groups, channels), and the shape of the positions."""
+    padded, groups = build.pad(x, *_padded(x.shape, padding)), x.shape[-1] // channels
+    if padded.op == "pad" and not build.target.product.pads_inline and not channels == 1 < groups:
+        padded = build.stored(padded)
+    windows = build("unfold", padded, window=window, strides=strides, dilations=dilations)
+    outer = windows.shape[: 1 + len(window)]
+    return build.reshape(windows, math.prod(outer), math.prod(window), groups, channels), outer

@@ -1,0 +1,143 @@
+"""Choosing the values that are computed once, by a kernel. Any other is computed again wherever it is read.
+
+A cut is not yet a trip through memory: fusion may put the value in one kernel with all its readers.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from keras_gpubackend.codegen.views import PLAIN_VIEWS
+from keras_gpubackend.compiler.builder import without_reshapes
+from keras_gpubackend.ir import Graph, Kind, Node, Value, nominal
+
+CHEAP = 6  # Operations that cost less than a load from a far cache.
+COSTLY = 16  # Operations that cost more than a store and a load.
+MAX_COST = 400  # Of one expression; compilers slow down badly on far larger ones.
+MAX_VIEWS = 16  # Nested in one expression, since code generation recurses through them.
+COSTS = {"div": 4, "rem": 20, "sqrt": 6, "rsqrt": 10, "threefry": 100, "gather": 4, "pad": 2, "spread": 2}
+COSTS |= dict.fromkeys(("exp", "logistic", "tanh", "erf"), 18)
+COSTS |= dict.fromkeys(("expm1", "log", "log1p", "erfc", "lgamma", "pow", "atan2"), 40)
+COSTS |= {f"{a}{name}{h}": 40 for name in ("sin", "cos", "tan") for a in ("", "a") for h in ("", "h")}
+COSTS |= dict.fromkeys((*PLAIN_VIEWS, "constant", "iota", "store"), 0)
+
+
+class Expression(NamedTuple):
+    """What it takes to compute a value from the cuts below it."""
+
+    reads: frozenset[Value] = frozenset()
+    cost: int = 0
+    views: int = 0
+
+
+def is_in_place(node: Node) -> bool:
+    """Say whether `node` reads its operands at the position that it writes."""
+    return node.kind is Kind.ELEMENTWISE or node.op == "reshape"
+
+
+def choose_cuts(graph: Graph, max_buffers: int) -> dict[Value, Expression]:
+    """Return the cuts, which include the inputs, with what each takes to compute."""
+    cuts = {x: Expression() for x in graph.inputs}
+    required = _required(graph)
+    readers, repeated = _readers(graph, required)
+    inline: dict[Value, Expression] = {}
+
+    def expression(node: Node) -> Expression:
+        parts = [Expression(frozenset([x])) if x in cuts else inline[x] for x in dict.fromkeys(node.inputs)]
+        cost = sum(part.cost for part in parts) + COSTS.get(node.op, 1)
+        views = max((part.views for part in parts), default=0) + (not is_in_place(node))
+        return Expression(frozenset().union(*(part.reads for part in parts)), cost, views)
+
+    for node in graph.nodes:
+        whole = expression(node)
+        while len(whole.reads) >= max_buffers - 1 or whole.cost > MAX_COST or whole.views > MAX_VIEWS:
+            operands = [
+                x
+                for x in map(_core, node.inputs)
+                if x not in cuts and (inline[x].cost or inline[x].views > 1 or len(inline[x].reads) > 1)
+            ]
+            if not operands or node.kind is Kind.CONTROL:
+                break
+            largest = max(
+                operands, key=lambda x: len(inline[x].reads) * 16 + inline[x].cost + inline[x].views * 16
+            )
+            cuts[largest] = inline[largest]
+            for x in node.inputs:
+                if _core(x) is largest and x is not largest:
+                    inline[x] = Expression(frozenset([largest]), 0, 1)
+            whole = expression(node)
+        for x in node.outputs:
+            if (
+                x in required
+                or node.kind in (Kind.HEAVY, Kind.CONTROL)
+                or _pays(x, whole, readers, x in repeated)
+            ):
+                cuts[x] = whole
+            else:
+                inline[x] = whole
+    return cuts
+
+
+def _core(x: Value) -> Value:
+    """Return what `x` only reshapes or repeats."""
+    while x.node and x.op in ("reshape", "broadcast"):
+        x = x.node.inputs[0]
+    return x
+
+
+def _pays(x: Value, whole: Expression, readers: dict[Value, set[object]], repeated: bool) -> bool:
+    assert x.node
+    if (
+        not whole.cost
+        or (x.node.kind is Kind.VIEW and x.op != "gather")
+        or (len(readers[x]) < 2 and not repeated)
+    ):
+        return False
+    large = [y for y in whole.reads if 2 * nominal(y.size) >= nominal(x.size)]
+    # The only reader of a product or a sum can take its place in memory, at no cost.
+    replaces = any(y.op in ("contract", "reduce") and y.size == x.size and readers[y] == {x} for y in large)
+    if replaces or whole.cost > (CHEAP if repeated else COSTLY):
+        return True
+    return 2 * sum(nominal(y.nbytes) for y in large) > 3 * nominal(x.nbytes) and nominal(x.size) > 1
+
+
+def _required(graph: Graph) -> set[Value]:
+    """Return the values that something needs in a buffer."""
+    required = set(map(without_reshapes, graph.outputs))
+    for node in graph.nodes:
+        if node.kind is Kind.CONTROL:
+            required.update(map(without_reshapes, node.inputs))
+        elif node.op == "store" or (node.op == "constant" and node.outputs[0].shape):
+            required.update(node.outputs)
+        elif node.op == "contract":
+            for x in node.inputs:  # A product reads each element many times, so only views come along.
+                while x.node and x.op in (*PLAIN_VIEWS, "pad") and x.node.inputs[0].shape:
+                    x = x.node.inputs[0]
+                required.add(x)
+    return required
+
+
+def _readers(graph: Graph, required: set[Value]) -> tuple[dict[Value, set[object]], set[Value]]:
+    """Return for each value the expressions that read it, and the values of which some read an element twice.
+
+    An expression is named by its result; elementwise nodes whose results meet again are one expression.
+    """
+    readers: dict[Value, set[object]] = defaultdict(set)
+    repeated: set[Value] = set()
+    for node in reversed(graph.nodes):
+        y = node.outputs[0]
+        ends = y in required or node.kind in (Kind.HEAVY, Kind.CONTROL)
+        if ends or (node.kind is Kind.ELEMENTWISE and (len(readers[y]) > 1 or y in repeated)):
+            names: set[object] = {y}
+            again = False
+        elif is_in_place(node):
+            names, again = readers[y], y in repeated
+        else:  # Through a view, the same expression reads other positions.
+            grows = node.op == "gather" or (
+                node.op != "pad" and len(node.inputs) == 1 and y.size > node.inputs[0].size
+            )
+            names, again = {(y, copy) for copy in range(min(len(readers[y]), 2))}, y in repeated or grows
+        for x in node.inputs:
+            readers[x] |= names
+            if again or (node.op == "scatter" and x is node.inputs[1]):
+                repeated.add(x)
+    return readers, repeated

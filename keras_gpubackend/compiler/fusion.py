@@ -1,0 +1,194 @@
+"""Gathering the cuts into groups, each of which becomes one kernel."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from keras_gpubackend.codegen.group import REDUCTIONS, Domain, Group
+from keras_gpubackend.codegen.target import Target
+from keras_gpubackend.compiler.cuts import MAX_COST, Expression, choose_cuts, is_in_place
+from keras_gpubackend.ir import Graph, Kind, Node, Value
+
+MAX_SIBLINGS = 8  # The latest readers of a value that a new one tries to join.
+
+# How a node reads a cut: each n stands for position // n, so 1 is in place; None is any other way.
+Reads = dict[Value, set[int | None]]
+
+
+@dataclass(eq=False)
+class Cluster:
+    """A group in the making."""
+
+    nodes: list[Node]
+    bit: int
+    cost: int
+    needs: set[Cluster] = field(default_factory=set)
+    ancestors: int = 0  # The bits of all that it waits for, however indirectly.
+    needed_by: set[Cluster] = field(default_factory=set)
+
+    @property
+    def anchor(self) -> Node | None:
+        return _anchor(self.nodes)
+
+
+def _anchor(nodes: list[Node]) -> Node | None:
+    return next((node for node in nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)), None)
+
+
+class Fusion:
+    """`clusters` holds the kernels and the control nodes of a lowered graph. Constants are uploaded instead."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.target = target
+        self.cuts: dict[Value, Expression] = choose_cuts(graph, target.max_buffers)
+        self.refusals: list[str] = []
+        self.reads: dict[Node, Reads] = {}
+        self.home: dict[Value, Cluster] = {}
+        self.readers: dict[Value, list[Node]] = defaultdict(list)
+        self.results = set(graph.outputs)
+        nodes = [node for node in graph.nodes if node.outputs[0] in self.cuts and node.op != "constant"]
+        for node in nodes:
+            self.reads[node] = self._reads(node)
+            for x in self.reads[node]:
+                self.readers[x].append(node)
+        for number, node in enumerate(nodes):
+            self._add(node, number)
+        self.stored = set(self.cuts)
+        self.clusters = list(dict.fromkeys(self.home[node.outputs[0]] for node in nodes))
+
+    def _reads(self, root: Node) -> Reads:
+        reads: Reads = defaultdict(set)
+        first = 1 if is_in_place(root) or root.op in REDUCTIONS else _through(root, 1)
+        waiting, seen = [(x, first) for x in reversed(root.inputs)], set()
+        while waiting:
+            x, divisor = access = waiting.pop()
+            if access in seen:
+                continue
+            seen.add(access)
+            if x in self.cuts:
+                reads[x].add(divisor)
+            elif x.node:
+                waiting += [(operand, _through(x.node, divisor)) for operand in reversed(x.node.inputs)]
+        return reads
+
+    def _add(self, node: Node, number: int) -> None:
+        cluster = Cluster([node], 1 << number, self.cuts[node.outputs[0]].cost)
+        sources = [x for x in self.reads[node] if x in self.home]
+        for x in sources:
+            cluster.needs.add(source := self.home[x])
+            source.needed_by.add(cluster)
+            cluster.ancestors |= source.bit | source.ancestors
+        self.home.update(dict.fromkeys(node.outputs, cluster))
+        if node.kind is Kind.CONTROL:
+            return
+        # Its producers first, products before all, which saves a store and a load; then others that
+        # read the same memory, which saves a load.
+        sources.sort(key=lambda x: x.op != "contract")
+        for x in sources:
+            if (reason := self._join(self.home[x], self.home[node.outputs[0]])) and x.size > 1:
+                self.refusals.append(f"{_name(self.home[x].nodes[-1])} | {_name(node)}: {reason}")
+        for x, divisors in self.reads[node].items():
+            if 1 in divisors and x.size > 1:
+                earlier = [other for other in self.readers[x] if other.serial < node.serial]
+                for other in earlier[-MAX_SIBLINGS:]:
+                    if 1 in self.reads[other][x]:
+                        self._join(self.home[other.outputs[0]], self.home[node.outputs[0]])
+
+    def _join(self, a: Cluster, b: Cluster) -> str | None:
+        """Merge `b` into `a`, or return why not."""
+        if a is b:
+            return None
+        for one, other in ((a, b), (b, a)):
+            if any(between.ancestors & one.bit for between in other.needs):
+                return "other work must run between them"
+        nodes = sorted(a.nodes + b.nodes, key=lambda node: node.serial)
+        if reason := self._conflict(nodes) or self._excess(nodes, a.cost + b.cost):
+            return reason
+        a.nodes, a.cost = nodes, a.cost + b.cost
+        self.home.update((x, a) for node in b.nodes for x in node.outputs)
+        for source in b.needs:
+            source.needed_by = source.needed_by - {b} | {a}
+        for reader in b.needed_by:
+            reader.needs = reader.needs - {b} | {a}
+        a.needs, a.needed_by = (a.needs | b.needs) - {a, b}, (a.needed_by | b.needed_by) - {a, b}
+        a.ancestors = (a.ancestors | b.ancestors) & ~(a.bit | b.bit)
+        bits, waiting = a.ancestors | a.bit, list(a.needed_by)
+        while waiting:
+            reader = waiting.pop()
+            if bits & ~reader.ancestors:
+                reader.ancestors |= bits
+                waiting += reader.needed_by
+        return None
+
+    def _conflict(self, nodes: list[Node]) -> str | None:
+        """Return why no skeleton can compute `nodes` together."""
+        heavy = [node for node in nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)]
+        whole = kept = nodes[0].outputs[0].size
+        row = 0  # A divisor that nothing has.
+        if heavy and all(node.op in REDUCTIONS for node in heavy):
+            domain = Domain.of(heavy[0])
+            if any(Domain.of(node) != domain for node in heavy[1:]):
+                return "they reduce different axes"
+            whole, kept = math.prod(domain.shape), heavy[0].outputs[0].size
+            row = domain.length if domain.is_rows else 0
+        elif len(heavy) > 1 or (heavy and heavy[0].op != "contract"):
+            return f"{' and '.join(dict.fromkeys(node.op for node in heavy))} need a kernel each"
+        members = {node.outputs[0] for node in nodes}
+        if any(x.size not in (whole, kept) for x in members):
+            return "they differ in size"
+        for node in nodes:
+            size = whole if node.op in REDUCTIONS else node.outputs[0].size
+            for x, divisors in self.reads[node].items():
+                if x in members and divisors != {1 if x.size == size else row if size == whole else 0}:
+                    return "one needs values from more than one tile of the other"
+        return None
+
+    def _excess(self, nodes: list[Node], cost: int) -> str | None:
+        """Return which cap `nodes` would exceed. A member that nothing else reads takes no buffer."""
+        members = {node.outputs[0] for node in nodes}
+        buffers = {x for node in nodes for x in self.reads[node]} - members
+        buffers.update(self._outputs(nodes))
+        if len(buffers) > self.target.max_buffers:
+            return f"{len(buffers)} buffers exceed the cap of {self.target.max_buffers}"
+        return f"{cost} operations exceed the cap of {2 * MAX_COST}" if cost > 2 * MAX_COST else None
+
+    def _outputs(self, nodes: list[Node]) -> list[Value]:
+        inside = set(nodes)
+        members = [x for node in nodes for x in node.outputs]
+        return [x for x in members if x in self.results or not inside.issuperset(self.readers[x])]
+
+    def group(self, cluster: Cluster) -> Group:
+        levels: dict[Value, int] = {}
+        flat = True
+        for node in cluster.nodes:
+            reads = self.reads[node]
+            level = max((levels[x] + (x.op in REDUCTIONS) for x in reads if x in levels), default=0)
+            levels.update(dict.fromkeys(node.outputs, level))
+            flat &= all(divisors == {1} or x.size == 1 for x, divisors in reads.items())
+        return Group(
+            list(levels),
+            self._outputs(cluster.nodes),
+            self.stored,
+            cluster.anchor,
+            levels,
+            flat,
+            cluster.cost + 1,
+        )
+
+
+def _through(node: Node, divisor: int | None) -> int | None:
+    """Return how an operand of `node` is read, given how its result is."""
+    if is_in_place(node):
+        return divisor
+    if node.op != "broadcast" or divisor is None:
+        return None
+    operand, result = node.inputs[0], node.outputs[0]
+    shape = (1,) * (len(result.shape) - len(operand.shape)) + operand.shape
+    last = max((axis for axis, n in enumerate(shape) if n != 1), default=-1) + 1
+    return divisor * math.prod(result.shape[last:]) if shape[:last] == result.shape[:last] else None
+
+
+def _name(node: Node) -> str:
+    return f"{node.origin} {node.op}".strip()

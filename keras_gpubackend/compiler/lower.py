@@ -1,0 +1,236 @@
+"""Rewriting a graph into the few things that have skeletons, for one target."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from keras_gpubackend import ir
+from keras_gpubackend.codegen.group import Domain
+from keras_gpubackend.codegen.target import Target
+from keras_gpubackend.compiler import convolution, products
+from keras_gpubackend.compiler.builder import Builder, without_reshapes
+from keras_gpubackend.ir import Dim, Graph, Kind, Node, Shape, Value, dtypes, nominal
+from keras_gpubackend.ir.dim import ceil_div
+
+MAX_PARTS = 12  # Of one concatenation: each is an argument and a branch.
+CHAIN = 512  # The most terms that one accumulator adds up before the sum becomes a tree.
+
+
+def lower(graph: Graph, target: Target, steady: Collection[int] = ()) -> Graph:
+    """`steady` holds the positions of the inputs that stay the same over many runs."""
+    inputs = [Value(x.shape, x.dtype) for x in graph.inputs]
+    build = Lowering(target, {inputs[position] for position in steady})
+    return Graph(inputs, build.graph(graph, inputs))
+
+
+class Lowering(Builder):
+    """A builder that also expands each primitive that has no skeleton."""
+
+    def __init__(self, target: Target, steady: set[Value]) -> None:
+        super().__init__()
+        self.target, self.steady = target, steady
+
+    def graph(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        return graph.evaluate(arguments, lambda node, inputs: self.many(node.op, *inputs, **node.params))
+
+    def node(self, op: str, inputs: Sequence[Value], params: dict[str, Any]) -> Sequence[Value]:
+        if op in _EXPANSIONS and (expanded := _EXPANSIONS[op](self, *inputs, **params)) is not None:
+            return expanded if isinstance(expanded, list) else [expanded]
+        return self.plain(op, *inputs, **params)
+
+    def plain(self, op: str, /, *inputs: Value, **params: Any) -> list[Value]:
+        """Make a node without expanding it."""
+        outputs = ir.apply_many(op, *inputs, **params)
+        if all(x in self.steady or x.op == "constant" for x in inputs):
+            self.steady.update(outputs)
+        return list(outputs)
+
+    def stored(self, x: Value) -> Value:
+        """Return `x` as a value that has a buffer of its own."""
+        return x if without_reshapes(x).op in ("input", "store") else self("store", x)
+
+    def widened(self, x: Value) -> Value:
+        """Return `x` in a type of 32 bits."""
+        return self.cast(
+            x, "float32" if x.dtype in dtypes.FLOATS else "uint32" if x.dtype == "uint32" else "int32"
+        )
+
+    def sum(self, x: Value, axes: Collection[int]) -> Value:
+        return self("reduce", x, op="sum", axes=tuple(axes))
+
+
+def _reduce(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
+    """Cut a long reduction into chunks: for its accuracy, and so that a few results occupy many cores."""
+    domain, target = Domain.of(Node("reduce", [x], {"op": op, "axes": axes})), build.target
+    length = nominal(domain.length)
+    if target.is_cpu:
+        chunk = CHAIN * 16 if domain.reduced[-1] else CHAIN
+    else:
+        team = target.team if domain.reduced[-1] else 1
+        idle = nominal(x.size) // length * team < target.enough_items
+        chunk = (
+            team
+            * (CHAIN // 16 if idle else CHAIN)
+            * (target.profile.vector_width if domain.reduced[-1] else 1)
+        )
+    if op.startswith("arg") or length <= 2 * chunk:
+        return None
+    wide = x if x.dtype == "bool" else build.widened(x)
+    partial = build("partial_reduce", wide, op=op, axes=axes, chunk=chunk)
+    return build.cast(build("reduce", partial, op=op, axes=(0,)), x.dtype)
+
+
+def _cumulate(build: Lowering, x: Value, *, op: str, axis: int, reverse: bool) -> Value | None:
+    """A long line is cut into blocks, each of which then takes in the total of those before it."""
+    length = x.shape[axis]
+    if nominal(length) <= 2 * CHAIN:
+        return None
+    outer, inner, blocks = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :]), ceil_div(length, CHAIN)
+    lines = build.reshape(x if x.dtype not in dtypes.FLOATS else build.widened(x), outer, length, inner)
+    neutral = dtypes.identity(op, lines.dtype)
+    padded = build.reshape(
+        build.pad(lines, (0, 0, 0), (outer, blocks * CHAIN, inner), neutral), outer, blocks, CHAIN, inner
+    )
+    within = build("cumulate", padded, op=op, axis=2, reverse=reverse)
+    totals = build.slice(within, (0, 0, 0 if reverse else CHAIN - 1, 0), (outer, blocks, 1, inner))
+    totals = build("cumulate", totals, op=op, axis=1, reverse=reverse)
+    others = build.slice(totals, (0, int(reverse), 0, 0), (outer, blocks - 1, 1, inner))
+    earlier = build.pad(others, (0, int(not reverse), 0, 0), totals.shape, neutral)
+    joined = build({"sum": "add", "prod": "mul"}.get(op, op), within, earlier)
+    result = build.slice(build.reshape(joined, outer, blocks * CHAIN, inner), (0, 0, 0), lines.shape)
+    return build.cast(build.reshape(result, *x.shape), x.dtype)
+
+
+def _argsort(build: Lowering, x: Value) -> Value:
+    keys = x if x.dtype == "bool" else build.widened(x)
+    if keys.dtype == "float32":  # As integers in the same order, with -0 as 0 and every NaN last.
+        bits = build("bitcast", build("abs", keys), dtype="int32")
+        signed = build("select", build("lt", keys, build.full((), 0, "float32")), build("neg", bits), bits)
+        keys = build("select", build("ne", keys, keys), build.full((), 2**31 - 1, "int32"), signed)
+    order, run = build.broadcast(build("iota", size=x.shape[-1]), x.shape), 1
+    while run < x.shape[-1]:
+        keys, order = build.many("merge", build.stored(keys), order, run=Dim.named(f"run{run}", run))
+        run *= 2
+    return order
+
+
+def _scatter(build: Lowering, x: Value, indices: Value, updates: Value, *, op: str) -> Value | None:
+    if x.dtype not in dtypes.FLOATS or x.dtype == "float32" or op != "sum":
+        return None
+    return build.cast(build("scatter", build.widened(x), indices, build.widened(updates), op=op), x.dtype)
+
+
+def _concatenate(build: Lowering, *parts: Value, axis: int) -> Value | None:
+    if len(parts) <= MAX_PARTS:
+        return None
+    groups = [
+        build("concatenate", *parts[i : i + MAX_PARTS], axis=axis) for i in range(0, len(parts), MAX_PARTS)
+    ]
+    return build("concatenate", *map(build.stored, groups), axis=axis)
+
+
+def _fold(build: Lowering, windows: Value, *, sizes: Shape, **geometry: Shape) -> Value:
+    taps = build("spread", windows, sizes=sizes, **geometry)
+    return build.sum(taps, range(1 + len(sizes), 1 + 2 * len(sizes)))
+
+
+def _cond(build: Lowering, index: Value, *operands: Value, branches: tuple[Graph, ...]) -> list[Value] | None:
+    """Cheap branches are all computed and one is selected, so that the host need not wait for the index."""
+    if not all(map(_is_cheap, branches)):
+        return None
+    results = build.graph(branches[0], operands)
+    for position, branch in enumerate(branches[1:], 1):
+        taken = build("le", build.full((), position, "int32"), index)
+        pairs = zip(build.graph(branch, operands), results)
+        results = [new if new is old else build("select", taken, new, old) for new, old in pairs]
+    return results
+
+
+def _is_cheap(graph: Graph) -> bool:
+    return all(
+        all(map(_is_cheap, node.params["branches"]))
+        if node.op == "cond"
+        else node.op == "reduce" or node.kind not in (Kind.HEAVY, Kind.CONTROL)
+        for node in graph.nodes
+    )
+
+
+def _scan(build: Lowering, *operands: Value, body: Graph, **params: Any) -> list[Value]:
+    if params["length"] == 0:
+        stacked = [build.full((0, *y.shape), 0, y.dtype) for y in body.outputs[params["carries"] :]]
+        return [*operands[: params["carries"]], *stacked]
+    varying = params["carries"] + params["sequences"]
+    body, invariants = _loop_body(build, body, operands[varying:])
+    return build.plain("scan", *operands[:varying], *invariants, body=body, **params)
+
+
+def _while(build: Lowering, *operands: Value, test: Graph, body: Graph) -> list[Value]:
+    """The test becomes the first carry, so that its kernels join the body's."""
+    count, going = len(body.outputs), Value((), "bool")
+    inputs = [Value(x.shape, x.dtype) for x in body.inputs]
+    carries = body.inline(inputs)
+    both = Graph([going, *inputs], test.inline([*carries, *inputs[count:]]) + carries)
+    both, invariants = _loop_body(build, both, operands[count:])
+    first = [*build.graph(test, operands), *operands[:count], *invariants]
+    return build.plain("while", *first, test=None, body=both)[1:]
+
+
+def _loop_body(build: Lowering, body: Graph, invariants: Sequence[Value]) -> tuple[Graph, list[Value]]:
+    """Lower a body whose last inputs are `invariants`, and move what depends on those alone before the loop."""
+    varying = len(body.inputs) - len(invariants)
+    positions = range(varying, len(body.inputs))
+    before, body = split(lower(body, build.target, positions), positions)
+    hoisted = before.evaluate(invariants, lambda node, inputs: build.plain(node.op, *inputs, **node.params))
+    return body, [*invariants, *hoisted]
+
+
+def split(graph: Graph, steady: Collection[int]) -> tuple[Graph, Graph]:
+    """Part a lowered graph into what depends on the `steady` inputs alone, and the rest.
+
+    The first takes those inputs. The second takes all the inputs, then the first one's outputs.
+    """
+    sources = [graph.inputs[position] for position in steady]
+    derived, varying = set(sources), set(graph.inputs) - set(sources)
+    needed = list(graph.outputs)
+    for node in graph.nodes:
+        if not varying.isdisjoint(node.inputs) or node.kind is Kind.CONTROL:
+            varying.update(node.outputs)
+            needed += node.inputs
+        elif not derived.isdisjoint(node.inputs):
+            derived.update(node.outputs)
+    kept: dict[Value, None] = {}
+    while needed:
+        x = needed.pop()
+        if x in derived and x.node:
+            # Views are free where they are, and so is work that would only be larger in memory.
+            if x.node.kind is Kind.VIEW or (
+                x.node.kind is Kind.ELEMENTWISE and x.op != "store" and _grows(x.node)
+            ):
+                needed += x.node.inputs
+                derived.discard(x)
+            else:
+                kept[x] = None
+    rest = Graph([*graph.inputs, *kept], graph.outputs)
+    inputs = [Value(x.shape, x.dtype) for x in rest.inputs]
+    return Graph(sources, kept), Graph(inputs, rest.inline(inputs)) if kept else graph
+
+
+def _grows(node: Node) -> bool:
+    return all(x.op == "broadcast" for x in node.inputs)
+
+
+_EXPANSIONS: dict[str, Any] = {
+    "reduce": _reduce,
+    "cumulate": _cumulate,
+    "argsort": _argsort,
+    "scatter": _scatter,
+    "concatenate": _concatenate,
+    "fold": _fold,
+    "cond": _cond,
+    "scan": _scan,
+    "while": _while,
+    "matmul": products.matmul,
+    "conv": convolution.conv,
+    "conv_input_gradient": convolution.input_gradient,
+    "conv_kernel_gradient": convolution.kernel_gradient,
+}

@@ -1,0 +1,50 @@
+"""Lowering matrix products to `contract`, laid out as the target's skeleton asks."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from keras_gpubackend.codegen.target import Product
+from keras_gpubackend.compiler.builder import without_reshapes
+from keras_gpubackend.ir import Value, dtypes
+from keras_gpubackend.ir.dim import ceil_div
+
+if TYPE_CHECKING:
+    from keras_gpubackend.compiler.lower import Lowering
+
+
+def matmul(build: Lowering, a: Value, b: Value) -> Value:
+    (*outer, m, k), n = a.shape, b.shape[-1]
+    batch = math.prod(outer)
+    product = contract(build, build.reshape(a, batch, m, 1, k), build.reshape(b, batch, 1, k, n))
+    return build.reshape(product, *outer, m, n)
+
+
+def narrowed(build: Lowering, total: Value, operand: Value) -> Value:
+    """Return a 32-bit sum of products of `operand`'s type as the type that the primitives promise."""
+    return build.cast(total, operand.dtype) if operand.dtype in dtypes.FLOATS else total
+
+
+def contract(build: Lowering, a: Value, b: Value) -> Value:
+    """Multiply (batch, m, runs, run) by (batch, runs, run, n)."""
+    (batch, m, runs, run), n = a.shape, b.shape[3]
+    if n == 1 or runs * run == 1 or (m == 1 and without_reshapes(b).op == "transpose"):
+        # No tile to fill, or b is used once and lies along the sum: a reduction reads memory in order.
+        left = build.reshape(build.widened(a), batch, m, 1, runs * run)
+        right = build.transpose(build.reshape(build.widened(b), batch, 1, runs * run, n), 0, 1, 3, 2)
+        return narrowed(build, build.sum(build("mul", left, right), [3]), a)
+    product = Product(batch, m, runs, run, n, a.dtype, steady=b in build.steady)
+    tiling, chunk, panel = build.target.product.schedule(build.target.profile, product)
+    if panel:
+        b = _packed(build, b, panel)
+    return narrowed(build, build.sum(build("contract", a, b, columns=n, chunk=chunk, tiling=tiling), [0]), a)
+
+
+def _packed(build: Lowering, b: Value, panel: int) -> Value:
+    """Return `b` as a view of a copy in which each `panel` columns lie together."""
+    batch, runs, run, n = b.shape
+    panels = ceil_div(n, panel)
+    padded = build.pad(build.widened(b), (0, 0, 0, 0), (batch, runs, run, panels * panel))
+    copy = build.stored(build.transpose(build.reshape(padded, batch, runs * run, panels, panel), 0, 2, 1, 3))
+    return build.reshape(build.transpose(copy, 0, 2, 1, 3), *padded.shape)

@@ -1,0 +1,53 @@
+"""Primitives that only the compiler makes, after gradients are taken. They have no reference of their own."""
+
+import math
+from typing import Any
+
+from keras_gpubackend.ir.dim import Shape, ceil_div
+from keras_gpubackend.ir.primitives import Kind, Type, Typed, primitive
+
+
+@primitive(Kind.ELEMENTWISE)
+def store(x: Typed) -> Type:
+    """A copy of `x` that is sure to get a row-major buffer."""
+    return Type(x.shape, x.dtype)
+
+
+@primitive(Kind.VIEW)
+def spread(windows: Typed, *, sizes: Shape, strides: Shape, dilations: Shape) -> Type:
+    """(n, *sizes, *taps, c): for each position, the elements that `fold` adds up there, and zeros."""
+    taps = map(count_taps, windows.shape[1 + len(sizes) : -1], strides, dilations)
+    return Type((windows.shape[0], *sizes, *taps, windows.shape[-1]), windows.dtype)
+
+
+def count_taps(window: int, stride: int, dilation: int) -> int:
+    """How many windows may cover one position."""
+    return ceil_div(window, stride) if dilation == 1 else window
+
+
+@primitive(Kind.HEAVY)
+def partial_reduce(x: Typed, *, op: str, axes: Shape, chunk: int) -> Type:
+    """Reduces each `chunk` elements of `axes` apart. The first axis of the result counts the chunks."""
+    chunks = ceil_div(math.prod(x.shape[axis] for axis in axes), chunk)
+    return Type((chunks, *(n for axis, n in enumerate(x.shape) if axis not in axes)), x.dtype)
+
+
+@primitive(Kind.HEAVY)
+def contract(a: Typed, b: Typed, *, columns: int, chunk: int, tiling: Any) -> Type:
+    """(batch, m, runs, run) times (batch, runs, run, n or more) is (splits, batch, m, n), in 32 bits.
+
+    Every matrix product and convolution ends as this. The sum is over `runs` stretches of `run` elements,
+    so that a skeleton's innermost loop has constant strides. If `chunk` is not 0, each `chunk` runs (or
+    elements, where there is one run) are summed apart, as one of the splits. `b` may be padded with zeros
+    beyond its n `columns`. `tiling` belongs to the device's skeleton.
+    """
+    batch, rows, runs, run = a.shape
+    splits = ceil_div(run if runs == 1 else runs, chunk) if chunk else 1
+    dtype = "float32" if "float" in a.dtype else "uint32" if a.dtype == "uint32" else "int32"
+    return Type((splits, batch, rows, columns), dtype)
+
+
+@primitive(Kind.HEAVY)
+def merge(keys: Typed, order: Typed, *, run: int) -> list[Type]:
+    """One pass of a stable merge sort: joins the sorted runs of each row of `keys` in pairs, with `order`."""
+    return [Type(keys.shape, keys.dtype), Type(order.shape, order.dtype)]

@@ -1,0 +1,183 @@
+"""A compiled graph: launches and control flow over numbered slots, and how to run it on a device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_gpubackend import reference
+from keras_gpubackend.ir import Type, dtypes
+from keras_gpubackend.runtime.counters import counters
+from keras_gpubackend.runtime.device import Buffer, Device, Launcher
+from keras_gpubackend.runtime.kernel import Kernel
+
+STEP = object()  # As a launch's argument: the step of the loop whose body the plan is.
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    arguments: tuple[Any, ...]  # A slot for each buffer; else a number, or STEP.
+    items: int
+    work: int
+    origin: str
+    bytes_moved: int
+
+
+class Control(NamedTuple):
+    """A scan, while, cond or host call. Its plans take their scratch from the slots of `temporaries`."""
+
+    op: str
+    params: dict[str, Any]
+    plans: tuple[Plan, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    temporaries: tuple[int, ...]  # For a loop, these start with room for the carries between steps.
+    origin: str
+
+
+@dataclass
+class Plan:
+    """The slots are numbered through the inputs, the outputs, the scratch and the constants."""
+
+    inputs: int
+    outputs: list[int]  # The bytes of each,
+    scratch: list[int]  # and likewise.
+    constants: list[np.ndarray]
+    steps: list[Launch | Control]
+    refusals: list[str]  # Why neighbouring kernels were not fused.
+
+    def launches(self) -> Iterator[Launch]:
+        for step in self.steps:
+            if isinstance(step, Launch):
+                yield step
+            else:
+                for plan in step.plans:
+                    yield from plan.launches()
+
+
+class Runner:
+    """A plan whose kernels are built, with a launcher for each step that keeps its arguments."""
+
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self.plan, self.device = plan, device
+        first_constant = plan.inputs + len(plan.outputs) + len(plan.scratch)
+        self._slots: list[Any] = [None] * (first_constant + len(plan.constants))
+        self._uses: list[list[tuple[Callable[[int, Any], None], int]]] = [[] for _ in self._slots]
+        self._step_uses: list[tuple[Launcher, int]] = []
+        self._steps = [self._launch(s) if isinstance(s, Launch) else self._control(s) for s in plan.steps]
+        self.bind([device.upload(array) for array in plan.constants], first_constant)
+
+    def bind(self, buffers: Sequence[Buffer], first: int = 0) -> None:
+        slots, uses = self._slots, self._uses
+        for slot, buffer in enumerate(buffers, first):
+            if slots[slot] is not buffer:
+                slots[slot] = buffer
+                for set_argument, position in uses[slot]:
+                    set_argument(position, buffer)
+
+    def release(self, count: int) -> None:
+        """Let go of the first `count` slots' buffers."""
+        self._slots[:count] = [None] * count
+
+    def run(self) -> None:
+        for step in self._steps:
+            step(self)
+
+    def _launch(self, step: Launch) -> Callable[[Runner], None]:
+        launcher = self.device.prepare(step.kernel, step.items, step.work, step.origin)
+        for position, (parameter, argument) in enumerate(zip(step.kernel.parameters, step.arguments)):
+            if parameter == "buffer":
+                self._uses[argument].append((launcher.set, position))
+            elif argument is STEP:
+                self._step_uses.append((launcher, position))
+            else:
+                launcher.set(position, argument)
+        return lambda _: launcher.launch()
+
+    def _control(self, step: Control) -> Callable[[Runner], None]:
+        runners = [Runner(plan, self.device) for plan in step.plans]
+        run = functools.partial(_CONTROL[step.op], self.device, runners, **step.params)
+
+        def control(parent: Runner) -> None:  # It holds no parent, so buffers never wait for the collector.
+            try:
+                run(
+                    *(
+                        [parent._slots[slot] for slot in slots]
+                        for slots in (step.inputs, step.outputs, step.temporaries)
+                    )
+                )
+            finally:
+                for runner in runners:
+                    runner.release(len(runner._slots) - len(runner.plan.constants))
+
+        return control
+
+    def call(self, inputs: list[Buffer], outputs: list[Buffer], scratch: list[Buffer]) -> None:
+        self.bind(inputs + outputs + scratch[: len(self.plan.scratch)])
+        self.run()
+
+    def set_step(self, step: int) -> None:
+        for launcher, position in self._step_uses:
+            launcher.set(position, step)
+
+
+Buffers = list[Buffer]
+
+
+def _scan(
+    device: Device,
+    runners: list[Runner],
+    inputs: Buffers,
+    outputs: Buffers,
+    room: Buffers,
+    *,
+    length: int,
+    carries: int,
+    reverse: bool,
+) -> None:
+    """The carries go back and forth between two sets of buffers, and end in the outputs."""
+    [body], state, sides = runners, inputs[:carries], (outputs[:carries], room[:carries])
+    body.bind(inputs + outputs + room[carries:])
+    for left in range(length - 1, -1, -1):
+        body.bind(state)
+        body.bind(state := sides[left % 2], len(inputs))
+        body.set_step(left if reverse else length - 1 - left)
+        body.run()
+
+
+def _while(device: Device, runners: list[Runner], inputs: Buffers, outputs: Buffers, room: Buffers) -> None:
+    """The first carry says whether to go on. How often is unknown, so the last carries are copied out."""
+    (body, copy), count = runners, len(outputs)
+    state, sides, scratch = inputs[:count], [room[:count], room[count : 2 * count]], room[2 * count :]
+    while device.download(state[0], (), dtypes.NUMPY["bool"]):
+        sides.reverse()
+        body.call(state + inputs[count:], sides[0], scratch)
+        state = sides[0]
+    copy.call(state, outputs, scratch)
+
+
+def _cond(device: Device, runners: list[Runner], inputs: Buffers, outputs: Buffers, room: Buffers) -> None:
+    index = int(device.download(inputs[0], (), dtypes.NUMPY["int32"]))
+    runners[min(max(index, 0), len(runners) - 1)].call(inputs[1:], outputs, room)
+
+
+def _host(
+    device: Device,
+    runners: list[Runner],
+    inputs: Buffers,
+    outputs: Buffers,
+    room: Buffers,
+    *,
+    operands: list[Type],
+    **params: Any,
+) -> None:
+    counters.host_ops += 1
+    arrays = [device.download(b, shape, dtypes.NUMPY[dtype]) for b, (shape, dtype) in zip(inputs, operands)]
+    runners[0].call([device.upload(y) for y in reference.evaluate("host", arrays, params)], outputs, room)
+
+
+_CONTROL: dict[str, Callable[..., None]] = {"scan": _scan, "while": _while, "cond": _cond, "host": _host}
