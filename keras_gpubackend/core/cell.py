@@ -34,8 +34,6 @@ class Cell:
         trace = listeners.trace
         if trace is None:
             return Tensor(self.array)
-        while self not in trace.writes and trace.parent:
-            trace = trace.parent
         if self in trace.writes:
             return trace.writes[self]
         if self not in trace.reads:

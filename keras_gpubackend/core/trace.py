@@ -49,8 +49,8 @@ class Trace:
     """Within `with Trace() as trace:`, `bind` records nodes. Traces nest, for loop bodies and branches.
 
     Besides its declared `arguments`, the graph takes the tensors from outside that were used (`captures`)
-    and, if this is the outermost trace, the cells that were read (`reads`). Writes to cells are held back
-    in `writes`; whoever opened the trace turns them into outputs.
+    and the cells that were read (`reads`). Writes to cells are held back in `writes`; whoever opened the
+    trace turns them into outputs.
     """
 
     def __init__(self) -> None:

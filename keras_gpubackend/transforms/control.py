@@ -1,0 +1,241 @@
+"""Loops and branches on flat lists of tensors, with their gradients.
+
+The functions are traced once. They may close over tensors, and read and write cells. In eager mode one that
+needs a tensor's value in Python runs step by step instead.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras_gpubackend import ir
+from keras_gpubackend.core import Tensor, TracedValueError, bind_many, current_trace, lax, replay
+from keras_gpubackend.core.trace import Record, listeners, outside_traces
+from keras_gpubackend.transforms import loop_gradient
+from keras_gpubackend.transforms.gradient import vjp, with_gradient
+from keras_gpubackend.transforms.loop import Loop
+from keras_gpubackend.transforms.rules import RULES, Gradients, NoGradientError
+from keras_gpubackend.transforms.subgraph import Closed, Subgraph, close
+
+Tensors = Sequence[Tensor]
+ScanBody = Callable[[list[Tensor], list[Tensor]], tuple[Tensors, Tensors]]
+
+
+def scan(
+    body: ScanBody, carries: Tensors, sequences: Tensors, length: int, reverse: bool = False
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Apply `body(carries, rows) -> (carries, rows)` along the first axis; return the last carries and stacks."""
+    count = len(carries)
+
+    def step(*arguments: Tensor) -> list[Tensor]:
+        updated, rows = body(list(arguments[:count]), list(arguments[count:]))
+        return [*_checked("scan", carries, updated), *rows]
+
+    closed = _traced([step], [*carries, *(ir.Type(x.shape[1:], x.dtype) for x in sequences)])
+    if closed is None:
+        return _scan_in_python(step, carries, sequences, length, reverse)
+    loop = Loop.of(
+        [*closed.state, *carries, *sequences, *closed.closure],
+        body=closed.graphs[0],
+        length=length,
+        carries=len(closed.state) + count,
+        sequences=len(sequences),
+        reverse=reverse,
+    )
+    finals, stacks = loop_gradient.run(loop)
+    return closed.commit([finals[x] for x in loop.carries]), [stacks[y] for y in loop.rows]
+
+
+def while_loop(
+    test: Callable[[list[Tensor]], Tensor],
+    body: Callable[[list[Tensor]], Tensors],
+    carries: Tensors,
+    limit: int | None = None,
+) -> list[Tensor]:
+    """Apply `body(carries)` while `test(carries)`, a bool scalar, holds.
+
+    `limit` promises that it stops within that many steps, which gives the loop a gradient inside a trace.
+    """
+    closed = _traced(
+        [lambda *xs: [test([*xs])], lambda *xs: _checked("while_loop", carries, body([*xs]))], carries
+    )
+    if closed is None:
+        while test(list(carries)):
+            carries = _checked("while_loop", carries, body(list(carries)))
+        return list(carries)
+    (asks, steps), state = closed.graphs, len(closed.state)
+    operands, count = [*closed.state, *carries, *closed.closure], state + len(carries)
+    if asks.outputs[:state] != asks.inputs[:state]:
+        # The test writes cells, as a random draw does. So it runs at the end of the body, and once before.
+        flag = ir.Value((), "bool")
+        after = asks.inline([*steps.outputs, *steps.inputs[count:]])
+        *first_state, first_flag = replay(asks, operands)
+        operands = [*first_state, *carries, first_flag, *closed.closure]
+        inputs = [*steps.inputs[:count], flag, *steps.inputs[count:]]
+        asks, steps = (
+            Subgraph(inputs, [flag]),
+            Subgraph(inputs, [*after[:state], *steps.outputs[state:], after[-1]]),
+        )
+    graphs = {"test": Subgraph(asks.inputs, asks.outputs[-1:]), "body": steps}
+    outputs = bind_many("while", *operands, **graphs)
+    if limit is not None and current_trace():
+        outputs = with_gradient(outputs, operands, functools.partial(_bounded_gradient, limit, **graphs))
+    return closed.commit(outputs[:count])
+
+
+def cond(index: Tensor, branches: Sequence[Callable[[], Tensors]]) -> list[Tensor]:
+    """Return what the branch at the int32 scalar `index`, clamped to the range, returns."""
+    if index.trace is None:
+        return list(branches[min(max(int(index), 0), len(branches) - 1)]())
+    closed = close(branches)
+    results = [_described(graph.outputs[len(closed.state) :]) for graph in closed.graphs]
+    if len(set(results)) > 1:
+        raise TypeError(
+            f"[cond] The branches must return the same shapes and dtypes, got {' and '.join(results)}. "
+            "Cast or broadcast their results to match."
+        )
+    return closed.commit(
+        bind_many("cond", index, *closed.state, *closed.closure, branches=tuple(closed.graphs))
+    )
+
+
+def remat(function: Callable[[], Tensors]) -> list[Tensor]:
+    """Return `function()`, whose intermediate values the backward pass computes again rather than keeps."""
+    closed = _traced([function], []) if listeners.tapes else None
+    if closed is None:
+        return list(function())
+    [graph], operands = closed.graphs, [*closed.state, *closed.closure]
+
+    def rule(upstreams: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
+        # As the body of a loop of one step, the copy is neither merged with the original nor run early.
+        arguments = [*inputs, *upstreams]
+        again = close([lambda *xs: _pull_back(graph, xs[: len(inputs)], xs[len(inputs) :])], arguments)
+        stacks = bind_many(
+            "scan",
+            *(lax.expand_dims(x, 0) for x in arguments),
+            *again.closure,
+            body=again.graphs[0],
+            length=1,
+            carries=0,
+            sequences=len(arguments),
+            reverse=False,
+        )
+        return [lax.reshape(stack, x.shape) for stack, x in zip(stacks, inputs)]
+
+    return closed.commit(with_gradient(replay(graph, [*map(lax.stop_gradient, operands)]), operands, rule))
+
+
+def _traced(functions: Sequence[Callable[..., Tensors]], types: Sequence[ir.Typed]) -> Closed | None:
+    """Return None if the functions need values, and eager mode can give them."""
+    try:
+        return close(functions, types)
+    except TracedValueError:
+        if current_trace():
+            raise
+        return None
+
+
+def _described(values: Sequence[ir.Typed]) -> str:
+    return f"({', '.join(f'{x.dtype}{list(x.shape)}' for x in values)})"
+
+
+def _checked(op: str, before: Tensors, after: Tensors) -> list[Tensor]:
+    if _described(before) != _described(after):
+        raise TypeError(
+            f"[{op}] The loop variables must keep their shapes and dtypes, but {_described(before)} became "
+            f"{_described(after)}. Give the first values the shapes and dtypes that the body returns."
+        )
+    return list(after)
+
+
+def _scan_in_python(
+    step: Callable[..., list[Tensor]], carries: Tensors, sequences: Tensors, length: int, reverse: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    rows, order = [], slice(None, None, -1 if reverse else 1)
+    for i in range(length)[order]:
+        results = step(*carries, *(lax.reshape(lax.slice_axis(x, 0, i, 1), x.shape[1:]) for x in sequences))
+        carries = results[: len(carries)]
+        rows.append(results[len(carries) :])
+    return list(carries), [lax.stack(column) for column in zip(*rows[order])]
+
+
+def _pull_back(
+    graph: ir.Graph, inputs: Tensors, upstreams: Sequence[Tensor | None], wanted: Sequence[bool] = ()
+) -> list[Tensor]:
+    return _gradients(lambda xs: replay(graph, xs), inputs, upstreams, wanted or [True] * len(inputs))
+
+
+def _gradients(
+    function: Callable[[list[Tensor]], Tensors],
+    inputs: Tensors,
+    upstreams: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    """Run `function(inputs)` again, and return the gradients of the wanted inputs alone."""
+
+    def of_wanted(*primals: Tensor) -> Tensors:
+        return function(
+            [
+                found if is_wanted else x
+                for x, is_wanted, found in zip(inputs, wanted, _spread(primals, wanted))
+            ]
+        )
+
+    return vjp(of_wanted, *(x for x, is_wanted in zip(inputs, wanted) if is_wanted))[1](upstreams)
+
+
+def _spread(tensors: Tensors, wanted: Sequence[bool]) -> list[Any]:
+    """Put `tensors` at the wanted positions, and None at the others."""
+    remaining = iter(tensors)
+    return [next(remaining) if is_wanted else None for is_wanted in wanted]
+
+
+def _cond_gradient(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradients:
+    index, *operands = record.inputs
+    graphs = record.params["branches"]
+    branches = [functools.partial(_pull_back, graph, operands, upstreams, wanted[1:]) for graph in graphs]
+    return _spread(cond(index, branches), wanted)
+
+
+def _bounded_gradient(
+    limit: int, upstreams: Tensors, outputs: Tensors, inputs: Tensors, *, test: ir.Graph, body: ir.Graph
+) -> list[Tensor]:
+    """Differentiate a while loop as a scan of `limit` steps, of which the last may do nothing."""
+
+    def as_scan(*operands: Tensor) -> list[Tensor]:
+        def step(carries: list[Tensor], rows: list[Tensor]) -> tuple[Tensors, Tensors]:
+            arguments = [*carries, *operands[len(outputs) :]]
+            goes_on = lax.cast(replay(test, arguments)[0], "int32")
+            return cond(goes_on, [lambda: carries, lambda: replay(body, arguments)]), []
+
+        return scan(step, operands[: len(outputs)], [], limit)[0]
+
+    return vjp(as_scan, *inputs)[1](upstreams)
+
+
+def _while_gradient(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradients:
+    """In eager mode the steps can be counted, which makes the loop a scan."""
+    if any(x.trace for x in record.inputs):
+        raise NoGradientError(
+            "[while_loop] Inside a compiled function or another loop, a gradient needs a bound on the number "
+            "of steps. Pass maximum_iterations as an int, or use keras.ops.scan or fori_loop with int bounds."
+        )
+    test, body, count = record.params["test"], record.params["body"], len(record.outputs)
+    with outside_traces():
+        invariants = record.inputs[count:]
+        *_, steps = while_loop(
+            lambda xs: replay(test, [*xs[:-1], *invariants])[0],
+            lambda xs: [*replay(body, [*xs[:-1], *invariants]), lax.add(xs[-1], 1)],
+            [*record.inputs[:count], Tensor.of(0)],
+        )
+
+    def as_scan(operands: list[Tensor]) -> list[Tensor]:
+        rest = operands[count:]
+        return scan(
+            lambda carries, _: (replay(body, [*carries, *rest]), []), operands[:count], [], int(steps)
+        )[0]
+
+    return _spread(_gradients(as_scan, record.inputs, upstreams, wanted), wanted)
+
+
+RULES.update({"scan": loop_gradient.scan_gradient, "while": _while_gradient, "cond": _cond_gradient})

@@ -1,0 +1,193 @@
+"""Running a scan so that its gradient is cheap, and that gradient: a scan in the other direction.
+
+The backward body recomputes the cheap part of a step from its residuals, which are the carries and the
+results of heavy primitives. A scan that is bound while a tape follows it returns them as extra rows. One
+that was bound without them, in a graph that is differentiated later, is run again.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from keras_gpubackend import ir
+from keras_gpubackend.core import Tape, Tensor, Trace, bind, current_trace, lax, replay
+from keras_gpubackend.core.trace import Record, listeners
+from keras_gpubackend.ir import Value, dtypes
+from keras_gpubackend.transforms.gradient import backward, differentiable_inputs
+from keras_gpubackend.transforms.loop import Loop, elements, hoisted
+from keras_gpubackend.transforms.rules import Gradients, NoGradientError
+from keras_gpubackend.transforms.subgraph import needed
+from keras_gpubackend.transforms.vectorize import merged
+
+Tensors = dict[Value, Tensor]
+
+
+def run(loop: Loop) -> tuple[Tensors, Tensors]:
+    """Return the last value of each carry, and the stack of each row."""
+    lean = hoisted(loop)
+    tapes = [tape for tape in listeners.tapes if tape.trace is current_trace()]
+    followed = {x for x, tensor in lean.operands.items() if any(tape.follows(tensor) for tape in tapes)}
+    if followed:
+        with contextlib.suppress(NoGradientError):  # It may never be asked for.
+            step = _BackwardStep.of(lean, followed, range(len(lean.body.outputs)))
+            lean.rows = [*lean.rows, *step.residuals.values()]
+    finals, stacks = lean.bind()
+    return loop.carries | finals, stacks
+
+
+def scan_gradient(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradients:
+    forward = Loop.of(record.inputs, **record.params)
+    inputs, count = list(forward.operands), len(forward.carries)
+    given = [position for position, upstream in enumerate(upstreams) if upstream is not None]
+    step = _BackwardStep.of(forward, {x for x, is_wanted in zip(inputs, wanted) if is_wanted}, given)
+
+    saved = dict(zip(forward.rows, record.outputs[count:]))
+    if missing := [x for x in step.residuals.values() if x not in saved]:
+        saved |= run(replace(forward, rows=missing))[1]
+    sequences = {step.copies[x]: tensor for x, tensor in forward.sequences.items()}
+    sequences |= {copy: saved[x] for copy, x in step.residuals.items()}
+    invariants = {step.copies[x]: tensor for x, tensor in forward.invariants.items()} | step.captures
+    loop = Loop({}, sequences, invariants, {}, [], forward.length, not forward.reverse)
+    for position, value in step.upstreams.items():
+        upstream = upstreams[position]
+        tensor = lax.zeros_like(record.outputs[position]) if upstream is None else upstream
+        if position < count:
+            loop.carries[value], loop.updates[value] = tensor, step.gradients[inputs[position]]
+        else:
+            loop.sequences[value] = tensor
+    loop.rows = [step.gradients[x] for x in forward.sequences if x in step.gradients]
+    limit = loop.stacking_limit()
+    totals = {x: _total(step.gradients[x], loop, limit) for x in forward.invariants if x in step.gradients}
+
+    finals, stacks = run(loop)
+    gradients = {inputs[position]: finals[x] for position, x in step.upstreams.items() if position < count}
+    gradients |= {x: stacks[step.gradients[x]] for x in forward.sequences if x in step.gradients}
+    gradients |= {x: total(finals, stacks) for x, total in totals.items()}
+    return [gradients.get(x) for x in inputs]
+
+
+class _BackwardStep(NamedTuple):
+    """The gradient of one step, as values of a new graph."""
+
+    upstreams: dict[int, Value]  # By the position of the forward body's output.
+    copies: dict[Value, Value]  # Of the forward body's inputs.
+    residuals: dict[Value, Value]  # From a value that must be given, to the forward one that it stands for.
+    captures: Tensors
+    gradients: dict[Value, Value]  # By the forward body's input.
+
+    @staticmethod
+    def of(loop: Loop, wanted: Collection[Value], given: Collection[int]) -> "_BackwardStep":
+        body = loop.body
+        sources, outputs = _on_a_path(loop, wanted, given)
+        carried, heavy = set(loop.carries), []
+        for node in body.nodes:
+            if carried.intersection(node.inputs):
+                carried.update(node.outputs)
+                heavy.extend(node.outputs if node.kind is ir.Kind.HEAVY else ())
+        with Trace() as trace:
+            upstreams = {i: trace.argument(body.outputs[i].shape, body.outputs[i].dtype) for i in outputs}
+            copies = {x: trace.argument(x.shape, x.dtype) for x in body.inputs}
+            with Tape() as tape:
+                for x in sources:
+                    tape.watch(copies[x])
+                wanted_values = [*(body.outputs[i] for i in outputs), *heavy]
+                results = replay(ir.Graph(body.inputs, wanted_values), list(copies.values()))
+            found = backward(
+                tape, results[: len(outputs)], [*upstreams.values()], [copies[x] for x in sources]
+            )
+            gradients = {
+                x: trace.value_of(lax.zeros_like(copies[x]) if gradient is None else gradient)
+                for x, gradient in zip(sources, found)
+                if gradient is not None or x in loop.carries
+            }
+        storable = {trace.value_of(copies[x]): x for x in loop.carries}
+        storable |= {trace.value_of(y): x for x, y in zip(heavy, results[len(outputs) :])}
+        used = needed(storable, list(gradients.values()))
+        return _BackwardStep(
+            {position: trace.value_of(x) for position, x in upstreams.items()},
+            {x: trace.value_of(copy) for x, copy in copies.items()},
+            {copy: x for copy, x in storable.items() if copy in used},
+            {value: tensor for tensor, value in trace.captures.values()},
+            gradients,
+        )
+
+
+def _on_a_path(
+    loop: Loop, wanted: Collection[Value], given: Collection[int]
+) -> tuple[list[Value], list[int]]:
+    """Return the inputs, and the outputs' positions, that a gradient passes from `given` to `wanted`."""
+    body, carries = loop.body, list(loop.carries)
+    reads: dict[Value, frozenset[Value]] = {
+        x: frozenset([x] * (x.dtype in dtypes.FLOATS)) for x in body.inputs
+    }
+    for node in body.nodes:
+        operands = differentiable_inputs(node.op, node.inputs, node.params)
+        union = functools.reduce(operator.or_, (reads[x] for x in operands), frozenset[Value]())
+        reads |= {y: union if y.dtype in dtypes.FLOATS else frozenset() for y in node.outputs}
+
+    active = set(wanted)
+    while more := {x for x in carries if x not in active and reads[loop.updates[x]] & active}:
+        active |= more
+    reached = {carries[i] for i in given if i < len(carries)}
+    rows = [i for i in given if i >= len(carries) and reads[body.outputs[i]] & active]
+    reached.update(*(reads[body.outputs[i]] for i in rows))
+    while more := {x for carry in carries if carry in reached for x in reads[loop.updates[carry]]} - reached:
+        reached |= more
+    passed = active & reached
+    return [x for x in body.inputs if x in passed], [i for i, x in enumerate(carries) if x in passed] + rows
+
+
+def _total(value: Value, loop: Loop, limit: int) -> Callable[[Tensors, Tensors], Tensor]:
+    """Extend `loop` for the sum of `value` over its steps; return the function from its results to that sum.
+
+    Where `value` is itself a sum, as a weight's gradient is, the loop only stacks the operands, and one
+    large primitive sums over the steps too. Anything else is accumulated in a carry.
+    """
+    node = None if value in loop.operands else value.node
+    if node and (node.op in ("reshape", "transpose") or _adds_equal_shapes(node)):
+        terms = [_total(x, loop, limit) for x in node.inputs]
+        return lambda *results: bind(node.op, *(term(*results) for term in terms), **node.params)
+    if node and (operands := _summed_operands(node)) and elements(operands) <= limit:
+        loop.rows.extend(operands)
+        return lambda finals, stacks: _over_all_steps(node, *(stacks[x] for x in operands))
+    carry = Value(value.shape, "float32")
+    term = value if value.dtype == "float32" else ir.apply("cast", value, dtype="float32")
+    loop.carries[carry], loop.updates[carry] = (
+        lax.full(value.shape, 0, "float32"),
+        ir.apply("add", carry, term),
+    )
+    return lambda finals, stacks: lax.cast(finals[carry], value.dtype)
+
+
+def _adds_equal_shapes(node: ir.Node) -> bool:
+    return node.op == "add" and node.inputs[0].shape == node.inputs[1].shape
+
+
+def _summed_operands(node: ir.Node) -> Sequence[Value]:
+    """Return the operands that `node` sums over an axis of, or nothing if it is no such sum."""
+    if node.op == "scatter" and node.params["op"] == "sum":
+        base = node.inputs[0]
+        while base.node and base.op == "broadcast":
+            base = base.node.inputs[0]
+        is_zero = base.node and base.op == "constant" and not base.node.params["value"].any()
+        return node.inputs[1:] if is_zero else ()
+    is_sum = node.op in ("matmul", "conv_kernel_gradient") or (node.op, node.params.get("op")) == (
+        "reduce",
+        "sum",
+    )
+    return node.inputs if is_sum else ()
+
+
+def _over_all_steps(node: ir.Node, *stacks: Tensor) -> Tensor:
+    if node.op == "reduce":
+        return lax.sum(stacks[0], (0, *(axis + 1 for axis in node.params["axes"])))
+    if node.op == "matmul":  # The left operand is usually a transposed stack; merge it as it lies in memory.
+        left = lax.moveaxis(merged(lax.moveaxis(stacks[0], -1, -2), -2), -1, -2)
+        return bind("matmul", left, merged(stacks[1], -2))
+    if node.op == "scatter":
+        zeros = lax.full(node.outputs[0].shape, 0, node.outputs[0].dtype)
+        return bind("scatter", zeros, *(merged(x, 1) for x in stacks), op="sum")
+    return bind(node.op, *(merged(x, 0) for x in stacks), **node.params)
