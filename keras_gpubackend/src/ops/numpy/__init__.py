@@ -4,13 +4,15 @@ Every op is a composition of `core.lax` and returns a new tensor object. An op t
 a fall-back in Keras, which composes it from these.
 """
 
-# ruff: noqa: F403
+# ruff: noqa: F401, F403
+from keras_gpubackend.src.ops.linalg import slogdet
 from keras_gpubackend.src.ops.numpy.arithmetic import *
 from keras_gpubackend.src.ops.numpy.contraction import *
 from keras_gpubackend.src.ops.numpy.counting import *
 from keras_gpubackend.src.ops.numpy.creation import *
 from keras_gpubackend.src.ops.numpy.joining import *
 from keras_gpubackend.src.ops.numpy.logic import *
+from keras_gpubackend.src.ops.numpy.mapping import *
 from keras_gpubackend.src.ops.numpy.matrices import *
 from keras_gpubackend.src.ops.numpy.reductions import *
 from keras_gpubackend.src.ops.numpy.selection import *

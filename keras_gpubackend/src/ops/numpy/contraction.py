@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import dtypes, is_dynamic, nominal
-from keras_gpubackend.src.convert import promote
+from keras_gpubackend.src.convert import convert_to_tensor, promote
 from keras_gpubackend.src.ops.numpy import reductions
 from keras_gpubackend.src.ops.numpy.arguments import as_number, axes_of
 from keras_gpubackend.src.ops.numpy.matrices import diagonal
@@ -29,13 +29,15 @@ class _Term(NamedTuple):
         return self.tensor if axes == sorted(axes) else lax.transpose(self.tensor, axes)
 
 
-def _result_dtype(operands: Sequence[Tensor]) -> str:
-    """Quantised layers rely on int8 products being int32."""
-    return "int32" if operands[0].dtype == "int8" else operands[0].dtype
+def _factors(*operands: Any) -> tuple[list[Tensor], str]:
+    """Return the promoted operands and their product's dtype. Quantised layers need int32 from int8."""
+    tensors = promote(*operands)
+    is_quantised = tensors[0].dtype == "int8" and all(convert_to_tensor(x).dtype == "int8" for x in operands)
+    return tensors, "int32" if is_quantised else tensors[0].dtype
 
 
 def matmul(x1: Any, x2: Any) -> Tensor:
-    a, b = operands = promote(x1, x2)
+    (a, b), dtype = _factors(x1, x2)
     if not a.shape or not b.shape:
         raise ValueError(f"[matmul] Cannot take a scalar, got shapes {a.shape} and {b.shape}. Use multiply.")
     left = lax.expand_dims(a, 0) if a.ndim == 1 else a
@@ -44,7 +46,7 @@ def matmul(x1: Any, x2: Any) -> Tensor:
     if a.ndim == 1 or b.ndim == 1:
         columns = b.shape[-1:] if b.ndim > 1 else ()
         product = lax.reshape(product, (*product.shape[:-2], *a.shape[-2:-1], *columns))
-    return lax.cast(product, _result_dtype(operands))
+    return lax.cast(product, dtype)
 
 
 def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
@@ -78,9 +80,9 @@ def vdot(x1: Any, x2: Any) -> Tensor:
 
 def einsum(subscripts: str, *operands: Any, **hints: Any) -> Tensor:
     """`hints` such as `optimize` and `precision` are accepted, and change nothing."""
-    tensors = promote(*operands)
+    tensors, dtype = _factors(*operands)
     inputs, output = _parse(subscripts, tuple([x.ndim for x in tensors]))
-    return _contract(list(map(_Term, tensors, inputs)), output, _result_dtype(tensors))
+    return _contract(list(map(_Term, tensors, inputs)), output, dtype)
 
 
 @functools.lru_cache(1024)

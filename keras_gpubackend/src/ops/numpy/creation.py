@@ -24,11 +24,11 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
 
 
 def zeros(shape: Any, dtype: Any = None) -> Tensor:
-    return full(shape, 0, dtype)
+    return full(integers("zeros", shape), 0, dtype)
 
 
 def ones(shape: Any, dtype: Any = None) -> Tensor:
-    return full(shape, 1, dtype)
+    return full(integers("ones", shape), 1, dtype)
 
 
 def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Tensor:
