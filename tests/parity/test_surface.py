@@ -11,7 +11,7 @@ from .table import all_cases, covered_function
 # These return no floats that depend on their input, so there is no gradient to compare.
 NOT_DIFFERENTIABLE = {"convert_to_numpy", "dtype", "is_tensor", "shape"}
 # These take or give complex tensors, which this backend does not have.
-COMPLEX = {"eig", "view_as_complex", "view_as_real"}
+COMPLEX = {"eig", "polar", "view_as_complex", "view_as_real"}
 
 
 def public_functions(namespace):

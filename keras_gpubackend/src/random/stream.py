@@ -66,7 +66,7 @@ class Stream(NamedTuple):
 
 def shape_of(shape: Any) -> Shape:
     """Return `shape` as a tuple of ints. Tagged extents stay tagged."""
-    listed = shape if hasattr(shape, "__len__") and getattr(shape, "ndim", 1) else [shape]
+    listed = [shape] if isinstance(shape, int) or getattr(shape, "ndim", 1) == 0 else shape
     if any(n is None or n < 0 for n in listed):
         raise ValueError(
             f"A sample's shape needs known sizes of 0 or more, got {shape}. Use keras.ops.shape."

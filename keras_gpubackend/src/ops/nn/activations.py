@@ -172,31 +172,19 @@ def celu(x: Any, alpha: Any = 1.0) -> Tensor:
 
 
 def gelu(x: Any, approximate: bool = True) -> Tensor:
-    gate, density = (_logistic_gate, _logistic_density) if approximate else (_normal_gate, _normal_density)
+    def gate(x: Tensor) -> Tensor:
+        if approximate:  # The usual (1 + tanh(u)) / 2 as logistic(2 u), which does not cancel for negative u.
+            return lax.logistic(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
+        return lax.erf(x * math.sqrt(0.5)) * 0.5 + 0.5
 
     def slope(x: Tensor) -> Tensor:
         x = clip(x, -_GELU_SATURATED, _GELU_SATURATED)
-        return gate(x) + x * density(x)
+        share = gate(x)
+        if approximate:
+            return share + x * share * (1 - share) * (x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR)
+        return share + x * lax.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
 
     return _activation(x, lambda x: x * gate(x), slope_at_input=slope)
-
-
-def _logistic_gate(x: Tensor) -> Tensor:
-    """The usual (1 + tanh(u)) / 2 as logistic(2 u), which does not cancel for negative u."""
-    return lax.logistic(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
-
-
-def _logistic_density(x: Tensor) -> Tensor:
-    gate = _logistic_gate(x)
-    return gate * (1 - gate) * (x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR)
-
-
-def _normal_gate(x: Tensor) -> Tensor:
-    return lax.erf(x * math.sqrt(0.5)) * 0.5 + 0.5
-
-
-def _normal_density(x: Tensor) -> Tensor:
-    return lax.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
 
 
 def glu(x: Any, axis: int = -1) -> Tensor:

@@ -59,7 +59,7 @@ def depth_to_space(x: Any, block_size: int, data_format: str = "channels_last") 
     x, block = windows.to_channels_last("depth_to_space", convert_to_tensor(x), data_format), block_size
     if x.ndim != 4 or x.shape[-1] % block**2:
         raise ValueError(f"[depth_to_space] Needs images whose channels are divisible by {block**2}.")
-    batch, height, width, channels = *x.shape[:3], x.shape[3] // block**2
+    (batch, height, width), channels = x.shape[:3], x.shape[3] // block**2
     if standardize_data_format(data_format) == "channels_last":
         y = lax.transpose(lax.reshape(x, (batch, height, width, block, block, channels)), (0, 1, 3, 2, 4, 5))
     else:
