@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from keras_gpubackend.core import Tensor, lax
