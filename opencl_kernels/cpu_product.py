@@ -170,9 +170,8 @@ class _Writer:
     def _pointer(self, x: Value, position: Index) -> str:
         stored, offset = self.body.address(x, position) or (x, position)
         name = self.body.name("p")
-        self.body.line(
-            f"__global const {self.element} *{name} = {self.body.pointer(stored)} + {self.body.text(offset)};"
-        )
+        kind = f"{self.body.target.dialect.global_memory}const {self.element}"
+        self.body.line(f"{kind} *{name} = {self.body.pointer(stored)} + {self.body.text(offset)};")
         return name
 
     def _stage(self, array: str, offset: Index, x: Value, position: Index) -> None:
