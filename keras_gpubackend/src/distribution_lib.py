@@ -24,7 +24,7 @@ def process_id() -> int:
 
 
 def _gpus() -> list[str]:
-    return [f"gpu:{index}" for index in range(len(selection._matching("gpu")))]
+    return [f"gpu:{index}" for index in range(len(selection.matching("gpu")))]
 
 
 def _unsupported(*args: Any, **kwargs: Any) -> Any:

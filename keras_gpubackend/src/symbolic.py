@@ -71,4 +71,4 @@ def _spec(first: Any, second: Any) -> Any:
     if not isinstance(first, Tensor):
         return first
     shape = [None if n != m or is_unknown(n) else int(n) for n, m in zip(first.shape, second.shape)]
-    return KerasTensor(shape, first.dtype)
+    return KerasTensor(tuple(shape), first.dtype)

@@ -4,7 +4,7 @@ import collections
 import gc
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from keras_gpubackend import ir
 from keras_gpubackend.compiler import Program
@@ -39,10 +39,13 @@ class Compiled:
         for _, array in self._known:
             array.realize()
         self._result_count = len(results)
+        self._has_run = False
 
     def __call__(self, arguments: Sequence[Array]) -> list[Tensor]:
         inputs = [*arguments, *self._captures, *[cell.array for cell in self.reads]]
-        outputs = run(self.program, inputs) if self.program else []
+        with nullcontext() if self._has_run else _without_collections():  # The first run compiles.
+            outputs = run(self.program, inputs) if self.program else []
+        self._has_run = True
         for position, array in self._known:
             outputs.insert(position, array)
         # The commit is one call into C. Python handles Ctrl-C only between bytecodes, so never half way.

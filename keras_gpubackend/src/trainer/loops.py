@@ -207,12 +207,12 @@ class Trainer(Steps):
         """Take a step for each batch, and return the logs of the whole pass."""
         self._make_function(phase, force=False)  # A callback may have frozen or thawed layers.
         reporter = BatchReporter(callbacks, phase, batches)
-        logs: Mapping[str, Any] | None = None
+        logs: Mapping[str, Any] = {}
         for first_step, last_step, group in batches:
             reporter.begin(first_step)
             for batch in group:
                 logs = self._step(phase)(batch)
-            reporter.end(last_step, functools.partial(dict, logs or {}))
+            reporter.end(last_step, functools.partial(dict, logs))
             if self.stop_training if phase == "train" else self.stop_evaluating:
                 break
         reporter.finish()
@@ -222,7 +222,7 @@ class Trainer(Steps):
         ):
             return dict(logs)
         results = dict(Logs(*pack(self.get_metrics_result())))
-        return results if logs is None or logs.keys() == results.keys() else dict(logs)
+        return results if not logs or logs.keys() == results.keys() else dict(logs)
 
     def _validate(
         self, data: Any, batch_size: int | None, steps: int | None, callbacks: Any
