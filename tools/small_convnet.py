@@ -11,7 +11,7 @@ from keras_gpubackend.runtime.selection import use_device
 
 
 def train(weights=None):
-    """Return the first weights, and each epoch's loss in telling bright top halves from bright bottom ones."""
+    """Return the first weights, and each epoch's loss in telling a bright top half from a dark one."""
     rng = np.random.default_rng(0)
     x = rng.standard_normal((32, 10, 10, 3), dtype="float32")
     y = rng.integers(0, 2, 32).astype("int32")
