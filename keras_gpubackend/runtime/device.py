@@ -24,7 +24,7 @@ from keras_gpubackend.runtime.launcher import MAX_INDEX, Launcher
 from keras_gpubackend.runtime.library import Library
 from keras_gpubackend.runtime.pool import Buffer, Pool
 from keras_gpubackend.runtime.profile import DESKTOP_GROUP, DeviceProfile
-from keras_gpubackend.runtime.timeline import BATCH_COMMANDS, Timeline
+from keras_gpubackend.runtime.timeline import BATCH_COMMANDS, UPLOAD, Timeline
 
 __all__ = ["Buffer", "Device", "Launcher", "ProfileChanged"]
 
@@ -199,6 +199,9 @@ class Device:
                 self.pool.age()
             except DriverError as error:
                 raise self.lose(error) from None
+            except KeyboardInterrupt:
+                self.timeline.note_upload(0)  # In case it came between a launch and the note of it.
+                raise
             finally:
                 self._is_running = False
 
@@ -249,7 +252,7 @@ class Device:
         if self._unusable:
             return DeviceLostError(f"{self} {self._unusable}")
         commands = [*self.timeline.in_flight(), launching]
-        names = list(dict.fromkeys(name for name in commands if name and name != "an upload"))
+        names = list(dict.fromkeys(name for name in commands if name and name != UPLOAD))
         self._abandon("was lost in an earlier fault. Restart the process.")
         if len(names) > KERNELS_NAMED:
             names[KERNELS_NAMED:] = [f"and {len(names) - KERNELS_NAMED} more"]
@@ -259,8 +262,8 @@ class Device:
             suspects = f"The kernel at fault: {names[-1]}."
         else:
             suspects = (
-                f"Launches are asynchronous, so the cause may be any of the kernels in flight: {', '.join(names)}. "
-                "Set GPUBACKEND_SYNC=1 to find the one, and its layer."
+                "Launches are asynchronous, so the cause may be any of the kernels in flight: "
+                f"{', '.join(names)}. Set GPUBACKEND_SYNC=1 to find the one, and its layer."
             )
         return DeviceLostError(
             f"{self} failed and is lost to this process: {error}. {suspects} Restart the process to go on."

@@ -1,5 +1,6 @@
 """A device's built kernels."""
 
+import dataclasses
 import os
 import sys
 import threading
@@ -30,7 +31,9 @@ def program_source(kernels: Sequence[Kernel]) -> str:
 class Library:
     def __init__(self, driver: Driver, device: str) -> None:
         self._driver, self._device = driver, device
-        self.cache = Cache(f"{driver.version} {driver.profile}")
+        # Some drivers report the memory that happens to be free.
+        limits = dataclasses.replace(driver.profile, memory_bytes=0, max_buffer_bytes=0)
+        self.cache = Cache(f"{driver.version} {limits}")
         self._modules: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._seconds = 0.0
@@ -85,7 +88,7 @@ class Library:
         except BuildFailed as error:
             path = self.cache.keep_source(source, SUFFIXES[self._driver.profile.api])
             raise BuildError(
-                f"{self._device} could not build a program. Its source is in {path or 'no file (disk full)'}. "
+                f"{self._device} could not build a program. Its source: {path or 'no room to save it'}. "
                 "Run `python -m keras_gpubackend doctor` to check the driver; if that passes, please report "
                 f"this with the source. The compiler's log:\n{error}"
             ) from None

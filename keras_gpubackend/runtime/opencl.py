@@ -31,8 +31,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 DIRECT_BYTES = 2**16  # Less than this is copied sooner than the driver answers a request to map it.
 SET_UP = (
     "Install the GPU's OpenCL driver, or PoCL for the CPU (`apt install pocl-opencl-icd`). The usual faults: "
-    "no file in /etc/OpenCL/vendors names the driver (libmali), no access to /dev/mali0 or /dev/dri/renderD*, "
-    "RUSTICL_ENABLE unset for Mesa. `python -m keras_gpubackend doctor` finds them."
+    "no file in /etc/OpenCL/vendors names the driver (libmali), no access to /dev/mali0 or "
+    "/dev/dri/renderD*, RUSTICL_ENABLE unset for Mesa. `python -m keras_gpubackend doctor` finds them."
 )
 
 # Status codes.
@@ -228,10 +228,13 @@ class OpenCL(Driver):
     def mark(self) -> Any:
         self.queue.flush()
         self._forget_staged()
-        return self.last_event or cl.enqueue_marker(self.queue)
+        # A marker of its own would cost a command, and pyopencl's needs OpenCL 1.2.
+        return self.last_event
 
     @_translating(())
     def is_done(self, event: Any) -> bool:
+        if event is None:  # Nothing has been enqueued yet.
+            return True
         status = event.get_info(cl.event_info.COMMAND_EXECUTION_STATUS)
         if status < 0:
             raise DriverError(f"a command ended with {cl.status_code.to_string(status, 'status %d')}")
@@ -239,7 +242,8 @@ class OpenCL(Driver):
 
     @_translating(())
     def wait(self, event: Any) -> None:
-        event.wait()
+        if event is not None:
+            event.wait()
         self.is_done(event)
 
     def _forget_staged(self) -> None:
@@ -311,3 +315,7 @@ class OpenCLEntry(Entry):
             )
         except cl.Error as error:
             raise (LaunchRefused(str(error)) if error.code in REFUSED else _translated(error)) from None
+        except KeyboardInterrupt:
+            with suppress(cl.Error):
+                driver.queue.finish()  # The launch's event may have gone unrecorded.
+            raise

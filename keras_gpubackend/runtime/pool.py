@@ -110,7 +110,7 @@ class Pool:
             self._driver.free(memory)
 
     def _would_hold_up_a_write(self, idle: deque[tuple[Any, int]]) -> bool:
-        """Say whether the running step may use all of `idle`, so that the next batch is better put elsewhere."""
+        """Say whether the running step may use all of `idle`, so the next batch is better put elsewhere."""
         is_busy = idle[0][1] >= self._timeline.last_launch > self._timeline.done
         return self._driver.overlaps_writes and is_busy and len(idle) < SPARE_BATCHES
 

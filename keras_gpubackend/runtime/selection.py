@@ -20,6 +20,7 @@ from keras_gpubackend.runtime.kernel import Kernel
 
 APIS = ("cuda", "opencl")  # Modules of this package with a `discover()`, the preferred one first.
 REFERENCE = "reference"
+DEFAULT = ("", "default", "auto")
 PROBE = Kernel(
     "probe_1",
     "__kernel void probe_1(int first, int end, __global float *y) { if (first < end) y[0] = exp(y[0]); }",
@@ -111,16 +112,20 @@ def by_strength(devices: list[Found]) -> list[Found]:
     return sorted(devices, key=strength, reverse=True)
 
 
-def _choose(name: str, imitated: str) -> Device | None:
+def candidates(name: str) -> list[Found | None]:
+    """Return what a tidy name may stand for, the best first; None is the reference."""
     if name == REFERENCE:
-        return None
-    if name in ("", "default", "auto"):
+        return [None]
+    if name in DEFAULT:
+        return [*by_strength(list_devices()), None]
+    return [*matching(name), None] if name in ("cpu", "cpu:0") else [*matching(name)]
+
+
+def _choose(name: str, imitated: str) -> Device | None:
+    if name in DEFAULT:
         return _default(imitated)
-    matches = _matching(name)
-    if matches:
-        return _open(matches[0], imitated)
-    if name in ("cpu", "cpu:0"):
-        return None
+    for found in candidates(name):
+        return found and _open(found, imitated)
     present = ", ".join([*map(str, list_devices()), REFERENCE])
     reasons = [discover(api)[1] for api in APIS if name.startswith(api) or not list_devices()]
     raise ValueError(
@@ -130,8 +135,9 @@ def _choose(name: str, imitated: str) -> Device | None:
     )
 
 
-def _matching(name: str) -> list[Found]:
-    parsed = re.fullmatch(r"(opencl|cuda|gpu|cpu)(?:\s*:?\s*(\d+))?", name)
+def matching(name: str) -> list[Found]:
+    """Return the devices that a tidy name may mean, the best first."""
+    parsed = re.fullmatch(r"/?(?:device:)?(opencl|cuda|gpu|cpu)(?:\s*:?\s*(\d+))?", name)
     if not parsed:
         words = _letters(name)
         named = [found for found in list_devices() if words and words in _letters(found.driver.profile.name)]
@@ -140,7 +146,7 @@ def _matching(name: str) -> list[Found]:
     if kind in APIS:
         devices = discover(kind)[0]
     elif kind == "gpu":  # CUDA's cards are in OpenCL's list too, and must not count twice.
-        devices = discover("cuda")[0] or [found for found in discover("opencl")[0] if found.driver.is_gpu]
+        devices = discover("cuda")[0] or by_strength([x for x in discover("opencl")[0] if x.driver.is_gpu])
     else:
         devices = [found for found in discover("opencl")[0] if found.driver.profile.family == "cpu"]
     return by_strength(devices) if index is None else devices[int(index) :][:1]
@@ -165,9 +171,10 @@ def _default(imitated: str) -> Device | None:
         return device
     if failures and settings.strict():
         raise DeviceError(" ".join(failures))
+    reasons = failures or [discover(api)[1] for api in APIS]
     warnings.warn(
         "No usable OpenCL or CUDA device, so the slow NumPy reference device is used (GPUBACKEND_DEVICE="
-        f"reference chooses it without this warning). {' '.join(failures or [discover(api)[1] for api in APIS])}",
+        f"reference chooses it without this warning). {' '.join(reasons)}",
         DeviceWarning,
         stacklevel=2,
     )

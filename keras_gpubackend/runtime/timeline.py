@@ -10,6 +10,7 @@ from keras_gpubackend.runtime.driver import Driver
 BATCH_COMMANDS = 256
 BATCHES_IN_FLIGHT = 8
 STAGED_BYTES = 2**26
+UPLOAD = "an upload"
 
 
 class Batch(NamedTuple):
@@ -38,7 +39,7 @@ class Timeline:
 
     def note_upload(self, staged_bytes: int) -> None:
         self.clock += 1
-        self.commands.append("an upload")
+        self.commands.append(UPLOAD)
         self.staged_bytes += staged_bytes
 
     @property

@@ -1,0 +1,30 @@
+"""`python -m keras_gpubackend COMMAND`.
+
+A command is a module here with `add_arguments(parser)` and `run(arguments) -> exit status`. Its docstring's
+first line is its help. It imports Keras, if at all, inside `run`.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from keras_gpubackend import __version__
+from keras_gpubackend.cli import devices, doctor
+from keras_gpubackend.runtime.errors import DeviceError
+
+COMMANDS = {"devices": devices, "doctor": doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m keras_gpubackend")
+    parser.add_argument("--version", action="version", version=f"keras-gpubackend {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    arguments = parser.parse_args(argv)
+    try:
+        return COMMANDS[arguments.command].run(arguments)
+    except (ValueError, DeviceError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1

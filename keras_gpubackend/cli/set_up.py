@@ -1,0 +1,103 @@
+"""The usual faults in an OpenCL set-up on Linux. Looking for them starts no driver."""
+
+import ctypes
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+VENDORS = "etc/OpenCL/vendors"
+MALI_LIBRARIES = ("libmali*.so*", "libMali*.so*", "libGLES_mali.so*")
+LIBRARY_DIRECTORIES = ("usr/lib", "usr/lib/*", "usr/lib/*/mali*", "usr/lib64", "usr/local/lib", "opt/*mali*")
+DEVICE_NODES = ("dev/mali[0-9]*", "dev/dri/renderD*", "dev/kfd", "dev/kgsl-3d0", "dev/galcore")
+# Mesa's names for the kernel's drivers, where they differ.
+MESA_DRIVERS = {"panthor": "panfrost", "amdgpu": "radeonsi", "i915": "iris", "xe": "iris", "msm": "freedreno"}
+
+
+class Fault(NamedTuple):
+    problem: str
+    command: str
+
+
+def faults(root: Path = Path("/")) -> Iterator[Fault]:
+    drivers = registered_drivers(root)
+    yield from _registration(root, drivers)
+    yield from _permissions(root)
+    if any("rusticl" in library.lower() for library in drivers.values()):
+        yield from _rusticl(root)
+
+
+def registered_drivers(root: Path = Path("/")) -> dict[Path, str]:
+    """Return the ICD files that the loader reads, with the library that each one names."""
+    place = _vendors(root)
+    drivers = {}
+    for path in sorted(place.glob("*.icd")) if place.is_dir() else [place] * (place.suffix == ".icd"):
+        drivers[path] = ""
+        with suppress(OSError):
+            drivers[path] = path.read_text(errors="replace").strip()
+    return drivers
+
+
+def _vendors(root: Path) -> Path:
+    chosen = os.environ.get("OCL_ICD_VENDORS") or os.environ.get("OPENCL_VENDOR_PATH") or ""
+    return root / VENDORS / chosen  # An absolute path replaces the usual one.
+
+
+def _registration(root: Path, drivers: dict[Path, str]) -> Iterator[Fault]:
+    place = shlex.quote(str(_vendors(root)))
+    malis = [
+        path
+        for directory in LIBRARY_DIRECTORIES
+        for name in MALI_LIBRARIES
+        for path in sorted(root.glob(f"{directory}/{name}"))
+    ]
+    if malis and not any("mali" in library.lower() for library in drivers.values()):
+        library = next((path for path in malis if "opencl" in path.name.lower()), malis[0])
+        yield Fault(
+            f"{library} is present but not registered: no ICD file in {place} names it.",
+            f"sudo mkdir -p {place} && echo {shlex.quote(str(library))} | sudo tee {place}/mali.icd",
+        )
+    elif not drivers and not os.environ.get("OCL_ICD_FILENAMES"):
+        yield Fault(
+            f"There is no ICD file in {place}, so no OpenCL driver is registered.",
+            "sudo apt install mesa-opencl-icd pocl-opencl-icd  # GPUs with a Mesa driver, and the CPU",
+        )
+    for path, name in drivers.items():
+        try:
+            ctypes.CDLL(name or "(nothing)")
+        except (OSError, ValueError) as error:
+            yield Fault(
+                f"The ICD file {path} names a library that does not load: {error}.",
+                f"sudo rm {shlex.quote(str(path))}  # then install that driver again",
+            )
+
+
+def _permissions(root: Path) -> Iterator[Fault]:
+    for node in (node for pattern in DEVICE_NODES for node in sorted(root.glob(pattern))):
+        if os.access(node, os.R_OK | os.W_OK):
+            continue
+        group = "root"
+        with suppress(KeyError, OSError):
+            group = node.group() if node.stat().st_mode & 0o060 == 0o060 else group
+        command = f"sudo usermod -aG {'video' if group == 'root' else group} $USER"
+        if group == "root":
+            rule = f'KERNEL=="{node.name}", GROUP="video", MODE="0660"'
+            rules = f"/etc/udev/rules.d/50-{node.name}.rules"
+            command = f"echo '{rule}' | sudo tee {rules} && sudo udevadm trigger && {command}"
+        yield Fault(
+            f"This user has no permission to read and write {node}.", f"{command}  # then log in again"
+        )
+
+
+def _rusticl(root: Path) -> Iterator[Fault]:
+    if not os.environ.get("RUSTICL_ENABLE"):
+        kernel_drivers = sorted(
+            {path.resolve().name for path in root.glob("sys/class/drm/renderD*/device/driver")}
+        )
+        names = ",".join(MESA_DRIVERS.get(name, name) for name in kernel_drivers)
+        yield Fault(
+            "Mesa's rusticl is installed, but RUSTICL_ENABLE is not set, so it may list no device.",
+            f"export RUSTICL_ENABLE={names or 'panfrost  # or v3d, freedreno, radeonsi, iris, llvmpipe'}",
+        )

@@ -1,0 +1,147 @@
+// An OpenCL layer that makes a sound driver fail as a board's does. Tests load it through OPENCL_LAYERS, and
+// steer it by writing to its variables through ctypes.
+
+#define CL_TARGET_OPENCL_VERSION 300
+#include <CL/cl_layer.h>
+#include <string.h>
+
+// What to break. Zero breaks nothing.
+long bad_query;           // This device query fails,
+long bad_query_fill;      // or if this is 256 + n, answers with bytes of n.
+long kernel_group_limit;  // What kernels claim as their largest group.
+long launch_group_limit;  // Larger groups are refused; -1 refuses all,
+long refusal = CL_OUT_OF_RESOURCES;  // with this status.
+long failing_allocations; // So many more fail.
+long launches_to_no_room; // The launch that counts this down, and all later ones, find no memory.
+long launches_to_loss;    // The launch that counts this down is accepted, and then everything fails.
+long failing_builds;
+long no_room, lost;
+
+// What was seen.
+long queries[256], query_count, refusals, largest_group, flushes, maps, bytes_copied, buffers, calls_when_lost;
+
+static cl_icd_dispatch layer;
+static const cl_icd_dispatch *next;
+
+#define FAIL_IF_LOST if (lost) return ++calls_when_lost, CL_OUT_OF_RESOURCES
+
+static cl_int get_device_info(cl_device_id device, cl_device_info name, size_t size, void *value, size_t *used) {
+    if (query_count < 256) queries[query_count++] = name;
+    if (name == bad_query && !bad_query_fill) return CL_INVALID_VALUE;
+    cl_int status = next->clGetDeviceInfo(device, name, size, value, used);
+    if (name == bad_query && value) memset(value, bad_query_fill - 256, size);
+    return status;
+}
+
+static cl_int get_group_info(cl_kernel kernel, cl_device_id device, cl_kernel_work_group_info name, size_t size,
+                             void *value, size_t *used) {
+    cl_int status = next->clGetKernelWorkGroupInfo(kernel, device, name, size, value, used);
+    if (name == CL_KERNEL_WORK_GROUP_SIZE && value && kernel_group_limit) *(size_t *)value = kernel_group_limit;
+    return status;
+}
+
+static cl_int launch(cl_command_queue queue, cl_kernel kernel, cl_uint axes, const size_t *offset,
+                     const size_t *items, const size_t *group, cl_uint count, const cl_event *after,
+                     cl_event *event) {
+    FAIL_IF_LOST;
+    if (launch_group_limit && (long)group[0] > launch_group_limit) return ++refusals, refusal;
+    if (launches_to_no_room && !--launches_to_no_room) no_room = 1;
+    if (no_room) return CL_MEM_OBJECT_ALLOCATION_FAILURE;
+    if ((long)group[0] > largest_group) largest_group = group[0];
+    cl_int status = next->clEnqueueNDRangeKernel(queue, kernel, axes, offset, items, group, count, after, event);
+    if (launches_to_loss && !--launches_to_loss) {
+        next->clFinish(queue);  // The sound driver must not be left at work when the process ends.
+        lost = 1;
+    }
+    return status;
+}
+
+static cl_mem create_buffer(cl_context context, cl_mem_flags flags, size_t size, void *host, cl_int *status) {
+    if (failing_allocations > 0) {
+        --failing_allocations;
+        *status = CL_MEM_OBJECT_ALLOCATION_FAILURE;
+        return NULL;
+    }
+    ++buffers;
+    return next->clCreateBuffer(context, flags, size, host, status);
+}
+
+static cl_int release_buffer(cl_mem memory) {
+    FAIL_IF_LOST;
+    --buffers;
+    return next->clReleaseMemObject(memory);
+}
+
+static cl_int read_buffer(cl_command_queue queue, cl_mem memory, cl_bool blocks, size_t offset, size_t size,
+                          void *host, cl_uint count, const cl_event *after, cl_event *event) {
+    FAIL_IF_LOST;
+    bytes_copied += size;
+    return next->clEnqueueReadBuffer(queue, memory, blocks, offset, size, host, count, after, event);
+}
+
+static cl_int write_buffer(cl_command_queue queue, cl_mem memory, cl_bool blocks, size_t offset, size_t size,
+                           const void *host, cl_uint count, const cl_event *after, cl_event *event) {
+    FAIL_IF_LOST;
+    bytes_copied += size;
+    return next->clEnqueueWriteBuffer(queue, memory, blocks, offset, size, host, count, after, event);
+}
+
+static void *map_buffer(cl_command_queue queue, cl_mem memory, cl_bool blocks, cl_map_flags flags, size_t offset,
+                        size_t size, cl_uint count, const cl_event *after, cl_event *event, cl_int *status) {
+    ++maps;
+    if (lost) return *status = CL_OUT_OF_RESOURCES, NULL;
+    return next->clEnqueueMapBuffer(queue, memory, blocks, flags, offset, size, count, after, event, status);
+}
+
+static cl_int build(cl_program program, cl_uint count, const cl_device_id *devices, const char *options,
+                    void (*notify)(cl_program, void *), void *data) {
+    return failing_builds ? CL_BUILD_PROGRAM_FAILURE
+                          : next->clBuildProgram(program, count, devices, options, notify, data);
+}
+
+static cl_int flush(cl_command_queue queue) { return ++flushes, next->clFlush(queue); }
+static cl_int finish(cl_command_queue queue) { FAIL_IF_LOST; return next->clFinish(queue); }
+static cl_int wait(cl_uint count, const cl_event *events) { FAIL_IF_LOST; return next->clWaitForEvents(count, events); }
+static cl_int release_kernel(cl_kernel kernel) { FAIL_IF_LOST; return next->clReleaseKernel(kernel); }
+static cl_int release_program(cl_program program) { FAIL_IF_LOST; return next->clReleaseProgram(program); }
+static cl_int release_queue(cl_command_queue queue) { FAIL_IF_LOST; return next->clReleaseCommandQueue(queue); }
+static cl_int release_context(cl_context context) { FAIL_IF_LOST; return next->clReleaseContext(context); }
+
+cl_int clGetLayerInfo(cl_layer_info name, size_t size, void *value, size_t *used) {
+    if (name != CL_LAYER_API_VERSION) return CL_INVALID_VALUE;
+    if (value) *(cl_layer_api_version *)value = CL_LAYER_API_VERSION_100;
+    if (used) *used = sizeof(cl_layer_api_version);
+    return CL_SUCCESS;
+}
+
+cl_int clInitLayer(cl_uint entries, const cl_icd_dispatch *target, cl_uint *our_entries,
+                   const cl_icd_dispatch **ours) {
+    next = target;
+    layer.clGetDeviceInfo = get_device_info;
+    layer.clGetKernelWorkGroupInfo = get_group_info;
+    layer.clEnqueueNDRangeKernel = launch;
+    layer.clCreateBuffer = create_buffer;
+    layer.clReleaseMemObject = release_buffer;
+    layer.clEnqueueReadBuffer = read_buffer;
+    layer.clEnqueueWriteBuffer = write_buffer;
+    layer.clEnqueueMapBuffer = map_buffer;
+    layer.clBuildProgram = build;
+    layer.clFlush = flush;
+    layer.clFinish = finish;
+    layer.clWaitForEvents = wait;
+    layer.clReleaseKernel = release_kernel;
+    layer.clReleaseProgram = release_program;
+    layer.clReleaseCommandQueue = release_queue;
+    layer.clReleaseContext = release_context;
+    *ours = &layer;
+    *our_entries = sizeof layer / sizeof(void *);
+    return CL_SUCCESS;
+}
+
+// Newer loaders insist on these two.
+cl_int clInitLayerWithProperties(cl_uint entries, const cl_icd_dispatch *target, cl_uint *our_entries,
+                                 const cl_icd_dispatch **ours, const void *properties) {
+    return clInitLayer(entries, target, our_entries, ours);
+}
+
+cl_int clDeinitLayer(void) { return CL_SUCCESS; }

@@ -1,0 +1,138 @@
+import dataclasses
+import errno
+import io
+import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from rig import ADD, Growth, adder, assert_adds, fresh_device, in_own_process
+
+from keras_gpubackend.runtime import cache, library, selection, settings
+from keras_gpubackend.runtime.errors import BuildError
+
+A, B, C = map(adder, ("add_a", "add_b", "add_c"))
+
+
+@pytest.fixture(autouse=True)
+def directory(tmp_path, monkeypatch):
+    monkeypatch.setattr(settings, "cache_directory", lambda: tmp_path / "cache")
+    return tmp_path / "cache"
+
+
+def files(directory):
+    return [path for path in directory.rglob("*") if path.is_file()]
+
+
+def compiled(*kernels, binaries=False, version=""):
+    """Run kernels on a device that has just been opened, and return how many it compiled."""
+    device, grown = fresh_device(), Growth()
+    device.driver._caches_sources &= not binaries
+    device.driver.version += version
+    device.library = library.Library(device.driver, str(device))
+    device.build(kernels)
+    for kernel in kernels:
+        assert_adds(device, kernel)
+    return grown.kernels_compiled
+
+
+@pytest.mark.parametrize("binaries", [False, True])
+def test_a_kernel_is_a_hit_whichever_batch_it_came_in(binaries):
+    batches = [(A, B), (B,), (C, A), (A, B, C)]
+    assert [compiled(*batch, binaries=binaries) for batch in batches] == [2, 0, 1, 0]
+
+
+def test_a_program_holds_each_helper_once():
+    helpers = ("float once(float x) { return x; }",)
+    assert compiled(*(dataclasses.replace(kernel, helpers=helpers) for kernel in (A, B))) == 2
+
+
+def test_a_driver_upgrade_is_a_miss():
+    assert [compiled(A), compiled(A, version="+1"), compiled(A)] == [1, 1, 0]
+
+
+def test_an_image_that_the_driver_rejects_is_a_miss():
+    fresh_device().library.cache.store([A.name], b"not a program")
+    assert [compiled(A), compiled(A)] == [1, 0]
+
+
+@pytest.mark.parametrize("suffix", [".kernel", ".program"])
+@pytest.mark.parametrize(
+    "harm", [lambda data: b"", lambda data: data[:-9], lambda data: data.replace(b"a", b"\xff")]
+)
+def test_a_damaged_file_is_a_miss(suffix, harm):
+    store = cache.Cache("device")
+    store.store(["a"], b"an image that is long")
+    assert store.find("a") == (["a"], b"an image that is long")
+    [path] = store.directory.glob(f"*{suffix}")
+    path.write_bytes(harm(path.read_bytes()))
+    assert store.find("a") is None
+
+
+def test_a_full_disk_costs_only_time_and_leaves_no_part_of_a_file(directory, monkeypatch):
+    def fill(path, data):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill)
+    assert [compiled(A), compiled(A)] == [1, 1]
+    assert files(directory) == []
+
+
+def test_the_cache_is_bounded_and_keeps_what_is_used(directory, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 2**18)
+    store = cache.Cache("device")
+    for number in range(100):
+        store.store([f"kernel_{number}"], bytes(10_000))
+        for path in files(directory):  # A second passes.
+            os.utime(path, (0, path.stat().st_mtime - 1))
+        assert store.find("kernel_0")
+        assert sum(max(path.stat().st_size, 4096) for path in files(directory)) <= 2**18
+    assert store.find("kernel_99") and not store.find("kernel_1")
+
+
+def add_and_count():
+    grown = Growth()
+    assert_adds(selection.open_device("opencl:0"))
+    print(grown.kernels_compiled)
+
+
+def test_processes_share_a_cache_without_pickles_and_survive_its_truncation(tmp_path):
+    def run(_=None):
+        return int(in_own_process(add_and_count, XDG_CACHE_HOME=tmp_path, POCL_CACHE_DIR=tmp_path / "pocl"))
+
+    with ThreadPoolExecutor(2) as threads:
+        assert 1 in list(threads.map(run, range(2)))
+    assert run() == 0
+    assert {path.name for path in tmp_path.iterdir()} <= {"keras-gpubackend", "pocl"}
+    assert {path.suffix for path in files(tmp_path / "keras-gpubackend")} == {".kernel", ".program"}
+    for path in files(tmp_path):  # The driver's own files too, as after a power cut.
+        os.truncate(path, path.stat().st_size // 2)
+    assert [run(), run()] == [1, 0]
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
+    monkeypatch.delenv("POCL_CACHE_DIR", raising=False)
+    (tmp_path / "file").touch()  # Permissions would not stop root.
+    assert int(in_own_process(add_and_count, XDG_CACHE_HOME=tmp_path / "file" / "cache")) == 1
+
+
+def test_a_failed_build_carries_the_log_and_the_path_of_the_source():
+    device = fresh_device()
+    with pytest.raises(BuildError, match="undefined_name") as caught:
+        device.build([dataclasses.replace(ADD, source=ADD.source.replace("+ c", "+ undefined_name"))])
+    assert "undefined_name" in Path(re.search(r"source: (.+\.cl)\.", str(caught.value))[1]).read_text()
+    assert_adds(device)
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_long_build_says_so_once_and_only_on_a_terminal(monkeypatch, is_terminal):
+    monkeypatch.setattr(sys, "stderr", type("Stream", (io.StringIO,), {"isatty": lambda _: is_terminal})())
+    device = fresh_device()
+    device.build([A])
+    assert not sys.stderr.getvalue()
+    for batch in "xy":
+        device.build(adder(f"{batch}{number}") for number in range(25))
+    assert sys.stderr.getvalue().count("Building kernels") == is_terminal

@@ -1,0 +1,236 @@
+"""A driver that fails as a board's does, through a real OpenCL layer. Each scenario has a process."""
+
+import gc
+import subprocess
+import warnings
+
+import numpy as np
+import pytest
+from rig import (
+    ADD,
+    FLOAT,
+    HERE,
+    Growth,
+    Layer,
+    adder,
+    assert_adds,
+    in_own_process,
+    launch,
+    reopen,
+    small_model,
+    trained_weights,
+)
+
+from keras_gpubackend.runtime import selection
+from keras_gpubackend.runtime.errors import (
+    DeviceError,
+    DeviceLostError,
+    DeviceWarning,
+    OutOfMemoryError,
+    ProfileChanged,
+)
+
+LOCAL_MEM_SIZE = 0x1023
+FAILS, ZEROS, ONES = 0, 256, 511  # For `bad_query_fill`.
+
+
+@pytest.fixture(scope="module")
+def under_layer(tmp_path_factory):
+    library = tmp_path_factory.mktemp("layer") / "faulty_layer.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, HERE / "faulty_layer.c"], check=True)
+
+    def run(scenario, *arguments, **variables):
+        variables = {"GPUBACKEND_DEVICE": "opencl:0", "GPUBACKEND_STRICT": 1, **variables}
+        in_own_process(scenario, *arguments, OPENCL_LAYERS=library, **variables)
+
+    return run
+
+
+def break_each_query(fills, profile):
+    layer, expected = Layer(), trained_weights(None)
+    np.testing.assert_allclose(trained_weights(reopen(profile)), expected, atol=1e-5)
+    queries = layer.queries_made()
+    assert LOCAL_MEM_SIZE in queries and len(queries) > 10
+    for query in sorted(queries, key=lambda query: query != LOCAL_MEM_SIZE):
+        for fill in fills:
+            layer.bad_query, layer.bad_query_fill = query, fill
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                launches = Growth()
+                weights = trained_weights(reopen(profile))
+            np.testing.assert_allclose(weights, expected, atol=1e-5, err_msg=hex(query))
+            assert launches.launches > 3
+            told = [str(warning.message) for warning in caught if warning.category is DeviceWarning]
+            assert len(told) == 1 if fill == FAILS else len(told) <= 1, (hex(query), told)
+            assert query != LOCAL_MEM_SIZE or "CL_DEVICE_LOCAL_MEM_SIZE" in told[0]
+
+
+def test_a_model_trains_right_whichever_device_query_fails_or_is_absurd(under_layer):
+    under_layer(break_each_query, (FAILS, ZEROS, ONES), "")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("profile", ["mali-t628", "intel-hd630"])
+def test_so_it_does_with_the_kernels_of_a_gpu(under_layer, profile):
+    under_layer(break_each_query, (FAILS,), profile)
+
+
+def refuse_launches():
+    layer, wide = Layer(), adder(group=192)
+    for layer.refusal in (-5, -54):
+        layer.refusals, layer.launch_group_limit, device = 0, 40, reopen()
+        for size in (1000, 77):
+            assert_adds(device, wide, size)
+        assert (layer.refusals, layer.largest_group) == (3, 32)  # 192, 128 and 64, for the first size alone.
+
+    layer.refusals, layer.kernel_group_limit = 0, 32
+    assert_adds(reopen(), wide)
+    assert layer.refusals == 0
+    layer.kernel_group_limit = 0
+
+    device = reopen("intel-hd630")
+    with pytest.raises(ProfileChanged):
+        assert_adds(device, adder(group=256, cooperative=True), 512)
+    assert (device.profile.max_group, device.profile.family) == (128, "desktop")
+
+    layer.launch_group_limit = -1
+    with pytest.raises(DeviceError, match=r"refused to launch kernel add_test \(from dense_3\)"):
+        assert_adds(device, origin="dense_3")
+    layer.launch_group_limit = 0
+    assert_adds(device)
+
+
+def test_a_refused_launch_is_retried_smaller_and_the_size_remembered(under_layer):
+    under_layer(refuse_launches)
+
+
+def train_with_small_groups(profile, how, limit):
+    layer, expected = Layer(), trained_weights(None)
+    setattr(layer, how, limit)
+    device = reopen(profile)
+    assert device.profile.max_group > limit
+    np.testing.assert_allclose(trained_weights(device), expected, atol=1e-5)
+    assert 1 < layer.largest_group <= limit
+    assert bool(layer.refusals) == (how == "launch_group_limit")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("intel-hd630", "launch_group_limit", 16),
+        pytest.param(("intel-hd630", "kernel_group_limit", 96), marks=pytest.mark.exhaustive),
+        pytest.param(("intel-hd630", "kernel_group_limit", 12), marks=pytest.mark.exhaustive),
+        pytest.param(("mali-t628", "launch_group_limit", 8), marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_a_model_trains_right_on_a_device_that_takes_smaller_groups_than_it_says(under_layer, case):
+    under_layer(train_with_small_groups, *case)
+
+
+def run_out_of_memory():
+    layer, device = Layer(), selection.current_device()
+    device.allocate(2**20)
+    layer.failing_allocations = 1
+    kept = device.allocate(2**10)
+    assert layer.buffers == 1  # The idle megabyte was given back for the second attempt.
+
+    layer.failing_allocations = 2
+    with pytest.raises(
+        OutOfMemoryError, match=r"Wanted: 5000 bytes\. Free: .* 1024 bytes in use.*batch size"
+    ):
+        device.upload(np.zeros(5000, "uint8"))
+    del kept
+
+    model, x, y = small_model()
+    model.train_on_batch(x, y)
+    weights, counted = model.get_weights(), Growth()
+    model.train_on_batch(x, y)
+    after_a_step, launches = model.get_weights(), counted.launches
+    failures = [("failing_allocations", 10**6), ("launches_to_no_room", 1), ("launches_to_no_room", launches)]
+    for how, count in failures:
+        model.set_weights(weights)
+        device.relieve()
+        setattr(layer, how, count)
+        with pytest.raises(OutOfMemoryError, match="batch size"):
+            model.train_on_batch(x, y)
+            model.train_on_batch(x, y)
+        layer.failing_allocations = layer.no_room = 0
+        assert any(all(map(np.array_equal, model.get_weights(), whole)) for whole in (weights, after_a_step))
+    model.set_weights(weights)
+    model.train_on_batch(x, y)
+    np.testing.assert_equal(model.get_weights(), after_a_step)
+
+
+def test_a_failed_allocation_frees_the_pool_then_raises_and_leaves_the_weights_whole(under_layer):
+    under_layer(run_out_of_memory)
+
+
+def lose_a_device():
+    layer, device = Layer(), selection.current_device()
+    assert_adds(device, adder("ended"))
+    x = device.upload(np.zeros(4, FLOAT))
+    launchers = [device.prepare(adder(name), 4, 4, f"model/{name}") for name in ("one", "two")]
+    layer.launches_to_loss = 2
+    results = [launch(device, launcher, x, 1) for launcher in launchers]
+    with pytest.raises(DeviceLostError, match=r"in flight: one \(from model/one\), two .*GPUBACKEND_SYNC=1"):
+        device.download(results[0], (4,), FLOAT)
+    calls = layer.calls_when_lost
+    for again in (device.synchronize, lambda: device.allocate(4), lambda: assert_adds(device)):
+        with pytest.raises(DeviceLostError, match="earlier fault"):
+            again()
+    del x, launchers, results
+    gc.collect()
+    assert layer.calls_when_lost == calls
+
+
+def test_a_lost_device_names_the_kernels_in_flight_once_and_the_process_ends_quietly(under_layer):
+    under_layer(lose_a_device)
+
+
+def lose_a_device_in_fit(message):
+    model, x, y = small_model()
+    model.predict_on_batch(x)
+    model.fit(x, y, verbose=0)
+    Layer().launches_to_loss = 1
+    with pytest.raises(DeviceLostError, match=message):
+        model.predict_on_batch(x) if "hidden" in message else model.fit(x, y, epochs=2, verbose=0)
+
+
+@pytest.mark.parametrize(("sync", "message"), [(0, "in flight: "), (1, r"at fault: \w+ \(from \S*hidden")])
+def test_a_model_on_a_lost_device_gets_one_error_that_names_the_layer_if_asked(under_layer, sync, message):
+    under_layer(lose_a_device_in_fit, message, GPUBACKEND_SYNC=sync)
+
+
+def lose_a_device_unnoticed():
+    device = selection.current_device()
+    Layer().launches_to_loss = 1
+    launch(device, device.prepare(ADD, 4, 4, ""), device.upload(np.zeros(4, FLOAT)), 1)
+
+
+def test_the_process_ends_quietly_even_if_nobody_saw_the_loss(under_layer):
+    under_layer(lose_a_device_unnoticed)
+
+
+def choose_without_a_compiler():
+    Layer().failing_builds = 1
+    with pytest.warns(DeviceWarning, match="reference device is used.*could not build"):
+        assert selection.current_device() is None
+
+
+def test_a_device_that_cannot_compile_is_not_the_default(under_layer, tmp_path):
+    under_layer(choose_without_a_compiler, GPUBACKEND_DEVICE="", GPUBACKEND_STRICT=0, XDG_CACHE_HOME=tmp_path)
+
+
+def move_and_split():
+    layer, device = Layer(), reopen("mali-t628")
+    assert_adds(device, size=2**18)
+    if device.driver.profile.unified_memory:
+        assert (layer.maps, layer.bytes_copied) == (2, 0)
+    layer.flushes = 0
+    assert_adds(device, size=1000, work=10 * 2**28)
+    assert layer.flushes >= 10
+
+
+def test_shared_memory_is_mapped_and_the_parts_of_a_long_launch_are_flushed_one_by_one(under_layer):
+    under_layer(move_and_split)

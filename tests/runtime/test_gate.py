@@ -1,0 +1,128 @@
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+from rig import ADD, FLOAT, Growth, adder, assert_adds, fresh_device, launch
+
+from keras_gpubackend.runtime import timeline
+from keras_gpubackend.runtime.errors import DeviceError, ProfileChanged
+from keras_gpubackend.runtime.kernel import Kernel
+from keras_gpubackend.runtime.launcher import WATCHDOG_WORK
+
+GROUP_SIZE = Kernel(
+    "group_size",
+    """__kernel void group_size(int first, int end, __global float *y, __global const float *x, float c) {
+        int i = first + get_global_id(0);
+        if (i < end) y[i] = get_local_size(0);
+    }""",
+    (),
+    ADD.parameters,
+    group=64,
+)
+
+
+def test_an_empty_range_is_not_launched():
+    grown = Growth()
+    assert_adds(fresh_device(), size=0)
+    assert (grown.launches, grown.syncs) == (0, 0)
+
+
+def test_a_group_is_cut_down_to_the_profile_even_where_that_is_no_power_of_two():
+    device = fresh_device(max_group=12)
+    y = launch(device, device.prepare(GROUP_SIZE, 29, 29, ""), device.allocate(4), 0)
+    assert device.download(y, (29,), FLOAT).tolist() == [12] * 29
+
+
+def test_a_cooperative_kernel_is_never_cut_down():
+    with pytest.raises(ProfileChanged):
+        fresh_device(max_group=12).prepare(adder(group=16, cooperative=True), 32, 32, "")
+
+
+@pytest.mark.parametrize(
+    ("limits", "kernel", "items", "message"),
+    [
+        ({"argument_bytes": 27, "pointer_bytes": 8}, ADD, 1, "28 bytes of arguments.*allows 27"),
+        ({"local_bytes": 512}, adder(local_bytes=513), 1, "513 bytes of local memory.*allows 512"),
+        ({}, ADD, 2**31, "2147483648 work-items"),
+        ({}, ADD, -1, "-1 work-items"),
+        ({}, adder(group=4, cooperative=True), 6, "whole groups of 4"),
+    ],
+)
+def test_a_launch_beyond_a_limit_never_reaches_the_driver(limits, kernel, items, message):
+    with pytest.raises(DeviceError, match=f"from dense.*{message}"):
+        fresh_device(**limits).prepare(kernel, items, 1, "dense")
+
+
+def test_a_pointer_counts_at_the_width_of_the_device():
+    assert_adds(fresh_device(argument_bytes=20, pointer_bytes=4))
+
+
+def test_a_long_launch_is_split_for_a_watchdog_each_time_it_runs():
+    device = fresh_device(family="mobile")
+    launcher = device.prepare(adder(group=8), 1001, 7 * WATCHDOG_WORK["mobile"], "")
+    x = np.arange(1001, dtype=FLOAT)
+    for c in (1, 2):
+        grown = Growth()
+        y = launch(device, launcher, device.upload(x), c)
+        np.testing.assert_array_equal(device.download(y, x.shape, FLOAT), x + c)
+        assert grown.launches == 7
+
+
+def test_a_grid_beyond_the_limit_of_the_driver_is_split():
+    device, grown = fresh_device(), Growth()
+    device.driver.max_groups = 30
+    assert_adds(device, size=100)
+    assert grown.launches == 4
+
+
+@pytest.mark.parametrize("c", [0.1, -math.inf, math.nan, 1e39, True, np.float16(3), 7])
+def test_any_number_can_be_a_float_argument(c):
+    device = fresh_device()
+    y = launch(device, device.prepare(ADD, 1, 1, ""), device.upload(np.zeros(1, FLOAT)), c)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(device.download(y, (), FLOAT), np.float32(c))
+
+
+@pytest.mark.parametrize("launches_in_a_run", [1, 5000])
+def test_the_queue_is_bounded(launches_in_a_run):
+    device, most = fresh_device(), 0
+    launcher, x = device.prepare(ADD, 1, 1, ""), device.upload(np.zeros(1, FLOAT))
+    device.synchronize()
+    for _ in range(5000 // launches_in_a_run):
+        with device.running():
+            for _ in range(launches_in_a_run):
+                x = launch(device, launcher, x, 1)
+                most = max(most, device.timeline.clock - device.timeline.done)
+    assert most <= (timeline.BATCHES_IN_FLIGHT + 1) * min(launches_in_a_run, timeline.BATCH_COMMANDS)
+    assert device.download(x, (), FLOAT) == 5000
+
+
+def test_only_a_wait_for_a_launch_counts_as_a_sync():
+    device, grown = fresh_device(), Growth()
+    x = device.upload(np.zeros(1, FLOAT))
+    device.download(x, (), FLOAT)
+    device.synchronize()
+    assert grown.syncs == 0
+    y = launch(device, device.prepare(ADD, 1, 1, ""), x, 1)
+    device.upload(np.zeros(2**16, FLOAT))
+    assert grown.syncs == 0
+    for buffer in (y, x, y):
+        device.download(buffer, (), FLOAT)
+    device.synchronize()
+    assert grown.syncs == 1
+
+
+def test_sync_mode_waits_after_each_launch(monkeypatch):
+    monkeypatch.setenv("GPUBACKEND_SYNC", "1")
+    device, grown = fresh_device(), Growth()
+    launcher, x = device.prepare(ADD, 1, 1, ""), device.allocate(4)
+    with device.running():
+        for count in (1, 2, 3):
+            launch(device, launcher, x, 1)
+            assert grown.syncs == count
+
+
+def test_text_that_is_no_identifier_cannot_name_a_kernel():
+    with pytest.raises(ValueError, match="C identifier"):
+        fresh_device().build([dataclasses.replace(ADD, name="../my layer")])

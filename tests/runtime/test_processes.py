@@ -1,0 +1,101 @@
+"""Threads, forks and Ctrl-C."""
+
+import os
+import signal
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from rig import ADD, FLOAT, Growth, adder, assert_adds, fresh_device, in_own_process, launch
+
+from keras_gpubackend.runtime import selection
+from keras_gpubackend.runtime.errors import DeviceLostError
+
+
+def test_threads_build_launch_and_drop_buffers_at_once():
+    device, grown = fresh_device(), Growth()
+
+    def work(number):
+        for size in (3, 2**15, 500) * 20:
+            assert_adds(device, adder(f"add_{'ab'[number % 2]}"), size + number)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert (grown.launches, grown.device_bytes) == (240, 0)
+    assert grown.kernels_compiled <= 2
+
+
+def test_a_device_scope_belongs_to_its_thread_and_nests(device):
+    with ThreadPoolExecutor(1) as threads, selection.use_device("reference"):
+        assert threads.submit(selection.current_device).result() is device
+        with selection.use_device(device.label):
+            assert selection.current_device() is device
+        assert selection.current_device() is None
+    assert selection.current_device() is device
+
+
+def fork_after(stage):
+    warnings.simplefilter("ignore", DeprecationWarning)  # Newer Pythons warn of a fork beside threads.
+    uses = [lambda: assert_adds(selection.open_device("opencl:0"))]
+    if stage == "listing":
+        selection.list_devices()
+    if stage == "running":
+        device = selection.open_device("opencl:0")
+        x, held, done = device.upload(np.ones(4, FLOAT)), threading.Event(), threading.Event()
+        uses += [lambda: device.download(x, (4,), FLOAT), device.synchronize, lambda: device.allocate(4)]
+
+        def hold():
+            with device.running():
+                held.set()
+                done.wait()
+
+        threading.Thread(target=hold).start()
+        held.wait()
+    if not (child := os.fork()):
+        signal.alarm(120)
+        for use in uses:
+            if stage == "importing":
+                use()
+            else:
+                with pytest.raises(DeviceLostError, match=r"forked process.*'spawn'"):
+                    use()
+        sys.exit()  # With all of Python's clean-up.
+    status = os.waitpid(child, 0)[1]
+    if stage == "running":
+        done.set()
+    assert status == 0
+    for use in uses:
+        use()
+
+
+@pytest.mark.parametrize("stage", ["importing", "listing", "running"])
+def test_a_forked_child_gets_an_error_if_the_driver_had_started_and_the_parent_goes_on(stage):
+    in_own_process(fork_after, stage)
+
+
+def interrupt_again_and_again():
+    device, rng = fresh_device(), np.random.default_rng(0)
+    assert_adds(device)
+    launcher = device.prepare(ADD, 2**14, 0, "")
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for _ in range(300):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 2e-3))
+            while True:  # For ever, if an interrupt is swallowed.
+                launch(device, launcher, device.upload(np.zeros(2**14, FLOAT)), 1)
+        except KeyboardInterrupt:
+            pass
+        with ThreadPoolExecutor(1) as threads:  # Which would wait for a lock that was left held.
+            threads.submit(assert_adds, device, size=2**14).result()
+
+
+def test_ctrl_c_at_any_moment_arrives_and_leaves_the_device_usable():
+    in_own_process(interrupt_again_and_again)
