@@ -1,8 +1,10 @@
 """CUDA C++ without headers: the dialect, and the matrix product for NVIDIA cards."""
 
-from keras_gpubackend.codegen.target import Dialect, Target
+import functools
+
+from keras_gpubackend.codegen import desktop_product
+from keras_gpubackend.codegen.target import Dialect, ProductSkeleton, Target
 from keras_gpubackend.runtime.profile import DeviceProfile
-from opencl_kernels import cpu_product
 
 # OpenCL's words for scalars. Its `char` is signed on every host; CUDA's is unsigned on a Jetson.
 PREAMBLE = """typedef unsigned int uint;
@@ -28,8 +30,21 @@ DIALECT = Dialect(
     global_id="(int)(blockIdx.x * blockDim.x + threadIdx.x)",
     local_id="(int)threadIdx.x",
     barrier="__syncthreads();",
+    load="(*(const {type}{width} *)({pointer}))",  # The one use of vectors, and known to be aligned.
+    shuffle="__shfl_xor_sync(0xffffffffu, {value}, {distance})",
+    warp=32,
+)
+
+TILINGS = (
+    desktop_product.Tiling(height=128, span=128, depth=8, rows=8, columns=8),
+    desktop_product.Tiling(height=128, span=64, depth=8, rows=8, columns=8),
+    desktop_product.Tiling(height=128, span=32, depth=8, rows=8, columns=4),
+    *desktop_product.SMALL_TILINGS,
 )
 
 
 def target(profile: DeviceProfile) -> Target:
-    return Target(profile, DIALECT, cpu_product.SKELETON)
+    # A block on the small Tegras has 32768 registers, too few for 256 threads with 8 x 8 sums each.
+    tilings = TILINGS[1:] if profile.compute_capability in ((5, 3), (6, 2)) else TILINGS
+    schedule = functools.partial(desktop_product.choose, tilings)
+    return Target(profile, DIALECT, ProductSkeleton(schedule, desktop_product.emit))

@@ -1,8 +1,12 @@
 """OpenCL C 1.1: the dialect, and the matrix product for each class of device."""
 
-from keras_gpubackend.codegen.target import Dialect, Target
+import dataclasses
+import functools
+
+from keras_gpubackend.codegen import desktop_product
+from keras_gpubackend.codegen.target import Dialect, ProductSkeleton, Target
 from keras_gpubackend.runtime.profile import DeviceProfile
-from opencl_kernels import cpu_product
+from opencl_kernels import cpu_product, mobile_product
 
 DIALECT = Dialect(
     preamble="",
@@ -16,6 +20,41 @@ DIALECT = Dialect(
     barrier="barrier(CLK_LOCAL_MEM_FENCE);",
 )
 
+# PoCL's vloadn, vstoren and convert_ go lane by lane, and leave it to the optimiser to join the lanes
+# again, which is slow to compile and does not always happen. Clang has direct ways to say the same.
+_TYPES = ("float", "int", "uint", "short", "ushort", "char", "uchar")
+CPU_DIALECT = dataclasses.replace(
+    DIALECT,
+    preamble=f"""#ifdef __clang__
+#define LOOSE(t, n) typedef t##n loose_##t##n __attribute__((aligned(sizeof(t))));
+{" ".join(f"LOOSE({t}, {n})" for t in _TYPES for n in (2, 4, 8, 16))}
+#define LOAD(space, t, n, p) (*(space const loose_##t##n *)(p))
+#define STORE(space, t, n, p, x) *(space loose_##t##n *)(p) = (x)
+#define CONVERT(t, n, x) __builtin_convertvector(x, t##n)
+#else
+#define LOAD(space, t, n, p) vload##n(0, p)
+#define STORE(space, t, n, p, x) vstore##n(x, 0, p)
+#define CONVERT(t, n, x) convert_##t##n(x)
+#endif""",
+    load="LOAD({space}, {type}, {width}, {pointer})",
+    store="STORE({space}, {type}, {width}, {pointer}, {value})",
+    convert="CONVERT({type}, {width}, {value})",
+)
+
+# Registers differ widely between vendors, so the largest tile is a modest one.
+DESKTOP_TILINGS = (
+    desktop_product.Tiling(height=128, span=64, depth=8, rows=8, columns=4),
+    desktop_product.Tiling(height=64, span=64, depth=16, rows=4, columns=4),
+    *desktop_product.SMALL_TILINGS[1:],
+)
+PRODUCTS = {
+    "cpu": cpu_product.SKELETON,
+    "mobile": mobile_product.SKELETON,
+    "desktop": ProductSkeleton(
+        functools.partial(desktop_product.choose, DESKTOP_TILINGS), desktop_product.emit
+    ),
+}
+
 
 def target(profile: DeviceProfile) -> Target:
-    return Target(profile, DIALECT, cpu_product.SKELETON)
+    return Target(profile, CPU_DIALECT if profile.family == "cpu" else DIALECT, PRODUCTS[profile.family])

@@ -11,13 +11,14 @@ Edges    A tile's rows beyond M repeat the last row or are zeros; its columns be
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from keras_gpubackend.codegen.body import Body, Geometry
 from keras_gpubackend.codegen.group import Group
-from keras_gpubackend.codegen.index import Index, flatten
-from keras_gpubackend.codegen.source import Expr, ctype, literal, splat
+from keras_gpubackend.codegen.index import Index
+from keras_gpubackend.codegen.product import Contraction, rounded
+from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal, splat
 from keras_gpubackend.codegen.target import Product, ProductSkeleton, Schedule
 from keras_gpubackend.ir import Dim, Value, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
@@ -48,11 +49,11 @@ def schedule(profile: DeviceProfile, product: Product) -> Schedule:
     # AVX2 has 16 vector registers; AVX-512 and NEON have 32.
     sums, vectors = (12, 2) if profile.vector_width == 8 else (24, 4)
     vectors = 8 if m == 1 else vectors
-    vectors = min(range(vectors, 0, -1), key=lambda v: _rounded(n, v * width) * (1 + 0.4 / v))
+    vectors = min(range(vectors, 0, -1), key=lambda v: rounded(n, v * width) * (1 + 0.4 / v))
     rows = min(sums // vectors, 8, m)
     if not isinstance(product.rows, Dim):
         rows = min(
-            range(rows, rows * 2 // 3 - 1, -1), key=lambda r: _rounded(m, max(r, 1)) * (1 + 0.4 / max(r, 1))
+            range(rows, rows * 2 // 3 - 1, -1), key=lambda r: rounded(m, max(r, 1)) * (1 + 0.4 / max(r, 1))
         )
     panel = vectors * width
     packs = product.steady or (m > 1024 and k * n * batch <= 2**22)
@@ -72,17 +73,13 @@ def schedule(profile: DeviceProfile, product: Product) -> Schedule:
         else:
             break
     if math.lcm(rows, width) <= height < m or isinstance(product.rows, Dim):
-        height = _rounded(height, math.lcm(rows, width))  # A transposed left operand is staged in vectors.
+        height = rounded(height, math.lcm(rows, width))  # A transposed left operand is staged in vectors.
     return Schedule(Tiling(rows, vectors, width, height, span, 256), chunk, panel if packs else 0)
-
-
-def _rounded(n: int, unit: int) -> int:
-    return ceil_div(n, unit) * unit
 
 
 def _even_part(n: int, most: int, unit: int) -> int:
     """Return a multiple of `unit`, about `most` or less, that cuts `n` into nearly equal parts."""
-    return _rounded(ceil_div(n, ceil_div(n, most)), unit)
+    return rounded(ceil_div(n, ceil_div(n, most)), unit)
 
 
 class _Range(NamedTuple):
@@ -94,28 +91,17 @@ class _Range(NamedTuple):
     extent: int
 
 
-class _Writer:
+class _Writer(Contraction):
     def __init__(self, body: Body, group: Group) -> None:
         assert group.anchor
-        self.body, self.group, self.node = body, group, group.anchor
-        self.tiling: Tiling = self.node.params["tiling"]
-        (self.a, self.b), [self.out] = self.node.inputs, self.node.outputs
-        self.element = ctype(self.out.dtype)
-        splits, batch, m, n = self.out.shape
-        counts = [ceil_div(n, self.tiling.span), ceil_div(m, self.tiling.height)]
-        self.items = splits * batch * counts[0] * counts[1]
-        rest, across = divmod(body.item(self.items), counts[0])
-        self.matrix, down = divmod(rest, counts[1])
-        split, self.batch = (
-            divmod(self.matrix, batch) if self.node.params["chunk"] else (Index(), self.matrix)
-        )
-        self.batch = self.batch if batch != 1 else Index()
-        self.rows = self._part(down, self.tiling.height, m)
-        self.columns = self._part(across, self.tiling.span, n)
-        runs, run = self.a.shape[2:]
-        chunk = self.node.params["chunk"]
-        self.runs = self._part(split, chunk, runs) if chunk and runs != 1 else self._whole(runs)
-        self.run = self._part(split, chunk, run) if chunk and runs == 1 else self._whole(run)
+        self.tiling: Tiling = group.anchor.params["tiling"]
+        super().__init__(body, group, self.tiling.height, self.tiling.span)
+        self.place(body.item(self.tiles))
+        self.rows = self._part(self.down, self.tiling.height, self.m)
+        self.columns = self._part(self.across, self.tiling.span, self.n)
+        (runs, run), chunk = self.a.shape[2:], self.chunk
+        self.runs = self._part(self.split, chunk, runs) if chunk and runs != 1 else self._whole(runs)
+        self.run = self._part(self.split, chunk, run) if chunk and runs == 1 else self._whole(run)
 
     def _whole(self, extent: int) -> _Range:
         return _Range(Index(), self.body.text(extent), extent, extent)
@@ -153,181 +139,150 @@ class _Writer:
                 )
                 yield offset, first + Index.lanes(offset.width)
 
-    def _array(self, name: str, size: int) -> str:
-        self.body.line(f"{self.element} {name}[{size}] __attribute__((aligned(64)));")
-        return name
-
-    def _in_a(self, row: Index, run: Index, k: Index) -> Index:
-        return flatten([self.batch, row, run, k], self.a.shape)
-
-    def _in_b(self, run: Index, k: Index, column: Index) -> Index:
-        return flatten([self.batch, run, k, column], self.b.shape)
-
-    def _address(self, x: Value, position: Index) -> Index | None:
+    def _pointer(self, x: Value, position: Index) -> Memory:
         found = self.body.address(x, position)
-        return found[1] if found and found[0].dtype == self.out.dtype else None
+        assert found
+        return self.body.advanced(self.body.memory(found[0]), found[1])
 
-    def _pointer(self, x: Value, position: Index) -> str:
-        stored, offset = self.body.address(x, position) or (x, position)
-        name = self.body.name("p")
-        kind = f"{self.body.target.dialect.global_memory}const {self.element}"
-        self.body.line(f"{kind} *{name} = {self.body.pointer(stored)} + {self.body.text(offset)};")
-        return name
-
-    def _stage(self, array: str, offset: Index, x: Value, position: Index) -> None:
-        self.body.write(array, offset, splat(self.body.value(x, position), offset.width))
-
-    def write(self) -> Geometry:
-        body, tiling = self.body, self.tiling
-        (_, m, runs, run), n, panel = self.a.shape, self.out.shape[3], tiling.panel
+    def _choose_staging(self) -> None:
+        """Set each operand's stride along k, or None if it is staged."""
+        (_, m, runs, run), n, panel = self.a.shape, self.b.shape[3], self.tiling.panel
         row, r, k = (
-            Index.variable(name, extent - 1) for name, extent in (("row", m), ("run", runs), ("k", run))
+            Index.variable("row", m - 1),
+            Index.variable("run", runs - 1),
+            Index.variable("k", run - 1),
         )
-        in_a = self._address(self.a, self._in_a(row, r, k))
+        in_a = self.offset(self.a, self.in_a(row, r, k))
         self.a_step = in_a.stride("k") if in_a else None
         self.a_by_rows = not (self.a_step and nominal(abs(self.a_step)) > NEAR)
         if not self.a_by_rows:
             self.a_step = None
-        column = Index.variable("column", self.b.shape[3] - panel, panel) + Index.lanes(panel)
-        in_b = self._address(self.b, self._in_b(r, k, column)) if divides(panel, self.b.shape[3]) else None
+        column = Index.variable("column", n - panel, panel) + Index.lanes(panel)
+        in_b = self.offset(self.b, self.in_b(r, k, column)) if divides(panel, n) else None
         self.b_step = in_b.stride("k") if in_b and in_b.lane_stride == 1 else None
-        if self.b_step and nominal(abs(self.b_step)) > NEAR and nominal(m) > 2 * tiling.rows:
+        if self.b_step and nominal(abs(self.b_step)) > NEAR and nominal(m) > 2 * self.tiling.rows:
             self.b_step = None
 
+    def write(self) -> Geometry:
+        body, tiling, element = self.body, self.tiling, ctype(self.out.dtype)
+        (runs, run), n, panel = self.a.shape[2:], self.n, tiling.panel
+        self._choose_staging()
         depth = tiling.depth
         self.length = depth if isinstance(run, Dim) else _even_part(run, depth, 1 if run <= depth else 16)
         together = 1 if isinstance(run, Dim) else min(max(depth // run, 1), nominal(runs))
         self.pitch = together * self.length
-        self._array("sums", tiling.height * tiling.span)
+        self.sums = body.array(element, tiling.height * tiling.span, "sums")
         if self.a_step is None:
-            self._array("left", (tiling.height + tiling.width) * self.pitch)
+            self.left = body.array(element, (tiling.height + tiling.width) * self.pitch, "left")
         if self.b_step is None:
-            self._array("right", self.pitch * panel)
+            self.right = body.array(element, self.pitch * panel, "right")
 
         with (
-            self._blocks(self.runs, together) as (runs_now, later_run),
-            self._blocks(self.run, self.length) as (run_now, later_k),
+            self._blocks(self.runs, together) as (runs_now, later_runs),
+            self._blocks(self.run, self.length) as (run_now, later_in_run),
         ):
+            adds = " | ".join(filter(None, [later_runs, later_in_run]))
             if self.a_step is None:
                 self._stage_left(runs_now, run_now)
             with body.loop(0, self.columns.count, tiling.span - panel, panel) as j:
-                start = body.named(self.columns.start + j, _rounded(n, panel) - panel, panel)
+                start = body.named(self.columns.start + j, rounded(n, panel) - panel, panel)
                 if self.b_step is None:
                     self._stage_right(runs_now, run_now, start)
                 with body.loop(0, self.rows.count, tiling.height - tiling.rows, tiling.rows) as i:
-                    self._tile(i, j, start, runs_now, run_now, " | ".join(filter(None, [later_run, later_k])))
+                    self._keep(self._tile(i, start, runs_now, run_now), i * tiling.span + j, adds)
 
         for i, row in self._each(self.rows):
             for j, column in self._each(self.columns, tiling.width):
-                text = body.read("sums", i * tiling.span + j, self.element)
-                body.bound[self.out] = body.variable(Expr(text, self.out.dtype, j.width))
-                body.finish(self.group.members, (self.matrix * m + row) * n + column)
-        return Geometry("matmul", self.items, 2 * self.a.size * n)
+                self.finish(row, column, body.fetch(self.sums, i * tiling.span + j, self.out.dtype))
+        return self.geometry()
 
-    def _left_offset(self, i: Index, depth: Index) -> Index:
-        return (
-            i * self.pitch + depth if self.a_by_rows else depth * (self.tiling.height + self.tiling.width) + i
-        )
+    def _stage(self, array: Memory, offset: Index, x: Value, position: Index) -> None:
+        self.body.write(array, offset, splat(self.body.value(x, position), offset.width))
+
+    def _in_left(self, i: Index, depth: Index) -> Index:
+        tiling = self.tiling
+        return i * self.pitch + depth if self.a_by_rows else depth * (tiling.height + tiling.width) + i
 
     def _stage_left(self, runs: _Range, run: _Range) -> None:
-        body, width, rows = self.body, self.tiling.width, self.rows
-        if self.a_by_rows:
-            for i, row in self._each(rows):
-                for r, which in self._each(runs):
-                    for d, k in self._each(run, width):
-                        self._stage(
-                            "left",
-                            self._left_offset(i, r * self.length + d),
-                            self.a,
-                            self._in_a(row, which, k),
-                        )
-        else:
+        body, tiling, rows = self.body, self.tiling, self.rows
+
+        def depths(width: int) -> Iterator[tuple[Index, Index, Index]]:
             for r, which in self._each(runs):
-                for d, k in self._each(run):
-                    for i, row in self._each(rows, width if rows.start.is_multiple_of(width) else 1):
-                        self._stage(
-                            "left",
-                            self._left_offset(i, r * self.length + d),
-                            self.a,
-                            self._in_a(row, which, k),
-                        )
-        if not divides(self.tiling.rows, rows.extent):
-            end = f"({rows.count} + {self.tiling.rows - 1}) / {self.tiling.rows} * {self.tiling.rows}"
-            with (
-                body.loop(rows.count, end, self.tiling.height) as i,
-                body.loop(0, self.pitch, self.pitch) as d,
-            ):
-                body.write("left", self._left_offset(i, d), 0)
+                for d, k in self._each(run, width):
+                    yield r * self.length + d, which, k
+
+        if self.a_by_rows:
+            places = ((row, depth) for row in self._each(rows) for depth in depths(tiling.width))
+        else:
+            width = tiling.width if rows.start.is_multiple_of(tiling.width) else 1
+            places = ((row, depth) for depth in depths(1) for row in self._each(rows, width))
+        for (i, row), (depth, which, k) in places:
+            self._stage(self.left, self._in_left(i, depth), self.a, self.in_a(row, which, k))
+        if not divides(tiling.rows, rows.extent):
+            end = f"({rows.count} + {tiling.rows - 1}) / {tiling.rows} * {tiling.rows}"
+            with body.loop(rows.count, end, tiling.height) as i, body.loop(0, self.pitch, self.pitch) as d:
+                body.write(self.left, self._in_left(i, d), 0)
 
     def _stage_right(self, runs: _Range, run: _Range, start: Index) -> None:
-        body, panel, n = self.body, self.tiling.panel, self.b.shape[3]
-        count = (
-            str(panel)
-            if divides(panel, n)
-            else body.let(f"min({panel}, {body.text(n)} - {body.text(start)})").text
-        )
+        body, width, panel, n = self.body, self.tiling.width, self.tiling.panel, self.b.shape[3]
+        whole = divides(panel, n)
+        count = str(panel) if whole else body.let(f"min({panel}, {body.text(n)} - {body.text(start)})").text
         for r, which in self._each(runs):
             for d, k in self._each(run):
                 line = (r * self.length + d) * panel
-                if not divides(panel, n):
-                    for v in range(0, panel, self.tiling.width):
-                        offset = line + v + Index.lanes(self.tiling.width)
-                        body.write("right", offset, literal(0, self.out.dtype, offset.width))
-                for j, column in self._each(_Range(start, count, panel, n), self.tiling.width):
-                    self._stage("right", line + j, self.b, self._in_b(which, k, column))
+                for v in range(0, 0 if whole else panel, width):
+                    body.write(self.right, line + v + Index.lanes(width), literal(0, self.out.dtype, width))
+                for j, column in self._each(_Range(start, count, panel, n), width):
+                    self._stage(self.right, line + j, self.b, self.in_b(which, k, column))
 
-    def _tile(self, i: Index, j: Index, start: Index, runs: _Range, run: _Range, adds: str) -> None:
+    def _tile(self, i: Index, start: Index, runs: _Range, run: _Range) -> list[list[Expr]]:
+        """Sum one register tile over one block."""
         body, tiling, dtype = self.body, self.tiling, self.out.dtype
         m, width, lanes = self.rows.extent, tiling.width, Index.lanes(tiling.width)
         rows = []
-        if self.a_step is not None:
-            for r in range(tiling.rows):
-                text = body.text(self.rows.start + i + r)
-                rows.append(
-                    body.named(text if divides(tiling.rows, m) else f"min({text}, {body.text(m - 1)})", m - 1)
-                )
-        sums = [
-            [body.variable(literal(0, dtype, width)) for _ in range(tiling.vectors)]
-            for _ in range(tiling.rows)
-        ]
+        for n in range(0 if self.a_step is None else tiling.rows):
+            text = body.text(self.rows.start + i + n)
+            rows.append(
+                body.named(text if divides(tiling.rows, m) else f"min({text}, {body.text(m - 1)})", m - 1)
+            )
+        zero = literal(0, dtype, width)
+        sums = [[body.variable(zero) for _ in range(tiling.vectors)] for _ in range(tiling.rows)]
         first = body.named(run.start, run.extent - 1) if run.start.terms else run.start
         for r, which in self._each(runs):
-            left: Callable[[int, Index], str]
             if self.a_step is None:
-                body.line(
-                    f"const {self.element} *a = left + {body.text(self._left_offset(i, r * self.length))};"
-                )
-                left = lambda row, d: body.read("a", self._left_offset(Index(row), d), self.element)  # noqa: E731
+                block = body.advanced(self.left, self._in_left(i, r * self.length))
+                left = [(block, self._in_left(Index(n), Index())) for n in range(tiling.rows)]
+                a_step = self._in_left(Index(), Index(1)).constant
             else:
-                pointers, step = (
-                    [self._pointer(self.a, self._in_a(row, which, first)) for row in rows],
-                    self.a_step,
-                )
-                left = lambda row, d: body.read(pointers[row], d * step, self.element)  # noqa: E731, B023
+                left = [(self._pointer(self.a, self.in_a(row, which, first)), Index()) for row in rows]
+                a_step = self.a_step
             if self.b_step is None:
-                right, pitch = f"(right + {body.text(r * self.length * tiling.panel)})", tiling.panel
+                right, b_step = body.advanced(self.right, r * self.length * tiling.panel), tiling.panel
             else:
-                right, pitch = self._pointer(self.b, self._in_b(which, first, start)), self.b_step
+                right, b_step = self._pointer(self.b, self.in_b(which, first, start)), self.b_step
             with body.loop(0, run.count, self.length - 1) as d:
-                texts = [
-                    body.read(right, d * pitch + v * width + lanes, self.element)
-                    for v in range(tiling.vectors)
+                vectors = [
+                    body.fetch(right, d * b_step + v * width + lanes, dtype) for v in range(tiling.vectors)
                 ]
-                vectors = [body.variable(Expr(text, dtype, width)) for text in texts]
-                for row, line in enumerate(sums):
-                    x = body.variable(Expr(left(row, d), dtype))
+                for (memory, offset), line in zip(left, sums):
+                    x = body.fetch(memory, offset + d * a_step, dtype)
                     body.line(" ".join(f"{total} += {x} * {y};" for total, y in zip(line, vectors)))
+        return sums
+
+    def _keep(self, tile: list[list[Expr]], corner: Index, adds: str) -> None:
+        """Put a tile into the sums; if `adds`, on top of those of the earlier blocks."""
+        body, tiling = self.body, self.tiling
         places = [
-            (total, (i + row) * tiling.span + j + v * width + lanes)
-            for row, line in enumerate(sums)
+            (total, corner + (row * tiling.span + v * tiling.width) + Index.lanes(tiling.width))
+            for row, line in enumerate(tile)
             for v, total in enumerate(line)
         ]
         if adds:
             with body.block(f"if ({adds})"):
                 for total, offset in places:
-                    body.line(f"{total} += {body.read('sums', offset, self.element)};")
+                    body.line(f"{total} += {body.read(self.sums, offset)};")
         for total, offset in places:
-            body.write("sums", offset, total)
+            body.write(self.sums, offset, total)
 
 
-SKELETON = ProductSkeleton(schedule, lambda body, group: _Writer(body, group).write(), pads_inline=False)
+SKELETON = ProductSkeleton(schedule, lambda body, group: _Writer(body, group).write())

@@ -23,7 +23,6 @@ class Geometry(NamedTuple):
     items: int
     work: int  # Operations in all, roughly.
     team: int = 0  # If not 0, the work-items that cooperate in each group.
-    local_bytes: int = 0
 
 
 class _LanesDiffer(Exception):
@@ -41,6 +40,10 @@ class Body(Source):
     def item(self, count: int) -> Index:
         """Return the number of this work-item, one of `count`."""
         return Index.variable("item", count - 1)
+
+    def member(self, team: int) -> Index:
+        """Return the number of this work-item within its group of `team`."""
+        return self.named(self.dialect.local_id, team - 1)
 
     def is_loaded(self, x: Value) -> bool:
         return x in self.group.stored and x not in self._members
@@ -99,13 +102,11 @@ class Body(Source):
             return self._lane_by_lane(node.outputs[0], position)
 
     def _lane_by_lane(self, x: Value, position: Index) -> Expr:
-        lanes, width = self.name("lanes"), position.width
-        self.line(f"{ctype(x.dtype)} {lanes}[{width}];")
-        with self.loop(0, width, width - 1) as lane:
-            self.write(
-                lanes, lane, "-" * (x.dtype == "bool") + self.value(x, position.substitute(LANE, lane)).text
-            )
-        return self.variable(Expr(self.read(lanes, Index.lanes(width), ctype(x.dtype)), x.dtype, width))
+        lanes = self.array(ctype(x.dtype), position.width, "lanes")
+        with self.loop(0, position.width, position.width - 1) as lane:
+            one = self.value(x, position.substitute(LANE, lane))
+            self.write(lanes, lane, f"-{one}" if x.dtype == "bool" else one)
+        return self.fetch(lanes, Index.lanes(position.width), x.dtype)
 
     def _iota(self, node: Node, position: Index) -> Expr:
         if position.lane_stride is None:

@@ -1,7 +1,7 @@
 """The C for each elementwise primitive. The same text serves scalars and vectors."""
 
 from keras_gpubackend.codegen import functions
-from keras_gpubackend.codegen.source import Expr, Source, convert, ctype, literal, splat
+from keras_gpubackend.codegen.source import Expr, Source, ctype, literal, splat
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.primitives import COMPARISONS
 
@@ -104,12 +104,12 @@ def _cast(source: Source, x: Expr, dtype: str) -> Expr:
         low, high = dtypes.extremes(dtype)
         top = literal(high + 1, "float32")  # A power of two, so exact.
         inside = f"({x} > {literal(low, 'float32')}) & ({x} < {top}) ? {x} : {literal(0, 'float32', width)}"
-        text = f"{x} >= {top} ? {literal(high, dtype, width)} : {convert(inside, element, width)}"
+        text = f"{x} >= {top} ? {literal(high, dtype, width)} : {source.convert(inside, element, width)}"
         return source.let(
             f"{x} <= {literal(low, 'float32')} ? {literal(low, dtype, width)} : {text}", dtype, width
         )
     text = f"-{x}" if x.dtype == "bool" and width > 1 else x.text
-    text = text if ctype(x.dtype) == element else convert(text, element, width)
+    text = text if ctype(x.dtype) == element else source.convert(text, element, width)
     result = source.let(_wrapped(text, dtype, width), dtype, width)
     if dtype in functions.NARROW_FLOATS:
         return source.call(f"from_{dtype}", dtype, source.call(f"to_{dtype}", "uint32", result))

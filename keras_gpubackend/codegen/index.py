@@ -15,7 +15,7 @@ from keras_gpubackend.ir.dim import ceil_div, divides, is_never_negative
 
 
 class Atom(NamedTuple):
-    """A multiple of `step` from 0 to `high`: a variable, or `of` / `by` or `of` % `by` for the names / and %."""
+    """A multiple of `step` from 0 to `high`: a variable, or if named / or %, that of `of` and `by`."""
 
     name: str
     high: int
@@ -80,6 +80,8 @@ class Index:
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
         if divisor == 1:
             return self, Index()
+        if not self.terms:
+            return Index(self.constant // divisor), Index(self.constant % divisor)
         whole = {atom: c // divisor for atom, c in self.terms.items() if divides(divisor, c)}
         terms = {atom: c for atom, c in self.terms.items() if atom not in whole}
         # C rounds towards zero, so only what is not negative is divided.

@@ -38,6 +38,7 @@ class Part(NamedTuple):
     buffers: list[Argument]
     scalars: list[Argument]
     geometry: Geometry
+    local_bytes: int
     group: Group
 
 
@@ -47,11 +48,14 @@ def generate(group: Group, target: Target, sliding: Collection[Value] = ()) -> P
     geometry = (target.product.emit if op == "contract" else SKELETONS[op])(body, group)
 
     def pointer(x: Value) -> str:
-        return f"{dialect.global_memory}{'const ' * (x not in body.written)}{storage_type(x.dtype)} *{dialect.restrict}"
+        element = storage_type(x.dtype) if x in body.written else f"const {storage_type(x.dtype)}"
+        return f"{dialect.global_memory}{element} *{dialect.restrict}"
 
     buffers = [Argument(name, pointer(x), "buffer", x) for x, name in body.buffers.items()]
     scalars = [Argument(name, SCALAR_TYPES[kind], kind, value) for name, kind, value in body.scalars.values()]
-    return Part("\n".join(body.lines), tuple(body.helpers), buffers, scalars, geometry, group)
+    return Part(
+        "\n".join(body.lines), tuple(body.helpers), buffers, scalars, geometry, body.local_bytes, group
+    )
 
 
 def argument_bytes(parts: Sequence[Part], target: Target) -> int:
@@ -69,13 +73,14 @@ def assemble(parts: Sequence[Part], target: Target) -> tuple[Kernel, list[Any]]:
     else:
         kind, (text, arguments) = "several", _side_by_side(parts, target, helpers)
     header = f"({_declared(['int first', 'int end'], arguments)})"
-    text = f"{header} {{\n  int item = first + {dialect.global_id};\n  if (item >= end) return;\n{text}\n}}"
     team = first.geometry.team
+    guard = "" if team else "\n  if (item >= end) return;"  # A team is launched whole.
+    text = f"{header} {{\n  int item = first + {dialect.global_id};{guard}\n{text}\n}}"
     group = team or target.group
     name = f"{kind}_{_digest(*helpers, text, str(group))}"
     parameters = tuple(argument.parameter for argument in arguments)
     source = f"{dialect.kernel} {name}{text}"
-    kernel = Kernel(name, source, tuple(helpers), parameters, group, team > 0, first.geometry.local_bytes)
+    kernel = Kernel(name, source, tuple(helpers), parameters, group, team > 0, first.local_bytes)
     return kernel, [argument.value for argument in arguments]
 
 

@@ -1,8 +1,9 @@
 """The skeletons for reductions, with the maps before and after them.
 
 Vectors run along the last axis. If that is reduced, a work-item takes whole rows and may go over each
-several times (softmax, layer normalisation). If it is kept, a work-item takes a strip of results (pooling,
-a bias's gradient). A long sum comes here already cut into chunks, so that it is summed as a tree.
+several times (softmax, layer normalisation); on a desktop GPU a team shares each row. If it is kept, a
+work-item takes a strip of results (pooling, a bias's gradient). A long sum comes here already cut into
+chunks, so that it is summed as a tree.
 """
 
 import math
@@ -13,7 +14,7 @@ from keras_gpubackend.codegen.body import Body, Geometry
 from keras_gpubackend.codegen.group import REDUCTIONS, Domain, Group
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.maps import CPU_ITEM_ELEMENTS, Tiles, last_extent
-from keras_gpubackend.codegen.source import Expr, ctype, literal, splat
+from keras_gpubackend.codegen.source import Expr, literal, splat
 from keras_gpubackend.ir import Dim, Value, dtypes, nominal
 from keras_gpubackend.ir.dim import ceil_div
 
@@ -75,6 +76,25 @@ class Reduction:
             self.update(state, high, in_order=False)
         return state
 
+    def across_team(self, state: State, team: int) -> None:
+        """Leave the whole team's result with each of its members, who swap with ever nearer partners."""
+        body, me = self.body, self.body.member(team)
+        warp = min(body.dialect.warp, team)
+        if team > warp:
+            arrays, distance = [body.local_array(x.ctype, team) for x in state], body.name("d")
+            with body.block(f"for (int {distance} = {team // 2}; {distance} >= {warp}; {distance} /= 2)"):
+                for array, x in zip(arrays, state):
+                    body.write(array, me, x)
+                body.line(body.dialect.barrier)
+                partner = body.named(f"{body.text(me)} ^ {distance}", team - 1)
+                self.update(
+                    state, [body.fetch(a, partner, x.dtype) for a, x in zip(arrays, state)], in_order=False
+                )
+                body.line(body.dialect.barrier)
+        while warp := warp // 2:
+            theirs = [x._replace(text=body.dialect.shuffle.format(value=x, distance=warp)) for x in state]
+            self.update(state, list(map(body.variable, theirs)), in_order=False)
+
 
 class Nest:
     """The loops and the members of a group that reduces."""
@@ -108,8 +128,8 @@ class Nest:
     def at(self, level: int, members: list[Value]) -> list[Value]:
         return [x for x in members if self.group.levels[x] == level]
 
-    def geometry(self, items: int) -> Geometry:
-        return Geometry("reduce", items, self.size * self.group.cost)
+    def geometry(self, items: int, team: int = 0) -> Geometry:
+        return Geometry("reduce", items, self.size * self.group.cost, team)
 
 
 def emit(body: Body, group: Group) -> Geometry:
@@ -124,7 +144,16 @@ def _along_rows(body: Body, nest: Nest) -> Geometry:
         width = width // 2 if width > 4 else 1
     height = max(CPU_ITEM_ELEMENTS // length, 1) if body.target.is_cpu else 1
     tiles = Tiles(nest.results, 1, height, 1, 1)
-    for result in tiles.each_row(body, body.item(tiles.items) * height):
+    team = body.target.team(length)
+
+    def share(start: Index, stop: object) -> Iterator[Index]:
+        if team == 1:
+            yield from body.sweep(start, stop, nest.length, width)
+        else:
+            with body.loop(start + body.member(team), stop, nest.length - 1, team) as i:
+                yield body.named(i, nest.length - 1)
+
+    for result in tiles.each_row(body, body.item(tiles.items * team) // team * height):
         chunk, kept = divmod(result, nest.kept) if nest.domain.chunk else (Index(), result)
         start, stop = nest.ranks(chunk)
         for level in range(max(nest.group.levels.values()) + 1):
@@ -136,7 +165,7 @@ def _along_rows(body: Body, nest: Nest) -> Geometry:
             if not reductions and not stores:
                 continue
             states = {n: [r.start(n) for r in reductions] for n in sorted({width, 1})}
-            for rank in body.sweep(start, stop, nest.length, width):
+            for rank in share(start, stop):
                 position = nest.position(kept, rank)
                 for reduction, state in zip(reductions, states[rank.width]):
                     reduction.update(state, reduction.element(position, rank))
@@ -144,9 +173,12 @@ def _along_rows(body: Body, nest: Nest) -> Geometry:
             for reduction, total, lanes in zip(reductions, states[1], states[width]):
                 if width > 1:
                     reduction.update(total, reduction.across_lanes(lanes), in_order=False)
+                if team > 1:
+                    reduction.across_team(total, team)
                 body.bound[reduction.member] = total[-1]
-        body.finish(nest.after, result)
-    return nest.geometry(tiles.items)
+        with body.block(f"if ({body.dialect.local_id} == 0)" if team > 1 else ""):
+            body.finish(nest.after, result)
+    return nest.geometry(tiles.items * team, team if team > 1 else 0)
 
 
 def _down_columns(body: Body, nest: Nest) -> Geometry:
@@ -184,26 +216,19 @@ def _down_columns(body: Body, nest: Nest) -> Geometry:
 
     # The running results of the item's strip of columns wait in private arrays.
     span = tiles.span if isinstance(tiles.columns, Dim) else min(tiles.span, ceil_div(tiles.columns, 16) * 16)
-    arrays = [[x._replace(text=body.name("strip")) for x in r.identity(1)] for r in nest.reductions]
-    for array in (x for state in arrays for x in state):
-        body.line(f"{array.ctype} {array}[{span}] __attribute__((aligned(64)));")
+    arrays = [[(body.array(x.ctype, span), x.dtype) for x in r.identity(1)] for r in nest.reductions]
     first, left, right = tiles.corner(body, item)
 
     def strip() -> Iterator[Index]:
         return body.sweep(left, right, tiles.columns, tiles.width)
 
     def fetch(column: Index) -> list[State]:
-        def read(x: Expr) -> Expr:
-            return body.variable(
-                Expr(body.read(x.text, column - left, ctype(x.dtype)), x.dtype, column.width)
-            )
-
-        return [list(map(read, state)) for state in arrays]
+        return [[body.fetch(array, column - left, dtype) for array, dtype in state] for state in arrays]
 
     def keep(column: Index, states: list[State]) -> None:
-        for names, state in zip(arrays, states):
-            for array, x in zip(names, state):
-                body.write(array.text, column - left, x)
+        for places, state in zip(arrays, states):
+            for (array, _), x in zip(places, state):
+                body.write(array, column - left, x)
 
     for row in tiles.each_row(body, first):
         for column in strip():

@@ -40,6 +40,14 @@ class Expr(NamedTuple):
         return ctype(self.dtype, self.width)
 
 
+class Memory(NamedTuple):
+    """C for a pointer, the type that it points to, and its address space."""
+
+    pointer: str
+    element: str
+    space: str
+
+
 def ctype(dtype: str, width: int = 1) -> str:
     scalar = "float" if dtype in dtypes.FLOATS else "uint" if dtype in dtypes.UNSIGNED else "int"
     return scalar + functions.suffix(width)
@@ -79,6 +87,7 @@ class Source:
         self.written: set[Value] = set()
         self.scalars: dict[Any, tuple[str, Parameter, Any]] = {}  # Each name, type and argument.
         self.scopes: list[dict[Any, Any]] = [{}]
+        self.local_bytes = 0
         self._names = 0
         profile = target.profile
         self._max_scalars = (profile.argument_bytes - target.max_buffers * profile.pointer_bytes) // 4 - 3
@@ -187,55 +196,83 @@ class Source:
             self.scalars[key] = f"s{len(self.scalars)}", parameter, argument
         return self.scalars[key][0]
 
-    def pointer(self, value: Value) -> str:
-        name = self.buffers.setdefault(value, f"b{len(self.buffers)}")
+    def memory(self, value: Value) -> Memory:
+        """Return the buffer of `value`, which becomes a parameter."""
+        pointer = self.buffers.setdefault(value, f"b{len(self.buffers)}")
         if value in self.sliding:
-            return f"({name} + {self._scalar(STEP, 'int32', STEP)} * {self.text(value.size)})"
-        return name
+            pointer = f"({pointer} + {self._scalar(STEP, 'int32', STEP)} * {self.text(value.size)})"
+        return Memory(pointer, storage_type(value.dtype), self.dialect.global_memory)
 
-    def read(self, pointer: str, offset: Index, element: str) -> str:
-        """Return C that reads each lane of `offset` from an array of `element`."""
-        width = offset.width
-        if width == 1:
-            return f"{pointer}[{self.text(offset)}]"
+    def array(self, element: str, size: int, name: str = "array") -> Memory:
+        """Declare a private array."""
+        name = self.name(name)
+        self.line(f"{element} {name}[{size}]{' __attribute__((aligned(64)))' * self.target.is_cpu};")
+        return Memory(name, element, "")
+
+    def local_array(self, element: str, size: int) -> Memory:
+        """Declare an array of 32-bit elements that the group shares. It must be at the kernel's top."""
+        name = self.name("shared")
+        self.lines.insert(
+            0, f"  {self.dialect.local_memory} {element} {name}[{size}] __attribute__((aligned(16)));"
+        )
+        self.local_bytes += 4 * size
+        return Memory(name, element, self.dialect.local_memory)
+
+    def advanced(self, memory: Memory, offset: Index) -> Memory:
+        """Name a pointer for reading, so that a loop's offsets from it are small constants."""
+        name = self.name("p")
+        self.line(f"{memory.space}const {memory.element} *{name} = {memory.pointer} + {self.text(offset)};")
+        return memory._replace(pointer=name)
+
+    def read(self, memory: Memory, offset: Index) -> str:
+        """Return C that reads each lane of `offset`."""
+        if offset.width == 1:
+            return f"{memory.pointer}[{self.text(offset)}]"
         if offset.lane_stride == 1:
-            return f"vload{width}(0, {pointer} + {self.text(offset.first_lane)})"
-        lanes = [f"{pointer}[{self.text(offset.substitute(LANE, Index(lane)))}]" for lane in range(width)]
-        return f"({element}{width})({', '.join(lanes)})"
+            return self._access(self.dialect.load, memory, offset)
+        lanes = [self.read(memory, offset.substitute(LANE, Index(lane))) for lane in range(offset.width)]
+        return f"({memory.element}{offset.width})({', '.join(lanes)})"
 
-    def write(self, pointer: str, offset: Index, text: object) -> None:
+    def write(self, memory: Memory, offset: Index, text: object) -> None:
         """Write to each lane of `offset`."""
         if offset.width == 1:
-            self.line(f"{pointer}[{self.text(offset)}] = {text};")
+            self.line(f"{memory.pointer}[{self.text(offset)}] = {text};")
         elif offset.lane_stride == 1:
-            self.line(f"vstore{offset.width}({text}, 0, {pointer} + {self.text(offset.first_lane)});")
+            self.line(f"{self._access(self.dialect.store, memory, offset, text)};")
         else:
             for lane in range(offset.width):
-                self.write(pointer, offset.substitute(LANE, Index(lane)), f"({text}).s{lane:x}")
+                self.write(memory, offset.substitute(LANE, Index(lane)), f"({text}).s{lane:x}")
+
+    def _access(self, form: str, memory: Memory, offset: Index, value: object = "") -> str:
+        pointer, space = f"{memory.pointer} + {self.text(offset.first_lane)}", memory.space or "__private"
+        return form.format(pointer=pointer, space=space, type=memory.element, width=offset.width, value=value)
+
+    def convert(self, text: object, element: str, width: int) -> str:
+        """Return C for a numeric conversion."""
+        if width == 1:
+            return f"({element})({text})"
+        return self.dialect.convert.format(value=text, type=element, width=width)
+
+    def fetch(self, memory: Memory, offset: Index, dtype: str) -> Expr:
+        """Read values that are stored as they are computed."""
+        return self.variable(Expr(self.read(memory, offset), dtype, offset.width))
 
     def load(self, value: Value, offset: Index) -> Expr:
-        dtype, width, element = value.dtype, offset.width, storage_type(value.dtype)
-        text = self.read(self.pointer(value), offset, element)
+        dtype, width, memory = value.dtype, offset.width, self.memory(value)
+        if memory.element == ctype(dtype):
+            return self.fetch(memory, offset, dtype)
         if dtype in functions.NARROW_FLOATS:
-            bits = self.variable(Expr(convert(text, "uint", width), "uint32", width))
-            return self.call(f"from_{dtype}", dtype, bits)
-        if element != ctype(dtype):
-            text = "-" * (dtype == "bool" and width > 1) + convert(text, ctype(dtype), width)
-        return self.variable(Expr(text, dtype, width))
+            bits = Expr(self.convert(self.read(memory, offset), "uint", width), "uint32", width)
+            return self.call(f"from_{dtype}", dtype, self.variable(bits))
+        text = self.convert(self.read(memory, offset), ctype(dtype), width)
+        return self.variable(Expr(f"-{text}" if dtype == "bool" and width > 1 else text, dtype, width))
 
     def store(self, value: Value, offset: Index, x: Expr) -> None:
-        x, element = splat(x, offset.width), storage_type(value.dtype)
+        x, memory = splat(x, offset.width), self.memory(value)
         if value.dtype in functions.NARROW_FLOATS:
             x = self.call(f"to_{value.dtype}", "uint32", x)
         text = f"-{x}" if value.dtype == "bool" and x.width > 1 else x.text
+        if memory.element != ctype(x.dtype):
+            text = self.convert(text, memory.element, x.width)
         self.written.add(value)
-        self.write(
-            self.pointer(value),
-            offset,
-            text if element == ctype(x.dtype) else convert(text, element, x.width),
-        )
-
-
-def convert(text: object, element: str, width: int) -> str:
-    """Return C for a numeric conversion."""
-    return f"convert_{element}{width}({text})" if width > 1 else f"({element})({text})"
+        self.write(memory, offset, text)

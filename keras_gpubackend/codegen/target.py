@@ -29,6 +29,13 @@ class Dialect:
     global_id: str
     local_id: str
     barrier: str
+    # Vectors of {width} of {type}, at a {pointer} into {space} that is aligned only as an element is.
+    load: str = "vload{width}(0, {pointer})"
+    store: str = "vstore{width}({value}, 0, {pointer})"
+    convert: str = "convert_{type}{width}({value})"
+    # The {value} of the work-item whose number is this one's xor {distance}, within `warp` neighbours.
+    shuffle: str = ""
+    warp: int = 1
 
 
 class Product(NamedTuple):
@@ -41,6 +48,7 @@ class Product(NamedTuple):
     columns: int
     dtype: str
     steady: bool  # The right operand stays the same from one call to the next.
+    turned: bool  # Its columns are not neighbours in memory.
 
 
 class Schedule(NamedTuple):
@@ -54,7 +62,6 @@ class Schedule(NamedTuple):
 class ProductSkeleton(NamedTuple):
     schedule: Callable[[DeviceProfile, Product], Schedule]
     emit: Callable[[Body, Group], Geometry]
-    pads_inline: bool  # It tests a convolution's borders as it loads, and needs no padded copy.
 
 
 @dataclass(frozen=True)
@@ -76,10 +83,11 @@ class Target:
         """The work-items in a group, where they don't cooperate. A CPU's work-item has loops instead."""
         return min(self.profile.max_group, {"cpu": 1, "mobile": 64, "desktop": 256}[self.profile.family])
 
-    @property
-    def team(self) -> int:
-        """The work-items that share one row of a reduction."""
-        return 1
+    def team(self, length: int) -> int:
+        """Return the work-items that share a reduction's row of `length`: a power of two."""
+        if self.profile.family != "desktop" or length < 64:
+            return 1
+        return 1 << min(self.group, max(length // 4, 32)).bit_length() - 1
 
     @property
     def enough_items(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
-from keras_gpubackend.ir import Node, Shape
+from keras_gpubackend.ir import Node, Shape, Value
 
 Coordinates = list[Index]
 
@@ -45,3 +45,10 @@ def source_position(node: Node, position: Index) -> Index:
         return Index()
     at = unflatten(position, node.outputs[0].shape)
     return flatten(_MOVES[node.op](at, operand.shape, **node.params), operand.shape)
+
+
+def are_neighbours(x: Value, first: Index, second: Index) -> bool:
+    """Say whether two positions of `x` come one after the other in what it is a plain view of."""
+    while x.node and x.op in PLAIN_VIEWS:
+        x, first, second = x.node.inputs[0], source_position(x.node, first), source_position(x.node, second)
+    return second - first == Index(1)

@@ -152,7 +152,7 @@ class Builder:
                 return self.broadcast(inputs[1], shape)
         # Compute on the smallest shape, and broadcast the result.
         cores = [x.node.inputs[0] if x.node and x.op == "broadcast" else x for x in inputs]
-        if (small := broadcast_shapes(*(x.shape for x in cores))) != shape:
+        if broadcast_shapes(*(x.shape for x in cores)) != shape:
             return self.broadcast(self(op, *cores, **params), shape)
         if any(x.shape != shape for x in inputs):
             return self(op, *(self.broadcast(x, shape) for x in inputs), **params)

@@ -105,8 +105,6 @@ def _windows(
 ) -> tuple[Value, Shape]:
     """Return the windows as (positions, taps, groups, channels), and the shape of the positions."""
     padded, groups = build.pad(x, *_padded(x.shape, padding)), x.shape[-1] // channels
-    if padded.op == "pad" and not build.target.product.pads_inline and not channels == 1 < groups:
-        padded = build.stored(padded)
     windows = build("unfold", padded, window=window, strides=strides, dilations=dilations)
     outer = windows.shape[: 1 + len(window)]
     return build.reshape(windows, math.prod(outer), math.prod(window), groups, channels), outer

@@ -109,8 +109,8 @@ def _required(graph: Graph) -> set[Value]:
         elif node.op == "store" or (node.op == "constant" and node.outputs[0].shape):
             required.update(node.outputs)
         elif node.op == "contract":
-            for x in node.inputs:  # A product reads each element many times, so only views come along.
-                while x.node and x.op in (*PLAIN_VIEWS, "pad") and x.node.inputs[0].shape:
+            for x in node.inputs:  # A product reads each element many times, so only plain views come along.
+                while x.node and x.op in PLAIN_VIEWS:
                     x = x.node.inputs[0]
                 required.add(x)
     return required

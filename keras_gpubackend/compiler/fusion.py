@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from keras_gpubackend.codegen.group import REDUCTIONS, Domain, Group
 from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.compiler.cuts import MAX_COST, Expression, choose_cuts, is_in_place
-from keras_gpubackend.ir import Graph, Kind, Node, Value
+from keras_gpubackend.ir import Graph, Kind, Node, Value, nominal
 
 MAX_SIBLINGS = 8  # The latest readers of a value that a new one tries to join.
 
@@ -38,7 +38,7 @@ def _anchor(nodes: list[Node]) -> Node | None:
 
 
 class Fusion:
-    """`clusters` holds the kernels and the control nodes of a lowered graph. Constants are uploaded instead."""
+    """`clusters` holds the kernels and the control nodes of a lowered graph."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self.target = target
@@ -89,12 +89,17 @@ class Fusion:
         for x in sources:
             if (reason := self._join(self.home[x], self.home[node.outputs[0]])) and x.size > 1:
                 self.refusals.append(f"{_name(self.home[x].nodes[-1])} | {_name(node)}: {reason}")
-        for x, divisors in self.reads[node].items():
-            if 1 in divisors and x.size > 1:
+        for x in self.reads[node]:
+            if x.size > 1 and self._streams(node, x):
                 earlier = [other for other in self.readers[x] if other.serial < node.serial]
                 for other in earlier[-MAX_SIBLINGS:]:
-                    if 1 in self.reads[other][x]:
+                    if self._streams(other, x):
                         self._join(self.home[other.outputs[0]], self.home[node.outputs[0]])
+
+    def _streams(self, node: Node, x: Value) -> bool:
+        """Say whether `node` reads `x` about once: in place, or through the windows of a pooling."""
+        pools = node.op == "reduce" and nominal(x.size) >= nominal(node.outputs[0].size)
+        return 1 in self.reads[node][x] or pools
 
     def _join(self, a: Cluster, b: Cluster) -> str | None:
         """Merge `b` into `a`, or return why not."""

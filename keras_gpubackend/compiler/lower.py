@@ -66,7 +66,7 @@ def _reduce(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
     if target.is_cpu:
         chunk = CHAIN * 16 if domain.reduced[-1] else CHAIN
     else:
-        team = target.team if domain.reduced[-1] else 1
+        team = target.team(length) if domain.reduced[-1] else 1
         idle = nominal(x.size) // length * team < target.enough_items
         chunk = (
             team
@@ -176,7 +176,7 @@ def _while(build: Lowering, *operands: Value, test: Graph, body: Graph) -> list[
 
 
 def _loop_body(build: Lowering, body: Graph, invariants: Sequence[Value]) -> tuple[Graph, list[Value]]:
-    """Lower a body whose last inputs are `invariants`, and move what depends on those alone before the loop."""
+    """Lower a body whose last inputs are `invariants`, and hoist what depends on those alone."""
     varying = len(body.inputs) - len(invariants)
     positions = range(varying, len(body.inputs))
     before, body = split(lower(body, build.target, positions), positions)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.target import Product
-from keras_gpubackend.compiler.builder import without_reshapes
+from keras_gpubackend.codegen.views import are_neighbours
 from keras_gpubackend.ir import Value, dtypes
 from keras_gpubackend.ir.dim import ceil_div
 
@@ -29,12 +30,13 @@ def narrowed(build: Lowering, total: Value, operand: Value) -> Value:
 def contract(build: Lowering, a: Value, b: Value) -> Value:
     """Multiply (batch, m, runs, run) by (batch, runs, run, n)."""
     (batch, m, runs, run), n = a.shape, b.shape[3]
-    if n == 1 or runs * run == 1 or (m == 1 and without_reshapes(b).op == "transpose"):
+    turned = not are_neighbours(b, Index(), Index(1))
+    if n == 1 or runs * run == 1 or (m == 1 and turned):
         # No tile to fill, or b is used once and lies along the sum: a reduction reads memory in order.
         left = build.reshape(build.widened(a), batch, m, 1, runs * run)
         right = build.transpose(build.reshape(build.widened(b), batch, 1, runs * run, n), 0, 1, 3, 2)
         return narrowed(build, build.sum(build("mul", left, right), [3]), a)
-    product = Product(batch, m, runs, run, n, a.dtype, steady=b in build.steady)
+    product = Product(batch, m, runs, run, n, a.dtype, b in build.steady, turned)
     tiling, chunk, panel = build.target.product.schedule(build.target.profile, product)
     if panel:
         b = _packed(build, b, panel)

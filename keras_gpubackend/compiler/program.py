@@ -51,7 +51,7 @@ class Compiled:
 
 
 class _Kept:
-    """The results of a `before` plan, and the buffers they came from. Programs for other shapes share them."""
+    """The results of a `before` plan, and the buffers they came from. Programs for all shapes share them."""
 
     def __init__(self) -> None:
         self.sources: list[weakref.ref[Buffer]] | None = None

@@ -99,7 +99,7 @@ def execute(op: str, operands: Sequence[Array], params: dict[str, Any]) -> list[
     if kind is ir.Kind.MARKER:
         return list(operands[: len(types)])
     device = current_device()
-    if device is None or op == "host" or _suits_host(kind, [*operands, *types]):
+    if device is None or op == "host" or _suits_host(op, [*operands, *types], params):
         counters.host_ops += 1
         return evaluate_on_host(op, operands, params)
     for shape, dtype in types:
@@ -130,9 +130,13 @@ def run(program: Program, arguments: Sequence[Array]) -> list[Array]:
     return [Array.on_device(device, b, y.shape, y.dtype) for b, y in zip(buffers, program.graph.outputs)]
 
 
-def _suits_host(kind: ir.Kind, values: Sequence[ir.Typed]) -> bool:
-    tiny = kind is not ir.Kind.CONTROL and all(math.prod(x.shape) <= HOST_ELEMENTS for x in values)
-    return tiny and not settings.strict()
+def _suits_host(op: str, values: Sequence[ir.Typed], params: dict[str, Any]) -> bool:
+    """Of loops only `while` does, which would wait for the device at each step."""
+    if op == "scan" or any(math.prod(x.shape) > HOST_ELEMENTS for x in values):
+        return False
+    graphs = (params["test"], params["body"]) if op == "while" else params.get("branches", ())
+    nodes = (node for graph in graphs for node in graph.nodes)
+    return all(_suits_host(node.op, node.outputs, node.params) for node in nodes) and not settings.strict()
 
 
 def _may_wait_for(x: Array, consumer: str) -> bool:

@@ -152,9 +152,9 @@ def _combine(op: Callable[[int, int], int], a: Any, b: Any) -> Any:
     if not is_dynamic(a, b):
         return op(a, b)
     (a_factor, a_symbols), (b_factor, b_symbols) = factors(a), factors(b)
-    if op is operator.mod and divides(b, a):
-        return 0
-    if op is operator.floordiv and a_factor and divides(b, a):
+    if op in (operator.mod, operator.floordiv) and divides(b, a):
+        if op is operator.mod or not a_factor:
+            return 0
         left = list(a_symbols)
         for symbol in b_symbols:
             left.remove(symbol)

@@ -198,7 +198,7 @@ def slice_(x: Typed, *, starts: Shape, steps: Shape, shape: Shape) -> Type:
 
 @primitive(Kind.VIEW)
 def pad(x: Typed, fill: Typed, *, starts: Shape, steps: Shape, shape: Shape) -> Type:
-    """The adjoint of slice: out[starts + i * steps] = x[i], and the scalar `fill` elsewhere. Steps are > 0."""
+    """The adjoint of slice: out[starts + i * steps] = x[i], and the scalar `fill` elsewhere."""
     need(not fill.shape and all(step > 0 for step in steps), "Needs a scalar fill and positive steps.")
     slice_(Type(shape, x.dtype), starts=starts, steps=steps, shape=x.shape)
     return Type(shape, _same_dtype(x, fill))

@@ -1,0 +1,62 @@
+"""What the skeletons of the matrix product share."""
+
+from keras_gpubackend.codegen.body import Body, Geometry
+from keras_gpubackend.codegen.group import Group
+from keras_gpubackend.codegen.index import Index, flatten
+from keras_gpubackend.codegen.source import Expr
+from keras_gpubackend.codegen.target import Product
+from keras_gpubackend.ir import Value, nominal
+from keras_gpubackend.ir.dim import ceil_div
+
+LONGEST_SUM = 4096  # For one accumulator; a longer sum is split, and so becomes a tree.
+
+
+def rounded(n: int, unit: int) -> int:
+    return ceil_div(n, unit) * unit
+
+
+def chunk_for(product: Product, splits: int, unit: int) -> int:
+    """Return the `chunk` that cuts the sum into about `splits`, or more if it is long; 0 for none."""
+    runs, run = nominal(product.runs), nominal(product.run)
+    splits = max(splits, ceil_div(runs * run, LONGEST_SUM))
+    if splits <= 1:
+        return 0
+    return ceil_div(runs, splits) if product.runs != 1 else rounded(ceil_div(run, splits), unit)
+
+
+class Contraction:
+    """A `contract` cut into tiles of `height` x `span` results; `place` says which one a work-item has."""
+
+    def __init__(self, body: Body, group: Group, height: int, span: int) -> None:
+        assert group.anchor
+        self.body, self.group, self.chunk = body, group, group.anchor.params["chunk"]
+        (self.a, self.b), [self.out] = group.anchor.inputs, group.anchor.outputs
+        splits, batch, self.m, self.n = self.out.shape
+        self._counts = ceil_div(self.m, height), ceil_div(self.n, span)
+        self.tiles = splits * batch * self._counts[0] * self._counts[1]
+
+    def place(self, tile: Index) -> None:
+        """Set `split`, `batch`, and the tile's numbers `down` and `across`."""
+        rest, self.across = divmod(tile, self._counts[1])
+        self._matrix, self.down = divmod(rest, self._counts[0])
+        batch = self.out.shape[1]
+        self.split, self.batch = divmod(self._matrix, batch) if self.chunk else (Index(), self._matrix)
+
+    def in_a(self, row: Index, run: Index, k: Index) -> Index:
+        return flatten([self.batch, row, run, k], self.a.shape)
+
+    def in_b(self, run: Index, k: Index, column: Index) -> Index:
+        return flatten([self.batch, run, k, column], self.b.shape)
+
+    def offset(self, x: Value, position: Index) -> Index | None:
+        """Return where `x` lies in a buffer that needs no conversion, if it does."""
+        found = self.body.address(x, position)
+        return found[1] if found and found[0].dtype == self.out.dtype else None
+
+    def finish(self, row: Index, column: Index, total: Expr) -> None:
+        """Run the fused maps on one result, or a vector of them, and store."""
+        self.body.bound[self.out] = total
+        self.body.finish(self.group.members, (self._matrix * self.m + row) * self.n + column)
+
+    def geometry(self, team: int = 0) -> Geometry:
+        return Geometry("matmul", self.tiles * (team or 1), 2 * self.a.size * self.n, team)

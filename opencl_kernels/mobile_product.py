@@ -1,0 +1,101 @@
+"""The matrix product for embedded GPUs, whose local memory is no faster than the rest.
+
+Layouts  Only the operands' index functions know strides, so convolutions are this kernel too. b is packed
+         into panels unless its rows already are whole vectors.
+Tile     A work-item keeps `rows` x `vectors` vectors of four sums in registers, and takes k four at a time.
+         Neighbouring work-items share rows of a and read neighbouring columns of b.
+Edges    Rows beyond M repeat the last row, and columns beyond N are the panels' zeros. Neither is stored.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from keras_gpubackend.codegen.body import Body, Geometry
+from keras_gpubackend.codegen.group import Group
+from keras_gpubackend.codegen.index import Index
+from keras_gpubackend.codegen.product import Contraction, chunk_for, rounded
+from keras_gpubackend.codegen.source import Expr, ctype, literal, splat
+from keras_gpubackend.codegen.target import Product, ProductSkeleton, Schedule
+from keras_gpubackend.ir import nominal
+from keras_gpubackend.ir.dim import ceil_div, divides
+from keras_gpubackend.runtime.profile import DeviceProfile
+
+WIDTH = 4
+ITEMS_PER_UNIT = 128  # That hide a shader core's memory latency.
+
+
+class Tiling(NamedTuple):
+    rows: int
+    vectors: int
+
+
+def schedule(profile: DeviceProfile, product: Product) -> Schedule:
+    batch, m, runs, run, n = map(nominal, product[:5])
+    # A GPU that allows small groups only, as Midgard does, has few registers for each work-item.
+    vectors = 2 if profile.max_group > 256 and divides(2 * WIDTH, product.columns) else 1
+    tiling, panel = Tiling(min(4, m), vectors), vectors * WIDTH
+    items = batch * ceil_div(m, tiling.rows) * ceil_div(n, panel)
+    splits = min(profile.compute_units * ITEMS_PER_UNIT // items, runs * run // 128)
+    packs = not divides(panel, product.columns) or (product.turned and (product.steady or m > 16))
+    return Schedule(tiling, chunk_for(product, splits, WIDTH), panel if packs else 0)
+
+
+def emit(body: Body, group: Group) -> Geometry:
+    assert group.anchor
+    height, vectors = group.anchor.params["tiling"]
+    panel, lanes = vectors * WIDTH, Index.lanes(WIDTH)
+    product = Contraction(body, group, height, panel)
+    product.place(body.item(product.tiles))
+    m, n, dtype = product.m, product.n, product.out.dtype
+    top = body.named(product.down * height, rounded(m, height) - height, height)
+    left = body.named(product.across * panel, rounded(n, panel) - panel, panel)
+    rows = [top + r for r in range(height)]
+    if not divides(height, m):
+        rows = [body.named(f"min({body.text(row)}, {body.text(m - 1)})", m - 1) for row in rows]
+
+    sums = [[body.variable(literal(0, dtype, WIDTH)) for _ in range(vectors)] for _ in rows]
+    for run, k in _steps(body, product):
+        lefts = [body.value(product.a, product.in_a(row, run, k)) for row in rows]
+        for lane in range(k.width):
+            places = [
+                product.in_b(run, k.first_lane + lane, left + v * WIDTH + lanes) for v in range(vectors)
+            ]
+            rights = [splat(body.value(product.b, place), WIDTH) for place in places]
+            for x, line in zip(lefts, sums):
+                one = f"{x}.s{lane}" if x.width > 1 else x
+                body.line(" ".join(f"{total} += {one} * {y};" for total, y in zip(line, rights)))
+
+    # Through an array, so that the fused maps are written once; unrolling puts it back in registers.
+    tile, width = body.array(ctype(dtype), height * panel, "tile"), WIDTH if divides(WIDTH, n) else 1
+    for place, total in enumerate(total for line in sums for total in line):
+        body.write(tile, lanes + place * WIDTH, total)
+    body.line("#pragma unroll")
+    with body.loop(0, height, height - 1) as r:
+        body.line("#pragma unroll")
+        with (
+            body.loop(0, panel, panel - width, width) as c,
+            body.block(
+                f"if ({body.text(top + r)} < {body.text(m)} && {body.text(left + c)} < {body.text(n)})"
+            ),
+        ):
+            result: Expr = body.fetch(tile, r * panel + c + Index.lanes(width), dtype)
+            column = body.named(left + c, n - width, width) + Index.lanes(width)
+            product.finish(body.named(top + r, m - 1), column, result)
+    return product.geometry()
+
+
+def _steps(body: Body, product: Contraction) -> Iterator[tuple[Index, Index]]:
+    """Loop over this split's part of the sum. Yields the run, and four positions in it or one."""
+    runs, run = product.a.shape[2:]
+    outer = run if runs == 1 else runs
+    start, stop = product.split * product.chunk, body.text(outer)
+    if product.chunk:
+        stop = body.let(f"min({body.text(start + product.chunk)}, {stop})").text
+    if runs == 1:
+        yield from ((Index(), k) for k in body.sweep(start, stop, run, WIDTH))
+    else:
+        with body.loop(start, stop, runs - 1) as which:
+            yield from ((which, k) for k in body.sweep(Index(), run, run, WIDTH))
+
+
+SKELETON = ProductSkeleton(schedule, emit)
