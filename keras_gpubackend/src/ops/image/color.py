@@ -13,7 +13,7 @@ def rgb_to_grayscale(images: Any, data_format: str | None = None) -> Tensor:
     given = Images(images, data_format)
     channels = given.batch.shape[-1]
     if channels not in (1, 3):
-        raise ValueError(f"Invalid channel size: expected 3 (RGB) or 1 (Grayscale), but got {channels}.")
+        raise ValueError(f"Invalid channel size: expected 3 (RGB) or 1 (Grayscale). Got {channels}.")
     if channels == 1:
         return given.restore(given.batch)
     red, green, blue = _planes(given)

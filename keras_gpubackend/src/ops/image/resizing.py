@@ -100,7 +100,8 @@ def scale_and_translate(
     if len(output_shape) != images.ndim or not scale.shape == translation.shape == (len(spatial_dims),):
         raise ValueError(
             "[scale_and_translate] Needs an output size for each axis, and a scale and a translation for "
-            f"each of {spatial_dims}. Got {images.shape} to {output_shape}, {scale.shape}, {translation.shape}."
+            f"each of {spatial_dims}. Got images of {images.shape}, an output of {output_shape}, a scale of "
+            f"{scale.shape} and a translation of {translation.shape}."
         )
     x = lax.cast(lax.identity(images), "float32")
     for i, axis in enumerate(spatial_dims):
@@ -114,7 +115,7 @@ def scale_and_translate(
 
 def mix(x: Tensor, axis: int, weights: Tensor) -> Tensor:
     """Multiply `axis` by a matrix of shape (old size, new size)."""
-    return lax.moveaxis(lax.matmul(lax.moveaxis(x, axis, -1), weights), -1, axis)
+    return lax.moveaxis(lax.moveaxis(x, axis, -1) @ weights, -1, axis)
 
 
 def _pick_nearest(x: Tensor, axis: int, count: int) -> Tensor:

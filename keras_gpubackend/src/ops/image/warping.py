@@ -78,7 +78,7 @@ def map_coordinates(
 
 
 def _sample(x: Tensor, points: Sequence[Tensor], order: int, fill_mode: str, fill_value: Any) -> Tensor:
-    """Interpolate (batch, *sizes, channels). `points` has a coordinate per axis, of shape (batch or 1, ...)."""
+    """Interpolate (batch, *sizes, channels). `points` has one (batch or 1, ...) tensor per axis."""
     check_choice("fill_mode", fill_mode, _FILL_MODES)
     batch, *sizes, channels = x.shape
     shape = (batch, *broadcast_shapes(*(p.shape for p in points))[1:])
@@ -231,7 +231,7 @@ def elastic_transform(
 
 
 def _blur_matrix(n: int, sigma: Tensor) -> Tensor:
-    """A Gaussian blur cut at 3 sigma. A matrix, because the layer draws sigma, and so the width, at random."""
+    """A Gaussian blur cut at 3 sigma. A matrix, since a traced sigma gives no kernel width."""
     radius, sigma = lax.floor(sigma * 3), lax.maximum(sigma, 1e-3)
 
     def bell(offsets: Tensor) -> Tensor:
