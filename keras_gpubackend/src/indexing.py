@@ -1,7 +1,8 @@
 """`tensor[key]`, as NumPy defines it.
 
 Ints and slices are a view. Index arrays are one gather, in which an index out of range gives NaN, as in
-`take`. A boolean mask is read on the host, since it decides the shape of the result.
+`take`. A boolean mask is read on the host, since it decides the shape of the result. With a traced `i`,
+`x[i : i + 3]` keeps its length: it is a gather too, and gives NaN past the end.
 """
 
 import math
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_gpubackend import ir
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir.primitives import broadcast_shapes
 from keras_gpubackend.src.convert import convert_to_tensor
@@ -22,6 +24,7 @@ def get_item(x: Tensor, key: Any) -> Tensor:
     spans: list[tuple[int, int, int]] = []  # One for each axis of x.
     shape: list[int] = []  # Of the view, in which index arrays have left their axes whole.
     arrays: dict[int, Tensor] = {}  # By the axis of the view.
+    windows: dict[int, Tensor] = {}  # Likewise, the positions of slices that start at a traced value.
     picks: list[int] = []  # The places in the key of the arrays and, beside arrays, the ints.
     front = 0  # How many axes of the view come before the first of those.
 
@@ -36,6 +39,10 @@ def get_item(x: Tensor, key: Any) -> Tensor:
             if not -sizes[0] <= item < sizes[0]:
                 raise IndexError(f"Index {item} is out of bounds for axis {len(spans)} of shape {x.shape}.")
             spans.append((item + sizes[0] if item < 0 else item, 1, 1))
+        elif isinstance(item, slice) and (length := _window_length(item)):
+            windows[len(shape)] = positions("slice", lax.iota(length) + item.start, sizes[0])
+            spans.append((0, sizes[0], 1))
+            shape.append(sizes[0])
         elif isinstance(item, slice):
             spans.append(span(item, sizes[0]))
             shape.append(spans[-1][1])
@@ -50,6 +57,8 @@ def get_item(x: Tensor, key: Any) -> Tensor:
         starts, counts, steps = zip(*spans)
         x = lax.slice(x, starts, counts, steps)
     view = lax.reshape(x, shape)
+    for axis, window in windows.items():
+        view = lax.take(view, window, axis)
     if not arrays:
         return view
     return _gather(view, arrays, front if picks[-1] - picks[0] < len(picks) else 0)
@@ -64,6 +73,18 @@ def _classified(item: Any) -> Any:
     if isinstance(item, str | float):
         raise TypeError(f"{item!r} is no index. Use ints, slices, None, ..., or integer or boolean tensors.")
     return convert_to_tensor(list(item) if isinstance(item, range) else item)
+
+
+def _window_length(item: slice) -> int:
+    """Return n if the slice is `i : i + n` for a traced `i`, as in Keras's RandomCrop, and otherwise 0."""
+    start, stop = (x.value if isinstance(x, Tensor) else None for x in (item.start, item.stop))
+    if item.step is not None or not isinstance(stop, ir.Value) or stop.op != "add" or stop.shape:
+        return 0
+    assert stop.node
+    match [x.node for x in stop.node.inputs if x is not start]:
+        case [ir.Node(op="constant") as length]:
+            return max(int(length.params["value"]), 0)
+    return 0
 
 
 def _axes_used(item: Any) -> int:
