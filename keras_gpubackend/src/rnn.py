@@ -103,7 +103,7 @@ def cudnn_ok(*args: Any, **kwargs: Any) -> bool:
 
 
 def _no_special_kernel(*args: Any, **kwargs: Any) -> NoReturn:
-    """Keras's layers try these first, and on this error go on to `rnn`, whose scan is optimised in general."""
+    """Keras's layers try these first, and on this error go on to `rnn`."""
     raise NotImplementedError
 
 

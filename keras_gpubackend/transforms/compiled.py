@@ -11,6 +11,7 @@ from keras_gpubackend.compiler import Program
 from keras_gpubackend.core import Tensor, Trace
 from keras_gpubackend.core.array import Array, run
 from keras_gpubackend.runtime.device import Device
+from keras_gpubackend.transforms.prune import pruned
 
 Place = tuple[int, int]  # The position of an argument, and one of its axes.
 
@@ -31,7 +32,7 @@ class Compiled:
                 graph, captures = trace.graph(y for y in outputs if y.trace)
             steady = [True] * len(captures) + [cell not in trace.writes for cell in trace.reads]
             positions = list(itertools.compress(itertools.count(len(types)), steady))
-            self.program = Program(graph, device, positions) if graph.outputs else None
+            self.program = Program(pruned(graph), device, positions) if graph.outputs else None
         self.reads, self.writes = list(trace.reads), list(trace.writes)
         self._captures = [x.array for x in captures]
         # An output that was known while tracing, such as the zero that resets a metric, needs no kernel.

@@ -24,7 +24,7 @@ ScanBody = Callable[[list[Tensor], list[Tensor]], tuple[Tensors, Tensors]]
 def scan(
     body: ScanBody, carries: Tensors, sequences: Tensors, length: int, reverse: bool = False
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Apply `body(carries, rows) -> (carries, rows)` along the first axis; return the last carries and stacks."""
+    """Apply `body(carries, rows) -> (carries, rows)` to each row; return the last carries and the stacks."""
     count = len(carries)
 
     def step(*arguments: Tensor) -> list[Tensor]:
@@ -76,10 +76,12 @@ def while_loop(
             Subgraph(inputs, [flag]),
             Subgraph(inputs, [*after[:state], *steps.outputs[state:], after[-1]]),
         )
-    graphs = {"test": Subgraph(asks.inputs, asks.outputs[-1:]), "body": steps}
-    outputs = bind_many("while", *operands, **graphs)
+    asks = Subgraph(asks.inputs, asks.outputs[-1:])
+    outputs = bind_many("while", *operands, test=asks, body=steps)
     if limit is not None and current_trace():
-        outputs = with_gradient(outputs, operands, functools.partial(_bounded_gradient, limit, **graphs))
+        outputs = with_gradient(
+            outputs, operands, functools.partial(_bounded_gradient, limit, test=asks, body=steps)
+        )
     return closed.commit(outputs[:count])
 
 
@@ -175,10 +177,7 @@ def _gradients(
 
     def of_wanted(*primals: Tensor) -> Tensors:
         return function(
-            [
-                found if is_wanted else x
-                for x, is_wanted, found in zip(inputs, wanted, _spread(primals, wanted))
-            ]
+            [x if primal is None else primal for x, primal in zip(inputs, _spread(primals, wanted))]
         )
 
     return vjp(of_wanted, *(x for x, is_wanted in zip(inputs, wanted) if is_wanted))[1](upstreams)

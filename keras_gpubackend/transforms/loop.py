@@ -118,7 +118,9 @@ def hoisted(loop: Loop) -> Loop:
         invariants=loop.invariants | fixed,
     )
     body, operands, varies = loop.body, loop.operands, _classify(loop)
-    once, together, stretched = [], [], set()
+    once: list[Value] = []
+    together: list[Value] = []
+    stretched: set[Value] = set()
     for node in body.nodes:
         level = varies[node.outputs[0]]
         if node.op in ("broadcast", "unfold") or (node.kind is ir.Kind.VIEW and stretched & {*node.inputs}):

@@ -82,7 +82,7 @@ class _BackwardStep(NamedTuple):
     def of(loop: Loop, wanted: Collection[Value], given: Collection[int]) -> "_BackwardStep":
         body = loop.body
         sources, outputs = _on_a_path(loop, wanted, given)
-        carried, heavy = set(loop.carries), []
+        carried, heavy = set(loop.carries), list[Value]()
         for node in body.nodes:
             if carried.intersection(node.inputs):
                 carried.update(node.outputs)

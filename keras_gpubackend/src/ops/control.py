@@ -98,9 +98,17 @@ def switch(index: Any, branches: Sequence[Function], *operands: Any) -> Any:
         raise ValueError("[switch] Needs at least one branch.")
     inputs, results = Nest(), Nest()
     tensors = inputs.flatten(operands)
-    flat = [lambda branch=branch: results.flatten(branch(*inputs.pack(tensors))) for branch in branches]
-    outputs = control.cond(_scalar("switch", "index", index, "int32"), flat)
-    return results.pack(outputs)
+
+    def flat(branch: Function) -> list[Tensor]:
+        other, outputs = results.spec, results.flatten(branch(*inputs.pack(tensors)))
+        if other is not None and other.paths() != results.spec.paths():
+            raise TypeError(
+                f"[cond] The branches must return the same structure, got {other} and {results.spec}."
+            )
+        return outputs
+
+    index = _scalar("switch", "index", index, "int32")
+    return results.pack(control.cond(index, [functools.partial(flat, branch) for branch in branches]))
 
 
 def scan(
