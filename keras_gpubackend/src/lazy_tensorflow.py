@@ -1,8 +1,8 @@
 """Keeps Keras from importing TensorFlow just to look at a shape.
 
-Keras asks whether each shape given as a list is a `tf.TensorShape`, and imports TensorFlow to find out if that
-is installed: seconds and hundreds of megabytes, at the first `a + b` of a functional model. No such shape can
-exist before TensorFlow has been imported, so the answer is the same without.
+Keras asks whether each shape given as a list is a `tf.TensorShape`, and imports TensorFlow to find out if
+that is installed: seconds and hundreds of megabytes, at the first `a + b` of a functional model. No such
+shape can exist before TensorFlow has been imported, so the answer is the same without.
 """
 
 import sys
