@@ -97,3 +97,17 @@ def test_a_dropped_model_gives_its_memory_back(kernel_device):
         return stats()["device_bytes"]
 
     assert train_and_drop() == train_and_drop() == train_and_drop()
+
+
+def test_an_eager_op_lets_go_of_its_operands_without_the_collector(kernel_device):
+    def held_after_an_op():
+        keras.ops.sum(keras.ops.convert_to_tensor(X) + 1).numpy()
+        return stats()["device_bytes"]
+
+    held_after_an_op()
+    gc.collect()
+    gc.disable()
+    try:
+        assert held_after_an_op() == held_after_an_op()
+    finally:
+        gc.enable()

@@ -148,25 +148,23 @@ def _may_wait_for(x: Array, consumer: str) -> bool:
 
 def _launch(root: Deferred) -> list[Array]:
     """Run `root` and the ops that wait below it, as one program."""
-    leaves: list[Array] = []
     steps: list[tuple[Any, ...]] = []
     places: dict[Array, int] = {}
+    _describe(root, steps, places)
+    leaves = [x for x, place in places.items() if isinstance(steps[place], ir.Type)]
+    return run(_program(current_device(), tuple(steps), root.origin if settings.sync() else ""), leaves)
 
-    def describe(deferred: Deferred) -> tuple[Any, ...]:
-        return deferred.op, tuple(map(place, deferred.operands)), tuple(deferred.params.items())
 
-    def place(x: Array) -> int:
+def _describe(root: Deferred, steps: list[tuple[Any, ...]], places: dict[Array, int]) -> None:
+    """Append `root` to `steps`, after its operands. As a closure this would hold their memory in a cycle."""
+    for x in root.operands:
         if x not in places:
             if deferred := x._deferred:
-                steps.append(describe(deferred))
+                _describe(deferred, steps, places)
             else:
-                leaves.append(x)
                 steps.append(ir.Type(x.shape, x.dtype))
             places[x] = len(steps) - 1
-        return places[x]
-
-    steps.append(describe(root))
-    return run(_program(current_device(), tuple(steps), root.origin if settings.sync() else ""), leaves)
+    steps.append((root.op, tuple(places[x] for x in root.operands), tuple(root.params.items())))
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
