@@ -1,6 +1,7 @@
 """The OpenCL driver, on pyopencl. It needs no more than OpenCL 1.1."""
 
 import atexit
+import ctypes
 import dataclasses
 import functools
 import os
@@ -179,10 +180,22 @@ class OpenCL(Driver):
             return
         try:
             self.context = cl.Context([self.device], [(cl.context_properties.PLATFORM, self.platform)])
-            self._transfers = cl.CommandQueue(self.context, self.device)
-            self.queue = cl.CommandQueue(self.context, self.device)
+            self._transfers, self.queue = self._new_queue(), self._new_queue()
         except cl.Error as error:
             raise Unavailable(f"{error}. Run `python -m keras_gpubackend doctor`.") from None
+
+    def _new_queue(self) -> Any:
+        try:
+            return cl.CommandQueue(self.context, self.device)
+        except cl.Error:
+            # pyopencl first asks the device for its platform, and no query may keep a device from working.
+            create = getattr(ctypes.CDLL(cl._cl.__file__), "clCreateCommandQueue", None)
+            if create:
+                pointer = create.restype = ctypes.c_void_p
+                handles = pointer(self.context.int_ptr), pointer(self.device.int_ptr)
+                if queue := create(*handles, ctypes.c_uint64(0), None):
+                    return cl.CommandQueue.from_int_ptr(ctypes.c_ssize_t(queue).value, retain=False)
+            raise
 
     @_translating()
     def close(self, usable: bool) -> None:
@@ -204,7 +217,7 @@ class OpenCL(Driver):
             self._forget_staged()
             event = cl._cl._enqueue_write_buffer(self.queue, memory, data.copy(), is_blocking=False)
             self._staged.append(event)  # It owns the copy, and dropping it would wait for the write.
-            self.last_event = event
+            self.last_event = cl.Event.from_int_ptr(event.int_ptr)
         elif self._maps:
             view, _ = cl.enqueue_map_buffer(
                 self._transfers, memory, cl.map_flags.WRITE, 0, data.shape, np.uint8
@@ -248,6 +261,7 @@ class OpenCL(Driver):
 
     def _forget_staged(self) -> None:
         while self._staged and self.is_done(self._staged[0]):
+            self._staged[0].wait()  # Its destructor waits too, but on a lost device prints the error.
             self._staged.popleft()
 
     def build(self, source: str) -> tuple[Any, bytes]:

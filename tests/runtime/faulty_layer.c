@@ -11,7 +11,7 @@ long bad_query_fill;      // or if this is 256 + n, answers with bytes of n.
 long kernel_group_limit;  // What kernels claim as their largest group.
 long launch_group_limit;  // Larger groups are refused; -1 refuses all,
 long refusal = CL_OUT_OF_RESOURCES;  // with this status.
-long failing_allocations; // So many more fail.
+long buffer_limit;        // No more buffers than this can exist; -1 allows none.
 long launches_to_no_room; // The launch that counts this down, and all later ones, find no memory.
 long launches_to_loss;    // The launch that counts this down is accepted, and then everything fails.
 long failing_builds;
@@ -57,8 +57,7 @@ static cl_int launch(cl_command_queue queue, cl_kernel kernel, cl_uint axes, con
 }
 
 static cl_mem create_buffer(cl_context context, cl_mem_flags flags, size_t size, void *host, cl_int *status) {
-    if (failing_allocations > 0) {
-        --failing_allocations;
+    if (buffer_limit && buffers >= buffer_limit) {
         *status = CL_MEM_OBJECT_ALLOCATION_FAILURE;
         return NULL;
     }

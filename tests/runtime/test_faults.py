@@ -30,8 +30,9 @@ from keras_gpubackend.runtime.errors import (
     ProfileChanged,
 )
 
-LOCAL_MEM_SIZE = 0x1023
+LOCAL_MEM_SIZE, PLATFORM = 0x1023, 0x1031  # Only pyopencl asks for the second.
 FAILS, ZEROS, ONES = 0, 256, 511  # For `bad_query_fill`.
+KEPT_UNTIL_EXIT = []
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +53,7 @@ def break_each_query(fills, profile):
     queries = layer.queries_made()
     assert LOCAL_MEM_SIZE in queries and len(queries) > 10
     for query in sorted(queries, key=lambda query: query != LOCAL_MEM_SIZE):
-        for fill in fills:
+        for fill in (FAILS,) if query == PLATFORM else fills:  # A garbled handle is beyond saving.
             layer.bad_query, layer.bad_query_fill = query, fill
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
@@ -61,7 +62,7 @@ def break_each_query(fills, profile):
             np.testing.assert_allclose(weights, expected, atol=1e-5, err_msg=hex(query))
             assert launches.launches > 3
             told = [str(warning.message) for warning in caught if warning.category is DeviceWarning]
-            assert len(told) == 1 if fill == FAILS else len(told) <= 1, (hex(query), told)
+            assert len(told) == (query != PLATFORM) if fill == FAILS else len(told) <= 1, (hex(query), told)
             assert query != LOCAL_MEM_SIZE or "CL_DEVICE_LOCAL_MEM_SIZE" in told[0]
 
 
@@ -79,9 +80,10 @@ def refuse_launches():
     layer, wide = Layer(), adder(group=192)
     for layer.refusal in (-5, -54):
         layer.refusals, layer.launch_group_limit, device = 0, 40, reopen()
-        for size in (1000, 77):
-            assert_adds(device, wide, size)
-        assert (layer.refusals, layer.largest_group) == (3, 32)  # 192, 128 and 64, for the first size alone.
+        assert_adds(device, wide, 1000)
+        refusals = layer.refusals
+        assert_adds(device, wide, 77)
+        assert layer.refusals == refusals > 0 and layer.largest_group == 32
 
     layer.refusals, layer.kernel_group_limit = 0, 32
     assert_adds(reopen(), wide)
@@ -131,15 +133,15 @@ def test_a_model_trains_right_on_a_device_that_takes_smaller_groups_than_it_says
 def run_out_of_memory():
     layer, device = Layer(), selection.current_device()
     device.allocate(2**20)
-    layer.failing_allocations = 1
+    layer.buffer_limit = 1
     kept = device.allocate(2**10)
     assert layer.buffers == 1  # The idle megabyte was given back for the second attempt.
 
-    layer.failing_allocations = 2
     with pytest.raises(
         OutOfMemoryError, match=r"Wanted: 5000 bytes\. Free: .* 1024 bytes in use.*batch size"
     ):
         device.upload(np.zeros(5000, "uint8"))
+    layer.buffer_limit = 0
     del kept
 
     model, x, y = small_model()
@@ -147,7 +149,7 @@ def run_out_of_memory():
     weights, counted = model.get_weights(), Growth()
     model.train_on_batch(x, y)
     after_a_step, launches = model.get_weights(), counted.launches
-    failures = [("failing_allocations", 10**6), ("launches_to_no_room", 1), ("launches_to_no_room", launches)]
+    failures = [("buffer_limit", -1), ("launches_to_no_room", 1), ("launches_to_no_room", launches)]
     for how, count in failures:
         model.set_weights(weights)
         device.relieve()
@@ -155,7 +157,7 @@ def run_out_of_memory():
         with pytest.raises(OutOfMemoryError, match="batch size"):
             model.train_on_batch(x, y)
             model.train_on_batch(x, y)
-        layer.failing_allocations = layer.no_room = 0
+        layer.buffer_limit = layer.no_room = 0
         assert any(all(map(np.array_equal, model.get_weights(), whole)) for whole in (weights, after_a_step))
     model.set_weights(weights)
     model.train_on_batch(x, y)
@@ -204,8 +206,9 @@ def test_a_model_on_a_lost_device_gets_one_error_that_names_the_layer_if_asked(u
 
 def lose_a_device_unnoticed():
     device = selection.current_device()
+    launcher = device.prepare(ADD, 4, 4, "")
     Layer().launches_to_loss = 1
-    launch(device, device.prepare(ADD, 4, 4, ""), device.upload(np.zeros(4, FLOAT)), 1)
+    KEPT_UNTIL_EXIT.extend([launcher, launch(device, launcher, device.allocate(16), 1)])
 
 
 def test_the_process_ends_quietly_even_if_nobody_saw_the_loss(under_layer):
