@@ -112,6 +112,15 @@ def test_transposed_convolutions_of_every_geometry_spread_each_input(reference, 
         np.testing.assert_allclose(y[0, :, 0], np.convolve(np.pad(spread, widths), taps, "valid"), atol=1e-6)
 
 
+def test_a_convolution_compiles_when_its_window_is_as_long_as_the_batch(device):
+    def slopes(x, kernel):  # Both leading axes are tagged, so the output's length is 6 - batch.
+        return ops.grad(ops.conv, argnums=(0, 1))(x, kernel)
+
+    x_slope, kernel_slope = compiled(slopes, np.ones((2, 5, 3), "float32"), np.ones((2, 3, 7), "float32"))
+    np.testing.assert_array_equal(x_slope, np.broadcast_to(np.c_[[7, 14, 14, 14, 7]], (2, 5, 3)))
+    np.testing.assert_array_equal(kernel_slope, np.full((2, 3, 7), 8))
+
+
 def test_ctc_agrees_with_a_count_of_every_alignment(reference):
     logits = normal(1, 5, 3)
     probabilities = np.exp(logits[0]) / np.exp(logits[0]).sum(1, keepdims=True)

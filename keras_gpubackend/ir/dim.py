@@ -35,8 +35,13 @@ class Dim(int):
     @staticmethod
     def named(name: str, value: int) -> int:
         """Tag `value` as the extent of the axis called `name`."""
-        typical = next(typical for largest, typical in SIZE_CLASSES if value <= largest)
-        return _product(1, (Symbol(name, int(value), typical),))
+        return _product(1, (Symbol(name, int(value), _typical(value)),))
+
+    @staticmethod
+    def like(tagged: int, value: int) -> int:
+        """Return the extent of the one axis that `tagged` is the extent of, were it `value`."""
+        [symbol] = factors(tagged)[1]
+        return _product(1, (symbol._replace(value=value),))
 
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, int):
@@ -96,7 +101,16 @@ def is_never_negative(n: int) -> bool:
 
 def nominal(n: int) -> int:
     """Return the size that stands for `n` when a schedule is chosen."""
-    return n.factor * math.prod(symbol.nominal for symbol in n.symbols) if isinstance(n, Dim) else n
+    if not isinstance(n, Dim):
+        return n
+    # An extent such as 10 - length is positive, though it would not be for the typical length.
+    return n.factor * math.prod(
+        _typical(s.value) if s.nominal <= 0 < s.value else s.nominal for s in n.symbols
+    )
+
+
+def _typical(size: int) -> int:
+    return next(typical for largest, typical in SIZE_CLASSES if size <= largest)
 
 
 def is_dynamic(*sizes: int) -> bool:
