@@ -69,7 +69,7 @@ def _completion_gradient(q: Tensor, upstream: Tensor) -> Tensor:
 
     Here D = I - Q, and Z is D's bottom rows times the inverse of its top square.
     """
-    d = eye(*q.shape[-2:]) - q
+    d = eye(q.shape[-2], q.shape[-1]) - q
     top, bottom = split(d, -2, q.shape[-1])
     z = over_transposed(bottom, transposed(top))
     bottom_bar = over_transposed(transposed(upstream) @ d, top)
