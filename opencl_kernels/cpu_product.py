@@ -10,7 +10,6 @@ Edges    A tile's rows beyond M repeat the last row or are zeros; its columns be
 """
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -20,11 +19,13 @@ from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.product import Contraction, rounded
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal, splat
 from keras_gpubackend.codegen.target import Product, ProductSkeleton, Schedule
-from keras_gpubackend.ir import Dim, Value, nominal
+from keras_gpubackend.ir import Dim, Shape, Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.runtime.profile import DeviceProfile
 
 NEAR = 64  # Elements. Rows further apart than this crowd into a few sets of the cache.
+TALLEST, WIDEST, DEPTH = 264, 256, 256  # A block of each operand and the sums fit a second-level cache.
+CHUNK = 1024  # Of a long sum that is split between work-items.
 
 
 class Tiling(NamedTuple):
@@ -42,44 +43,59 @@ class Tiling(NamedTuple):
 
 def schedule(profile: DeviceProfile, product: Product) -> Schedule:
     batch, m, runs, run, n = map(nominal, product[:5])
-    k, enough = runs * run, 4 * profile.compute_units
-    width = profile.vector_width
+    k, cores = runs * run, profile.compute_units
+    rows, vectors, width = _register_tile(profile.vector_width, product)
+    panel = vectors * width
+    packs = product.steady or (m > 4 * TALLEST and k * n * batch <= 2**22)
+    chunk = 0
+    if k > 2048 and batch * m * n <= 2**17 and not product.steady:  # A kernel's gradient: few, long sums.
+        chunk = max(CHUNK // run, 1) if runs > 1 else CHUNK
+        chunk //= 2 if k < 2 * cores * CHUNK else 1
+    matrices = batch * (ceil_div(runs if runs > 1 else run, chunk) if chunk else 1)
+
+    # Staging b pays only over many rows. Otherwise the results should stay in a near cache until stored.
+    span = _even_part(n, WIDEST, panel)
+    height = min(max(max(k, 64) * 96 // span, 4 * rows), TALLEST) if packs else TALLEST
+    busy = cores if batch * m * n * k > 2**17 else 1
+    if (tiles := matrices * ceil_div(m, height)) < 2 * busy and (not packs or n >= m):
+        span = _even_part(n, ceil_div(n, rounded(ceil_div(n, span) * tiles, busy) // tiles), panel)
+    height = height if isinstance(product.rows, Dim) else min(height, m)
+    return Schedule(Tiling(rows, vectors, width, rounded(height, rows), span, DEPTH), chunk, panel * packs)
+
+
+def _register_tile(width: int, product: Product) -> tuple[int, int, int]:
+    """Return the rows, vectors and width that waste the least on edges and on loads."""
+    m, n = nominal(product.rows), nominal(product.columns)
+    registers = 16 if width == 8 else 32  # AVX2 has 16; AVX-512 and NEON have 32.
     while width > 4 and width >= 2 * n:
         width //= 2
-    # AVX2 has 16 vector registers; AVX-512 and NEON have 32.
-    sums, vectors = (12, 2) if profile.vector_width == 8 else (24, 4)
-    vectors = 8 if m == 1 else vectors
-    vectors = min(range(vectors, 0, -1), key=lambda v: rounded(n, v * width) * (1 + 0.4 / v))
-    rows = min(sums // vectors, 8, m)
-    if not isinstance(product.rows, Dim):
-        rows = min(
-            range(rows, rows * 2 // 3 - 1, -1), key=lambda r: rounded(m, max(r, 1)) * (1 + 0.4 / max(r, 1))
-        )
-    panel = vectors * width
-    packs = product.steady or (m > 1024 and k * n * batch <= 2**22)
 
-    # With little to sum, the results should stay in the first-level cache until they are stored.
-    span = _even_part(n, 256, panel)
-    height = _even_part(m, 192 if k > 64 or not packs else max(4096 // span, 2 * rows), rows)
-    chunk = 0
-    if k > 2048 and batch * m * n <= 2**17 and not product.steady:
-        chunk = max(1024 // run, 1) if runs > 1 else 1024
-    others = batch * (ceil_div(runs if runs > 1 else run, chunk) if chunk else 1)
-    while others * ceil_div(m, height) * ceil_div(n, span) < enough and batch * m * n * k > 2**17:
-        if span > panel and (2 * span >= height or height <= 4 * rows):
-            span = _even_part(n, span // 2, panel)
-        elif height > 4 * rows:
-            height = _even_part(m, height // 2, rows)
-        else:
-            break
-    if math.lcm(rows, width) <= height < m or isinstance(product.rows, Dim):
-        height = rounded(height, math.lcm(rows, width))  # A transposed left operand is staged in vectors.
-    return Schedule(Tiling(rows, vectors, width, height, span, 256), chunk, panel if packs else 0)
+    def time(tile: tuple[int, int]) -> float:
+        rows, vectors = tile
+        height = m if isinstance(product.rows, Dim) else rounded(m, rows)
+        # Two multiply-adds and two loads start each cycle, and a sum is free again after four or five.
+        cycles = max(rows * vectors, rows + vectors, 10) + 0.3 * (rows + vectors) + 1
+        cycles += (rows * vectors + vectors + 1 == registers) / 2  # With none to spare, compilers spill.
+        return height / rows * ceil_div(n, vectors * width) * cycles
+
+    tiles = [(r, v) for r in range(1, 9) for v in range(1, 9) if r * v + min(v, r * 2) + 1 <= registers]
+    rows, vectors = min((tile for tile in tiles if tile[1] <= 4 or tile[0] == 1), key=time)
+    return rows, vectors, width
 
 
 def _even_part(n: int, most: int, unit: int) -> int:
     """Return a multiple of `unit`, about `most` or less, that cuts `n` into nearly equal parts."""
     return rounded(ceil_div(n, ceil_div(n, most)), unit)
+
+
+def _balanced_height(tiling: Tiling, shape: Shape, cores: int) -> int:
+    """Return the rows for each work-item that give every core an equal share. It may be an argument."""
+    splits, batch, m, n = map(int, shape)
+    others, parts = splits * batch * ceil_div(n, tiling.span), ceil_div(m, tiling.height)
+    while others * parts % cores and others * parts < 16 * cores and m >= 2 * parts * tiling.rows:
+        parts += 1
+    tiles = ceil_div(ceil_div(m, parts), tiling.rows)
+    return (Dim.named("tiles", tiles) if is_dynamic(*shape) else tiles) * tiling.rows
 
 
 class _Range(NamedTuple):
@@ -95,9 +111,12 @@ class _Writer(Contraction):
     def __init__(self, body: Body, group: Group) -> None:
         assert group.anchor
         self.tiling: Tiling = group.anchor.params["tiling"]
-        super().__init__(body, group, self.tiling.height, self.tiling.span)
+        height = _balanced_height(
+            self.tiling, group.anchor.outputs[0].shape, body.target.profile.compute_units
+        )
+        super().__init__(body, group, height, self.tiling.span)
         self.place(body.item(self.tiles))
-        self.rows = self._part(self.down, self.tiling.height, self.m)
+        self.rows = self._part(self.down, height, self.m)
         self.columns = self._part(self.across, self.tiling.span, self.n)
         (runs, run), chunk = self.a.shape[2:], self.chunk
         self.runs = self._part(self.split, chunk, runs) if chunk and runs != 1 else self._whole(runs)
@@ -107,11 +126,13 @@ class _Writer(Contraction):
         return _Range(Index(), self.body.text(extent), extent, extent)
 
     def _part(self, number: Index, size: int, extent: int) -> _Range:
-        if not isinstance(extent, Dim) and size >= extent:
+        if not is_dynamic(extent, size) and size >= extent:
             return self._whole(extent)
         start = self.body.named(number * size, extent - 1, size)
-        left = f"min({size}, {self.body.text(extent)} - {self.body.text(start)})"
-        return _Range(start, str(size) if divides(size, extent) else self.body.let(left).text, size, extent)
+        left = f"min({self.body.text(size)}, {self.body.text(extent)} - {self.body.text(start)})"
+        return _Range(
+            start, self.body.text(size) if divides(size, extent) else self.body.let(left).text, size, extent
+        )
 
     @contextlib.contextmanager
     def _blocks(self, whole: _Range, size: int) -> Iterator[tuple[_Range, str]]:
@@ -126,18 +147,21 @@ class _Writer(Contraction):
             yield _Range(whole.start + i, count, size, whole.extent), text
 
     def _each(self, part: _Range, width: int = 1) -> Iterator[tuple[Index, Index]]:
-        """Loop over `part`, which starts at a multiple of `width`. Yields (offset in it, position)."""
+        """Loop over `part`. Yields (offset in it, position)."""
         if part.extent == 1:
             yield Index(), Index()
             return
-        for offset in self.body.sweep(Index(), part.count, part.extent, width):
-            if part.start == Index():
+        step = width if part.start.is_multiple_of(width) else 1
+        extent = part.extent if step == width else Dim.named("ragged", part.extent)
+        for offset in self.body.sweep(Index(), part.count, extent, width):
+            if part.start == Index() and step == width:
                 yield offset, offset
             else:
-                first = self.body.named(
-                    part.start + offset.first_lane, part.extent - offset.width, offset.width
+                high, unit = part.extent - offset.width, min(step, offset.width)
+                yield (
+                    offset,
+                    self.body.named(part.start + offset.first_lane, high, unit) + Index.lanes(offset.width),
                 )
-                yield offset, first + Index.lanes(offset.width)
 
     def _pointer(self, x: Value, position: Index) -> Memory:
         found = self.body.address(x, position)
@@ -167,7 +191,7 @@ class _Writer(Contraction):
         body, tiling, element = self.body, self.tiling, ctype(self.out.dtype)
         (runs, run), n, panel = self.a.shape[2:], self.n, tiling.panel
         self._choose_staging()
-        depth = tiling.depth
+        depth = tiling.depth if self.a_by_rows else tiling.depth // 2
         self.length = depth if isinstance(run, Dim) else _even_part(run, depth, 1 if run <= depth else 16)
         together = 1 if isinstance(run, Dim) else min(max(depth // run, 1), nominal(runs))
         self.pitch = together * self.length
@@ -214,8 +238,7 @@ class _Writer(Contraction):
         if self.a_by_rows:
             places = ((row, depth) for row in self._each(rows) for depth in depths(tiling.width))
         else:
-            width = tiling.width if rows.start.is_multiple_of(tiling.width) else 1
-            places = ((row, depth) for depth in depths(1) for row in self._each(rows, width))
+            places = ((row, depth) for depth in depths(1) for row in self._each(rows, tiling.width))
         for (i, row), (depth, which, k) in places:
             self._stage(self.left, self._in_left(i, depth), self.a, self.in_a(row, which, k))
         if not divides(tiling.rows, rows.extent):

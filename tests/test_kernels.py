@@ -217,6 +217,8 @@ def test_batched_matmul_of_each_type_with_steady_weights(device, dtype):
 CONVOLUTIONS = {  # The input, the kernel, strides, padding, dilations.
     "same": ((2, 7, 6, 5), (3, 3, 5, 17), (1, 1), ((1, 1), (1, 1)), (1, 1)),
     "aligned": ((3, 8, 8, 16), (3, 3, 16, 16), (1, 1), ((1, 1), (1, 1)), (1, 1)),
+    "winograd_4": ((2, 11, 12, 36), (3, 3, 36, 72), (1, 1), ((1, 1), (0, 1)), (1, 1)),
+    "winograd_2": ((2, 2, 5, 48), (3, 3, 48, 80), (1, 1), ((1, 1), (1, 1)), (1, 1)),
     "one_channel": ((3, 9, 9, 1), (3, 3, 1, 8), (1, 1), ((0, 0), (0, 0)), (1, 1)),
     "strided": ((2, 9, 8, 3), (3, 2, 3, 7), (2, 3), ((0, 1), (2, 0)), (1, 1)),
     "pointwise": ((2, 5, 5, 9), (1, 1, 9, 16), (2, 2), ((0, 0), (0, 0)), (1, 1)),
@@ -241,7 +243,14 @@ def test_convolution_and_both_its_gradients(device, name):
         back = bind("conv_input_gradient", y, kernel, shape=x.shape, **geometry)
         return [y, back, bind("conv_kernel_gradient", x, y, shape=kernel.shape, **geometry)]
 
-    check(device, three, random(*shape), random(*kernel_shape), tags=["batch"] * (shape[0] > 1))
+    check(
+        device,
+        three,
+        random(*shape),
+        random(*kernel_shape),
+        tags=["batch"] * (shape[0] > 1),
+        steady=[1] * name.startswith("winograd"),
+    )
 
 
 @pytest.mark.parametrize(

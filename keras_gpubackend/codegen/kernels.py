@@ -1,10 +1,10 @@
 """From groups to kernels: pick each group's skeleton, and put small ones side by side in one launch."""
 
 import hashlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from keras_gpubackend.codegen import maps, reductions, serial
+from keras_gpubackend.codegen import maps, reductions, sandwich, serial
 from keras_gpubackend.codegen.body import Body, Geometry
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.source import storage_type
@@ -19,6 +19,7 @@ SKELETONS: dict[str, Callable[[Body, Group], Geometry]] = {
     "cumulate": serial.cumulate,
     "scatter": serial.scatter,
     "merge": serial.merge,
+    "sandwich": sandwich.emit,
 }
 SCALAR_TYPES = {"int32": "int", "uint32": "uint", "float32": "float"}
 
@@ -38,80 +39,95 @@ class Part(NamedTuple):
     buffers: list[Argument]
     scalars: list[Argument]
     geometry: Geometry
-    local_bytes: int
-    group: Group
+    origins: tuple[str, ...]
+    local_bytes: int = 0
 
 
 def generate(group: Group, target: Target, sliding: Collection[Value] = ()) -> Part:
-    body, dialect = Body(target, group, sliding), target.dialect
+    body = Body(target, group, sliding)
     op = group.anchor.op if group.anchor else "map"
     geometry = (target.product.emit if op == "contract" else SKELETONS[op])(body, group)
-
-    def pointer(x: Value) -> str:
-        element = storage_type(x.dtype) if x in body.written else f"const {storage_type(x.dtype)}"
-        return f"{dialect.global_memory}{element} *{dialect.restrict}"
-
-    buffers = [Argument(name, pointer(x), "buffer", x) for x, name in body.buffers.items()]
+    buffers = [_pointer(name, x, x in body.written, target) for x, name in body.buffers.items()]
     scalars = [Argument(name, SCALAR_TYPES[kind], kind, value) for name, kind, value in body.scalars.values()]
+    origins = tuple(x.node.origin for x in group.members if x.node)
     return Part(
-        "\n".join(body.lines), tuple(body.helpers), buffers, scalars, geometry, body.local_bytes, group
+        "\n".join(body.lines), tuple(body.helpers), buffers, scalars, geometry, origins, body.local_bytes
     )
 
 
-def argument_bytes(parts: Sequence[Part], target: Target) -> int:
-    """Return the size of the arguments of `assemble(parts)`, at most."""
-    pointers = sum(len(part.buffers) for part in parts) * target.profile.pointer_bytes
-    return pointers + 4 * (1 + sum(len(part.scalars) + 1 for part in parts))
+def _pointer(name: str, x: Value, written: bool, target: Target) -> Argument:
+    element = storage_type(x.dtype) if written else f"const {storage_type(x.dtype)}"
+    return Argument(name, f"{target.dialect.global_memory}{element} *{target.dialect.restrict}", "buffer", x)
 
 
-def assemble(parts: Sequence[Part], target: Target) -> tuple[Kernel, list[Any]]:
-    """Return the kernel that runs `parts`, which don't depend on each other, and its arguments."""
-    dialect, first = target.dialect, parts[0]
-    helpers = dict.fromkeys([dialect.preamble, *(helper for part in parts for helper in part.helpers)])
-    if len(parts) == 1:
-        kind, text, arguments = first.geometry.kind, first.text, first.buffers + first.scalars
-    else:
-        kind, (text, arguments) = "several", _side_by_side(parts, target, helpers)
-    header = f"({_declared(['int first', 'int end'], arguments)})"
-    team = first.geometry.team
-    guard = "" if team else "\n  if (item >= end) return;"  # A team is launched whole.
-    text = f"{header} {{\n  int item = first + {dialect.global_id};{guard}\n{text}\n}}"
-    group = team or target.group
-    name = f"{kind}_{_digest(*helpers, text, str(group))}"
-    parameters = tuple(argument.parameter for argument in arguments)
-    source = f"{dialect.kernel} {name}{text}"
-    kernel = Kernel(name, source, tuple(helpers), parameters, group, team > 0, first.local_bytes)
-    return kernel, [argument.value for argument in arguments]
+class Call:
+    """A part that calls others. Each is a function, written once however often it is called."""
 
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._helpers: dict[str, None] = {}
+        self._buffers: dict[Value, Argument] = {}
+        self._scalars: list[Argument] = []
 
-def _side_by_side(
-    parts: Sequence[Part], target: Target, helpers: dict[str, None]
-) -> tuple[str, list[Argument]]:
-    """Each part becomes a function, written once however often it occurs, and takes a range of the items."""
-    buffers: dict[Value, Argument] = {}
-    scalars: list[Argument] = []
-    lines = []
+    def buffer(self, x: Value, written: bool) -> str:
+        return self._buffers.setdefault(x, _pointer(f"b{len(self._buffers)}", x, written, self._target)).name
 
-    def scalar(argument: Argument) -> str:
-        scalars.append(argument._replace(name=f"s{len(scalars)}"))
-        return scalars[-1].name
+    def scalar(self, value: Any, parameter: Parameter = "int32") -> str:
+        self._scalars.append(Argument(f"s{len(self._scalars)}", SCALAR_TYPES[parameter], parameter, value))
+        return self._scalars[-1].name
 
-    for part in parts:
-        text = f"({_declared(['int item'], part.buffers + part.scalars)}) {{\n{part.text}\n}}"
+    def part(self, part: Part, item: str, pointers: list[str]) -> str:
+        """Return the statement that runs one work-item of `part`."""
+        text = f"({_declared(['int item'], part)}) {{\n{part.text}\n}}"
         name = f"{part.geometry.kind}_part_{_digest(text)}"
-        helpers[f"{target.dialect.function}void {name}{text}"] = None
-        names = [buffers.setdefault(b.value, b._replace(name=f"b{len(buffers)}")).name for b in part.buffers]
-        call = f"{name}({', '.join(['item', *names, *map(scalar, part.scalars)])});"
-        if part is parts[-1]:
-            lines.append(f"  {call}")
-        else:
-            items = scalar(Argument("", "int", "int32", int(part.geometry.items)))
-            lines.append(f"  if (item < {items}) {{ {call} return; }}\n  item -= {items};")
-    return "\n".join(lines), [*buffers.values(), *scalars]
+        self._helpers.update(
+            dict.fromkeys([*part.helpers, f"{self._target.dialect.function}void {name}{text}"])
+        )
+        scalars = [self.scalar(scalar.value, scalar.parameter) for scalar in part.scalars]
+        return f"{name}({', '.join([item, *pointers, *scalars])});"
+
+    def finished(self, lines: list[str], geometry: Geometry, origins: Iterable[str]) -> Part:
+        text = "\n".join(f"  {line}" for line in lines)
+        return Part(
+            text, tuple(self._helpers), list(self._buffers.values()), self._scalars, geometry, tuple(origins)
+        )
 
 
-def _declared(leading: list[str], arguments: Sequence[Argument]) -> str:
-    return ", ".join([*leading, *(f"{argument.ctype} {argument.name}" for argument in arguments)])
+def side_by_side(parts: Sequence[Part], target: Target) -> Part:
+    """Join parts that don't depend on each other: each takes a range of the items."""
+    call, lines = Call(target), []
+    for part in parts:
+        statement = call.part(
+            part, "item", [call.buffer(b.value, "const " not in b.ctype) for b in part.buffers]
+        )
+        items = call.scalar(part.geometry.items)
+        lines += [f"if (item < {items}) {{ {statement} return; }}", f"item -= {items};"]
+    geometry = Geometry("several", *(sum(int(part.geometry[field]) for part in parts) for field in (1, 2)))
+    return call.finished(lines, geometry, (origin for part in parts for origin in part.origins))
+
+
+def argument_bytes(parts: Sequence[Part], target: Target) -> int:
+    """Return the size of the arguments of `parts` side by side, at most."""
+    pointers = sum(len(part.buffers) for part in parts) * target.profile.pointer_bytes
+    return pointers + 4 * (2 + sum(len(part.scalars) + (len(parts) > 1) for part in parts))
+
+
+def assemble(part: Part, target: Target) -> Kernel:
+    """Give `part` an entry point. Its arguments are the buffers, then the scalars."""
+    dialect, team = target.dialect, part.geometry.team
+    guard = "" if team else "\n  if (item >= end) return;"  # A team is launched whole.
+    header = f"({_declared(['int first', 'int end'], part)})"
+    text = f"{header} {{\n  int item = first + {dialect.global_id};{guard}\n{part.text}\n}}"
+    helpers, group = (dialect.preamble, *part.helpers), team or target.group
+    name = f"{part.geometry.kind}_{_digest(*helpers, text, str(group))}"
+    parameters = tuple(argument.parameter for argument in part.buffers + part.scalars)
+    return Kernel(
+        name, f"{dialect.kernel} {name}{text}", helpers, parameters, group, team > 0, part.local_bytes
+    )
+
+
+def _declared(leading: list[str], part: Part) -> str:
+    return ", ".join([*leading, *(f"{x.ctype} {x.name}" for x in part.buffers + part.scalars)])
 
 
 def _digest(*texts: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from keras_gpubackend.runtime.profile import DeviceProfile
@@ -73,6 +73,10 @@ class Target:
     @property
     def is_cpu(self) -> bool:
         return self.profile.family == "cpu"
+
+    @property
+    def on_one_core(self) -> Target:
+        return replace(self, profile=replace(self.profile, compute_units=1))
 
     @property
     def max_buffers(self) -> int:

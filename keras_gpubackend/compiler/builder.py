@@ -17,7 +17,7 @@ from keras_gpubackend.ir.primitives import broadcast_shapes, infer
 # x op value = x, on either side if the op commutes.
 NEUTRAL = {"add": 0, "mul": 1, "and": True, "or": False}
 RIGHT_NEUTRAL = NEUTRAL | {"sub": 0, "div": 1}
-LOWERED = ("store", "spread", "partial_reduce", "contract", "merge")
+LOWERED = ("store", "spread", "partial_reduce", "contract", "merge", "sandwich")
 
 
 def uniform(x: Value) -> Value | None:
@@ -57,7 +57,7 @@ class Builder:
             return inputs[: params.get("count", 1)]
         if kind is Kind.CONTROL:
             return self.node(op, inputs, params)
-        key = op, inputs, *params.items()
+        key = op, inputs, *params.items(), *map(type, params.get("shape", ()))  # A tag is a difference.
         if (known := self._made.get(key)) is None:
             simpler = None if op in LOWERED else self._simplified(op, kind, inputs, params)
             known = self._made[key] = (simpler,) if simpler else tuple(self.node(op, inputs, params))

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from keras_gpubackend.compiler.products import contract, narrowed
+from keras_gpubackend.compiler.winograd import Winograd
 from keras_gpubackend.ir import Shape, Value
 from keras_gpubackend.ir.primitives import Padding
 
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
 
 
 def conv(build: Lowering, x: Value, kernel: Value, **geometry: Any) -> Value:
+    if kernel in build.steady and (
+        fast := Winograd.where_it_pays(build, x.shape, kernel.shape, x.dtype, **geometry)
+    ):
+        return fast.conv(x, kernel)
     *window, channels, filters = kernel.shape
     groups, taps = x.shape[-1] // channels, math.prod(window)
     windows, outer = _windows(build, x, tuple(window), channels, **geometry)
@@ -30,6 +35,8 @@ def conv(build: Lowering, x: Value, kernel: Value, **geometry: Any) -> Value:
 
 
 def kernel_gradient(build: Lowering, x: Value, upstream: Value, *, shape: Shape, **geometry: Any) -> Value:
+    if fast := Winograd.where_it_pays(build, x.shape, shape, x.dtype, **geometry):
+        return fast.kernel_gradient(x, upstream)
     *window, channels, filters = shape
     groups, taps = x.shape[-1] // channels, math.prod(window)
     windows, outer = _windows(build, x, tuple(window), channels, **geometry)
@@ -54,8 +61,14 @@ def input_gradient(
     padding: Padding,
     dilations: Shape,
 ) -> Value:
+    geometry: dict[str, Any] = {"strides": strides, "padding": padding, "dilations": dilations}
+    if fast := Winograd.where_it_pays(build, shape, kernel.shape, kernel.dtype, **geometry):
+        windows, sizes = fast.input_gradient(upstream, kernel)
+        return _folded(
+            build, windows, shape, padding, sizes=sizes, strides=(fast.side,) * 2, dilations=dilations
+        )
     *window, channels, filters = kernel.shape
-    groups, taps, rank = shape[-1] // channels, math.prod(window), len(window)
+    groups, taps = shape[-1] // channels, math.prod(window)
     grouped = (taps, channels, groups, filters // groups)
     margins = tuple(
         ((k - 1) * d - low, (k - 1) * d - high) for k, d, (low, high) in zip(window, dilations, padding)
@@ -79,12 +92,18 @@ def input_gradient(
         parts = contract(build, build.transpose(rows, 1, 0, 2, 3), right)
         parts = build.transpose(build.reshape(parts, groups, rows.shape[0], taps, channels), 1, 2, 0, 3)
     windows = build.reshape(parts, *upstream.shape[:-1], *window, shape[-1])
-    starts, padded = _padded(shape, padding)
-    taps_at = build("spread", windows, sizes=padded[1:-1], strides=strides, dilations=dilations)
-    inside = build.slice(
-        taps_at, (*starts[:-1], *(0,) * (rank + 1)), (*shape[:-1], *taps_at.shape[rank + 1 :])
+    sizes = _padded(shape, padding)[1][1:-1]
+    total = _folded(build, windows, shape, padding, sizes=sizes, strides=strides, dilations=dilations)
+    return narrowed(build, total, upstream)
+
+
+def _folded(build: Lowering, windows: Value, shape: Shape, padding: Padding, **geometry: Shape) -> Value:
+    """Fold windows of a padded tensor into `shape`, without computing the padding."""
+    taps, rank = build("spread", windows, **geometry), len(padding)
+    starts = (0, *(low for low, _ in padding), *(0,) * (rank + 1))
+    return build.sum(
+        build.slice(taps, starts, (*shape[:-1], *taps.shape[rank + 1 :])), range(rank + 1, 2 * rank + 1)
     )
-    return narrowed(build, build.sum(inside, range(rank + 1, 2 * rank + 1)), upstream)
 
 
 def _padded(shape: Shape, padding: Padding) -> tuple[Shape, Shape]:

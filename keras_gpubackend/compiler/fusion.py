@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from keras_gpubackend.codegen.group import REDUCTIONS, Domain, Group
 from keras_gpubackend.codegen.target import Target
+from keras_gpubackend.compiler.builder import without_reshapes
 from keras_gpubackend.compiler.cuts import MAX_COST, Expression, choose_cuts, is_in_place
-from keras_gpubackend.ir import Graph, Kind, Node, Value, nominal
+from keras_gpubackend.ir import Graph, Kind, Node, Value, apply, nominal
 
 MAX_SIBLINGS = 8  # The latest readers of a value that a new one tries to join.
 
@@ -35,6 +36,15 @@ class Cluster:
 
 def _anchor(nodes: list[Node]) -> Node | None:
     return next((node for node in nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)), None)
+
+
+def with_own_buffers(graph: Graph) -> Graph:
+    """Add copies, so that each output is written once, by a kernel."""
+    outputs: dict[Value, None] = {}
+    for y in map(without_reshapes, graph.outputs):
+        computed = y.node and y.op != "constant" and y.node.kind is not Kind.CONTROL
+        outputs[y if computed and y not in outputs else apply("store", y)] = None
+    return Graph(graph.inputs, outputs)
 
 
 class Fusion:

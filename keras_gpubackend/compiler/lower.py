@@ -9,6 +9,7 @@ from keras_gpubackend.codegen.group import Domain
 from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.compiler import convolution, products
 from keras_gpubackend.compiler.builder import Builder, without_reshapes
+from keras_gpubackend.compiler.rows import has_rows, independent_rows, is_free
 from keras_gpubackend.ir import Dim, Graph, Kind, Node, Shape, Value, dtypes, nominal
 from keras_gpubackend.ir.dim import ceil_div
 
@@ -160,8 +161,10 @@ def _scan(build: Lowering, *operands: Value, body: Graph, **params: Any) -> list
         stacked = [build.full((0, *y.shape), 0, y.dtype) for y in body.outputs[params["carries"] :]]
         return [*operands[: params["carries"]], *stacked]
     varying = params["carries"] + params["sequences"]
+    rows = independent_rows(body)
     body, invariants = _loop_body(build, body, operands[varying:])
-    return build.plain("scan", *operands[:varying], *invariants, body=body, **params)
+    rows = rows if all(has_rows(x, rows) or is_free(x, rows) for x in body.inputs) else 1
+    return build.plain("scan", *operands[:varying], *invariants, body=body, rows=rows, **params)
 
 
 def _while(build: Lowering, *operands: Value, test: Graph, body: Graph) -> list[Value]:

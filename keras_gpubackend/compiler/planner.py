@@ -10,7 +10,8 @@ from keras_gpubackend.codegen.kernels import Part
 from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.compiler import memory
 from keras_gpubackend.compiler.builder import without_reshapes
-from keras_gpubackend.compiler.fusion import Fusion
+from keras_gpubackend.compiler.fusion import Fusion, with_own_buffers
+from keras_gpubackend.compiler.loops import as_one_kernel
 from keras_gpubackend.compiler.lower import lower
 from keras_gpubackend.compiler.schedule import schedule
 from keras_gpubackend.ir import Graph, Kind, Node, Value, nominal
@@ -33,20 +34,26 @@ def plan(
     first_sliding_output: int | None = None,
 ) -> Plan:
     """In the body of a scan, some inputs and the last outputs are rows of stacked buffers."""
-    graph = _with_own_buffers(graph, sliding_inputs)
-    sliding = {graph.inputs[position] for position in sliding_inputs}
-    sliding.update(
-        graph.outputs[len(graph.outputs) if first_sliding_output is None else first_sliding_output :]
-    )
+    first_row = len(graph.outputs) if first_sliding_output is None else first_sliding_output
+    if first_sliding_output is not None and any(node.kind is Kind.CONTROL for node in graph.nodes):
+        # A control node takes whole buffers, so it must not meet a row.
+        copies = [ir.apply("store", x) if i in sliding_inputs else x for i, x in enumerate(graph.inputs)]
+        results = graph.inline(copies)
+        graph = Graph(graph.inputs, results[:first_row] + [ir.apply("store", y) for y in results[first_row:]])
+    graph = with_own_buffers(graph)
+    sliding = {*(graph.inputs[position] for position in sliding_inputs), *graph.outputs[first_row:]}
     fusion = Fusion(graph, target)
     parts = {
         cluster: kernels.generate(fusion.group(cluster), target, sliding)
         for cluster in fusion.clusters
         if cluster.nodes[0].kind is not Kind.CONTROL and cluster.nodes[0].outputs[0].size
     }
+    for cluster in fusion.clusters:
+        if cluster.nodes[0].op == "scan" and (loop := as_one_kernel(cluster.nodes[0], target)):
+            parts[cluster] = loop
     drafts: list[_Draft] = []
     for batch in schedule(fusion.clusters, lambda cluster: cluster in parts and _is_small(parts[cluster])):
-        if batch[0].nodes[0].kind is Kind.CONTROL:
+        if batch[0].nodes[0].kind is Kind.CONTROL and batch[0] not in parts:
             drafts.append(_control(batch[0].nodes[0], target))
         else:
             drafts += _launches([parts[cluster] for cluster in batch if cluster in parts], target)
@@ -78,21 +85,6 @@ def plan(
     return Plan(len(graph.inputs), outputs, scratch, list(tables.values()), steps, fusion.refusals)
 
 
-def _with_own_buffers(graph: Graph, sliding_inputs: Collection[int]) -> Graph:
-    """Add copies so that each output is written by a kernel, and control nodes see only whole buffers."""
-    if sliding_inputs and any(node.kind is Kind.CONTROL for node in graph.nodes):
-        rows = [
-            ir.apply("store", x) if position in sliding_inputs else x
-            for position, x in enumerate(graph.inputs)
-        ]
-        graph = Graph(graph.inputs, graph.inline(rows))
-    outputs: dict[Value, None] = {}
-    for y in map(without_reshapes, graph.outputs):
-        computed = y.node and y.op != "constant" and y.node.kind is not Kind.CONTROL
-        outputs[y if computed and y not in outputs else ir.apply("store", y)] = None
-    return Graph(graph.inputs, outputs)
-
-
 def _bytes_moved(part: Part) -> list[int]:
     return [buffer.value.nbytes for buffer in part.buffers]
 
@@ -101,7 +93,7 @@ def _is_small(part: Part) -> bool:
     geometry = part.geometry
     return (
         not geometry.team
-        and geometry.kind != "matmul"
+        and geometry.kind not in ("matmul", "scan")
         and sum(map(nominal, _bytes_moved(part))) < SMALL_BYTES
     )
 
@@ -114,13 +106,16 @@ def _launches(parts: list[Part], target: Target) -> Iterator[_Draft]:
             and kernels.argument_bytes(parts[: count + 1], target) <= target.profile.argument_bytes
         ):
             count += 1
-        together, parts = parts[:count], parts[count:]
-        kernel, arguments = kernels.assemble(together, target)
-        items, work = (sum(int(part.geometry[field]) for part in together) for field in (1, 2))
-        origins = dict.fromkeys(x.node.origin for part in together for x in part.group.members if x.node)
-        moved = sum(int(n) for part in together for n in _bytes_moved(part))
-        launch = Launch(kernel, tuple(arguments), items, work, ", ".join(filter(None, origins)), moved)
-        yield _Draft(launch, [x for x in arguments if isinstance(x, Value)])
+        part, parts = kernels.side_by_side(parts[:count], target) if count > 1 else parts[0], parts[count:]
+        arguments = tuple(argument.value for argument in part.buffers + part.scalars)
+        origin = ", ".join(filter(None, dict.fromkeys(part.origins)))
+        items, work, moved = (
+            int(part.geometry.items),
+            int(part.geometry.work),
+            sum(map(int, _bytes_moved(part))),
+        )
+        launch = Launch(kernels.assemble(part, target), arguments, items, work, origin, moved)
+        yield _Draft(launch, [buffer.value for buffer in part.buffers])
 
 
 def _control(node: Node, target: Target) -> _Draft:
@@ -129,12 +124,10 @@ def _control(node: Node, target: Target) -> _Draft:
         carries, sequences = params["carries"], params.pop("sequences")
         plans = [plan(params.pop("body"), target, range(carries, carries + sequences), carries)]
         room = list(node.outputs[:carries])
+        del params["rows"]
     elif node.op == "while":
-        plans, params, room = (
-            [plan(params["body"], target), _copy(node.outputs, target)],
-            {},
-            2 * list(node.outputs),
-        )
+        plans = [plan(params["body"], target), _copy(node.outputs, target)]
+        params, room = {}, 2 * list(node.outputs)
     elif node.op == "cond":
         plans = [plan(lower(branch, target), target) for branch in params.pop("branches")]
     else:

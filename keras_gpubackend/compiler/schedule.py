@@ -21,7 +21,7 @@ def schedule(clusters: list[Cluster], is_small: Callable[[Cluster], bool]) -> It
                 del waiting[cluster]
             yield ready
 
-    for cluster in _in_program_order(clusters):
+    for cluster in in_program_order(clusters):
         if is_small(cluster):
             waiting[cluster] = None
         else:
@@ -30,7 +30,7 @@ def schedule(clusters: list[Cluster], is_small: Callable[[Cluster], bool]) -> It
     yield from flush(set(waiting))
 
 
-def _in_program_order(clusters: list[Cluster]) -> Iterator[Cluster]:
+def in_program_order(clusters: list[Cluster]) -> Iterator[Cluster]:
     unmet = {cluster: len(cluster.needs) for cluster in clusters}
     ready = [(cluster.nodes[0].serial, cluster) for cluster in clusters if not cluster.needs]
     heapq.heapify(ready)

@@ -51,3 +51,9 @@ def contract(a: Typed, b: Typed, *, columns: int, chunk: int, tiling: Any) -> Ty
 def merge(keys: Typed, order: Typed, *, run: int) -> list[Type]:
     """One pass of a stable merge sort: joins the sorted runs of each row of `keys` in pairs, with `order`."""
     return [Type(keys.shape, keys.dtype), Type(order.shape, order.dtype)]
+
+
+@primitive(Kind.HEAVY)
+def sandwich(x: Typed, *, matrix: tuple[tuple[float, ...], ...]) -> Type:
+    """out[:, :, t, c] = matrix @ x[:, :, t, c] @ matrix.T, in float32."""
+    return Type((len(matrix), len(matrix), *x.shape[2:]), x.dtype)

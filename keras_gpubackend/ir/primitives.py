@@ -353,11 +353,14 @@ def with_gradient(*operands: Typed, count: int, rule: Any) -> list[Type]:
 
 
 @primitive(Kind.CONTROL)
-def scan(*operands: Typed, body: Any, length: int, carries: int, sequences: int, reverse: bool) -> list[Type]:
+def scan(
+    *operands: Typed, body: Any, length: int, carries: int, sequences: int, reverse: bool, rows: int = 1
+) -> list[Type]:
     """The operands are (*carries, *sequences, *invariants); a sequence has `length` as its first axis.
 
     `body` maps (*carries, *one row of each sequence, *invariants) to (*carries, *rows). The results are
-    the last carries, then the rows, stacked at the positions of the rows that were read.
+    the last carries, then the rows, stacked at the positions of the rows that were read. Lowering sets
+    `rows` to the extent of the first axis, if the body treats each position along it apart.
     """
     need(_types(body.outputs[:carries]) == _types(operands[:carries]), "The body changes a carry's type.")
     return _types(operands[:carries]) + [Type((length, *y.shape), y.dtype) for y in body.outputs[carries:]]
