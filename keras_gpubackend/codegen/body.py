@@ -13,7 +13,7 @@ from keras_gpubackend.codegen.source import Expr, Source, ctype, literal, splat
 from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.codegen.views import PLAIN_VIEWS, source_position
 from keras_gpubackend.ir import Kind, Node, Value, dtypes
-from keras_gpubackend.ir.dim import divides
+from keras_gpubackend.ir.dim import divides, is_one
 
 
 class Geometry(NamedTuple):
@@ -72,7 +72,7 @@ class Body(Source):
             if x in done:
                 waiting.pop()
                 continue
-            at = Index() if x.size == 1 else position
+            at = Index() if is_one(x.size) else position
             result = self.bound.get(x) or self.recall((x, at))
             if result is None:
                 node = x.node

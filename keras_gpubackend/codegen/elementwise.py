@@ -26,6 +26,7 @@ FLOAT = COMMON | {
     "rem": "fmod({0}, {1})",
     "round": "rint({0})",
     "rsqrt": "1.0f / sqrt({0})",
+    "lgamma": "lgamma({0} < -3e38f ? -{0} : {0})",  # Mesa gives -inf for -inf.
     "max": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",  # fmax would lose a NaN.
     "min": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
 }

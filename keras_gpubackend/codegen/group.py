@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from keras_gpubackend.ir import Node, Shape, Value
+from keras_gpubackend.ir.dim import is_one
 
 REDUCTIONS = ("reduce", "partial_reduce")
 
@@ -21,9 +22,9 @@ class Domain(NamedTuple):
         shape: list[int] = []
         reduced: list[bool] = []
         for axis, n in enumerate(node.inputs[0].shape):
-            if n != 1 and reduced[-1:] == [axis in node.params["axes"]]:
+            if not is_one(n) and reduced[-1:] == [axis in node.params["axes"]]:
                 shape[-1] *= n
-            elif n != 1:
+            elif not is_one(n):
                 shape.append(n)
                 reduced.append(axis in node.params["axes"])
         return Domain(tuple(shape), tuple(reduced), node.params.get("chunk", 0))

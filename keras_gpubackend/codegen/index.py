@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from keras_gpubackend.ir import Shape
-from keras_gpubackend.ir.dim import ceil_div, divides, is_never_negative
+from keras_gpubackend.ir.dim import are_same, ceil_div, divides, is_never_negative, is_one
 
 
 class Atom(NamedTuple):
@@ -78,7 +78,7 @@ class Index:
         return self + other * -1
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
-        if divisor == 1:
+        if is_one(divisor):
             return self, Index()
         if not self.terms:
             return Index(self.constant // divisor), Index(self.constant % divisor)
@@ -170,7 +170,7 @@ def _recombined(constant: int, terms: dict[Atom, int]) -> Index:
                 if (
                     remainder.name == "%"
                     and remainder[3:] == quotient[3:]
-                    and factor * quotient.by == coefficient
+                    and are_same([factor * quotient.by], [coefficient])
                 ):
                     others = {a: c for a, c in terms.items() if a is not quotient and a is not remainder}
                     return Index(constant, others) + quotient.of * factor
@@ -180,7 +180,7 @@ def _recombined(constant: int, terms: dict[Atom, int]) -> Index:
 def unflatten(position: Index, shape: Shape) -> list[Index]:
     """Return the coordinates of a row-major `position`."""
     coordinates = [Index()] * len(shape)
-    axes = [axis for axis, n in enumerate(shape) if n != 1]
+    axes = [axis for axis, n in enumerate(shape) if not is_one(n)]
     for axis in axes[:0:-1]:
         position, coordinates[axis] = divmod(position, shape[axis])
     if axes:
@@ -191,6 +191,6 @@ def unflatten(position: Index, shape: Shape) -> list[Index]:
 def flatten(coordinates: Iterable[Index], shape: Sequence[int]) -> Index:
     position, stride = Index(), 1
     for coordinate, n in reversed(list(zip(coordinates, shape, strict=True))):
-        if n != 1:
+        if not is_one(n):
             position, stride = position + coordinate * stride, stride * n
     return position

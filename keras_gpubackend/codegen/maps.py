@@ -7,7 +7,7 @@ from keras_gpubackend.codegen.body import Body, Geometry
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.ir import Dim, Shape, nominal
-from keras_gpubackend.ir.dim import ceil_div, divides
+from keras_gpubackend.ir.dim import ceil_div, divides, is_one
 
 CPU_ITEM_ELEMENTS = 4096  # Hides the cost of starting a work-item, and still leaves items for every core.
 SCALAR_BELOW = 65  # Up to here vectors save less time than a second loop takes to compile.
@@ -48,14 +48,14 @@ class Tiles(NamedTuple):
         """Return the item's first row, its first column, and the end of its columns."""
         if not isinstance(self.columns, Dim) and self.spans == 1:
             return item * self.height, Index(), str(self.columns)
-        block, part = (Index(), item) if self.rows == 1 else divmod(item, self.spans)
+        block, part = (Index(), item) if is_one(self.rows) else divmod(item, self.spans)
         end = body.let(f"min({body.text(part * self.span + self.span)}, {body.text(self.columns)})")
         return block * self.height, part * self.span, end.text
 
     def each_row(self, body: Body, first: Index) -> Iterator[Index]:
-        if self.rows == 1:
+        if is_one(self.rows):
             yield Index()
-        elif self.height == 1:
+        elif is_one(self.height):
             yield body.named(first, self.rows - 1)
         else:
             end = body.let(f"min({body.text(first + self.height)}, {body.text(self.rows)})")
@@ -72,7 +72,7 @@ class Tiles(NamedTuple):
 
 def last_extent(shapes: list[Shape]) -> int:
     """Return the length of the shortest rows, at whose ends a view may jump."""
-    return min((next((n for n in reversed(shape) if n != 1), 1) for shape in shapes), key=nominal)
+    return min((next((n for n in reversed(shape) if not is_one(n)), 1) for shape in shapes), key=nominal)
 
 
 def emit(body: Body, group: Group) -> Geometry:

@@ -16,7 +16,7 @@ from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.maps import CPU_ITEM_ELEMENTS, Tiles, last_extent
 from keras_gpubackend.codegen.source import Expr, literal, splat
 from keras_gpubackend.ir import Dim, Value, dtypes, nominal
-from keras_gpubackend.ir.dim import ceil_div
+from keras_gpubackend.ir.dim import are_same, ceil_div
 
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 UNROLLED = 9  # Windows up to 3 x 3 are written out, so that their offsets are constants.
@@ -107,7 +107,7 @@ class Nest:
         self.kept = math.prod(self.domain.extents(False))
         self.size = self.kept * self.length
         self.reductions = [Reduction(body, x) for x in group.members if x.op in REDUCTIONS]
-        self.before = [x for x in group.members if x.op not in REDUCTIONS and x.size == self.size]
+        self.before = [x for x in group.members if x.op not in REDUCTIONS and are_same([x.size], [self.size])]
         self.after = [x for x in group.members if x not in self.before]
 
     def position(self, kept: Index, rank: Index) -> Index:

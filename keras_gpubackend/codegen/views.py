@@ -5,6 +5,7 @@ from typing import Any
 
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.ir import Node, Shape, Value
+from keras_gpubackend.ir.dim import is_one
 
 Coordinates = list[Index]
 
@@ -13,8 +14,9 @@ def _transpose(at: Coordinates, operand: Shape, *, axes: Shape) -> Coordinates:
     return [at[axes.index(axis)] for axis in range(len(at))]
 
 
-def _broadcast(at: Coordinates, operand: Shape, **_: Any) -> Coordinates:
-    return at[len(at) - len(operand) :]  # `flatten` ignores the axes of size 1.
+def _broadcast(at: Coordinates, operand: Shape, *, shape: Shape) -> Coordinates:
+    new = len(at) - len(operand)
+    return [i if n == m else Index() for i, n, m in zip(at[new:], operand, shape[new:])]
 
 
 def _slice(at: Coordinates, operand: Shape, *, starts: Shape, steps: Shape, **_: Any) -> Coordinates:
@@ -41,7 +43,7 @@ def source_position(node: Node, position: Index) -> Index:
     operand = node.inputs[0]
     if node.op == "reshape":
         return position
-    if operand.size == 1:
+    if is_one(operand.size):
         return Index()
     at = unflatten(position, node.outputs[0].shape)
     return flatten(_MOVES[node.op](at, operand.shape, **node.params), operand.shape)

@@ -12,6 +12,7 @@ import numpy as np
 from keras_gpubackend import ir, reference
 from keras_gpubackend.codegen.source import BAKED
 from keras_gpubackend.ir import Kind, Shape, Value, dtypes
+from keras_gpubackend.ir.dim import are_same, factors, is_one
 from keras_gpubackend.ir.primitives import broadcast_shapes, infer
 
 # x op value = x, on either side if the op commutes.
@@ -115,7 +116,7 @@ class Builder:
             return self._elementwise(op, inputs, params, shape, dtype)
         if kind is Kind.VIEW and op not in ("iota", "gather", "concatenate"):
             x = inputs[0]
-            if x.shape == shape and (
+            if are_same(x.shape, shape) and (
                 op in ("reshape", "broadcast", "pad") or self._moves_nothing(op, params)
             ):
                 return x
@@ -166,12 +167,12 @@ class Builder:
     def _broadcast(self, result: Shape, x: Value, **_: Any) -> Value | None:
         if x.node and x.op == "broadcast":
             return self.broadcast(x.node.inputs[0], result)
-        return self.reshape(x, *result) if x.shape and x.size == math.prod(result) else None
+        return self.reshape(x, *result) if x.shape and factors(x.size) == factors(math.prod(result)) else None
 
     def _transpose(self, result: Shape, x: Value, *, axes: Shape) -> Value | None:
         if x.node and x.op == "transpose":
             return self.transpose(x.node.inputs[0], *(x.node.params["axes"][axis] for axis in axes))
-        moved = [axis for axis in axes if x.shape[axis] != 1]
+        moved = [axis for axis in axes if not is_one(x.shape[axis])]
         return self.reshape(x, *result) if moved == sorted(moved) else None
 
     def _unfold(self, result: Shape, x: Value, *, window: Shape, strides: Shape, **_: Any) -> Value | None:
@@ -189,7 +190,7 @@ class Builder:
         return parts[0] if len(parts) == 1 else None
 
     def _reduce(self, result: Shape, x: Value, *, op: str, axes: Shape) -> Value | None:
-        if all(x.shape[axis] == 1 for axis in axes):
+        if all(is_one(x.shape[axis]) for axis in axes):
             return self.full(result, 0, "int32") if op.startswith("arg") else self.reshape(x, *result)
         return None
 

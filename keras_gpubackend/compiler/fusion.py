@@ -11,6 +11,7 @@ from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.compiler.builder import without_reshapes
 from keras_gpubackend.compiler.cuts import MAX_COST, Expression, choose_cuts, is_in_place
 from keras_gpubackend.ir import Graph, Kind, Node, Value, apply, nominal
+from keras_gpubackend.ir.dim import are_same, factors, is_one
 
 MAX_SIBLINGS = 8  # The latest readers of a value that a new one tries to join.
 
@@ -151,12 +152,14 @@ class Fusion:
         elif len(heavy) > 1 or (heavy and heavy[0].op != "contract"):
             return f"{' and '.join(dict.fromkeys(node.op for node in heavy))} need a kernel each"
         members = {node.outputs[0] for node in nodes}
-        if any(x.size not in (whole, kept) for x in members):
+        if any(factors(x.size) not in (factors(whole), factors(kept)) for x in members):
             return "they differ in size"
         for node in nodes:
             size = whole if node.op in REDUCTIONS else node.outputs[0].size
             for x, divisors in self.reads[node].items():
-                if x in members and divisors != {1 if x.size == size else row if size == whole else 0}:
+                if x in members and divisors != {
+                    1 if are_same([x.size], [size]) else row if are_same([size], [whole]) else 0
+                }:
                     return "one needs values from more than one tile of the other"
         return None
 
@@ -201,7 +204,7 @@ def _through(node: Node, divisor: int | None) -> int | None:
         return None
     operand, result = node.inputs[0], node.outputs[0]
     shape = (1,) * (len(result.shape) - len(operand.shape)) + operand.shape
-    last = max((axis for axis, n in enumerate(shape) if n != 1), default=-1) + 1
+    last = max((axis for axis, n in enumerate(shape) if not is_one(n)), default=-1) + 1
     return divisor * math.prod(result.shape[last:]) if shape[:last] == result.shape[:last] else None
 
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 from keras_gpubackend.core.tensor import Tensor
 from keras_gpubackend.core.trace import bind
-from keras_gpubackend.ir import Shape, is_dynamic
+from keras_gpubackend.ir import Shape
+from keras_gpubackend.ir.dim import is_one
 from keras_gpubackend.ir.primitives import broadcast_shapes
 
 Operand = Tensor | float
@@ -157,15 +158,11 @@ def sum(x: Tensor, axes: int | Sequence[int] | None = None, keepdims: bool = Fal
     return reduce("sum", x, axes, keepdims)
 
 
-def _is_one(n: int) -> bool:
-    return n == 1 and not is_dynamic(n)
-
-
 def sum_to(x: Tensor, shape: Shape) -> Tensor:
     """The adjoint of broadcasting from `shape`."""
     padded = (1,) * (x.ndim - len(shape)) + shape
     # A tagged axis that happens to be 1 is summed too, so that every batch size gives the same graph.
-    axes = [a for a, (n, m) in enumerate(zip(padded, x.shape)) if n != m or (_is_one(n) and not _is_one(m))]
+    axes = [a for a, (n, m) in enumerate(zip(padded, x.shape)) if n != m or (is_one(n) and not is_one(m))]
     return x if not axes and x.shape == shape else reshape(sum(x, axes), shape)
 
 

@@ -94,6 +94,16 @@ def divides(divisor: int, n: int) -> bool:
     return factor == 0 or all(symbols.count(s) >= divisor_symbols.count(s) for s in divisor_symbols)
 
 
+def is_one(n: int) -> bool:
+    """Say whether `n` is 1 for good, and not a tagged extent that is 1 today."""
+    return n == 1 and not isinstance(n, Dim)
+
+
+def are_same(a: Iterable[int], b: Iterable[int]) -> bool:
+    """Say whether two shapes are equal whatever the tagged extents are."""
+    return a == b and list(map(factors, a)) == list(map(factors, b))
+
+
 def is_never_negative(n: int) -> bool:
     """Say whether `n` >= 0 follows from how it was computed, and not only from today's sizes."""
     return n >= 0 and (type(n) is int or all(factor >= 0 for _, factor in _terms(n)))

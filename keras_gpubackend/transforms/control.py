@@ -5,12 +5,14 @@ needs a tensor's value in Python runs step by step instead.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras_gpubackend import ir
 from keras_gpubackend.core import Tensor, TracedValueError, bind_many, current_trace, lax, replay
 from keras_gpubackend.core.trace import Record, listeners, outside_traces
+from keras_gpubackend.ir import dtypes
 from keras_gpubackend.transforms import loop_gradient
 from keras_gpubackend.transforms.gradient import vjp, with_gradient
 from keras_gpubackend.transforms.loop import Loop
@@ -125,6 +127,42 @@ def remat(function: Callable[[], Tensors]) -> list[Tensor]:
         return [lax.reshape(stack, x.shape) for stack, x in zip(stacks, inputs)]
 
     return closed.commit(with_gradient(replay(graph, [*map(lax.stop_gradient, operands)]), operands, rule))
+
+
+def remat_map(function: Callable[..., Tensors], sequences: Tensors) -> list[Tensor]:
+    """Stack `function(*rows)` over the rows of `sequences`. It must write no cell.
+
+    Only one step's intermediate values ever exist: unlike `scan`, this hoists nothing and keeps nothing for
+    the backward pass, which computes each step again.
+    """
+    length, count = sequences[0].shape[0], len(sequences)
+
+    def loop(
+        step: Callable[..., Tensors], carries: Tensors, stacks: Tensors
+    ) -> tuple[ir.Graph, list[Tensor], dict[str, Any]]:
+        closed = close([step], [*carries, *(ir.Type(x.shape[1:], x.dtype) for x in stacks)])
+        counts = {"length": length, "carries": len(carries), "sequences": len(stacks), "reverse": False}
+        return closed.graphs[0], [*carries, *stacks, *closed.closure], counts
+
+    graph, operands, counts = loop(function, [], sequences)
+
+    def rule(upstreams: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
+        wanted = [x.dtype in dtypes.FLOATS for x in inputs]
+        zeros = [lax.full(x.shape, 0, "float32") for x in itertools.compress(inputs[count:], wanted[count:])]
+
+        def step(*arguments: Tensor) -> list[Tensor]:
+            totals, rows = arguments[: len(zeros)], arguments[len(zeros) :]
+            found = _pull_back(graph, [*rows[:count], *inputs[count:]], rows[count:], wanted)
+            own, shared = found[: sum(wanted[:count])], found[sum(wanted[:count]) :]
+            return [*(lax.add(total, lax.cast(x, "float32")) for total, x in zip(totals, shared)), *own]
+
+        body, backward_operands, backward_counts = loop(step, zeros, [*inputs[:count], *upstreams])
+        results = bind_many("scan", *backward_operands, body=body, **backward_counts)
+        gradients = _spread([*results[len(zeros) :], *results[: len(zeros)]], wanted)
+        return [g if g is None else lax.cast(g, x.dtype) for g, x in zip(gradients, inputs)]
+
+    stacks = bind_many("scan", *map(lax.stop_gradient, operands), body=graph, **counts)
+    return with_gradient(stacks, operands, rule)
 
 
 def _traced(functions: Sequence[Callable[..., Tensors]], types: Sequence[ir.Typed]) -> Closed | None:

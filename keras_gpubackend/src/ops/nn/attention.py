@@ -6,12 +6,17 @@ from typing import Any
 import numpy as np
 
 from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.ir import Shape, is_dynamic
+from keras_gpubackend.ir.dim import ceil_div, smaller
 from keras_gpubackend.src.convert import cast, promote
 from keras_gpubackend.src.ops.nn.common import wide
 from keras_gpubackend.src.ops.nn.probabilities import softmax
+from keras_gpubackend.transforms.control import remat_map
 
 # Finite, so that a query that may attend to nothing gets the mean of the values and not NaN.
 _MASKED = -0.7 * float(np.finfo("float32").max)
+# Longer sequences attend a block of queries at a time, so that memory grows only as the length does.
+_MOST_QUERIES_AT_ONCE, _BLOCK = 256, 48
 
 
 def dot_product_attention(
@@ -33,23 +38,45 @@ def dot_product_attention(
     _check_shapes(query, key, value)
     batch, queries, heads, depth = query.shape
     keys, groups = key.shape[1:3]
-    # The heads that share a key become more rows of one product, so that keys and values are not repeated.
-    rows = (batch, groups, heads // groups * queries)
-    grouped = lax.reshape(lax.transpose(wide(query), (0, 2, 1, 3)), (*rows, depth))
-    scores = lax.matmul(grouped, lax.transpose(wide(key), (0, 2, 3, 1)))
-    scores = lax.reshape(scores, (batch, heads, queries, keys))
-    scores = scores * cast(1 / math.sqrt(depth) if scale is None else scale, "float32")
-    if attn_logits_soft_cap is not None:
-        scores = lax.tanh(scores / attn_logits_soft_cap) * attn_logits_soft_cap
-    if bias is not None:
-        scores = scores + _like_scores("bias", cast(bias, "float32"), scores)
-    if mask is not None:
-        scores = lax.select(_like_scores("mask", cast(mask, "bool"), scores), scores, _MASKED)
-    if is_causal:
-        scores = lax.select(lax.le(lax.iota(keys, 3, 4), lax.iota(queries, 2, 4)), scores, _MASKED)
-    weights = lax.reshape(lax.cast(softmax(scores), value.dtype), (*rows, keys))
-    attended = lax.matmul(weights, lax.transpose(value, (0, 2, 1, 3)))
-    return lax.transpose(lax.reshape(attended, (batch, heads, queries, value.shape[3])), (0, 2, 1, 3))
+    whole = batch, heads, queries, keys
+    factor = cast(1 / math.sqrt(depth) if scale is None else scale, "float32")
+    bias = None if bias is None else _like_scores("bias", cast(bias, "float32"), whole)
+    mask = None if mask is None else _like_scores("mask", cast(mask, "bool"), whole)
+
+    def attend(query: Tensor, positions: Tensor) -> list[Tensor]:
+        """For the queries at `positions`, which are laid out as (batch, heads, queries, depth)."""
+        count = query.shape[2]
+
+        def own(x: Tensor) -> Tensor:
+            return lax.take(x, lax.minimum(positions, queries - 1), 2) if in_blocks and x.shape[2] != 1 else x
+
+        # The heads that share a key become more rows of one product, so keys and values are not repeated.
+        rows = batch, groups, heads // groups * count
+        scores = lax.matmul(lax.reshape(wide(query), (*rows, depth)), lax.transpose(wide(key), (0, 2, 3, 1)))
+        scores = lax.reshape(scores, (batch, heads, count, keys)) * factor
+        if attn_logits_soft_cap is not None:
+            scores = lax.tanh(scores / attn_logits_soft_cap) * attn_logits_soft_cap
+        if bias is not None:
+            scores = scores + own(bias)
+        if mask is not None:
+            scores = lax.select(own(mask), scores, _MASKED)
+        if is_causal:
+            scores = lax.select(lax.le(lax.iota(keys), lax.expand_dims(positions, 1)), scores, _MASKED)
+        weights = lax.reshape(lax.cast(softmax(scores), value.dtype), (*rows, keys))
+        attended = lax.matmul(weights, lax.transpose(value, (0, 2, 1, 3)))
+        return [lax.reshape(attended, (batch, heads, count, value.shape[3]))]
+
+    # An open length always goes in blocks, so that every length has the same kernels.
+    in_blocks = queries > _MOST_QUERIES_AT_ONCE or (is_dynamic(queries) and queries > 0)
+    if not in_blocks:
+        return lax.transpose(attend(lax.transpose(query, (0, 2, 1, 3)), lax.iota(queries))[0], (0, 2, 1, 3))
+    block = smaller(queries, _BLOCK)
+    blocks = ceil_div(queries, block)
+    padded = lax.pad(query, [(0, 0), (0, blocks * block - queries), (0, 0), (0, 0)])
+    stacked = lax.transpose(lax.reshape(padded, (batch, blocks, block, heads, depth)), (1, 0, 3, 2, 4))
+    [attended] = remat_map(attend, [stacked, lax.reshape(lax.iota(blocks * block), (blocks, block))])
+    joined = lax.reshape(lax.transpose(attended, (1, 0, 3, 2, 4)), (*padded.shape[:3], value.shape[3]))
+    return lax.slice_axis(joined, 1, 0, queries)
 
 
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -69,10 +96,10 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
         )
 
 
-def _like_scores(name: str, x: Tensor, scores: Tensor) -> Tensor:
-    if x.ndim > 4 or any(n not in (1, m) for n, m in zip(x.shape[::-1], scores.shape[::-1])):
+def _like_scores(name: str, x: Tensor, scores: Shape) -> Tensor:
+    if x.ndim > 4 or any(n not in (1, m) for n, m in zip(x.shape[::-1], scores[::-1])):
         raise ValueError(
             f"[dot_product_attention] `{name}` of shape {x.shape} does not broadcast to "
-            f"(batch, heads, queries, keys) = {scores.shape}."
+            f"(batch, heads, queries, keys) = {scores}."
         )
-    return x
+    return lax.reshape(x, (1,) * (4 - x.ndim) + x.shape)
