@@ -45,7 +45,7 @@ lint: $(VENV)/with-lint
 	"$(PYTHON)" -m ruff check .
 	"$(PYTHON)" -m ruff format --check .
 	"$(PYTHON)" -m mypy
-	"$(VENV)/bin/lint-imports"
+	"$(VENV)/bin/lint-imports" --no-logo
 
 test-arm: SAMPLE ?= 20
 test-arm: $(VENV)/with-report

@@ -10,7 +10,6 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from keras_gpubackend import layers
     from keras_gpubackend.src.api import GradientTape, jit
 
 __version__ = "0.1.0"
