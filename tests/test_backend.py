@@ -211,7 +211,11 @@ def test_scatters_combine_equal_positions_and_drop_those_out_of_range(device):
 def test_training_imports_no_other_framework():
     script = """
 import sys
-sys.modules["jax"] = None  # Keras itself imports JAX where it can; this makes that fail.
+class WithoutJax:  # Keras itself imports JAX where it can.
+    def find_spec(self, name, *_):
+        if name == "jax":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, WithoutJax())
 import keras_gpubackend, keras, numpy as np
 x = keras.Input((2,))
 model = keras.Model(x, keras.layers.Dense(1)(x + x))

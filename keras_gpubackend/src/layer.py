@@ -15,8 +15,9 @@ from keras_gpubackend.src.symbolic import as_symbolic, is_unknown
 class BackendLayer:
     def __init__(self) -> None:
         # `Layer` defines both methods and comes first in the lookup, so they are wrapped on the instance.
-        for name, wrap in [("build", _for_good), ("_build_from_call_spec", _with_unknown_extents)]:
-            self.__dict__[name] = wrap(getattr(self, name))
+        layer: Any = self
+        self.__dict__["build"] = _for_good(layer.build)
+        self.__dict__["_build_from_call_spec"] = _with_unknown_extents(layer._build_from_call_spec)
 
 
 def _for_good(build: Callable[..., Any]) -> Callable[..., Any]:
