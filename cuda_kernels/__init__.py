@@ -1,9 +1,10 @@
 """CUDA C++ without headers: the dialect, and the matrix product for NVIDIA cards."""
 
-import functools
-
+from cuda_kernels import tensor_product
 from keras_gpubackend.codegen import desktop_product
-from keras_gpubackend.codegen.target import Dialect, ProductSkeleton, Target
+from keras_gpubackend.codegen.body import Body, Geometry
+from keras_gpubackend.codegen.group import Group
+from keras_gpubackend.codegen.target import Dialect, Product, ProductSkeleton, Schedule, Target
 from keras_gpubackend.runtime.profile import DeviceProfile
 
 # OpenCL's words for scalars. Its `char` is signed on every host; CUDA's is unsigned on a Jetson.
@@ -33,18 +34,29 @@ DIALECT = Dialect(
     load="(*(const {type}{width} *)({pointer}))",  # The one use of vectors, and known to be aligned.
     shuffle="__shfl_xor_sync(0xffffffffu, {value}, {distance})",
     warp=32,
+    team_kernel='extern "C" __global__ void __launch_bounds__({team})',
 )
 
+# With at most 128 threads, two blocks fit a multiprocessor whatever their registers, and one fits the limit
+# of a small Tegra. 256 threads with 8 x 8 sums take 147 registers each, and spill if held to 128.
 TILINGS = (
-    desktop_product.Tiling(height=128, span=128, depth=8, rows=8, columns=8),
+    desktop_product.Tiling(height=128, span=128, depth=8, rows=8, columns=16),
     desktop_product.Tiling(height=128, span=64, depth=8, rows=8, columns=8),
     desktop_product.Tiling(height=128, span=32, depth=8, rows=8, columns=4),
     *desktop_product.SMALL_TILINGS,
 )
 
 
+def schedule(profile: DeviceProfile, product: Product) -> Schedule:
+    has_mma = profile.tensor_cores and product.dtype in tensor_product.PTX_TYPES
+    return desktop_product.choose(tensor_product.TILINGS if has_mma else TILINGS, profile, product)
+
+
+def emit(body: Body, group: Group) -> Geometry:
+    assert group.anchor
+    has_mma = isinstance(group.anchor.params["tiling"], tensor_product.Tiling)
+    return (tensor_product if has_mma else desktop_product).Writer(body, group).write()
+
+
 def target(profile: DeviceProfile) -> Target:
-    # A block on the small Tegras has 32768 registers, too few for 256 threads with 8 x 8 sums each.
-    tilings = TILINGS[1:] if profile.compute_capability in ((5, 3), (6, 2)) else TILINGS
-    schedule = functools.partial(desktop_product.choose, tilings)
-    return Target(profile, DIALECT, ProductSkeleton(schedule, desktop_product.emit))
+    return Target(profile, DIALECT, ProductSkeleton(schedule, emit))

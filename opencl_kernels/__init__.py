@@ -18,7 +18,10 @@ DIALECT = Dialect(
     global_id="(int)get_global_id(0)",
     local_id="(int)get_local_id(0)",
     barrier="barrier(CLK_LOCAL_MEM_FENCE);",
+    team_kernel="__kernel __attribute__((reqd_work_group_size({team}, 1, 1))) void",
 )
+# Only the product has vectors here, and they are aligned. Compilers split a vloadn, which need not be.
+DESKTOP_DIALECT = dataclasses.replace(DIALECT, load="(*({space} const {type}{width} *)({pointer}))")
 
 # PoCL's vloadn, vstoren and convert_ go lane by lane, and leave it to the optimiser to join the lanes
 # again, which is slow to compile and does not always happen. Clang has direct ways to say the same.
@@ -47,6 +50,7 @@ DESKTOP_TILINGS = (
     desktop_product.Tiling(height=64, span=64, depth=16, rows=4, columns=4),
     *desktop_product.SMALL_TILINGS[1:],
 )
+DIALECTS = {"cpu": CPU_DIALECT, "mobile": DIALECT, "desktop": DESKTOP_DIALECT}
 PRODUCTS = {
     "cpu": cpu_product.SKELETON,
     "mobile": mobile_product.SKELETON,
@@ -57,4 +61,4 @@ PRODUCTS = {
 
 
 def target(profile: DeviceProfile) -> Target:
-    return Target(profile, CPU_DIALECT if profile.family == "cpu" else DIALECT, PRODUCTS[profile.family])
+    return Target(profile, DIALECTS[profile.family], PRODUCTS[profile.family])

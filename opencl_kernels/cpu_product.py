@@ -99,10 +99,10 @@ def _balanced_height(tiling: Tiling, shape: Shape, cores: int) -> int:
 
 
 class _Range(NamedTuple):
-    """`count` positions of an axis of `extent`, from `start`; `count` is C, and at most `most`."""
+    """`size` positions of an axis of `extent`, from `start`; `size` is C, and at most `most`."""
 
     start: Index
-    count: str
+    size: str
     most: int
     extent: int
 
@@ -140,10 +140,10 @@ class _Writer(Contraction):
         if not isinstance(whole.most, Dim) and whole.most <= size:
             yield whole, ""
             return
-        with self.body.loop(0, whole.count, whole.most - 1, size) as i:
+        with self.body.loop(0, whole.size, whole.most - 1, size) as i:
             text = self.body.text(i)
             exact = divides(size, whole.most) and divides(size, whole.extent)
-            count = str(size) if exact else self.body.let(f"min({size}, {whole.count} - {text})").text
+            count = str(size) if exact else self.body.let(f"min({size}, {whole.size} - {text})").text
             yield _Range(whole.start + i, count, size, whole.extent), text
 
     def _each(self, part: _Range, width: int = 1) -> Iterator[tuple[Index, Index]]:
@@ -153,7 +153,7 @@ class _Writer(Contraction):
             return
         step = width if part.start.is_multiple_of(width) else 1
         extent = part.extent if step == width else Dim.named("ragged", part.extent)
-        for offset in self.body.sweep(Index(), part.count, extent, width):
+        for offset in self.body.sweep(Index(), part.size, extent, width):
             if part.start == Index() and step == width:
                 yield offset, offset
             else:
@@ -208,11 +208,11 @@ class _Writer(Contraction):
             adds = " | ".join(filter(None, [later_runs, later_in_run]))
             if self.a_step is None:
                 self._stage_left(runs_now, run_now)
-            with body.loop(0, self.columns.count, tiling.span - panel, panel) as j:
+            with body.loop(0, self.columns.size, tiling.span - panel, panel) as j:
                 start = body.named(self.columns.start + j, rounded(n, panel) - panel, panel)
                 if self.b_step is None:
                     self._stage_right(runs_now, run_now, start)
-                with body.loop(0, self.rows.count, tiling.height - tiling.rows, tiling.rows) as i:
+                with body.loop(0, self.rows.size, tiling.height - tiling.rows, tiling.rows) as i:
                     self._keep(self._tile(i, start, runs_now, run_now), i * tiling.span + j, adds)
 
         for i, row in self._each(self.rows):
@@ -242,8 +242,8 @@ class _Writer(Contraction):
         for (i, row), (depth, which, k) in places:
             self._stage(self.left, self._in_left(i, depth), self.a, self.in_a(row, which, k))
         if not divides(tiling.rows, rows.extent):
-            end = f"({rows.count} + {tiling.rows - 1}) / {tiling.rows} * {tiling.rows}"
-            with body.loop(rows.count, end, tiling.height) as i, body.loop(0, self.pitch, self.pitch) as d:
+            end = f"({rows.size} + {tiling.rows - 1}) / {tiling.rows} * {tiling.rows}"
+            with body.loop(rows.size, end, tiling.height) as i, body.loop(0, self.pitch, self.pitch) as d:
                 body.write(self.left, self._in_left(i, d), 0)
 
     def _stage_right(self, runs: _Range, run: _Range, start: Index) -> None:
@@ -283,7 +283,7 @@ class _Writer(Contraction):
                 right, b_step = body.advanced(self.right, r * self.length * tiling.panel), tiling.panel
             else:
                 right, b_step = self._pointer(self.b, self.in_b(which, first, start)), self.b_step
-            with body.loop(0, run.count, self.length - 1) as d:
+            with body.loop(0, run.size, self.length - 1) as d:
                 vectors = [
                     body.fetch(right, d * b_step + v * width + lanes, dtype) for v in range(tiling.vectors)
                 ]

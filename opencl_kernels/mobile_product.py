@@ -3,7 +3,8 @@
 Layouts  Only the operands' index functions know strides, so convolutions are this kernel too. b is packed
          into panels unless its rows already are whole vectors.
 Tile     A work-item keeps `rows` x `vectors` vectors of four sums in registers, and takes k four at a time.
-         Neighbouring work-items share rows of a and read neighbouring columns of b.
+         Neighbours go down a `band` of such tiles and then across, so a group reuses both operands from
+         the cache.
 Edges    Rows beyond M repeat the last row, and columns beyond N are the panels' zeros. Neither is stored.
 """
 
@@ -27,13 +28,14 @@ ITEMS_PER_UNIT = 128  # That hide a shader core's memory latency.
 class Tiling(NamedTuple):
     rows: int
     vectors: int
+    band: int
 
 
 def schedule(profile: DeviceProfile, product: Product) -> Schedule:
     batch, m, runs, run, n = map(nominal, product[:5])
     # A GPU that allows small groups only, as Midgard does, has few registers for each work-item.
     vectors = 2 if profile.max_group > 256 and divides(2 * WIDTH, product.columns) else 1
-    tiling, panel = Tiling(min(4, m), vectors), vectors * WIDTH
+    tiling, panel = Tiling(min(4, m), vectors, 4 if m > 12 else 1), vectors * WIDTH
     items = batch * ceil_div(m, tiling.rows) * ceil_div(n, panel)
     splits = min(profile.compute_units * ITEMS_PER_UNIT // items, runs * run // 128)
     packs = not divides(panel, product.columns) or (product.turned and (product.steady or m > 16))
@@ -42,12 +44,15 @@ def schedule(profile: DeviceProfile, product: Product) -> Schedule:
 
 def emit(body: Body, group: Group) -> Geometry:
     assert group.anchor
-    height, vectors = group.anchor.params["tiling"]
+    height, vectors, band = group.anchor.params["tiling"]
     panel, lanes = vectors * WIDTH, Index.lanes(WIDTH)
-    product = Contraction(body, group, height, panel)
-    product.place(body.item(product.tiles))
+    product = Contraction(body, group, height * band, panel)
+    tile_of_band, within = divmod(body.item(product.tiles * band), band)
+    product.place(tile_of_band)
     m, n, dtype = product.m, product.n, product.out.dtype
-    top = body.named(product.down * height, rounded(m, height) - height, height)
+    top = body.named((product.down * band + within) * height, rounded(m, height) - height, height)
+    if band > 1 and not divides(height * band, m):
+        body.line(f"if ({body.text(top)} >= {body.text(m)}) return;")
     left = body.named(product.across * panel, rounded(n, panel) - panel, panel)
     rows = [top + r for r in range(height)]
     if not divides(height, m):
@@ -81,7 +86,7 @@ def emit(body: Body, group: Group) -> Geometry:
             result: Expr = body.fetch(tile, r * panel + c + Index.lanes(width), dtype)
             column = body.named(left + c, n - width, width) + Index.lanes(width)
             product.finish(body.named(top + r, m - 1), column, result)
-    return product.geometry()
+    return product.geometry()._replace(items=product.tiles * band)
 
 
 def _steps(body: Body, product: Contraction) -> Iterator[tuple[Index, Index]]:

@@ -53,7 +53,7 @@ class Body(Source):
         while not self.is_loaded(x):
             if not x.node or x.op not in PLAIN_VIEWS:
                 return None
-            x, position = x.node.inputs[0], source_position(x.node, position)
+            position, x = source_position(x.node, position), x.node.inputs[0]
         return x, position
 
     def finish(self, members: Collection[Value], position: Index) -> None:

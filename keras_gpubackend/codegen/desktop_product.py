@@ -1,14 +1,14 @@
 """The matrix product for GPUs with real local memory, in either dialect.
 
 Layouts  Only the operands' index functions know strides, so a convolution is this kernel as an implicit
-         GEMM. Each operand is read along whichever of its axes is contiguous, 128 bits at a time where
-         that is aligned.
+         GEMM. Each operand is read along whichever of its axes is contiguous, as many as four elements at a
+         time where that is aligned.
 Tile     A group owns `height` x `span` results and walks the sum `depth` at a time. The next slabs wait in
          registers while this one is multiplied, and local memory holds two, so one barrier a step is
          enough. A work-item keeps `rows` x `columns` sums. They leave through local memory, so that the
          fused maps are written once and their stores are coalesced.
-Edges    Positions outside count as zero and are neither read nor stored. Every work-item reaches every
-         barrier.
+Edges    Rows beyond M and columns beyond N repeat the last ones, and are not stored. Beyond the end of the
+         sum nothing is read, and the slabs hold zeros. Every work-item reaches every barrier.
 """
 
 import contextlib
@@ -16,10 +16,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from keras_gpubackend.codegen.body import Body, Geometry
+from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.product import Contraction, chunk_for, rounded
-from keras_gpubackend.codegen.source import Expr, ctype, literal
+from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal
 from keras_gpubackend.codegen.target import Product, Schedule
 from keras_gpubackend.codegen.views import are_neighbours
 from keras_gpubackend.ir import Value, nominal
@@ -70,6 +71,8 @@ def choose(tilings: Sequence[Tiling], profile: DeviceProfile, product: Product) 
 class Slabs:
     """Brings one operand into local memory, `size` of its rows or columns by `depth` of the sum at a time."""
 
+    WIDEST = QUAD  # The elements in one read.
+
     def __init__(
         self,
         product: Contraction,
@@ -82,75 +85,102 @@ class Slabs:
     ) -> None:
         self.body, self.x, self.position, self.extent, self.first = product.body, x, position, extent, first
         (self.size, self.depth), self.total = shape, product.a.shape[2] * product.a.shape[3]
-        self.dtype, self.pitch = product.out.dtype, self.size + QUAD
-        self.memory = self.body.local_array(ctype(self.dtype), 2 * self.depth * self.pitch)
-        outer, k = Index.variable("outer", extent - 1), Index.variable("k", self.total - 1)
+        self.dtype, self.team = product.out.dtype, team
         self.along_k = are_neighbours(x, position(Index(), Index()), position(Index(), Index(1)))
-        self.width = QUAD if self._has_quads(product, outer, k) else 1
-        # Neighbouring work-items read neighbouring memory.
-        across = (self.depth if self.along_k else self.size) // self.width
-        self.count, self.team, self.across = self.size * self.depth // self.width, team, across
-        self.waiting = [
-            [self.body.variable(literal(0, self.dtype)) for _ in range(self.width)]
-            for _ in range(ceil_div(self.count, team))
-        ]
+        self.width = self.WIDEST
+        while self.width > 1 and not self._is_aligned(product):
+            self.width //= 2
+        self.count = self.size * self.depth // self.width
+        self.memory = self.allocate()
+        self.waiting = [self.registers() for _ in range(ceil_div(self.count, team))]
 
-    def _has_quads(self, product: Contraction, outer: Index, k: Index) -> bool:
-        length = self.total if self.along_k else self.extent
-        quad = Index.variable("quad", length - QUAD, QUAD) + Index.lanes(QUAD)
-        position = self.position(outer, quad) if self.along_k else self.position(quad, k)
-        found = self.body.address(self.x, position) if divides(QUAD, length) else None
-        if not found or found[0].dtype != self.dtype or not divides(QUAD, found[0].size):
+    def _address(self, outer: Index, k: Index) -> tuple[Value, Index]:
+        """Return the buffer and the offsets of one read. A product's operand is a plain view of a buffer."""
+        lanes = Index.lanes(self.width)
+        place = self.position(outer, k + lanes) if self.along_k else self.position(outer + lanes, k)
+        found = self.body.address(self.x, place)
+        assert found
+        return found
+
+    @property
+    def _read_shape(self) -> tuple[int, int]:
+        return (1, self.width) if self.along_k else (self.width, 1)
+
+    def _is_aligned(self, product: Contraction) -> bool:
+        (wide, deep), (runs, run) = self._read_shape, product.a.shape[2:]
+        in_step = not product.chunk or runs == 1 or divides(deep, run)
+        if not (in_step and divides(wide, self.extent) and divides(deep, self.total)):
             return False
-        in_step = not product.chunk or product.a.shape[2] == 1 or divides(QUAD, product.a.shape[3])
-        return in_step and found[1].lane_stride == 1 and found[1].first_lane.is_multiple_of(QUAD)
+        stored, offset = self._address(
+            Index.variable("outer", self.extent - wide, wide), Index.variable("k", self.total - deep, deep)
+        )
+        whole = divides(self.width, stored.size)  # It may be one of the rows that a loop has stacked.
+        return whole and offset.lane_stride == 1 and offset.first_lane.is_multiple_of(self.width)
 
     def _shares(self) -> Iterator[tuple[list[Expr], Index, Index]]:
         """Yield this work-item's registers, each with where in the slab it starts: (outer, k)."""
+        body, across = self.body, (self.depth if self.along_k else self.size) // self.width
         for turn, registers in enumerate(self.waiting):
-            number = self.body.member(self.team) + turn * self.team
+            number = body.member(self.team) + turn * self.team  # Neighbours read neighbouring memory.
             short = (turn + 1) * self.team > self.count
             with (
-                self.body.block(f"if ({self.body.text(number)} < {self.count})")
-                if short
-                else contextlib.nullcontext()
+                body.block(f"if ({body.text(number)} < {self.count})") if short else contextlib.nullcontext()
             ):
-                slow, fast = divmod(number, self.across)
-                yield (
-                    (registers, slow, fast * self.width)
-                    if self.along_k
-                    else (registers, fast * self.width, slow)
-                )
+                slow, fast = divmod(number, across)
+                outer, k = (slow, fast * self.width) if self.along_k else (fast * self.width, slow)
+                yield registers, outer, k
 
     def fetch(self, start: Index, stop: str) -> None:
-        """Read the slab at `start` of the sum into registers."""
-        body, lanes = self.body, Index.lanes(self.width)
+        """Start reading the slab at `start` of the sum into registers. Nothing here waits for a read."""
+        body, (wide, deep) = self.body, self._read_shape
         for registers, outer, k in self._shares():
-            outer, k = self.first + outer, start + k
-            body.line(" ".join(f"{register} = 0;" for register in registers))
-            with body.block(f"if ({body.text(outer)} < {body.text(self.extent)} && {body.text(k)} < {stop})"):
-                wide, deep = (1, self.width) if self.along_k else (self.width, 1)
-                outer, k = body.named(outer, self.extent - wide, wide), body.named(k, self.total - deep, deep)
-                place = self.position(outer, k + lanes) if self.along_k else self.position(outer + lanes, k)
-                value = body.value(self.x, place)
-                for register, part in zip(registers, (".x", ".y", ".z", ".w") if value.width > 1 else ("",)):
-                    body.line(f"{register} = {value}{part};")
+            clamped = body.text(self.first + outer)
+            if not divides(self.size, self.extent):
+                clamped = f"min({clamped}, {body.text(self.extent - wide)})"
+            k = body.named(start + k, self.total - deep, deep)
+            # The offset is worked out before the guard, where reads can share its divisions.
+            stored, offset = self._address(body.named(clamped, self.extent - wide, wide), k)
+            read = self.read(registers, body.memory(stored), offset)
+            body.line(" ".join(f"{register} = {self.zero};" for register in registers))
+            body.line(f"if ({body.text(k)} < {stop}) {{ {read} }}")
 
     def deposit(self, side: Index) -> None:
         for registers, outer, k in self._shares():
-            for lane, register in enumerate(registers):
-                self.body.write(
-                    self.memory,
-                    self.at(side, outer, k) + lane * (self.pitch if self.along_k else 1),
-                    register,
-                )
+            self.write(registers, self.at(side, outer, k))
+
+    # How slabs are held: in 32 bits, each step of the sum a row. A subclass may replace all that follows.
+
+    zero = "0"
+
+    def allocate(self) -> Memory:
+        self.pitch = self.size + QUAD
+        return self.body.local_array(ctype(self.dtype), 2 * self.depth * self.pitch)
 
     def at(self, side: Index, outer: Index, k: Index) -> Index:
         return (side * self.depth + k) * self.pitch + outer
 
+    def registers(self) -> list[Expr]:
+        """A narrow float waits as its bits."""
+        dtype = "uint32" if self.x.dtype in NARROW_FLOATS else self.dtype
+        return [self.body.variable(literal(0, dtype)) for _ in range(self.width)]
+
+    def read(self, registers: list[Expr], memory: Memory, offset: Index) -> str:
+        if self.width == 1:
+            return f"{registers[0]} = {self.body.read(memory, offset)};"
+        parts = " ".join(f"{register} = read.{lane};" for register, lane in zip(registers, "xyzw"))
+        return f"{memory.element}{self.width} read = {self.body.read(memory, offset)}; {parts}"
+
+    def write(self, registers: list[Expr], offset: Index) -> None:
+        for lane, x in enumerate(registers):
+            if self.x.dtype in NARROW_FLOATS:
+                x = self.body.call(f"from_{self.x.dtype}", self.dtype, x)
+            self.body.write(self.memory, offset + lane * (self.pitch if self.along_k else 1), x)
+
 
 class Writer:
-    """The loop over slabs. A skeleton with another way to multiply them replaces `multiply` and `unload`."""
+    """The loop over slabs. A subclass may have other `slabs`, and replace the last four methods."""
+
+    kind, slabs = "matmul", Slabs
 
     def __init__(self, body: Body, group: Group) -> None:
         assert group.anchor
@@ -158,8 +188,9 @@ class Writer:
         self.product = product = Contraction(body, group, tiling.height, tiling.span)
         product.place(body.item(product.tiles * tiling.team) // tiling.team)
         m, n, run = product.m, product.n, product.a.shape[3]
-        self.top = body.named(product.down * tiling.height, rounded(m, tiling.height), tiling.height)
-        self.left = body.named(product.across * tiling.span, rounded(n, tiling.span), tiling.span)
+        height, span, depth = tiling[:3]
+        self.top = body.named(product.down * height, rounded(m, height) - height, height)
+        self.left = body.named(product.across * span, rounded(n, span) - span, span)
 
         def in_a(row: Index, k: Index) -> Index:
             return product.in_a(row, Index(), Index()) + k
@@ -167,16 +198,18 @@ class Writer:
         def in_b(column: Index, k: Index) -> Index:
             return product.in_b(Index(), Index(), column) + k * product.b.shape[3]
 
-        self.a = Slabs(product, product.a, in_a, m, self.top, (tiling.height, tiling.depth), tiling.team)
-        self.b = Slabs(product, product.b, in_b, n, self.left, (tiling.span, tiling.depth), tiling.team)
+        self.a = self.slabs(product, product.a, in_a, m, self.top, (height, depth), tiling.team)
+        self.b = self.slabs(product, product.b, in_b, n, self.left, (span, depth), tiling.team)
         self.chunk = product.chunk * (run if product.a.shape[2] != 1 else 1)
+        self.y, self.x = self.seat(body.member(tiling.team))
+        zero = literal(0, product.out.dtype)
+        self.sums = [[body.variable(zero) for _ in range(tiling.columns)] for _ in range(tiling.rows)]
 
     def write(self) -> Geometry:
         body, depth, total = self.body, self.tiling.depth, self.a.total
         start, stop = self.product.split * self.chunk, body.text(total)
         if self.chunk:
             stop = body.let(f"min({body.text(start + self.chunk)}, {stop})").text
-        self.begin()
         side = body.variable(literal(0, "int32"))
         # Each turn fetches one slab and multiplies the one before it, so there is one turn more than slabs.
         with body.loop(start, f"{stop} + {depth}", total + depth, depth) as turn:
@@ -189,57 +222,56 @@ class Writer:
             self.a.deposit(now)
             self.b.deposit(now)
             body.line(f"{side} ^= 1; {body.dialect.barrier}")
-        self.unload()
-        return self.product.geometry(self.tiling.team)
+        self._unload()
+        return self.product.geometry(self.tiling.team)._replace(kind=self.kind)
 
-    def begin(self) -> None:
-        tiling, zero = self.tiling, literal(0, self.product.out.dtype)
-        self.y, self.x = divmod(self.body.member(tiling.team), tiling.span // tiling.columns)
-        self.sums = [[self.body.variable(zero) for _ in range(tiling.columns)] for _ in range(tiling.rows)]
-
-    @staticmethod
-    def _own(member: Index, i: Index, size: int, share: int) -> Index:
-        """A work-item's rows or columns come in quads, between the others', to avoid bank conflicts."""
-        return i // QUAD * (size // share * QUAD) + member * QUAD + i % QUAD
-
-    def multiply(self, side: Index) -> None:
-        body, tiling = self.body, self.tiling
-
-        def fragment(slabs: Slabs, member: Index, share: int) -> list[Expr]:
-            places = [slabs.at(side, self._own(member, Index(i), slabs.size, share), k) for i in range(share)]
-            return [body.fetch(slabs.memory, place, slabs.dtype) for place in places]
-
-        body.line("#pragma unroll")
-        with body.loop(0, tiling.depth, tiling.depth - 1) as k:
-            rights = fragment(self.b, self.x, tiling.columns)
-            for x, line in zip(fragment(self.a, self.y, tiling.rows), self.sums):
-                body.line(" ".join(f"{total} += {x} * {y};" for total, y in zip(line, rights)))
-
-    def unload(self) -> None:
-        """Each turn, every work-item puts one of its rows where b's slabs were."""
-        body, tiling, stage = self.body, self.tiling, self.b.memory
+    def _unload(self) -> None:
+        """Each turn, every work-item puts one of its rows where slabs were, and the team finishes those."""
+        body, product, tiling = self.body, self.product, self.tiling
+        span, team, pitch = tiling.span, tiling.team, tiling.span + QUAD
+        stage = (self.a if tiling.height > span else self.b).memory
         with body.loop(0, tiling.rows, tiling.rows - 1) as i:
             for number, line in enumerate(self.sums):
                 with body.block(f"if ({body.text(i)} == {number})"):
                     for j, total in enumerate(line):
-                        column = self._own(self.x, Index(j), tiling.span, tiling.columns)
-                        body.write(stage, self.y * tiling.span + column, total)
-            self.drain(tiling.height // tiling.rows, lambda y: self._own(y, i, tiling.height, tiling.rows))
+                        body.write(stage, self.y * pitch + self.column(self.x, Index(j)), total)
+            body.line(body.dialect.barrier)
+            with body.loop(0, team * tiling.columns, team * (tiling.columns - 1), team) as turn:
+                y, x = divmod(turn + body.member(team), span)
+                row, column = self.top + self.row(y, i), self.left + x
+                m, n = body.text(product.m), body.text(product.n)
+                with body.block(f"if ({body.text(row)} < {m} && {body.text(column)} < {n})"):
+                    total = body.fetch(stage, y * pitch + x, product.out.dtype)
+                    product.finish(body.named(row, product.m - 1), body.named(column, product.n - 1), total)
+            body.line(body.dialect.barrier)
 
-    def drain(self, count: int, row_of: Callable[[Index], Index]) -> None:
-        """Finish the `count` rows that lie where b's slabs were; `row_of` says which rows of the tile."""
-        body, product, span, team = self.body, self.product, self.tiling.span, self.tiling.team
-        body.line(body.dialect.barrier)
-        with body.loop(0, count * span, count * span - team, team) as turn:
-            y, x = divmod(number := turn + body.member(team), span)
-            row, column = self.top + row_of(y), self.left + x
-            inside = (
-                f"{body.text(row)} < {body.text(product.m)} && {body.text(column)} < {body.text(product.n)}"
-            )
-            with body.block(f"if ({inside})"):
-                total = body.fetch(self.b.memory, number, self.b.dtype)
-                product.finish(body.named(row, product.m - 1), body.named(column, product.n - 1), total)
-        body.line(body.dialect.barrier)
+    def seat(self, member: Index) -> tuple[Index, Index]:
+        """Return a work-item's (y, x). Four neighbours form a square, so pairs share each local read."""
+        pair, odd = divmod(member, 2)
+        y, x = divmod(pair, self.tiling.span // self.tiling.columns)
+        return y * 2 + odd, x
+
+    def row(self, y: Index, i: Index) -> Index:
+        """A work-item's rows and columns come in quads, between the others', to avoid bank conflicts."""
+        return i // QUAD * (self.tiling.height // self.tiling.rows * QUAD) + y * QUAD + i % QUAD
+
+    def column(self, x: Index, j: Index) -> Index:
+        return j // QUAD * (self.tiling.span // self.tiling.columns * QUAD) + x * QUAD + j % QUAD
+
+    def multiply(self, side: Index) -> None:
+        body, tiling = self.body, self.tiling
+
+        def fragment(slabs: Slabs, starts: list[Index]) -> list[str]:
+            places = [slabs.at(side, start, k) + Index.lanes(QUAD) for start in starts]
+            quads = [body.fetch(slabs.memory, place, slabs.dtype) for place in places]
+            return [f"{quad}.{lane}" for quad in quads for lane in "xyzw"]
+
+        body.line("#pragma unroll")
+        with body.loop(0, tiling.depth, tiling.depth - 1) as k:
+            lefts = fragment(self.a, [self.row(self.y, Index(i)) for i in range(0, tiling.rows, QUAD)])
+            rights = fragment(self.b, [self.column(self.x, Index(j)) for j in range(0, tiling.columns, QUAD)])
+            for x, line in zip(lefts, self.sums):
+                body.line(" ".join(f"{total} += {x} * {y};" for total, y in zip(line, rights)))
 
 
 def emit(body: Body, group: Group) -> Geometry:
@@ -252,4 +284,5 @@ SMALL_TILINGS = (
     Tiling(height=32, span=32, depth=16, rows=4, columns=4),
     Tiling(height=64, span=16, depth=16, rows=4, columns=4),
     Tiling(height=16, span=64, depth=16, rows=4, columns=4),
+    Tiling(height=128, span=8, depth=8, rows=4, columns=4),
 )

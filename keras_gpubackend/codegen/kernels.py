@@ -80,9 +80,8 @@ class Call:
         """Return the statement that runs one work-item of `part`."""
         text = f"({_declared(['int item'], part)}) {{\n{part.text}\n}}"
         name = f"{part.geometry.kind}_part_{_digest(text)}"
-        self._helpers.update(
-            dict.fromkeys([*part.helpers, f"{self._target.dialect.function}void {name}{text}"])
-        )
+        prefix = "__attribute__((noinline)) " if self._target.is_cpu else self._target.dialect.function
+        self._helpers.update(dict.fromkeys([*part.helpers, f"{prefix}void {name}{text}"]))
         scalars = [self.scalar(scalar.value, scalar.parameter) for scalar in part.scalars]
         return f"{name}({', '.join([item, *pointers, *scalars])});"
 
@@ -94,16 +93,24 @@ class Call:
 
 
 def side_by_side(parts: Sequence[Part], target: Target) -> Part:
-    """Join parts that don't depend on each other: each takes a range of the items."""
+    """Join parts that don't depend on each other: each takes a range of the items.
+
+    On a CPU even a lone part is called, because PoCL compiles an entry point's own body three times.
+    """
+    if len(parts) == 1 and not target.is_cpu:
+        return parts[0]
     call, lines = Call(target), []
     for part in parts:
-        statement = call.part(
-            part, "item", [call.buffer(b.value, "const " not in b.ctype) for b in part.buffers]
-        )
-        items = call.scalar(part.geometry.items)
-        lines += [f"if (item < {items}) {{ {statement} return; }}", f"item -= {items};"]
-    geometry = Geometry("several", *(sum(int(part.geometry[field]) for part in parts) for field in (1, 2)))
-    return call.finished(lines, geometry, (origin for part in parts for origin in part.origins))
+        line = call.part(part, "item", [call.buffer(b.value, "const " not in b.ctype) for b in part.buffers])
+        if part is not parts[-1]:
+            items = call.scalar(part.geometry.items)
+            line = f"if (item < {items}) {{ {line} return; }} else item -= {items};"
+        lines.append(line)
+    kind = "several" if len(parts) > 1 else parts[0].geometry.kind
+    total, work = (sum(int(part.geometry[field]) for part in parts) for field in (1, 2))
+    return call.finished(
+        lines, Geometry(kind, total, work), (name for part in parts for name in part.origins)
+    )
 
 
 def argument_bytes(parts: Sequence[Part], target: Target) -> int:
@@ -119,11 +126,10 @@ def assemble(part: Part, target: Target) -> Kernel:
     header = f"({_declared(['int first', 'int end'], part)})"
     text = f"{header} {{\n  int item = first + {dialect.global_id};{guard}\n{part.text}\n}}"
     helpers, group = (dialect.preamble, *part.helpers), team or target.group
+    entry = dialect.team_kernel.format(team=team) if team else dialect.kernel
     name = f"{part.geometry.kind}_{_digest(*helpers, text, str(group))}"
     parameters = tuple(argument.parameter for argument in part.buffers + part.scalars)
-    return Kernel(
-        name, f"{dialect.kernel} {name}{text}", helpers, parameters, group, team > 0, part.local_bytes
-    )
+    return Kernel(name, f"{entry} {name}{text}", helpers, parameters, group, team > 0, part.local_bytes)
 
 
 def _declared(leading: list[str], part: Part) -> str:

@@ -69,7 +69,10 @@ class Reduction:
 
     def across_lanes(self, state: State) -> State:
         while (width := state[0].width // 2) > 0:
-            low, high = ([Expr(f"{x}.{half}", x.dtype, width) for x in state] for half in ("lo", "hi"))
+            # Lane by lane, since Oclgrind takes a vector's `.hi` for uninitialised.
+            upper = ", ".join(f"{{0}}.s{lane:x}" for lane in range(width, 2 * width))
+            low = [Expr(f"{x}.lo", x.dtype, width) for x in state]
+            high = [x._replace(text=f"({x.ctype})({upper.format(whole)})") for x, whole in zip(low, state)]
             if width == 1 and self.operand.dtype == "bool":
                 low[0], high[0] = (x._replace(text=f"(-{x})") for x in (low[0], high[0]))
             state = [self.body.variable(x) for x in low]

@@ -36,6 +36,7 @@ class Dialect:
     # The {value} of the work-item whose number is this one's xor {distance}, within `warp` neighbours.
     shuffle: str = ""
     warp: int = 1
+    team_kernel: str = ""  # In the place of `kernel`, where a group is sure to be a {team} of work-items.
 
 
 class Product(NamedTuple):

@@ -51,6 +51,6 @@ def source_position(node: Node, position: Index) -> Index:
 
 def are_neighbours(x: Value, first: Index, second: Index) -> bool:
     """Say whether two positions of `x` come one after the other in what it is a plain view of."""
-    while x.node and x.op in PLAIN_VIEWS:
-        x, first, second = x.node.inputs[0], source_position(x.node, first), source_position(x.node, second)
+    while (node := x.node) and x.op in PLAIN_VIEWS:
+        x, first, second = node.inputs[0], source_position(node, first), source_position(node, second)
     return second - first == Index(1)

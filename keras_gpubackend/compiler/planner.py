@@ -106,7 +106,7 @@ def _launches(parts: list[Part], target: Target) -> Iterator[_Draft]:
             and kernels.argument_bytes(parts[: count + 1], target) <= target.profile.argument_bytes
         ):
             count += 1
-        part, parts = kernels.side_by_side(parts[:count], target) if count > 1 else parts[0], parts[count:]
+        part, parts = kernels.side_by_side(parts[:count], target), parts[count:]
         arguments = tuple(argument.value for argument in part.buffers + part.scalars)
         origin = ", ".join(filter(None, dict.fromkeys(part.origins)))
         items, work, moved = (
@@ -136,10 +136,9 @@ def _control(node: Node, target: Target) -> _Draft:
     # Only one of the plans runs at a time, so they share their scratch.
     scratch = [max(sizes) for sizes in itertools.zip_longest(*(p.scratch for p in plans), fillvalue=0)]
     temporaries = [Value((size,), "uint8") for size in [x.nbytes for x in room] + scratch]
-    fields: Any = (inputs, node.outputs, temporaries)
-    return _Draft(
-        Control(node.op, params, tuple(plans), *fields, node.origin), [*inputs, *node.outputs, *temporaries]
-    )
+    slots: list[Any] = [inputs, node.outputs, temporaries]
+    step = Control(node.op, params, tuple(plans), slots[0], slots[1], slots[2], node.origin)
+    return _Draft(step, [*inputs, *node.outputs, *temporaries])
 
 
 def _copy(values: Sequence[Value], target: Target) -> Plan:

@@ -10,6 +10,7 @@ import cuda_kernels
 import opencl_kernels
 from keras_gpubackend import ir
 from keras_gpubackend.codegen.target import Target
+from keras_gpubackend.compiler import tensor_cores
 from keras_gpubackend.compiler.builder import without_reshapes
 from keras_gpubackend.compiler.lower import lower, split
 from keras_gpubackend.compiler.planner import plan
@@ -91,6 +92,7 @@ class Program:
                     self._runners = []
 
     def _prepare(self, device: Device) -> None:
+        tensor_cores.decide(device, self.graph)
         self.compiled = compiled = Compiled(self.graph, device.profile, self._steady)
         for x in compiled.values:
             device.check_size(x.shape, x.dtype)

@@ -1,0 +1,99 @@
+"""The self-test that lets a card use its tensor cores.
+
+Their kernels have been compiled and emulated, but have never run on a card. So each card shows first that
+they are right, and the verdict is kept with its kernels.
+"""
+
+import dataclasses
+import itertools
+import warnings
+
+import numpy as np
+
+import cuda_kernels
+from cuda_kernels.tensor_product import PTX_TYPES
+from keras_gpubackend import ir, reference
+from keras_gpubackend.compiler.lower import lower
+from keras_gpubackend.compiler.planner import plan
+from keras_gpubackend.ir import Graph, dtypes
+from keras_gpubackend.runtime.cache import digest
+from keras_gpubackend.runtime.device import Device
+from keras_gpubackend.runtime.errors import BuildError, DeviceLostError, DeviceWarning
+from keras_gpubackend.runtime.plan import Plan, Runner
+
+FIRST_CAPABILITY = (8, 0)
+# Each is (m, k, n, whether both operands are transposed): whole tiles either way round, and ragged ones.
+PRODUCTS = ((128, 96, 128, False), (64, 72, 64, True), (37, 45, 19, False))
+PASSED = b"passed"
+
+
+def decide(device: Device, graph: Graph) -> None:
+    """Settle `tensor_cores` in the device's profile, if `graph` is the first that could use them."""
+    profile = device.profile
+    if profile.tensor_cores is None and profile.compute_capability >= FIRST_CAPABILITY and _could_use(graph):
+        verdict = _verdict(device)
+        device.profile = dataclasses.replace(profile, tensor_cores=verdict == PASSED)
+        if verdict != PASSED:
+            warnings.warn(
+                f"The tensor cores of {device} stay off, because their self-test {verdict.decode()}. Results "
+                "are right, but float16 and bfloat16 are slower than they could be. Please report this with "
+                f"`make gpu-report`. Deleting {device.library.cache.directory} repeats the test.",
+                DeviceWarning,
+                stacklevel=2,
+            )
+
+
+def _could_use(graph: Graph) -> bool:
+    for node in graph.nodes:
+        if node.op.startswith(("matmul", "conv")) and node.inputs[0].dtype in PTX_TYPES:
+            return True
+        inner = [*node.params.values(), *node.params.get("branches", ())]
+        if any(isinstance(x, Graph) and _could_use(x) for x in inner):
+            return True
+    return False
+
+
+def _verdict(device: Device) -> bytes:
+    graph, cache = _products(), device.library.cache
+    # As if for one multiprocessor, so that small products take the large tiles.
+    target = cuda_kernels.target(dataclasses.replace(device.profile, tensor_cores=True, compute_units=1))
+    test = plan(lower(graph, target), target)
+    key = "tensor_cores_" + digest(" ".join(launch.kernel.name for launch in test.launches()).encode())
+    if found := cache.find(key):
+        return found[1]
+    device.synchronize()  # An earlier kernel's fault is not the test's.
+    try:
+        verdict = PASSED if _is_exact(device, graph, test) else b"gave wrong results"
+    except BuildError:
+        verdict = b"did not compile"
+    except DeviceLostError as error:
+        cache.store([key], b"made the card fail")
+        raise DeviceLostError(f"{error} This was the tensor cores' self-test; they will stay off.") from None
+    cache.store([key], verdict)
+    return verdict
+
+
+def _products() -> Graph:
+    inputs, outputs = [], []
+    for dtype, (m, k, n, turned) in itertools.product(PTX_TYPES, PRODUCTS):
+        pair = [ir.Value(shape[::-1] if turned else shape, dtype) for shape in ((m, k), (k, n))]
+        inputs += pair
+        outputs.append(
+            ir.apply("matmul", *(ir.apply("transpose", x, axes=(1, 0)) if turned else x for x in pair))
+        )
+    return Graph(inputs, outputs)
+
+
+def _is_exact(device: Device, graph: Graph, test: Plan) -> bool:
+    rng = np.random.default_rng(0)
+    # Small whole numbers have exact sums, in whatever order the card takes them.
+    arrays = [rng.integers(-3, 4, x.shape).astype(dtypes.NUMPY[x.dtype]) for x in graph.inputs]
+    device.build(launch.kernel for launch in test.launches())
+    runner, results = Runner(test, device), [device.allocate(size) for size in test.outputs]
+    runner.bind([*map(device.upload, arrays), *results, *map(device.allocate, test.scratch)])
+    runner.run()
+    device.synchronize()
+    return all(
+        np.array_equal(device.download(result, expected.shape, expected.dtype), expected)
+        for result, expected in zip(results, reference.run(graph, arrays))
+    )
