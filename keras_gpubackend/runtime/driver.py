@@ -71,7 +71,7 @@ class Driver(ABC):
     is_gpu: bool = True
     max_groups: int = 2**31 - 1  # In one launch.
     has_watchdog: bool = False  # Long launches are killed, so the gate cuts them into parts.
-    overlaps_writes: bool = False  # A `write` can go on while kernels that use other memory run.
+    overlaps_writes: bool = False  # Writes have a queue of their own, which runs beside the kernels.
     build_threads: int = 1  # Calls of `build` that gain from running side by side.
     doubts: tuple[str, ...] = ()  # The queries that failed or were absurd, and gave way to safe defaults.
 

@@ -91,7 +91,7 @@ def profile_of(report: Report) -> DeviceProfile:
 def known_devices() -> dict[str, Report]:
     """Return the reports of the devices that can be imitated. A gap is filled from the entry it is `like`."""
     table = json.loads(Path(__file__).with_name("profiles.json").read_text())
-    reports = {}
+    reports: dict[str, Report] = {}
     for key, entry in table.items():
         report = {**table.get(entry.get("like"), {}), **entry}
         # Where a dump gives one of the two limits on a group, it stands for both.

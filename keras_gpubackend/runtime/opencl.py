@@ -108,8 +108,12 @@ def _give_pocl_a_cache() -> None:
             return
     with suppress(OSError):
         os.environ["POCL_CACHE_DIR"] = lent = tempfile.mkdtemp(prefix="pocl-")
-        owner = os.getpid()
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(lent, ignore_errors=True))
+        atexit.register(_remove, lent, os.getpid())
+
+
+def _remove(directory: str, owner: int) -> None:
+    if os.getpid() == owner:  # Not in a forked child.
+        shutil.rmtree(directory, ignore_errors=True)
 
 
 def _translated(error: Any, no_memory: tuple[int, ...] = NO_MEMORY) -> DriverError:

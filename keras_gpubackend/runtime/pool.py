@@ -77,7 +77,9 @@ class Pool:
 
     def collect(self) -> None:
         """Take back the buffers that have died."""
-        released, now = self._released, self._timeline.clock
+        released, timeline = self._released, self._timeline
+        # Where writes have a queue of their own, the next one need wait only for launches.
+        now = timeline.last_launch if self._driver.overlaps_writes else timeline.clock
         while released:
             memory, size = self._lent.pop(released.popleft())
             self.live_bytes -= size

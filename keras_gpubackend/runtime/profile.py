@@ -26,4 +26,5 @@ class DeviceProfile:
     max_buffer_bytes: int = 2**27
     unified_memory: bool = False
     compute_capability: tuple[int, int] = (0, 0)  # CUDA only.
+    tensor_cores: bool | None = None  # Whether they have passed their self-test; None before it.
     exact_buffers: bool = False  # Under a memory checker: each value gets a buffer of its own, of its size.
