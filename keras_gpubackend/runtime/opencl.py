@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from keras_gpubackend.runtime import limits, settings
+from keras_gpubackend.runtime import limits, pocl, settings
 from keras_gpubackend.runtime.driver import (
     AllocationFailed,
     BuildFailed,
@@ -174,6 +174,7 @@ class OpenCL(Driver):
         self._options = b"-w -cl-opt-disable" if is_checker else b"-w"
         # PoCL finds a source in its own cache, whereas asking it for a binary compiles each kernel again.
         self._caches_sources = platform_version.startswith("Portable Computing Language") or is_checker
+        self._skips_header = pocl.applies(platform_version)
         self._maps = self.profile.unified_memory and not is_checker
         self._staged: deque[Any] = deque()
         self.queue: Any = None
@@ -269,7 +270,7 @@ class OpenCL(Driver):
             self._staged.popleft()
 
     def build(self, source: str) -> tuple[Any, bytes]:
-        program = self._built(source)
+        program = self._from_source(source)
         if self._caches_sources:
             return program, source.encode()
         try:
@@ -278,14 +279,22 @@ class OpenCL(Driver):
             return program, b""
 
     def load(self, image: bytes) -> Any:
-        return self._built(image.decode()) if self._caches_sources else self._built([self.device], [image])
+        if self._caches_sources:
+            return self._from_source(image.decode())
+        return self._built([self.device], [image])
 
-    def _built(self, *content: Any) -> Any:
+    def _from_source(self, source: str) -> Any:
+        if self._skips_header:
+            with suppress(BuildFailed):  # The build with the whole header has the last word.
+                return self._built(pocl.with_declarations(source), options=pocl.OPTION)
+        return self._built(source)
+
+    def _built(self, *content: Any, options: bytes = b"") -> Any:
         # The bare class, because `pyopencl.Program` adds a cache, include paths and queries of its own.
         program = None
         try:
             program = cl._cl._Program(self.context, *content)
-            program._build(options=self._options, devices=[self.device])
+            program._build(options=self._options + options, devices=[self.device])
         except cl.Error as error:
             log = ""
             with suppress(cl.Error, ValueError):

@@ -1,0 +1,54 @@
+"""Shorter builds on PoCL 3.
+
+It parses Clang's 900 kB of built-in declarations for every program, which is nine tenths of a small one's
+build and most of a cached one's load. So we define that header's guard and declare just what a program calls.
+"""
+
+import re
+
+OPTION = b" -D_OPENCL_H_"
+_SCALARS = "float int uint short ushort char uchar"
+_OF_FLOATS = {
+    1: "floor ceil rint trunc sqrt exp expm1 log log1p erfc lgamma sin cos tan asin acos atan sinh cosh asinh "
+    "acosh atanh",
+    2: "fmod pow atan2",
+}
+_OTHERS = {
+    "get_global_id": ["__attribute__((const)) size_t get_global_id(uint)"],
+    "get_local_id": ["__attribute__((const)) size_t get_local_id(uint)"],
+    "barrier": ["__attribute__((convergent)) void barrier(cl_mem_fence_flags)"],
+    "min": [f"__attribute__((const)) {t} min({t}, {t})" for t in ("int", "uint")],
+}
+_WIDTHS = ("", "2", "4", "8", "16")
+_SPACES = ("__global", "__local", "__private")
+
+
+def applies(platform_version: str) -> bool:
+    return " PoCL 3." in platform_version
+
+
+def with_declarations(source: str) -> str:
+    """Return `source` after the declarations of the built-ins that it calls, as far as we know them."""
+    names = sorted(set(re.findall(r"\b([a-z]\w+)\(", source)))
+    return (
+        "".join(f"__attribute__((overloadable)) {line};\n" for name in names for line in _forms(name))
+        + source
+    )
+
+
+def _forms(name: str) -> list[str]:
+    for count, names in _OF_FLOATS.items():
+        if name in names.split():
+            return [
+                f"__attribute__((const)) float{n} {name}({', '.join([f'float{n}'] * count)})" for n in _WIDTHS
+            ]
+    pointers = [(t, space) for t in _SCALARS.split() for space in _SPACES]
+    if match := re.fullmatch(r"vload(\d+)", name):
+        return [f"{t}{match[1]} {name}(size_t, const {space} {t} *)" for t, space in pointers]
+    if match := re.fullmatch(r"vstore(\d+)", name):
+        return [f"void {name}({t}{match[1]}, size_t, {space} {t} *)" for t, space in pointers]
+    if match := re.fullmatch(r"convert_([a-z]+)(\d+)", name):
+        return [
+            f"__attribute__((const)) {match[1]}{match[2]} {name}({t}{match[2]})" for t in _SCALARS.split()
+        ]
+    return _OTHERS.get(name, [])
