@@ -12,11 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from standin import harness
-from standin.harness import on_standin
+from standin.harness import kernels_run, on_standin, pooled_device
 
 from keras_gpubackend.runtime import cuda, cuda_nvrtc, selection
 from keras_gpubackend.runtime.counters import counters
-from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.driver import LaunchRefused, Unavailable
 from keras_gpubackend.runtime.errors import (
     BuildError,
@@ -57,16 +56,6 @@ def assert_doubles(device, size=1000, **options):
     x = np.arange(size, dtype=FLOAT)
     y = enqueue(device, SCALE, device.upload(x), size, **options)
     np.testing.assert_array_equal(device.download(y, (size,), FLOAT), 2 * x)
-
-
-def pooled_device():
-    """Return the card with its memory pooled, as on hardware; with exact buffers each release would wait."""
-    driver = selection.current_device().driver
-    return Device("cuda:0", driver, dataclasses.replace(driver.profile, exact_buffers=False))
-
-
-def kernels_run():
-    return ctypes.CDLL("libcuda.so.1").standin_kernels_run()
 
 
 def use_only_the_standins_nvrtc():
@@ -181,6 +170,14 @@ def test_hiding_every_card_is_no_cause_for_a_warning():
     assert selection.current_device().label.startswith("opencl")
     with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES is ''"):
         selection.open_device("cuda:0")
+
+
+def test_doctor_passes_a_good_card_and_gives_the_remedy_for_one_that_nvrtc_has_dropped():
+    arguments = "-m", "keras_gpubackend", "doctor"
+    good = harness.python(*arguments, GPUBACKEND_DEVICE="cuda:0")
+    assert good.returncode == 0 and "Self-test of cuda:0" in good.stdout, good.stdout + good.stderr
+    old = harness.python(*arguments, GPUBACKEND_DEVICE="cuda:0", STANDIN_CARDS="3.0", STANDIN_NVRTC="13")
+    assert old.returncode == 1 and "too new for compute capability 3.0" in old.stdout, old.stdout + old.stderr
 
 
 def test_a_missing_driver_says_how_to_get_it(monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from standin import harness
-from standin.harness import on_standin
+from standin.harness import kernels_run, on_standin, pooled_device
 
 import keras_gpubackend
 from keras_gpubackend.codegen import kernels
@@ -85,6 +85,35 @@ def test_a_model_trains_with_the_references_losses(name):
         expected = losses(name)
     assert expected[-1] < 0.95 * expected[0]
     np.testing.assert_allclose(actual, expected, rtol=1e-3)
+
+
+@on_standin(**STRICT)
+def test_with_pooled_memory_each_batch_is_uploaded_while_the_step_before_it_is_pending():
+    device, overlapped = pooled_device(), []
+    write = device.driver.write
+    x, y = np.split(np.random.default_rng(0).random((160, 43), "float32"), [40], axis=1)
+
+    def watched_write(memory, data, after):
+        write(memory, data, after)
+        device.driver._uploads.synchronize()
+        if data.size == x[:8].nbytes:
+            overlapped.append(kernels_run() < keras_gpubackend.stats()["launches"])
+
+    def train_and_predict():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((40,)), layers.Dense(16, "tanh"), layers.Dense(3)])
+        model.compile("adam", "mse")
+        model.fit(x, y, batch_size=8, verbose=0)
+        assert all(overlapped[-18:])
+        return model.predict(x, batch_size=8, verbose=0)
+
+    with selection.use_device("reference"):
+        expected = train_and_predict()
+    device.driver.write = watched_write
+    device.driver.is_done = lambda event: False  # As on a slow card. Asking the stand-in would move it on.
+    with selection.use_device(device):
+        np.testing.assert_allclose(train_and_predict(), expected, atol=1e-4)
+    assert len(overlapped) >= 40
 
 
 @on_standin(STANDIN_CARDS="7.5,8.6", GPUBACKEND_STRICT="1")

@@ -15,6 +15,7 @@ from keras_gpubackend.runtime.driver import BuildFailed, Unavailable
 Version = tuple[int, int]
 
 PACKAGES = {11: "nvidia-cuda-nvrtc-cu11", 12: "nvidia-cuda-nvrtc-cu12", 13: '"nvidia-cuda-nvrtc==13.*"'}
+OLDEST_CARDS = {10: (0, 0), 11: (3, 5), 12: (5, 0), 13: (7, 5)}  # By major version; we go back to 10.
 LIBRARY = "nvrtc64_*_0.dll" if os.name == "nt" else "libnvrtc.so*"
 BUILTINS = "nvrtc-builtins64_*.dll" if os.name == "nt" else "libnvrtc-builtins.so.*"
 
@@ -41,7 +42,7 @@ class Nvrtc:
             self._library.nvrtcGetSupportedArchs(architectures)
             self.architectures = list(architectures)
         else:  # It cannot be asked. JetPack 4 has 10.2.
-            self.architectures = [35, 37, 50, 52, 53, 60, 61, 62, 70, 72, 75]
+            self.architectures = [30, 32, 35, 37, 50, 52, 53, 60, 61, 62, 70, 72, 75]
 
     def target(self, capability: Version, driver: Version) -> str:
         """Return the architecture to compile for, or raise `Unavailable` with why this NVRTC will not do."""
@@ -122,9 +123,8 @@ def choose(capability: Version, driver: Version) -> tuple[Nvrtc, str]:
             reasons.append(str(error))
         except (OSError, AttributeError) as error:
             reasons.append(f"NVRTC at {path} does not load ({error})")
-    # CUDA 12 dropped Kepler, and 13 everything before Turing.
-    major = min(driver[0], 11 if capability < (5, 0) else 12 if capability < (7, 5) else 13)
-    remedy = f"set CUDA_HOME to a CUDA {major} toolkit (on a Jetson: sudo apt install nvidia-cuda)"
+    major = min(driver[0], max(major for major, oldest in OLDEST_CARDS.items() if oldest <= capability))
+    remedy = f"set CUDA_HOME to a CUDA {major} toolkit (on a Jetson, that of JetPack)"
     if major in PACKAGES:
         remedy = f"run `pip install {PACKAGES[major]}`, or {remedy}"
     raise Unavailable(f"{'; '.join(reasons) or 'NVRTC was not found'}. To compile for this card, {remedy}.")

@@ -1,5 +1,7 @@
 """Runs tests in a process of their own, on the stand-in."""
 
+import ctypes
+import dataclasses
 import functools
 import os
 import subprocess
@@ -7,6 +9,9 @@ import sys
 
 import pytest
 from standin import build
+
+from keras_gpubackend.runtime import selection
+from keras_gpubackend.runtime.device import Device
 
 TESTS = build.HERE.parent
 
@@ -45,3 +50,13 @@ def on_standin(**variables):
         return outside
 
     return decorate
+
+
+def pooled_device():
+    """Return the card with its memory pooled, as on hardware; with exact buffers each release would wait."""
+    driver = selection.current_device().driver
+    return Device("cuda:0", driver, dataclasses.replace(driver.profile, exact_buffers=False))
+
+
+def kernels_run():
+    return ctypes.CDLL("libcuda.so.1").standin_kernels_run()
