@@ -69,7 +69,8 @@ def test_first_and_second_derivatives_match_finite_differences(name, mode):
 def test_every_primitive_that_can_return_a_float_from_a_float_has_a_rule():
     on_bits = {name for name, allowed in ELEMENTWISE.items() if dtypes.FLOATS[0] not in allowed}
     assert (
-        set(ir.PRIMITIVES) - set(RULES) <= {*on_bits, *COMPARISONS, "argsort", "constant", "iota"} | LOWERED
+        set(ir.PRIMITIVES) - set(RULES)
+        <= {*on_bits, *COMPARISONS, "argsort", "constant", "iota", "collective"} | LOWERED
     )
 
 

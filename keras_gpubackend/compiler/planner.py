@@ -131,7 +131,7 @@ def _control(node: Node, target: Target) -> _Draft:
     elif node.op == "cond":
         plans = [plan(lower(branch, target), target) for branch in params.pop("branches")]
     else:
-        plans = [_copy(node.outputs, target)]
+        plans = [_copy(node.outputs, target)] if node.op == "host" else []
         params["operands"] = [ir.Type(ir.untagged(x.shape), x.dtype) for x in node.inputs]
     # Only one of the plans runs at a time, so they share their scratch.
     scratch = [max(sizes) for sizes in itertools.zip_longest(*(p.scratch for p in plans), fillvalue=0)]

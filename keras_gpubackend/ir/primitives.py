@@ -281,7 +281,7 @@ def argsort(x: Typed) -> Type:
     return Type(x.shape, "int32")
 
 
-def _product_dtype(a: Typed, b: Typed) -> str:
+def product_dtype(a: Typed, b: Typed) -> str:
     need(a.dtype != "bool", "Cast bool to a number first.")
     dtype = _same_dtype(a, b)
     return dtype if dtype in (*dtypes.FLOATS, "uint32") else "int32"
@@ -293,7 +293,7 @@ def matmul(a: Typed, b: Typed) -> Type:
     fits = len(a.shape) == len(b.shape) >= 2 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     need(fits, "Needs shapes (..., m, k) and (..., k, n). Reshape or transpose so that they agree on k.")
     return Type(
-        (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), _product_dtype(a, b)
+        (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), product_dtype(a, b)
     )
 
 
@@ -310,7 +310,7 @@ def conv(x: Typed, kernel: Typed, *, strides: Shape, padding: Padding, dilations
     need(all(low >= 0 and high >= 0 for low, high in padding), f"The padding {padding} is negative.")
     sizes = tuple(n + (low + high) for n, (low, high) in zip(x.shape[1:-1], padding))
     counts = window_counts(sizes, kernel.shape[:-2], strides, dilations)
-    return Type((x.shape[0], *counts, filters), _product_dtype(x, kernel))
+    return Type((x.shape[0], *counts, filters), product_dtype(x, kernel))
 
 
 @primitive(Kind.HEAVY)
@@ -386,3 +386,19 @@ def cond(index: Typed, *operands: Typed, branches: tuple[Any, ...]) -> list[Type
 def host(*operands: Typed, function: Callable[..., Any], results: tuple[Type, ...]) -> list[Type]:
     """Calls a pure `function` on NumPy arrays. It returns a sequence of arrays, cast to `results`."""
     return list(results)
+
+
+@primitive(Kind.CONTROL)
+def collective(
+    token: Typed,
+    *operands: Typed,
+    function: Callable[..., Any],
+    meanwhile: Callable[..., None],
+    results: tuple[Type, ...],
+) -> list[Type]:
+    """Like `host`, for a `function` that talks to other processes and so must run once, in its turn.
+
+    It takes the empty `token` of the collective before it, and gives its own before its `results`. While the
+    operands are being computed, the host runs `meanwhile(is_busy)`.
+    """
+    return [*_types([token]), *results]

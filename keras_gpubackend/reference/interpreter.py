@@ -67,6 +67,10 @@ def _host(
     return [y.astype(dtypes.NUMPY[dtype]) for y, (_, dtype) in zip(arrays, results)]
 
 
+def _collective(token: np.ndarray, *operands: np.ndarray, meanwhile: Any, **call: Any) -> list[np.ndarray]:
+    return [token, *_host(*operands, **call)]
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **elementwise.FUNCTIONS,
     **views.FUNCTIONS,
@@ -79,4 +83,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "while": _while,
     "cond": _cond,
     "host": _host,
+    "collective": _collective,
 }

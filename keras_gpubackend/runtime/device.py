@@ -114,6 +114,14 @@ class Device:
                 self._submit(wait=False)
             return buffer
 
+    def overwrite(self, buffers: Sequence[Buffer], arrays: Sequence[np.ndarray]) -> None:
+        """Fill a plan's own buffers, after all that was enqueued. Call this under `running`."""
+        after = self.timeline.event_after(self.timeline.clock)
+        for buffer, array in zip(buffers, arrays, strict=True):
+            if array.size:
+                self.driver.write(buffer.handle, _bytes_of(np.ascontiguousarray(array)), after)
+                self.timeline.note_upload(0 if after is None else array.nbytes)
+
     def download(self, buffer: Buffer, shape: Shape, dtype: np.dtype) -> np.ndarray:
         """Return a new array with the start of `buffer`, once all that was enqueued has run."""
         self._check_usable()
@@ -208,6 +216,10 @@ class Device:
     def submit(self) -> None:
         """Start what has been enqueued."""
         self._submit(wait=settings.sync())
+
+    def is_busy(self) -> bool:
+        """Say whether a launch has yet to end. Call this under `running`."""
+        return self.timeline.event_after(self.timeline.last_launch) is not None
 
     def synchronize(self) -> None:
         with self._lock:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,7 +30,7 @@ class Launch(NamedTuple):
 
 
 class Control(NamedTuple):
-    """A scan, while, cond or host call. Its plans take their scratch from the slots of `temporaries`."""
+    """A scan, while, cond, host call or collective. Its plans take their scratch from `temporaries`."""
 
     op: str
     params: dict[str, Any]
@@ -59,6 +61,12 @@ class Plan:
                     yield from plan.launches()
 
 
+# While it is set, each launch runs inside the context that it returns. `profile` times launches this way.
+watcher: ContextVar[Callable[[Plan, Launch], AbstractContextManager[None]] | None] = ContextVar(
+    "watcher", default=None
+)
+
+
 class Runner:
     """A plan whose kernels are built, with a launcher for each step that keeps its arguments."""
 
@@ -84,8 +92,14 @@ class Runner:
         self._slots[:count] = [None] * count
 
     def run(self) -> None:
-        for step in self._steps:
-            step(self)
+        watch = watcher.get()
+        if watch is None:
+            for step in self._steps:
+                step(self)
+            return
+        for step, planned in zip(self._steps, self.plan.steps):
+            with watch(self.plan, planned) if isinstance(planned, Launch) else nullcontext():
+                step(self)
 
     def _launch(self, step: Launch) -> Callable[[Runner], None]:
         launcher = self.device.prepare(step.kernel, step.items, step.work, step.origin)
@@ -180,4 +194,30 @@ def _host(
     runners[0].call([device.upload(y) for y in reference.evaluate("host", arrays, params)], outputs, room)
 
 
-_CONTROL: dict[str, Callable[..., None]] = {"scan": _scan, "while": _while, "cond": _cond, "host": _host}
+def _collective(
+    device: Device,
+    runners: list[Runner],
+    inputs: Buffers,
+    outputs: Buffers,
+    room: Buffers,
+    *,
+    operands: list[Type],
+    function: Callable[..., Sequence[np.ndarray]],
+    meanwhile: Callable[..., None],
+    results: Any,
+) -> None:
+    """The tokens, which come first, hold nothing. With no other operand the device is not waited for."""
+    device.submit()
+    if inputs[1:]:
+        meanwhile(device.is_busy)
+    arrays = [device.download(b, shape, dtypes.NUMPY[dtype]) for b, (shape, dtype) in zip(inputs, operands)]
+    device.overwrite(outputs[1:], function(*arrays[1:]))
+
+
+_CONTROL: dict[str, Callable[..., None]] = {
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "host": _host,
+    "collective": _collective,
+}

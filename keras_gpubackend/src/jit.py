@@ -160,8 +160,11 @@ class Jit:
             results.extend(structure)
             return outputs
 
-        compiled = Compiled(on_flat, self._tagger.tag(tensors, self.open_axes), current_device())
+        compiled = self._build(on_flat, tensors)
         return _Entry(key, compiled, results, [self._watch(x) for x in leaves if not _is_value(x)])
+
+    def _build(self, function: Callable[[list[Tensor]], list[Tensor]], tensors: list[Tensor]) -> Compiled:
+        return Compiled(function, self._tagger.tag(tensors, self.open_axes), current_device())
 
     def _watch(self, x: Any) -> Any:
         """Drop the programs for `x` when it goes, so that a compiled method does not keep its object."""

@@ -32,7 +32,7 @@ class Compiled:
                 graph, captures = trace.graph(y for y in outputs if y.trace)
             steady = [True] * len(captures) + [cell not in trace.writes for cell in trace.reads]
             positions = list(itertools.compress(itertools.count(len(types)), steady))
-            self.program = Program(pruned(graph), device, positions) if graph.outputs else None
+            self.program = Program(self._rewritten(graph), device, positions) if graph.outputs else None
         self.reads, self.writes = list(trace.reads), list(trace.writes)
         self._captures = [x.array for x in captures]
         # An output that was known while tracing, such as the zero that resets a metric, needs no kernel.
@@ -41,6 +41,10 @@ class Compiled:
             array.realize()
         self._result_count = len(results)
         self._has_run = False
+
+    def _rewritten(self, graph: ir.Graph) -> ir.Graph:
+        """Return the graph to compile. Outputs beyond those of `graph` are ignored."""
+        return pruned(graph)
 
     def __call__(self, arguments: Sequence[Array]) -> list[Tensor]:
         inputs = [*arguments, *self._captures, *[cell.array for cell in self.reads]]

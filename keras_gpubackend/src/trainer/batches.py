@@ -1,5 +1,6 @@
 """From the user's data to batches on the device."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -35,14 +36,16 @@ def upload(batch: Any) -> Any:
     return map_leaves(_upload, batch)
 
 
-def _upload(x: Any) -> Any:
+def _upload(x: Any, dtype: str | None = None) -> Any:
     if hasattr(x, "toarray"):  # SciPy's sparse matrices; one batch of them is small enough.
         x = x.toarray()
-    return x if is_text(x) else to_device(x)
+    return x if is_text(x) else to_device(x, dtype)
 
 
 class Batches(EpochIterator):
     """Each epoch yields (first step, last step, batches) with up to `steps_per_execution` batches."""
+
+    _convert = staticmethod(_upload)
 
     def __init__(self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> None:
         super().__init__(on_host(x), on_host(y), on_host(sample_weight), **options)
@@ -83,13 +86,12 @@ class Batches(EpochIterator):
         if type(adapter) is ArrayDataAdapter:
             arrays = optree.tree_leaves(adapter._inputs, namespace="keras")
             if all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in arrays):
-                return adapter._get_iterator(_upload_rows, adapter._inputs)
-        return map(upload, adapter.get_numpy_iterator())
+                return adapter._get_iterator(self._upload_rows, adapter._inputs)
+        return map(functools.partial(map_leaves, self._convert), adapter.get_numpy_iterator())
 
-
-def _upload_rows(array: np.ndarray, indices: Any) -> Tensor:
-    """Keras would first copy the whole array to `floatx`, in each epoch."""
-    return to_device(array[indices], to_dtype(config.floatx()) if array.dtype.kind == "f" else None)
+    def _upload_rows(self, array: np.ndarray, indices: Any) -> Any:
+        """Keras would first copy the whole array to `floatx`, in each epoch."""
+        return self._convert(array[indices], to_dtype(config.floatx()) if array.dtype.kind == "f" else None)
 
 
 def no_data() -> ValueError:

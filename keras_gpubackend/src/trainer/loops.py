@@ -12,10 +12,12 @@ from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
 from keras.src.utils.traceback_utils import filter_traceback
 
 from keras_gpubackend.src.convert import convert_to_numpy
+from keras_gpubackend.src.distribution_lib import active_world
 from keras_gpubackend.src.trainer.batches import Batches, map_leaves, no_data, on_host, upload
 from keras_gpubackend.src.trainer.logs import Logs, pack
 from keras_gpubackend.src.trainer.predictions import Predictions
 from keras_gpubackend.src.trainer.reporting import BatchReporter
+from keras_gpubackend.src.trainer.shared_loops import SharedBatches, SharedCallbacks
 from keras_gpubackend.src.trainer.steps import Steps
 
 
@@ -173,7 +175,8 @@ class Trainer(Steps):
         self, x: Any, y: Any, sample_weight: Any, batch_size: int | None, steps: int | None, **options: Any
     ) -> Batches:
         options.update(batch_size=batch_size, steps_per_epoch=steps)
-        return Batches(x, y, sample_weight, steps_per_execution=self.steps_per_execution, **options)
+        make = functools.partial(SharedBatches, world) if (world := active_world()) else Batches
+        return make(x, y, sample_weight, steps_per_execution=self.steps_per_execution, **options)
 
     def _prepare(self, phase: str, first_batch: Any) -> None:
         self._build_ahead(phase, first_batch)
@@ -191,9 +194,11 @@ class Trainer(Steps):
             raise no_data()
         self._prepare(phase, batches.peek)
         batches.reset()
-        if isinstance(callbacks, CallbackList):
+        world = active_world()
+        if isinstance(callbacks, SharedCallbacks if world else CallbackList):
             return callbacks
-        return CallbackList(
+        make = functools.partial(SharedCallbacks, world, batches) if world else CallbackList
+        return make(
             callbacks,
             add_history=phase == "train",
             add_progbar=verbose != 0,

@@ -13,11 +13,13 @@ from keras.src.trainers.data_adapters.data_adapter_utils import unpack_x_y_sampl
 from keras.src.trainers.trainer import BaseTrainer
 
 from keras_gpubackend.core import Tensor, TracedValueError, current_trace
+from keras_gpubackend.src.distribution_lib import active_world
 from keras_gpubackend.src.jit import Jit
 from keras_gpubackend.src.symbolic import compute_output_spec
 from keras_gpubackend.src.tape import GradientTape
 from keras_gpubackend.src.trainer import logs
 from keras_gpubackend.src.trainer.batches import is_text
+from keras_gpubackend.src.trainer.shared_steps import SharedStep
 
 _PORT = """\
     def train_step(self, data):
@@ -37,6 +39,7 @@ class Step:
         _refuse_stateless_form(getattr(model, name), name)
         self._compiled = Jit(self._run)
         self._compiled.__name__ = f"{type(model).__name__}.{name}"  # type: ignore[attr-defined]
+        self._shared: SharedStep | None = None
 
     @property
     def is_compiled(self) -> bool:
@@ -57,8 +60,12 @@ class Step:
 
     def __call__(self, batch: Any) -> Any:
         """Return the outputs of a prediction, or else the logs."""
-        has_text = not all(isinstance(x, Tensor) for x in optree.tree_leaves(batch, namespace="keras"))
-        results = self._run(batch) if self._model.run_eagerly or has_text else self._compiled(batch)
+        if world := active_world():
+            self._shared = self._shared or SharedStep(self._run, self._model, self._compiled, world)
+            results = self._shared.take(batch)
+        else:
+            has_text = not all(isinstance(x, Tensor) for x in optree.tree_leaves(batch, namespace="keras"))
+            results = self._run(batch) if self._model.run_eagerly or has_text else self._compiled(batch)
         return results if self._name == "predict_step" else logs.Logs(*results)
 
     def _run(self, batch: Any) -> Any:

@@ -34,8 +34,7 @@ def _variance_rule(upstream: Tensor, variance: Tensor, x: Tensor, mean: Tensor, 
 
 
 def moments(x: Any, axes: Axes, keepdims: bool = False, synchronized: bool = False) -> tuple[Tensor, Tensor]:
-    if synchronized:
-        raise NotImplementedError("[moments] synchronized=True is not supported. Pass synchronized=False.")
+    """Under a distribution every sum over the batch is global, whatever `synchronized` says."""
     x = floating(x)
     axes = axes_of(axes, x.ndim)
 

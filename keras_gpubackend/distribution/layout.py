@@ -1,0 +1,148 @@
+"""Following the rows through a graph. Every rank finds the same layout, whatever its share of them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from keras_gpubackend import ir
+from keras_gpubackend.distribution.routes import (
+    SUMMED,
+    WHOLE,
+    Place,
+    Route,
+    Split,
+    is_linear,
+    route_through,
+    whole_route,
+)
+from keras_gpubackend.ir import Graph, Kind, Node, Value
+
+
+class Layout:
+    """A route for each node of `graph` and a place for each value, given the places of the inputs.
+
+    The ranks never exchange values inside the body of a loop or a branch: where one would have to, it gets
+    all the rows instead.
+    """
+
+    def __init__(self, graph: Graph, inputs: Sequence[Place], rows: int, is_body: bool = False) -> None:
+        self.graph = graph = Graph(graph.inputs, graph.evaluate(graph.inputs, _without_markers))
+        self.rows, self._is_body = rows, is_body
+        self.places: dict[Value, Place] = dict(zip(graph.inputs, inputs, strict=True))
+        self.routes: dict[Node, Route] = {}
+        self._readers = Counter([*(x for node in graph.nodes for x in node.inputs), *graph.outputs])
+        for node in graph.nodes:
+            self._take(node, self._route(node))
+        self.outputs = [self.places[y] for y in graph.outputs]
+        self.wanted: dict[Value, set[Place]] = defaultdict(set)
+        self.exchanged: set[Value] = set()
+
+    def settle(self, outputs: Sequence[Place]) -> None:
+        """Fix the places of the outputs, and find the values that the ranks must then exchange.
+
+        What is only ever wanted in rows, such as a dropout mask, is computed in rows from the start.
+        """
+        self.outputs = list(outputs)
+        for y, place in zip(self.graph.outputs, outputs, strict=True):
+            self.wanted[y].add(place)
+        for node in reversed(self.graph.nodes):
+            split = self.only_split(node.outputs[0])
+            if split and (route := route_through(node, len(node.inputs), split, self.rows)):
+                self._take(node, route)
+            for x, place in zip(node.inputs, self.routes[node].operands):
+                self.wanted[x].add(place)
+        self.exchanged = {x for x, places in self.wanted.items() if any(self.waits(x, p) for p in places)}
+
+    def waits(self, x: Value, place: Place) -> bool:
+        """Say whether having `x` in `place` takes an exchange."""
+        return self.places[x] not in (WHOLE, place)
+
+    def only_split(self, x: Value) -> Split | None:
+        """Return how a whole value is split, if all its readers want it split one way."""
+        place = next(iter(self.wanted[x])) if len(self.wanted[x]) == 1 else None
+        return place if self.places[x] is WHOLE and isinstance(place, Split) else None
+
+    def _take(self, node: Node, route: Route) -> None:
+        self.routes[node] = route
+        self.places.update(zip(node.outputs, route.results))
+
+    def _route(self, node: Node) -> Route:
+        places = [self.places[x] for x in node.inputs]
+        splits = {position: place for position, place in enumerate(places) if isinstance(place, Split)}
+        if splits and node.op in _BODIES:
+            operands = [splits.get(position) for position in range(len(places))]
+            return _BODIES[node.op](node, operands, self.rows) or whole_route(node)
+        if splits:
+            routes = (route_through(node, position, split, self.rows) for position, split in splits.items())
+            return min(filter(None, routes), key=lambda r: self._cost(node, r), default=whole_route(node))
+        # A sum with several readers is finished first, or each of them would exchange it again.
+        terms = [x for x, place in zip(node.inputs, places) if place is not WHOLE]
+        may_wait = all(self.places[x] == SUMMED and (self._is_body or self._readers[x] == 1) for x in terms)
+        if terms and may_wait and is_linear(node):
+            return Route((SUMMED,) * len(places), (SUMMED,))
+        return whole_route(node)
+
+    def _cost(self, node: Node, route: Route) -> int:
+        return sum(x.nbytes for x, place in zip(node.inputs, route.operands) if self.waits(x, place))
+
+
+def _without_markers(node: Node, inputs: list[Value]) -> Sequence[Value]:
+    if node.kind is Kind.MARKER:
+        return inputs[: len(node.outputs)]
+    return ir.apply_many(node.op, *inputs, **node.params)
+
+
+def _loop(body: Graph, inputs: list[Place], carries: int, rows: int) -> Layout | None:
+    """A carry that starts whole, as zeros do, takes the place that the body gives it."""
+    while True:
+        layout = Layout(body, inputs, rows, is_body=True)
+        moved = [_joined(pair) for pair in zip(inputs[:carries], layout.outputs)]
+        if moved == inputs[:carries]:
+            layout.settle(moved + layout.outputs[carries:])
+            return None if layout.exchanged else layout
+        inputs = moved + inputs[carries:]
+
+
+def _joined(places: Sequence[Place]) -> Place:
+    """Return the first of `places` into which a rank can turn a whole value by itself."""
+    return next((place for place in places if isinstance(place, Split) or place == SUMMED), WHOLE)
+
+
+def _scan(node: Node, operands: list[Place], rows: int) -> Route | None:
+    carries = node.params["carries"]
+    sequences = range(carries, carries + node.params["sequences"])
+    if any(isinstance(place := operands[i], Split) and place.axis == 0 for i in sequences):
+        return None
+    inputs = [_shifted(place, -(i in sequences)) for i, place in enumerate(operands)]
+    if not (body := _loop(node.params["body"], inputs, carries, rows)):
+        return None
+    for x in body.graph.inputs[carries:]:  # Cut once, before the loop.
+        body.places[x] = body.only_split(x) or body.places[x]
+    return Route(
+        tuple(_shifted(body.places[x], i in sequences) for i, x in enumerate(body.graph.inputs)),
+        tuple(_shifted(place, i >= carries) for i, place in enumerate(body.outputs)),
+        (body,),
+    )
+
+
+def _shifted(place: Place, axes: int) -> Place:
+    return Split(place.axis + axes, place.inner) if isinstance(place, Split) else place
+
+
+def _while(node: Node, operands: list[Place], rows: int) -> Route | None:
+    if not (body := _loop(node.params["body"], operands, len(node.outputs), rows)):
+        return None
+    inputs = tuple(body.places[x] for x in body.graph.inputs)
+    test = Layout(node.params["test"], inputs, rows, is_body=True)
+    test.settle([WHOLE])
+    return None if test.exchanged else Route(inputs, tuple(body.outputs), (test, body))
+
+
+def _cond(node: Node, operands: list[Place], rows: int) -> Route | None:
+    branches = [Layout(branch, operands[1:], rows, is_body=True) for branch in node.params["branches"]]
+    results = tuple(map(_joined, zip(*(branch.outputs for branch in branches))))
+    for branch in branches:
+        branch.settle(results)
+    return None if any(b.exchanged for b in branches) else Route(tuple(operands), results, tuple(branches))
+
+
+_BODIES = {"scan": _scan, "while": _while, "cond": _cond}

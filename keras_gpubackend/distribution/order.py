@@ -1,0 +1,85 @@
+"""When the ranks exchange which values: as early, and in as few messages, as the graph allows."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from keras_gpubackend.distribution.layout import Layout
+from keras_gpubackend.ir import Node, Value
+
+# Up to this size a value costs a link's latency and little more. Such values, a batch's statistics among
+# them, have buckets of their own, so that they never wait behind the gradients.
+SMALL_BYTES = 2**13
+# A bucket leaves when it holds this share of a step's bytes, so that the last, which nothing hides, is small.
+BUCKET_SHARE = 1 / 6
+LEAST_BUCKET_BYTES, MOST_BUCKET_BYTES = 2**16, 2**24
+
+
+@dataclass(eq=False)
+class Bucket:
+    values: list[Value] = field(default_factory=list)
+    nbytes: int = 0
+
+
+class Start(NamedTuple):
+    bucket: Bucket
+
+
+class Finish(NamedTuple):
+    bucket: Bucket
+
+
+def in_order(layout: Layout) -> Iterator[Node | Start | Finish]:
+    """Yield the nodes in the program's order, putting off those that need an exchange while others can run."""
+    nodes = layout.graph.nodes
+    share = BUCKET_SHARE * sum(x.nbytes for x in layout.exchanged)
+    capacity = min(max(share, LEAST_BUCKET_BYTES), MOST_BUCKET_BYTES)
+
+    # A node needs (value, False) once the value is computed, and (value, True) once it is exchanged.
+    unmet: list[dict[tuple[Value, bool], None]] = []
+    readers = defaultdict(list)
+    for number, node in enumerate(nodes):
+        operands = zip(node.inputs, layout.routes[node].operands)
+        unmet.append(dict.fromkeys((x, layout.waits(x, place)) for x, place in operands))
+        for need in unmet[-1]:
+            readers[need].append(number)
+    ready = [number for number, needs in enumerate(unmet) if not needs]
+    filling: dict[bool, Bucket] = defaultdict(Bucket)  # By whether its values are small.
+    unfinished: dict[Value, Bucket] = {}
+
+    def meet(need: tuple[Value, bool]) -> None:
+        for number in readers[need]:
+            del unmet[number][need]
+            if not unmet[number]:
+                heapq.heappush(ready, number)
+
+    def computed(values: tuple[Value, ...]) -> Iterator[Start]:
+        for x in values:
+            meet((x, False))
+            if x in layout.exchanged:
+                bucket = unfinished[x] = filling[is_small := x.nbytes <= SMALL_BYTES]
+                bucket.values.append(x)
+                bucket.nbytes += int(x.nbytes)
+                if bucket.nbytes >= capacity:
+                    yield Start(filling.pop(is_small))
+
+    yield from computed(layout.graph.inputs)
+    first = 0  # No node before this one is left.
+    while True:
+        while ready:
+            yield (node := nodes[heapq.heappop(ready)])
+            yield from computed(node.outputs)
+        if not unfinished:
+            return
+        while first < len(nodes) and not unmet[first]:
+            first += 1
+        x = next(iter(unmet[first]))[0] if first < len(nodes) else next(iter(unfinished))
+        bucket = unfinished[x]
+        if filling.get(is_small := x.nbytes <= SMALL_BYTES) is bucket:
+            yield Start(filling.pop(is_small))
+        yield Finish(bucket)
+        for x in bucket.values:
+            del unfinished[x]
+            meet((x, True))
