@@ -318,6 +318,22 @@ unsigned short standin_float_to_half(float value) {
            (((exponent + 14) << 10) + int(std::nearbyint(std::ldexp(std::fabs(value), 10 - exponent))));
 }
 
+// ldmatrix.sync.aligned.m8n8.x4.b16. Lane l comes with row l % 8 of matrix l / 8 in `words`. It leaves with
+// a word from each matrix: row l / 4, columns l % 4 * 2 and the next; or the same of the transpose.
+void standin_ldmatrix(bool transposed, unsigned* words) {
+    const Thread* warp = exchange(~0u, {words[0], words[1], words[2], words[3]});
+    if (threads[current].partners != ~0u)
+        fault(CUDA_ERROR_ILLEGAL_INSTRUCTION, "runs ldmatrix without its whole warp");
+    int lane = current % WARP;
+    for (int matrix = 0; matrix < 4; matrix++) {
+        auto element = [&](int row, int column) {
+            if (transposed) std::swap(row, column);
+            return warp[8 * matrix + row].published[column / 2] >> column % 2 * 16 & 0xffff;
+        };
+        words[matrix] = element(lane / 4, lane % 4 * 2) | element(lane / 4, lane % 4 * 2 + 1) << 16;
+    }
+}
+
 // mma.sync.aligned.m16n8k16.row.col.f32, by "Matrix Fragments for mma.m16n8k16 with floating point type" in
 // the PTX manual. With group = lane / 4 and pair = lane % 4, and two elements to a register, low half first,
 // a lane holds

@@ -122,9 +122,19 @@ inline void ptx_cvt_rn_f16_f32(unsigned short& out, float value) { out = standin
         d0 = sums[0], d1 = sums[1], d2 = sums[2], d3 = sums[3];                                             \
     }
 MMA(f16, false) MMA(bf16, true)
+inline size_t __cvta_generic_to_shared(const void* pointer) { return (size_t)pointer; }
+#define LDMATRIX(name, transposed)                                                                          \
+    inline void ptx_ldmatrix_sync_aligned_m8n8_##name##_shared_b16(                                         \
+        unsigned& r0, unsigned& r1, unsigned& r2, unsigned& r3, size_t address) {                           \
+        uint4 row = *(const uint4*)address;                                                                 \
+        standin_ldmatrix(transposed, &row.x);                                                               \
+        r0 = row.x, r1 = row.y, r2 = row.z, r3 = row.w;                                                     \
+    }
+LDMATRIX(x4, false) LDMATRIX(x4_trans, true)
 
 #undef VECTORS
 #undef UNARY
 #undef BINARY
 #undef SHUFFLE
 #undef MMA
+#undef LDMATRIX
