@@ -12,6 +12,7 @@ PREAMBLE = """typedef unsigned int uint;
 typedef unsigned short ushort;
 typedef unsigned char uchar;
 #define char signed char
+__device__ __forceinline__ uint popcount(uint x) { return __popc(x); }
 __device__ __forceinline__ float as_float(uint x) { return __uint_as_float(x); }
 __device__ __forceinline__ float as_float(int x) { return __int_as_float(x); }
 __device__ __forceinline__ uint as_uint(float x) { return __float_as_uint(x); }
@@ -47,9 +48,9 @@ TILINGS = (
 )
 
 
-def schedule(profile: DeviceProfile, product: Product) -> Schedule:
+def schedule(profile: DeviceProfile, product: Product, **choices: int) -> Schedule:
     has_mma = profile.tensor_cores and product.dtype in tensor_product.PTX_TYPES
-    return desktop_product.choose(tensor_product.TILINGS if has_mma else TILINGS, profile, product)
+    return desktop_product.choose(tensor_product.TILINGS if has_mma else TILINGS, profile, product, **choices)
 
 
 def emit(body: Body, group: Group) -> Geometry:
@@ -59,4 +60,4 @@ def emit(body: Body, group: Group) -> Geometry:
 
 
 def target(profile: DeviceProfile) -> Target:
-    return Target(profile, DIALECT, ProductSkeleton(schedule, emit))
+    return Target(profile, DIALECT, ProductSkeleton(schedule, emit, desktop_product.CHOICES))

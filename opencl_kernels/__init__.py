@@ -6,7 +6,7 @@ import functools
 from keras_gpubackend.codegen import desktop_product
 from keras_gpubackend.codegen.target import Dialect, ProductSkeleton, Target
 from keras_gpubackend.runtime.profile import DeviceProfile
-from opencl_kernels import cpu_product, mobile_product
+from opencl_kernels import cpu_hamming, cpu_product, mobile_product
 
 DIALECT = Dialect(
     preamble="",
@@ -55,10 +55,13 @@ PRODUCTS = {
     "cpu": cpu_product.SKELETON,
     "mobile": mobile_product.SKELETON,
     "desktop": ProductSkeleton(
-        functools.partial(desktop_product.choose, DESKTOP_TILINGS), desktop_product.emit
+        functools.partial(desktop_product.choose, DESKTOP_TILINGS),
+        desktop_product.emit,
+        desktop_product.CHOICES,
     ),
 }
 
 
 def target(profile: DeviceProfile) -> Target:
-    return Target(profile, DIALECTS[profile.family], PRODUCTS[profile.family])
+    hamming = cpu_hamming.SKELETON if profile.family == "cpu" else None
+    return Target(profile, DIALECTS[profile.family], PRODUCTS[profile.family], hamming)

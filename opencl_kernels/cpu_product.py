@@ -20,12 +20,17 @@ from keras_gpubackend.codegen.product import Contraction, rounded
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal, splat
 from keras_gpubackend.codegen.target import Product, ProductSkeleton, Schedule
 from keras_gpubackend.ir import Dim, Shape, Value, is_dynamic, nominal
-from keras_gpubackend.ir.dim import ceil_div, divides
+from keras_gpubackend.ir.dim import ceil_div, divides, is_one
 from keras_gpubackend.runtime.profile import DeviceProfile
 
 NEAR = 64  # Elements. Rows further apart than this crowd into a few sets of the cache.
-TALLEST, WIDEST, DEPTH = 264, 256, 256  # A block of each operand and the sums fit a second-level cache.
-CHUNK = 1024  # Of a long sum that is split between work-items.
+CHOICES = {
+    "vectors": (1, 2, 3, 4),
+    "tallest": (48, 132, 264),
+    "widest": (64, 128, 256, 512),
+    "depth": (128, 256, 512),
+    "split": (256, 512, 1024, 2048),
+}
 
 
 class Tiling(NamedTuple):
@@ -41,29 +46,41 @@ class Tiling(NamedTuple):
         return self.vectors * self.width
 
 
-def schedule(profile: DeviceProfile, product: Product) -> Schedule:
+def schedule(
+    profile: DeviceProfile,
+    product: Product,
+    vectors: int = 0,
+    tallest: int = 264,
+    widest: int = 256,
+    depth: int = 256,
+    split: int = 1024,
+) -> Schedule:
+    """By default a block of each operand and the sums fit a second-level cache together.
+
+    `split` is the length of the parts of a long sum that different work-items take.
+    """
     batch, m, runs, run, n = map(nominal, product[:5])
     k, cores = runs * run, profile.compute_units
-    rows, vectors, width = _register_tile(profile.vector_width, product)
+    rows, vectors, width = _register_tile(profile.vector_width, product, vectors)
     panel = vectors * width
-    packs = product.steady or (m > 4 * TALLEST and k * n * batch <= 2**22)
+    packs = product.steady or (m > 4 * tallest and k * n * batch <= 2**22)
     chunk = 0
     if k > 2048 and batch * m * n <= 2**17 and not product.steady:  # A kernel's gradient: few, long sums.
-        chunk = max(CHUNK // run, 1) if runs > 1 else CHUNK
-        chunk //= 2 if k < 2 * cores * CHUNK else 1
+        chunk = max(split // run, 1) if runs > 1 else split
+        chunk //= 2 if k < 2 * cores * split else 1
     matrices = batch * (ceil_div(runs if runs > 1 else run, chunk) if chunk else 1)
 
     # Staging b pays only over many rows. Otherwise the results should stay in a near cache until stored.
-    span = _even_part(n, WIDEST, panel)
-    height = min(max(max(k, 64) * 96 // span, 4 * rows), TALLEST) if packs else TALLEST
+    span = _even_part(n, widest, panel)
+    height = min(max(max(k, 64) * 96 // span, 4 * rows), tallest) if packs else tallest
     busy = cores if batch * m * n * k > 2**17 else 1
     if (tiles := matrices * ceil_div(m, height)) < 2 * busy and (not packs or n >= m):
         span = _even_part(n, ceil_div(n, rounded(ceil_div(n, span) * tiles, busy) // tiles), panel)
     height = height if isinstance(product.rows, Dim) else min(height, m)
-    return Schedule(Tiling(rows, vectors, width, rounded(height, rows), span, DEPTH), chunk, panel * packs)
+    return Schedule(Tiling(rows, vectors, width, rounded(height, rows), span, depth), chunk, panel * packs)
 
 
-def _register_tile(width: int, product: Product) -> tuple[int, int, int]:
+def _register_tile(width: int, product: Product, wanted: int) -> tuple[int, int, int]:
     """Return the rows, vectors and width that waste the least on edges and on loads."""
     m, n = nominal(product.rows), nominal(product.columns)
     registers = 16 if width == 8 else 32  # AVX2 has 16; AVX-512 and NEON have 32.
@@ -79,7 +96,8 @@ def _register_tile(width: int, product: Product) -> tuple[int, int, int]:
         return height / rows * ceil_div(n, vectors * width) * cycles
 
     tiles = [(r, v) for r in range(1, 9) for v in range(1, 9) if r * v + min(v, r * 2) + 1 <= registers]
-    rows, vectors = min((tile for tile in tiles if tile[1] <= 4 or tile[0] == 1), key=time)
+    tiles = [(r, v) for r, v in tiles if (v == wanted if wanted else v <= 4 or r == 1)]
+    rows, vectors = min(tiles, key=time)
     return rows, vectors, width
 
 
@@ -148,20 +166,20 @@ class _Writer(Contraction):
 
     def _each(self, part: _Range, width: int = 1) -> Iterator[tuple[Index, Index]]:
         """Loop over `part`. Yields (offset in it, position)."""
-        if part.extent == 1:
+        if is_one(part.extent):
             yield Index(), Index()
             return
-        step = width if part.start.is_multiple_of(width) else 1
-        extent = part.extent if step == width else Dim.named("ragged", part.extent)
-        for offset in self.body.sweep(Index(), part.size, extent, width):
-            if part.start == Index() and step == width:
+        aligned = part.start.is_multiple_of(width)
+        extent = part.extent if aligned else Dim.named("ragged", part.extent)
+        # A block of a split may be shorter than a vector, whatever the extent.
+        block = part.most if len(part.start.terms) <= 1 else 1
+        for _, offset in self.body.cover(Index(), part.size, extent, width, block):
+            if part.start == Index():
                 yield offset, offset
             else:
-                high, unit = part.extent - offset.width, min(step, offset.width)
-                yield (
-                    offset,
-                    self.body.named(part.start + offset.first_lane, high, unit) + Index.lanes(offset.width),
-                )
+                first, lanes = part.start + offset.first_lane, offset.width
+                step = lanes if first.is_multiple_of(lanes) else 1
+                yield offset, self.body.named(first, part.extent - lanes, step) + Index.lanes(lanes)
 
     def _pointer(self, x: Value, position: Index) -> Memory:
         found = self.body.address(x, position)
@@ -216,6 +234,9 @@ class _Writer(Contraction):
                     self._keep(self._tile(i, start, runs_now, run_now), i * tiling.span + j, adds)
 
         for i, row in self._each(self.rows):
+            if self.packs:
+                self.finish_row(row, *self.columns[:2], tiling.width, self.sums, i * tiling.span)
+                continue
             for j, column in self._each(self.columns, tiling.width):
                 self.finish(row, column, body.fetch(self.sums, i * tiling.span + j, self.out.dtype))
         return self.geometry()
@@ -308,4 +329,4 @@ class _Writer(Contraction):
             body.write(self.sums, offset, total)
 
 
-SKELETON = ProductSkeleton(schedule, lambda body, group: _Writer(body, group).write())
+SKELETON = ProductSkeleton(schedule, lambda body, group: _Writer(body, group).write(), CHOICES)

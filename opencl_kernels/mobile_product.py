@@ -24,6 +24,8 @@ from keras_gpubackend.runtime.profile import DeviceProfile
 WIDTH = 4
 ITEMS_PER_UNIT = 128  # That hide a shader core's memory latency.
 
+CHOICES = {"rows": (1, 2, 4, 8), "vectors": (1, 2, 4), "band": (1, 4, 16), "items_per_unit": (32, 128, 512)}
+
 
 class Tiling(NamedTuple):
     rows: int
@@ -31,13 +33,20 @@ class Tiling(NamedTuple):
     band: int
 
 
-def schedule(profile: DeviceProfile, product: Product) -> Schedule:
+def schedule(
+    profile: DeviceProfile,
+    product: Product,
+    rows: int = 4,
+    vectors: int = 0,
+    band: int = 4,
+    items_per_unit: int = ITEMS_PER_UNIT,
+) -> Schedule:
     batch, m, runs, run, n = map(nominal, product[:5])
     # A GPU that allows small groups only, as Midgard does, has few registers for each work-item.
-    vectors = 2 if profile.max_group > 256 and divides(2 * WIDTH, product.columns) else 1
-    tiling, panel = Tiling(min(4, m), vectors, 4 if m > 12 else 1), vectors * WIDTH
+    vectors = vectors or (2 if profile.max_group > 256 and divides(2 * WIDTH, product.columns) else 1)
+    tiling, panel = Tiling(min(rows, m), vectors, band if m > (band - 1) * rows else 1), vectors * WIDTH
     items = batch * ceil_div(m, tiling.rows) * ceil_div(n, panel)
-    splits = min(profile.compute_units * ITEMS_PER_UNIT // items, runs * run // 128)
+    splits = min(profile.compute_units * items_per_unit // items, runs * run // 128)
     packs = not divides(panel, product.columns) or (product.turned and (product.steady or m > 16))
     return Schedule(tiling, chunk_for(product, splits, WIDTH), panel if packs else 0)
 
@@ -68,7 +77,7 @@ def emit(body: Body, group: Group) -> Geometry:
             rights = [splat(body.value(product.b, place), WIDTH) for place in places]
             for x, line in zip(lefts, sums):
                 one = f"{x}.s{lane}" if x.width > 1 else x
-                body.line(" ".join(f"{total} += {one} * {y};" for total, y in zip(line, rights)))
+                body.line(" ".join(product.add(total, one, y) for total, y in zip(line, rights)))
 
     # Through an array, so that the fused maps are written once; unrolling puts it back in registers.
     tile, width = body.array(ctype(dtype), height * panel, "tile"), WIDTH if divides(WIDTH, n) else 1
@@ -103,4 +112,4 @@ def _steps(body: Body, product: Contraction) -> Iterator[tuple[Index, Index]]:
             yield from ((which, k) for k in body.sweep(Index(), run, run, WIDTH))
 
 
-SKELETON = ProductSkeleton(schedule, emit)
+SKELETON = ProductSkeleton(schedule, emit, CHOICES)

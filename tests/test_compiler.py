@@ -142,6 +142,21 @@ def test_a_loop_shares_out_its_rows_only_if_they_are_independent(device, name):
     check(device, loop, random(6, 6), random(3, 6, 6), random(6, 6, seed=1) / 3)
 
 
+@pytest.mark.parametrize("batch", [2, 3, 7, 131])
+def test_a_loop_is_one_kernel_on_a_cpu_for_any_number_of_rows(device, batch):
+    body = rnn_step(ROW_STEPS["product"][1], batch)
+
+    def loop(h, rows, w):
+        return bind_many("scan", h, rows, w, body=body, length=4, carries=1, sequences=1, reverse=True)
+
+    arrays = random(batch, 6), random(4, batch, 6), random(6, 6, seed=1) / 3
+    check(device, loop, *arrays)
+    [scan] = [
+        x for x in compiled(loop, *(x.shape for x in arrays)).main.launches() if "scan" in x.kernel.name
+    ]
+    assert scan.items == {2: 1, 3: 2, 7: 2, 131: 4}[batch]
+
+
 def test_an_output_that_is_an_input_needs_no_kernel(device):
     before, x = counters.launches, random(4, 5)
     graph, arrays = trace(lambda x: [lax.reshape(x, (20,)), x], x)

@@ -46,10 +46,23 @@ class Tiling(NamedTuple):
         return 2 * self.depth * (self.height + self.span + 2 * QUAD) * 4
 
 
-def choose(tilings: Sequence[Tiling], profile: DeviceProfile, product: Product) -> Schedule:
-    """Take the tiling that should end soonest, and split the sum if the device has too few tiles."""
+CHOICES = {"height": (16, 32, 64, 128), "span": (16, 32, 64, 128), "groups_per_unit": (1, 2, 4, 8)}
+
+
+def choose(
+    tilings: Sequence[Tiling],
+    profile: DeviceProfile,
+    product: Product,
+    height: int = 0,
+    span: int = 0,
+    groups_per_unit: int = 2,
+) -> Schedule:
+    """Take the tiling that should end soonest, and split the sum if the device has too few tiles.
+
+    Tilings with the `height` and `span` asked for come first.
+    """
     batch, m, runs, run, n = map(nominal, product[:5])
-    at_once = 2 * profile.compute_units
+    at_once = groups_per_unit * profile.compute_units
 
     def tiles(t: Tiling) -> int:
         return batch * ceil_div(m, t.height) * ceil_div(n, t.span)
@@ -62,9 +75,8 @@ def choose(tilings: Sequence[Tiling], profile: DeviceProfile, product: Product) 
         idle = max(at_once * 128 / (tiles(t) * splits(t) * t.team), 1)
         return tiles(t) * t.height * t.span * (1 + 2 * loads) * idle
 
-    best = min(
-        (t for t in tilings if t.team <= profile.max_group and t.local_bytes <= profile.local_bytes), key=time
-    )
+    fitting = [t for t in tilings if t.team <= profile.max_group and t.local_bytes <= profile.local_bytes]
+    best = min(fitting, key=lambda t: ((t.height != height) + (t.span != span), time(t)))
     return Schedule(best, chunk_for(product, splits(best), best.depth))
 
 
@@ -271,7 +283,7 @@ class Writer:
             lefts = fragment(self.a, [self.row(self.y, Index(i)) for i in range(0, tiling.rows, QUAD)])
             rights = fragment(self.b, [self.column(self.x, Index(j)) for j in range(0, tiling.columns, QUAD)])
             for x, line in zip(lefts, self.sums):
-                body.line(" ".join(f"{total} += {x} * {y};" for total, y in zip(line, rights)))
+                body.line(" ".join(self.product.add(total, x, y) for total, y in zip(line, rights)))
 
 
 def emit(body: Body, group: Group) -> Geometry:

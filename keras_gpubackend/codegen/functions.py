@@ -46,8 +46,21 @@ _EXP = f"""
   y = x < -87.3365f ? ($float)(0.0f) : y;
   return x <= 88.72283f ? y : x + as_float(0x7f800000u);"""
 
+# Sums of neighbouring bits, pairs and nibbles; the product then adds up the four bytes.
+_COUNT_BY_HALVES = """
+  x = x - (x >> 1 & 0x55555555u);
+  x = (x & 0x33333333u) + (x >> 2 & 0x33333333u);
+  return ((x + (x >> 4)) & 0x0f0f0f0fu) * 0x01010101u >> 24;"""
+_COUNT = f"""
+#if defined(CL_VERSION_1_0) && __OPENCL_C_VERSION__ < 120{_COUNT_BY_HALVES}
+#else
+  return popcount(x);
+#endif"""
+
 # For each function: its result's type, its parameter's type, its body and the functions that it calls.
 _FUNCTIONS: dict[str, tuple[str, str, str, tuple[str, ...]]] = {
+    "count_bits": ("uint", "uint", _COUNT, ()),
+    "count_bits_by_halves": ("uint", "uint", _COUNT_BY_HALVES, ()),
     "exp": ("float", "float", _EXP, ()),
     "logistic": ("float", "float", "\n  return 1.0f / (1.0f + exp_x$width(-x));", ("exp",)),
     "tanh": (

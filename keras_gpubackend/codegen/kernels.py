@@ -46,13 +46,18 @@ class Part(NamedTuple):
 def generate(group: Group, target: Target, sliding: Collection[Value] = ()) -> Part:
     body = Body(target, group, sliding)
     op = group.anchor.op if group.anchor else "map"
-    geometry = (target.product.emit if op == "contract" else SKELETONS[op])(body, group)
+    geometry = (_product if op == "contract" else SKELETONS[op])(body, group)
     buffers = [_pointer(name, x, x in body.written, target) for x, name in body.buffers.items()]
     scalars = [Argument(name, SCALAR_TYPES[kind], kind, value) for name, kind, value in body.scalars.values()]
     origins = tuple(x.node.origin for x in group.members if x.node)
     return Part(
         "\n".join(body.lines), tuple(body.helpers), buffers, scalars, geometry, origins, body.local_bytes
     )
+
+
+def _product(body: Body, group: Group) -> Geometry:
+    assert group.anchor
+    return body.target.skeleton(group.anchor.params["bits"]).emit(body, group)
 
 
 def _pointer(name: str, x: Value, written: bool, target: Target) -> Argument:
@@ -76,13 +81,12 @@ class Call:
         self._scalars.append(Argument(f"s{len(self._scalars)}", SCALAR_TYPES[parameter], parameter, value))
         return self._scalars[-1].name
 
-    def part(self, part: Part, item: str, pointers: list[str]) -> str:
+    def part(self, part: Part, item: str, pointers: list[str], scalars: list[str]) -> str:
         """Return the statement that runs one work-item of `part`."""
         text = f"({_declared(['int item'], part)}) {{\n{part.text}\n}}"
         name = f"{part.geometry.kind}_part_{_digest(text)}"
         prefix = "__attribute__((noinline)) " if self._target.is_cpu else self._target.dialect.function
         self._helpers.update(dict.fromkeys([*part.helpers, f"{prefix}void {name}{text}"]))
-        scalars = [self.scalar(scalar.value, scalar.parameter) for scalar in part.scalars]
         return f"{name}({', '.join([item, *pointers, *scalars])});"
 
     def finished(self, lines: list[str], geometry: Geometry, origins: Iterable[str]) -> Part:
@@ -101,7 +105,8 @@ def side_by_side(parts: Sequence[Part], target: Target) -> Part:
         return parts[0]
     call, lines = Call(target), []
     for part in parts:
-        line = call.part(part, "item", [call.buffer(b.value, "const " not in b.ctype) for b in part.buffers])
+        pointers = [call.buffer(buffer.value, "const " not in buffer.ctype) for buffer in part.buffers]
+        line = call.part(part, "item", pointers, [call.scalar(x.value, x.parameter) for x in part.scalars])
         if part is not parts[-1]:
             items = call.scalar(part.geometry.items)
             line = f"if (item < {items}) {{ {line} return; }} else item -= {items};"

@@ -26,7 +26,7 @@ class Tiles(NamedTuple):
     def over(body: Body, size: int, columns: int, weight: int = 1) -> "Tiles":
         """Cover `size` positions whose last axis has `columns`; each stands for `weight` elements."""
         width = body.target.profile.vector_width if nominal(size) * weight >= SCALAR_BELOW else 1
-        while not divides(width, columns) and width > 4 and divides(width // 2, columns):
+        while width > 4 and width > nominal(columns) >= 4:
             width //= 2
         if nominal(columns) < width:
             columns = size  # Vectors cross the ends of short rows.
@@ -66,7 +66,7 @@ class Tiles(NamedTuple):
         """Open the loops over the item's positions; the caller writes their body once for each yield."""
         first, start, end = self.corner(body, item)
         for row in self.each_row(body, first):
-            for column in body.sweep(start, end, self.columns, self.width):
+            for _, column in body.cover(start, end, self.columns, self.width, self.span):
                 yield row * self.columns + column
 
 

@@ -3,10 +3,12 @@
 from keras_gpubackend.codegen.body import Body, Geometry
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten
-from keras_gpubackend.codegen.source import Expr
+from keras_gpubackend.codegen.reductions import Reduction
+from keras_gpubackend.codegen.source import Expr, Memory
 from keras_gpubackend.codegen.target import Product
 from keras_gpubackend.ir import Value, nominal
-from keras_gpubackend.ir.dim import ceil_div
+from keras_gpubackend.ir.dim import are_same, ceil_div
+from keras_gpubackend.ir.primitives import WORD_BITS
 
 LONGEST_SUM = 4096  # For one accumulator; a longer sum is split, and so becomes a tree.
 
@@ -34,6 +36,8 @@ class Contraction:
         splits, batch, self.m, self.n = self.out.shape
         self._counts = ceil_div(self.m, height), ceil_div(self.n, span)
         self.tiles = splits * batch * self._counts[0] * self._counts[1]
+        self.bits = group.anchor.params["bits"]
+        self.packs = [Reduction(body, x) for x in group.members if x.op == "reduce"]
 
     def place(self, tile: Index) -> None:
         """Set `split`, `batch`, and the tile's numbers `down` and `across`."""
@@ -53,10 +57,39 @@ class Contraction:
         found = self.body.address(x, position)
         return found[1] if found and found[0].dtype == self.out.dtype else None
 
+    def add(self, total: Expr, x: object, y: object) -> str:
+        """Return the statement that adds the term of one pair of elements to `total`."""
+        if not self.bits:
+            return f"{total} += {x} * {y};"
+        return f"{total} += {self.body.call('count_bits', 'uint32', total._replace(text=f'{x} ^ {y}'))};"
+
     def finish(self, row: Index, column: Index, total: Expr) -> None:
         """Run the fused maps on one result, or a vector of them, and store."""
         self.body.bound[self.out] = total
         self.body.finish(self.group.members, (self._matrix * self.m + row) * self.n + column)
+
+    def finish_row(
+        self, row: Index, left: Index, count: object, width: int, sums: Memory, start: Index
+    ) -> None:
+        """Finish `count` results from column `left` on, which lie in `sums` from `start`, and pack them."""
+        body, n, dtype = self.body, self.n, self.out.dtype
+        if not self.packs:
+            for j in body.sweep(Index(), count, n, width):
+                column = body.named(left + j.first_lane, n - j.width, j.width) + Index.lanes(j.width)
+                self.finish(row, column, body.fetch(sums, start + j, dtype))
+            return
+        maps = [x for x in self.group.members if are_same([x.size], [self.out.size])]
+        with body.loop(0, count, n - WORD_BITS, WORD_BITS) as j:
+            first = (self._matrix * self.m + row) * n + body.named(left + j, n - WORD_BITS, WORD_BITS)
+            states = [pack.start(width) for pack in self.packs]
+            for bit in body.sweep(Index(), WORD_BITS, WORD_BITS, width):
+                body.bound[self.out] = body.fetch(sums, start + j + bit, dtype)
+                for pack, state in zip(self.packs, states):
+                    pack.update(state, pack.element(first + bit, bit))
+                body.finish(maps, first + bit)
+            for pack, state in zip(self.packs, states):
+                [body.bound[pack.member]] = pack.across_lanes(state)
+            body.finish([x for x in self.group.members if x not in maps], first // WORD_BITS)
 
     def geometry(self, team: int = 0) -> Geometry:
         return Geometry("matmul", self.tiles * (team or 1), 2 * self.a.size * self.n, team)

@@ -20,7 +20,7 @@ from keras_gpubackend.ir.dim import are_same, ceil_div
 
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 UNROLLED = 9  # Windows up to 3 x 3 are written out, so that their offsets are constants.
-WINDOW = 64  # A longer column is streamed row by row, since its rows leave the cache between visits.
+WINDOW = 64  # A longer column is streamed row by row, as is any wide one that is not written out.
 
 State = list[Expr]  # A running result; an argmax has the best value and its index.
 
@@ -209,7 +209,8 @@ def _down_columns(body: Body, nest: Nest) -> Geometry:
         else:
             yield from map(Index, range(nest.length))
 
-    if not body.target.is_cpu or length <= WINDOW:
+    is_narrow = nominal(tiles.columns) < 2 * tiles.width
+    if not body.target.is_cpu or length <= (WINDOW if is_narrow else UNROLLED):
         for kept in tiles.positions(body, item):
             states = [reduction.start(kept.width) for reduction in nest.reductions]
             for rank in each_rank():
@@ -222,25 +223,25 @@ def _down_columns(body: Body, nest: Nest) -> Geometry:
     arrays = [[(body.array(x.ctype, span), x.dtype) for x in r.identity(1)] for r in nest.reductions]
     first, left, right = tiles.corner(body, item)
 
-    def strip() -> Iterator[Index]:
-        return body.sweep(left, right, tiles.columns, tiles.width)
+    def strip() -> Iterator[tuple[Index, Index]]:
+        return body.cover(left, right, tiles.columns, tiles.width, tiles.span)
 
-    def fetch(column: Index) -> list[State]:
-        return [[body.fetch(array, column - left, dtype) for array, dtype in state] for state in arrays]
+    def fetch(slot: Index) -> list[State]:
+        return [[body.fetch(array, slot - left, dtype) for array, dtype in state] for state in arrays]
 
-    def keep(column: Index, states: list[State]) -> None:
+    def keep(slot: Index, states: list[State]) -> None:
         for places, state in zip(arrays, states):
             for (array, _), x in zip(places, state):
-                body.write(array, column - left, x)
+                body.write(array, slot - left, x)
 
     for row in tiles.each_row(body, first):
-        for column in strip():
-            keep(column, [reduction.identity(column.width) for reduction in nest.reductions])
+        for slot, _ in strip():
+            keep(slot, [reduction.identity(slot.width) for reduction in nest.reductions])
         for rank in each_rank():
-            for column in strip():
-                states = fetch(column)
+            for slot, column in strip():
+                states = fetch(slot)
                 add(row * tiles.columns + column, rank, states)
-                keep(column, states)
-        for column in strip():
-            finish(row * tiles.columns + column, fetch(column))
+                keep(slot, states)
+        for slot, column in strip():
+            finish(row * tiles.columns + column, fetch(slot))
     return nest.geometry(items)

@@ -25,7 +25,7 @@ def emit(body: Body, group: Group) -> Geometry:
 
     def strip() -> Iterator[tuple[Index, Index, Index]]:
         for tile in tiles.each_row(body, first):
-            for c in body.sweep(left, right, channels, width):
+            for _, c in body.cover(left, right, channels, width, span):
                 yield tile, c, (tile - first) * span + c - left
 
     with body.loop(0, n, n - 1) as j:

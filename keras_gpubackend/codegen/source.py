@@ -11,7 +11,7 @@ import numpy as np
 from keras_gpubackend.codegen import functions
 from keras_gpubackend.codegen.index import LANE, Index
 from keras_gpubackend.codegen.target import Target
-from keras_gpubackend.ir import Dim, Value, dtypes
+from keras_gpubackend.ir import Dim, Value, dtypes, is_dynamic
 from keras_gpubackend.ir.dim import divides, factors
 from keras_gpubackend.runtime.kernel import Parameter
 from keras_gpubackend.runtime.plan import STEP
@@ -157,6 +157,26 @@ class Source:
         if not divides(width, extent):
             with self.loop(first, stop, extent - 1) as i:
                 yield i
+
+    def cover(
+        self, start: Index, stop: object, extent: int, width: int, block: int
+    ) -> Iterator[tuple[Index, Index]]:
+        """As `sweep`, over one `block` of the axis, for a body that may be run twice at a position.
+
+        Where it can, the last vector steps back over the one before it, which saves the loop over what is
+        left. Yields the position without that step, and the position.
+        """
+        if (
+            is_dynamic(extent, block)
+            or extent < width
+            or extent % width == 0
+            or (extent % block or block) < width
+        ):
+            yield from ((i, i) for i in self.sweep(start, stop, extent, width))
+            return
+        with self.loop(start, stop, extent - 1, width) as i:
+            back = self.named(f"min({self.text(i)}, {self.text(stop)} - {width})", extent - width)
+            yield i + Index.lanes(width), back + Index.lanes(width)
 
     def named(self, text: object, high: int, step: int = 1) -> Index:
         """Return an index variable for `text`, promising that it is a multiple of `step` from 0 to `high`."""

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from keras_gpubackend.codegen.group import Group
 
 MAX_BUFFERS = 32  # A kernel with more streams than this outruns the prefetchers and the registers.
+BITS = "bits"
 RESERVED_BYTES = 96  # Of a kernel's arguments, kept for the range and for scalars.
 
 
@@ -47,7 +48,7 @@ class Product(NamedTuple):
     runs: int
     run: int
     columns: int
-    dtype: str
+    dtype: str  # BITS for a `hamming`.
     steady: bool  # The right operand stays the same from one call to the next.
     turned: bool  # Its columns are not neighbours in memory.
 
@@ -61,8 +62,9 @@ class Schedule(NamedTuple):
 
 
 class ProductSkeleton(NamedTuple):
-    schedule: Callable[[DeviceProfile, Product], Schedule]
+    schedule: Callable[..., Schedule]  # Of a profile and a product, and any of `choices` by keyword.
     emit: Callable[[Body, Group], Geometry]
+    choices: dict[str, tuple[int, ...]]  # What `tune` may try. Users' files hold these names and values.
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,10 @@ class Target:
     profile: DeviceProfile
     dialect: Dialect
     product: ProductSkeleton
+    hamming: ProductSkeleton | None = None  # Without one, `product` counts bits where it would multiply.
+
+    def skeleton(self, bits: bool) -> ProductSkeleton:
+        return self.hamming if bits and self.hamming else self.product
 
     @property
     def is_cpu(self) -> bool:

@@ -11,7 +11,8 @@ from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.compiler.builder import without_reshapes
 from keras_gpubackend.compiler.cuts import MAX_COST, Expression, choose_cuts, is_in_place
 from keras_gpubackend.ir import Graph, Kind, Node, Value, apply, nominal
-from keras_gpubackend.ir.dim import are_same, factors, is_one
+from keras_gpubackend.ir.dim import are_same, divides, factors, is_one
+from keras_gpubackend.ir.primitives import WORD_BITS
 
 MAX_SIBLINGS = 8  # The latest readers of a value that a new one tries to join.
 
@@ -149,6 +150,8 @@ class Fusion:
                 return "they reduce different axes"
             whole, kept = math.prod(domain.shape), heavy[0].outputs[0].size
             row = domain.length if domain.is_rows else 0
+        elif len(heavy) > 1 and self._packs(heavy[0], heavy[1:]):
+            whole, kept = heavy[0].outputs[0].size, heavy[1].outputs[0].size
         elif len(heavy) > 1 or (heavy and heavy[0].op != "contract"):
             return f"{' and '.join(dict.fromkeys(node.op for node in heavy))} need a kernel each"
         members = {node.outputs[0] for node in nodes}
@@ -162,6 +165,18 @@ class Fusion:
                 }:
                     return "one needs values from more than one tile of the other"
         return None
+
+    def _packs(self, product: Node, others: list[Node]) -> bool:
+        """Say whether `others` pack the results of `product` into words, each within one work-item's row."""
+        if not (self.target.is_cpu and product.op == "contract"):
+            return False
+        size, widths = product.outputs[0].size, (product.params["columns"], product.params["tiling"].span)
+        return all(divides(WORD_BITS, n) for n in widths) and all(
+            (node.op, node.params.get("op"), node.outputs[0].dtype) == ("reduce", "sum", "uint32")
+            and Domain.of(node).is_rows
+            and are_same([Domain.of(node).length, node.inputs[0].size], [WORD_BITS, size])
+            for node in others
+        )
 
     def _excess(self, nodes: list[Node], cost: int) -> str | None:
         """Return which cap `nodes` would exceed. A member that nothing else reads takes no buffer."""

@@ -3,21 +3,25 @@
 A step of an RNN is a few microseconds of work, less than it takes to wake the cores for a launch.
 """
 
+from typing import Any
+
 from keras_gpubackend.codegen import kernels
 from keras_gpubackend.codegen.body import Geometry
 from keras_gpubackend.codegen.kernels import Call, Part
+from keras_gpubackend.codegen.product import rounded
 from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.compiler.builder import without_reshapes
 from keras_gpubackend.compiler.fusion import Fusion, with_own_buffers
 from keras_gpubackend.compiler.rows import for_share, has_rows
 from keras_gpubackend.compiler.schedule import in_program_order
-from keras_gpubackend.ir import Kind, Node, Value, nominal
+from keras_gpubackend.ir import Graph, Kind, Node, Value, nominal
 from keras_gpubackend.ir.dim import ceil_div
+from keras_gpubackend.runtime.kernel import Parameter
 
 # The operations in a step above which launches that use every core on it do better: if the rows can be
 # shared out, each core reads all the weights; if not, one core does it all.
 MOST_WORK_SHARED, MOST_WORK_ALONE = 2**27, 2**22
-ROW_OVERHEAD = 4  # A share of the rows takes about as long as if it had this many more.
+FEWEST_ROWS, MOST_ROWS = 2, 64  # In a share: one row would be another kernel, and many leave the cache.
 
 
 def as_one_kernel(node: Node, target: Target) -> Part | None:
@@ -31,12 +35,14 @@ def as_one_kernel(node: Node, target: Target) -> Part | None:
     if nominal(work) > (MOST_WORK_ALONE if rows == 1 else MOST_WORK_SHARED):
         return None
     cores = target.profile.compute_units
-    divisors = [n for n in range(1, min(rows, 4 * cores) + 1) if rows % n == 0]
-    shares = min(divisors, key=lambda n: ceil_div(n, cores) * (int(rows) // n + ROW_OVERHEAD))
-    own = with_own_buffers(body if rows == 1 else for_share(body, rows, int(rows) // shares))
-    fusion = Fusion(own, target)
-    groups = [fusion.group(cluster) for cluster in in_program_order(fusion.clusters)]
-    parts = [kernels.generate(group, target.on_one_core) for group in groups if group.members[0].size]
+    share = max(ceil_div(int(rows), rounded(ceil_div(int(rows), MOST_ROWS), cores)), FEWEST_ROWS)
+    shares = ceil_div(int(rows), share)
+    own, parts = _generated(body if rows == 1 else for_share(body, rows, share), target)
+    # The last share may be smaller. Its kernels are the same, with other arguments.
+    rest = int(rows) - (shares - 1) * share
+    last_parts = parts if rows == 1 or rest == share else _generated(for_share(body, rows, rest), target)[1]
+    if [part.text for part in parts] != [part.text for part in last_parts]:
+        return None
 
     call = Call(target)
     count = call.scalar(length)
@@ -51,7 +57,7 @@ def as_one_kernel(node: Node, target: Target) -> Part | None:
         """Point at this work-item's part of `whole`, which is `x` to the body."""
         offset = f" + item * {call.scalar(x.size)}" * is_shared_out
         if stacked:
-            offset += f" + step * {call.scalar(x.size * (shares if is_shared_out else 1))}"
+            offset += f" + step * {call.scalar(whole.size // length)}"
         return f"({call.buffer(whole, written)}{offset})"
 
     pointers: dict[Value, str] = {}
@@ -70,11 +76,26 @@ def as_one_kernel(node: Node, target: Target) -> Part | None:
         elif x not in pointers:
             pointers[x] = pointer(Value((shares, *x.shape), x.dtype), x, True)
 
-    for part in parts:
-        invocation = call.part(part, "i", [pointers[buffer.value] for buffer in part.buffers])
-        lines.append(f"  for (int i = 0; i < {call.scalar(part.geometry.items)}; i++) {invocation}")
-    geometry = Geometry("scan", shares, length * work)
-    whole_loop = call.finished([*lines, "}"], geometry, (origin for part in parts for origin in part.origins))
-    return (
-        whole_loop if kernels.argument_bytes([whole_loop], target) <= target.profile.argument_bytes else None
-    )
+    final = call.scalar(shares - 1)
+
+    def either(value: Any, for_last: Any, parameter: Parameter = "int32") -> str:
+        if parameter != "int32":
+            return call.scalar(value, parameter)
+        return f"(item == {final} ? {call.scalar(for_last)} : {call.scalar(value)})"
+
+    for part, other in zip(parts, last_parts):
+        scalars = [either(a.value, b.value, a.parameter) for a, b in zip(part.scalars, other.scalars)]
+        invocation = call.part(part, "i", [pointers[buffer.value] for buffer in part.buffers], scalars)
+        items = either(part.geometry.items, other.geometry.items)
+        lines.append(f"  for (int i = 0; i < {items}; i++) {invocation}")
+    origins = (origin for part in parts for origin in part.origins)
+    loop = call.finished([*lines, "}"], Geometry("scan", shares, length * work), origins)
+    return loop if kernels.argument_bytes([loop], target) <= target.profile.argument_bytes else None
+
+
+def _generated(body: Graph, target: Target) -> tuple[Graph, list[Part]]:
+    """Return `body` with a buffer for each output, and its kernels in order."""
+    own = with_own_buffers(body)
+    fusion = Fusion(own, target)
+    groups = [fusion.group(cluster) for cluster in in_program_order(fusion.clusters)]
+    return own, [kernels.generate(group, target.on_one_core) for group in groups if group.members[0].size]

@@ -233,6 +233,8 @@ _EXPANSIONS: dict[str, Any] = {
     "scan": _scan,
     "while": _while,
     "matmul": products.matmul,
+    "product": products.contract,
+    "hamming": products.hamming,
     "conv": convolution.conv,
     "conv_input_gradient": convolution.input_gradient,
     "conv_kernel_gradient": convolution.kernel_gradient,

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from keras_gpubackend.ir.dim import Shape, ceil_div
-from keras_gpubackend.ir.primitives import Kind, Type, Typed, primitive
+from keras_gpubackend.ir.primitives import Kind, Type, Typed, primitive, product_dtype
 
 
 @primitive(Kind.ELEMENTWISE)
@@ -33,13 +33,14 @@ def partial_reduce(x: Typed, *, op: str, axes: Shape, chunk: int) -> Type:
 
 
 @primitive(Kind.HEAVY)
-def contract(a: Typed, b: Typed, *, columns: int, chunk: int, tiling: Any) -> Type:
+def contract(a: Typed, b: Typed, *, columns: int, chunk: int, tiling: Any, bits: bool) -> Type:
     """(batch, m, runs, run) times (batch, runs, run, n or more) is (splits, batch, m, n), in 32 bits.
 
     Every matrix product and convolution ends as this. The sum is over `runs` stretches of `run` elements,
     so that a skeleton's innermost loop has constant strides. If `chunk` is not 0, each `chunk` runs (or
     elements, where there is one run) are summed apart, as one of the splits. `b` may be padded with zeros
-    beyond its n `columns`. `tiling` belongs to the device's skeleton.
+    beyond its n `columns`. `tiling` belongs to the device's skeleton. With `bits` it is a `hamming`: in the
+    place of each product stands the number of bits in which the two words differ.
     """
     batch, rows, runs, run = a.shape
     splits = ceil_div(run if runs == 1 else runs, chunk) if chunk else 1
@@ -57,3 +58,9 @@ def merge(keys: Typed, order: Typed, *, run: int) -> list[Type]:
 def sandwich(x: Typed, *, matrix: tuple[tuple[float, ...], ...]) -> Type:
     """out[:, :, t, c] = matrix @ x[:, :, t, c] @ matrix.T, in float32."""
     return Type((len(matrix), len(matrix), *x.shape[2:]), x.dtype)
+
+
+@primitive(Kind.HEAVY)
+def product(a: Typed, b: Typed) -> Type:
+    """A `contract` that has no schedule yet, with matmul's types: (batch, m, n). `tune` times these."""
+    return Type((*a.shape[:2], b.shape[3]), product_dtype(a, b))

@@ -297,6 +297,20 @@ def matmul(a: Typed, b: Typed) -> Type:
     )
 
 
+WORD_BITS = 32
+
+
+@primitive(Kind.HEAVY)
+def hamming(a: Typed, b: Typed) -> Type:
+    """The bit-packed product: out[g, m, n] counts the bits that differ between a[g, m] and b[g, :, :, n].
+
+    The words of a row lie along two axes, so that they may be a convolution's window.
+    """
+    fits = len(a.shape) == len(b.shape) == 4 and (a.shape[0], *a.shape[2:]) == b.shape[:3]
+    need(fits and _same_dtype(a, b) == "uint32", "Needs uint32 of shapes (g, m, i, j) and (g, i, j, n).")
+    return Type((*a.shape[:2], b.shape[3]), "uint32")
+
+
 Padding = tuple[tuple[int, int], ...]
 
 

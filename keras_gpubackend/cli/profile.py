@@ -1,0 +1,139 @@
+"""Show where a step of a model spends its time."""
+
+import argparse
+import json
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_gpubackend import ir
+from keras_gpubackend.cli import models
+from keras_gpubackend.cli.timing import seconds_for
+from keras_gpubackend.compiler import Program
+from keras_gpubackend.runtime import plan
+from keras_gpubackend.runtime.device import Device
+
+REPEATS = 5
+
+
+class Event(NamedTuple):
+    launch: plan.Launch
+    seconds: float
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="a .keras file")
+    models.add_arguments(parser)
+    parser.add_argument("--rows", type=models.positive(int), default=25, help="in each table; default: 25")
+    parser.add_argument("--timeline", type=Path, help="default: MODEL.trace.json in the current folder")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = models.device_with_kernels()
+    kind, step = models.step_of(models.load(arguments.model), arguments)
+    whole = seconds_for(step, device, least=0.3)
+    events, refusals = record(step, device)
+    flops, bandwidth = peaks(device)
+    print(f"One {kind} step on {device}: {whole * 1e3:.2f} ms, {len(events)} launches.")
+    print(f"Measured peak: {flops / 1e9:.1f} GFLOPS in a matmul, {bandwidth / 1e9:.1f} GB/s in a copy.")
+    print("Below, each launch is waited for, so its time includes the device's latency.")
+    names: dict[str, Callable[[plan.Launch], str]] = {
+        "Layer": lambda launch: launch.origin.split(", ")[0] or "(none)",
+        "Kernel": lambda launch: (
+            f"{launch.kernel.name.rpartition('_')[0]} {launch.kernel.name[-20:-14]}  {launch.origin}"
+        ),
+    }
+    for title, name in names.items():
+        print("", *table(title, name, events, flops, bandwidth)[: arguments.rows + 1], sep="\n")
+    print("\nFusions that were refused:" if refusals else "\nNo fusion was refused.")
+    by_reason = defaultdict(list)
+    for refusal in refusals:
+        pair, _, reason = refusal.rpartition(": ")
+        by_reason[reason].append(pair)
+    for reason, pairs in sorted(by_reason.items(), key=lambda item: -len(item[1])):
+        print(f"{len(pairs):6} x {reason}, as in {pairs[0]}")
+    path = arguments.timeline or Path(f"{arguments.model.stem}.trace.json")
+    try:
+        path.write_text(json.dumps({"traceEvents": list(timeline(events)), "refusals": refusals}))
+    except OSError as error:
+        raise ValueError(f"Cannot write the timeline: {error}. Choose a place with --timeline.") from None
+    print(f"\nThe timeline is in {path}; open it at https://ui.perfetto.dev.")
+    return 0
+
+
+def record(step: Callable[[], Any], device: Device) -> tuple[list[Event], list[str]]:
+    """Return each launch of a step with its median time, and its plans' refusals."""
+    runs: list[list[Event]] = []
+    refusals: dict[int, list[str]] = {}
+
+    @contextmanager
+    def watch(whole: plan.Plan, launch: plan.Launch) -> Iterator[None]:
+        refusals[id(whole)] = whole.refusals
+        device.synchronize()
+        start = time.perf_counter()
+        yield
+        device.synchronize()
+        runs[-1].append(Event(launch, time.perf_counter() - start))
+
+    token = plan.watcher.set(watch)
+    try:
+        for _ in range(REPEATS):
+            runs.append([])
+            step()
+    finally:
+        plan.watcher.reset(token)
+    alike = [events for events in runs if len(events) == len(runs[-1])]
+    events = [Event(same[0].launch, statistics.median(e.seconds for e in same)) for same in zip(*alike)]
+    return events, [refusal for each in refusals.values() for refusal in each]
+
+
+def peaks(device: Device) -> tuple[float, float]:
+    """Return the operations a second of a large matmul, and the bytes a second of a large map."""
+    side = {"mobile": 512, "cpu": 1024, "desktop": 2048}[device.profile.family]
+    a, b, x = (ir.Value(shape, "float32") for shape in ((side, side), (side, side), (4 * side, side)))
+
+    def seconds(result: ir.Value, *inputs: ir.Value) -> float:
+        program = Program(ir.Graph(inputs, [result]), device)
+        buffers = [device.upload(np.ones(value.shape, "float32")) for value in inputs]
+        return seconds_for(lambda: program.run(buffers), device)
+
+    return 2 * side**3 / seconds(ir.apply("matmul", a, b), a, b), 2 * x.nbytes / seconds(
+        ir.apply("neg", x), x
+    )
+
+
+def table(
+    title: str, name: Callable[[plan.Launch], str], events: list[Event], flops: float, bandwidth: float
+) -> list[str]:
+    """A row's share of the peak is that of its arithmetic or of its memory traffic, whichever is higher."""
+    groups = defaultdict(list)
+    for event in events:
+        groups[name(event.launch)].append(event)
+    times = Counter({key: sum(event.seconds for event in group) for key, group in groups.items()})
+    lines = [f"{'ms':>9} {'step':>5} {'runs':>5} {'GFLOPS':>8} {'MB':>9} {'GB/s':>7} {'peak':>5}  {title}"]
+    for key, seconds in times.most_common():
+        launches = [event.launch for event in groups[key]]
+        work, moved = sum(launch.work for launch in launches), sum(launch.bytes_moved for launch in launches)
+        share = max(work / flops, moved / bandwidth) / seconds
+        lines.append(
+            f"{seconds * 1e3:9.3f} {seconds / times.total():5.0%} {len(launches):5} "
+            f"{work / seconds / 1e9:8.1f} {moved / 1e6:9.2f} {moved / seconds / 1e9:7.1f} "
+            f"{share:5.0%}  {key[:70]}"
+        )
+    return lines
+
+
+def timeline(events: list[Event]) -> Iterator[dict[str, Any]]:
+    """Yield the launches end to end, in the Trace Event format."""
+    now = 0.0
+    for launch, seconds in events:
+        details = {"kernel": launch.kernel.name, "operations": launch.work, "bytes": launch.bytes_moved}
+        name = launch.origin or launch.kernel.name
+        yield {"name": name, "ph": "X", "ts": now, "dur": seconds * 1e6, "pid": 1, "tid": 1, "args": details}
+        now += seconds * 1e6
