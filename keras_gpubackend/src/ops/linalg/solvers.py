@@ -105,8 +105,8 @@ def _cofactors_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
     return [trace * inverse - cofactors @ transposed(upstream) @ inverse]
 
 
-def slogdet(a: Any) -> tuple[Tensor, Tensor]:
-    a, dtype = float32_matrices("slogdet", a, square=True)
+def slogdet(x: Any) -> tuple[Tensor, Tensor]:
+    a, dtype = float32_matrices("slogdet", x, square=True)
     sign, log = on_host(lapack.slogdet, [a], [(), ()])
     return lax.cast(sign, dtype), lax.cast(with_gradient([log], [a], _logdet_gradient)[0], dtype)
 

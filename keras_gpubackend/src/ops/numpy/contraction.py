@@ -78,8 +78,8 @@ def vdot(x1: Any, x2: Any) -> Tensor:
     return tensordot(ravel(x1), ravel(x2), 1)
 
 
-def einsum(subscripts: str, *operands: Any, **hints: Any) -> Tensor:
-    """`hints` such as `optimize` and `precision` are accepted, and change nothing."""
+def einsum(subscripts: str, *operands: Any, **kwargs: Any) -> Tensor:
+    """Hints such as `optimize` and `precision` are accepted, and change nothing."""
     tensors, dtype = _factors(*operands)
     inputs, output = _parse(subscripts, tuple([x.ndim for x in tensors]))
     return _contract(list(map(_Term, tensors, inputs)), output, dtype)

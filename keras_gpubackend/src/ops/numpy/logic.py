@@ -15,7 +15,6 @@ def _promoting(op: str) -> Callable[[Any, Any], Tensor]:
 
 
 equal, not_equal, less, less_equal = map(_promoting, ("eq", "ne", "lt", "le"))
-bitwise_and, bitwise_or, bitwise_xor = map(_promoting, ("and", "or", "xor"))
 
 
 def greater(x1: Any, x2: Any) -> Tensor:
@@ -26,11 +25,22 @@ def greater_equal(x1: Any, x2: Any) -> Tensor:
     return less_equal(x2, x1)
 
 
-def _logical(op: str) -> Callable[..., Tensor]:
-    return lambda *operands: bind(op, *[lax.cast(convert_to_tensor(x), "bool") for x in operands])
+def _logical(op: str) -> Callable[[Any, Any], Tensor]:
+    return lambda x1, x2: bind(op, convert_to_tensor(x1, "bool"), convert_to_tensor(x2, "bool"))
 
 
-logical_and, logical_or, logical_xor, logical_not = map(_logical, ("and", "or", "xor", "not"))
+logical_and, logical_or, logical_xor = map(_logical, ("and", "or", "xor"))
+
+
+def logical_not(x: Any) -> Tensor:
+    return bind("not", convert_to_tensor(x, "bool"))
+
+
+def _bitwise(op: str) -> Callable[[Any, Any], Tensor]:
+    return lambda x, y: bind(op, *promote(x, y))
+
+
+bitwise_and, bitwise_or, bitwise_xor = map(_bitwise, ("and", "or", "xor"))
 
 
 def bitwise_invert(x: Any) -> Tensor:
