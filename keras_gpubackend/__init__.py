@@ -64,6 +64,9 @@ class _ImportWatcher:
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == "keras":
             _allow_if_chosen()
+        elif name == "keras.layers" and _chosen_backend() == "gpubackend":
+            # By now `keras.src` is whole. Keras finds a saved layer only if its class has been registered.
+            importlib.import_module("keras_gpubackend.layers")
 
 
 def _watch_imports() -> None:

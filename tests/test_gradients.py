@@ -70,7 +70,7 @@ def test_every_primitive_that_can_return_a_float_from_a_float_has_a_rule():
     on_bits = {name for name, allowed in ELEMENTWISE.items() if dtypes.FLOATS[0] not in allowed}
     assert (
         set(ir.PRIMITIVES) - set(RULES)
-        <= {*on_bits, *COMPARISONS, "argsort", "constant", "iota", "collective"} | LOWERED
+        <= {*on_bits, *COMPARISONS, "argsort", "constant", "iota", "hamming", "collective"} | LOWERED
     )
 
 

@@ -92,4 +92,5 @@ class Contraction:
             body.finish([x for x in self.group.members if x not in maps], first // WORD_BITS)
 
     def geometry(self, team: int = 0) -> Geometry:
-        return Geometry("matmul", self.tiles * (team or 1), 2 * self.a.size * self.n, team)
+        each = 8 if self.bits else 2  # To a GPU's watchdog; a count of bits takes several instructions.
+        return Geometry("matmul", self.tiles * (team or 1), each * self.a.size * self.n, team)

@@ -126,6 +126,8 @@ def _links(node: Node) -> list[Link]:
         case "matmul":
             *batch, m, n = axes
             return [*((axis,) * 3 for axis in batch), (m, None, m), (None, n, n), (n, m, None)]
+        case "hamming":
+            return [(0, 0, 0), (1, None, 1)]
         case "conv" | "conv_input_gradient":
             return [(0, None, 0)]
         case "conv_kernel_gradient":

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_gpubackend.ir import Shape, untagged
-from keras_gpubackend.ir.primitives import Padding
+from keras_gpubackend.ir.primitives import WORD_BITS, Padding
 from keras_gpubackend.reference.elementwise import FLOATS, widened
 from keras_gpubackend.reference.views import add_windows, unfold
 
@@ -30,6 +30,16 @@ def _result(product: np.ndarray, operand: np.ndarray) -> np.ndarray:
 
 def _matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return _result(_operand(a) @ _operand(b), a)
+
+
+def _hamming(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """A bit of `a` differs if it is set and `b`'s is clear, or the other way round."""
+    (batch, m, runs, run), n = a.shape, b.shape[3]
+    words = a.reshape(batch, m, runs * run), b.reshape(batch, runs * run, n).swapaxes(1, 2)
+    exact = np.float32 if runs * run * WORD_BITS <= 2**24 else np.float64
+    left, right = (np.unpackbits(x.copy().view(np.uint8), axis=-1).astype(exact) for x in words)
+    right = right.swapaxes(1, 2)
+    return (left @ (1 - right) + (1 - left) @ right).astype(np.uint32)
 
 
 def _padded(shape: Shape, dtype: np.dtype, padding: Padding) -> tuple[np.ndarray, np.ndarray]:
@@ -113,6 +123,7 @@ def _conv_kernel_gradient(
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "matmul": _matmul,
+    "hamming": _hamming,
     "conv": _conv,
     "conv_input_gradient": _conv_input_gradient,
     "conv_kernel_gradient": _conv_kernel_gradient,

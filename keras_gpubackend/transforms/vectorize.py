@@ -187,7 +187,7 @@ def _by_loop(node: ir.Node, size: int, *operands: _Operand) -> list[Tensor]:
 _RULES: dict[str, Callable[..., Tensor | list[Tensor]]] = {
     **dict.fromkeys(("identity", "stop_gradient"), _elementwise),
     **dict.fromkeys(("concatenate", "reduce", "cumulate", "argsort"), _axes_shifted),
-    **dict.fromkeys(("unfold", "fold", "scatter"), _batches_merged),
+    **dict.fromkeys(("unfold", "fold", "scatter", "hamming"), _batches_merged),
     **dict.fromkeys(("conv", "conv_input_gradient", "conv_kernel_gradient"), _convolution),
     "reshape": _reshape,
     "transpose": _transpose,

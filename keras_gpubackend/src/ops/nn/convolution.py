@@ -22,14 +22,10 @@ def _operands(op: str, inputs: Any, kernel: Any, data_format: str | None) -> tup
     return windows.to_channels_last(op, lax.cast(x, kernel.dtype), data_format), kernel
 
 
-def conv(
-    inputs: Any,
-    kernel: Any,
-    strides: Sizes = 1,
-    padding: str = "valid",
-    data_format: str | None = None,
-    dilation_rate: Sizes = 1,
-) -> Tensor:
+def prepared(
+    inputs: Any, kernel: Any, strides: Sizes, padding: str, data_format: str | None, dilation_rate: Sizes
+) -> tuple[Tensor, dict[str, Any]]:
+    """Check the arguments of `conv`. Return the inputs with channels last, and the primitive's parameters."""
     x, kernel = _operands("conv", inputs, kernel, data_format)
     if not kernel.shape[-2] or x.shape[-1] % kernel.shape[-2]:
         raise ValueError(
@@ -40,13 +36,25 @@ def conv(
     dilations = windows.per_axis("dilation_rate", dilation_rate, x.ndim - 2)
     spans = windows.spans(kernel.shape[:-2], dilations)
     widths = windows.padding_of(padding, x.shape[1:-1], spans, strides)
-    y = bind("conv", x, kernel, strides=strides, padding=widths, dilations=dilations)
-    if x.size and not y.size:
+    if x.size and any(n + sum(width) < span for n, width, span in zip(x.shape[1:-1], widths, spans)):
         raise ValueError(
             f"[conv] The convolution operation resulted in an empty output: a kernel that spans {spans} "
             f"does not fit in {x.shape[1:-1]}. Use larger inputs, a smaller kernel or padding='same'."
         )
-    return windows.from_channels_last(lax.cast(y, x.dtype), data_format)
+    return x, {"strides": strides, "padding": widths, "dilations": dilations}
+
+
+def conv(
+    inputs: Any,
+    kernel: Any,
+    strides: Sizes = 1,
+    padding: str = "valid",
+    data_format: str | None = None,
+    dilation_rate: Sizes = 1,
+) -> Tensor:
+    kernel = convert_to_tensor(kernel)
+    x, geometry = prepared(inputs, kernel, strides, padding, data_format, dilation_rate)
+    return windows.from_channels_last(lax.cast(bind("conv", x, kernel, **geometry), x.dtype), data_format)
 
 
 def depthwise_conv(
