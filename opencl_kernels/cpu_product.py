@@ -19,6 +19,7 @@ from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.product import Contraction, rounded
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal, splat
 from keras_gpubackend.codegen.target import Product, ProductSkeleton, Schedule
+from keras_gpubackend.codegen.views import are_neighbours
 from keras_gpubackend.ir import Dim, Shape, Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides, is_one
 from keras_gpubackend.runtime.profile import DeviceProfile
@@ -209,7 +210,7 @@ class _Writer(Contraction):
         body, tiling, element = self.body, self.tiling, ctype(self.out.dtype)
         (runs, run), n, panel = self.a.shape[2:], self.n, tiling.panel
         self._choose_staging()
-        depth = tiling.depth if self.a_by_rows else tiling.depth // 2
+        depth = tiling.depth if self.a_by_rows and self.b_step is not None else tiling.depth // 2
         self.length = depth if isinstance(run, Dim) else _even_part(run, depth, 1 if run <= depth else 16)
         together = 1 if isinstance(run, Dim) else min(max(depth // run, 1), nominal(runs))
         self.pitch = together * self.length
@@ -217,7 +218,7 @@ class _Writer(Contraction):
         if self.a_step is None:
             self.left = body.array(element, (tiling.height + tiling.width) * self.pitch, "left")
         if self.b_step is None:
-            self.right = body.array(element, self.pitch * panel, "right")
+            self.right = body.array(element, self.pitch * tiling.span, "right")
 
         with (
             self._blocks(self.runs, together) as (runs_now, later_runs),
@@ -226,12 +227,12 @@ class _Writer(Contraction):
             adds = " | ".join(filter(None, [later_runs, later_in_run]))
             if self.a_step is None:
                 self._stage_left(runs_now, run_now)
+            if self.b_step is None:
+                self._stage_right(runs_now, run_now)
             with body.loop(0, self.columns.size, tiling.span - panel, panel) as j:
                 start = body.named(self.columns.start + j, rounded(n, panel) - panel, panel)
-                if self.b_step is None:
-                    self._stage_right(runs_now, run_now, start)
                 with body.loop(0, self.rows.size, tiling.height - tiling.rows, tiling.rows) as i:
-                    self._keep(self._tile(i, start, runs_now, run_now), i * tiling.span + j, adds)
+                    self._keep(self._tile(i, j, start, runs_now, run_now), i * tiling.span + j, adds)
 
         for i, row in self._each(self.rows):
             if self.packs:
@@ -267,19 +268,45 @@ class _Writer(Contraction):
             with body.loop(rows.size, end, tiling.height) as i, body.loop(0, self.pitch, self.pitch) as d:
                 body.write(self.left, self._in_left(i, d), 0)
 
-    def _stage_right(self, runs: _Range, run: _Range, start: Index) -> None:
+    def _stage_right(self, runs: _Range, run: _Range) -> None:
+        """Copy a block of b into panels, in the order in which it lies in memory."""
         body, width, panel, n = self.body, self.tiling.width, self.tiling.panel, self.b.shape[3]
-        whole = divides(panel, n)
-        count = str(panel) if whole else body.let(f"min({panel}, {body.text(n)} - {body.text(start)})").text
-        for r, which in self._each(runs):
-            for d, k in self._each(run):
-                line = (r * self.length + d) * panel
-                for v in range(0, 0 if whole else panel, width):
-                    body.write(self.right, line + v + Index.lanes(width), literal(0, self.out.dtype, width))
-                for j, column in self._each(_Range(start, count, panel, n), width):
-                    self._stage(self.right, line + j, self.b, self.in_b(which, k, column))
 
-    def _tile(self, i: Index, start: Index, runs: _Range, run: _Range) -> list[list[Expr]]:
+        def lines() -> Iterator[tuple[Index, Index, Index]]:
+            for r, which in self._each(runs):
+                for d, k in self._each(run):
+                    yield (r * self.length + d) * panel, which, k
+
+        def panels() -> Iterator[Index]:
+            with body.loop(0, self.columns.size, self.tiling.span - panel, panel) as j:
+                yield j
+
+        if are_neighbours(self.b, Index(), Index(1)):
+            places = ((j, line) for line in lines() for j in panels())
+        else:
+            places = ((j, line) for j in panels() for line in lines())
+        for j, (line, which, k) in places:
+            start, line = (
+                body.named(self.columns.start + j, rounded(n, panel) - panel, panel),
+                line + j * self.pitch,
+            )
+            left = body.let(f"{body.text(n)} - {body.text(start)}")
+            with body.block("" if divides(panel, n) else f"if ({left} >= {panel})"):
+                for v in range(0, panel, width):
+                    column = body.named(start + v, n - width, width) + Index.lanes(width)
+                    self._stage(
+                        self.right, line + v + Index.lanes(width), self.b, self.in_b(which, k, column)
+                    )
+            if not divides(panel, n):
+                with body.block("else"):
+                    for v in range(0, panel, width):
+                        body.write(
+                            self.right, line + v + Index.lanes(width), literal(0, self.out.dtype, width)
+                        )
+                    for c, column in self._each(_Range(start, left.text, panel, n), width):
+                        self._stage(self.right, line + c, self.b, self.in_b(which, k, column))
+
+    def _tile(self, i: Index, j: Index, start: Index, runs: _Range, run: _Range) -> list[list[Expr]]:
         """Sum one register tile over one block."""
         body, tiling, dtype = self.body, self.tiling, self.out.dtype
         m, width, lanes = self.rows.extent, tiling.width, Index.lanes(tiling.width)
@@ -301,7 +328,10 @@ class _Writer(Contraction):
                 left = [(self._pointer(self.a, self.in_a(row, which, first)), Index()) for row in rows]
                 a_step = self.a_step
             if self.b_step is None:
-                right, b_step = body.advanced(self.right, r * self.length * tiling.panel), tiling.panel
+                right, b_step = (
+                    body.advanced(self.right, j * self.pitch + r * self.length * tiling.panel),
+                    tiling.panel,
+                )
             else:
                 right, b_step = self._pointer(self.b, self.in_b(which, first, start)), self.b_step
             with body.loop(0, run.size, self.length - 1) as d:
