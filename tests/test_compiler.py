@@ -164,6 +164,21 @@ def test_an_output_that_is_an_input_needs_no_kernel(device):
     assert counters.launches == before and (flat == x.ravel()).all() and (same == x).all()
 
 
+def test_a_view_beyond_32_bit_indices_compiles_if_they_cancel_and_is_refused_if_not():
+    def plan(function, *shapes):
+        inputs = [ir.Value(shape, "float32") for shape in shapes]
+        return Compiled(ir.Graph(inputs, [function(*inputs)]), CPU).main
+
+    windows_of_3e9 = plan(lambda x, k: ir.apply("conv", x, k, **SAME), (100, 224, 224, 64), (3, 3, 64, 8))
+    assert "matmul" in kinds(windows_of_3e9)
+    with pytest.raises(MemoryError, match="32-bit indices"):
+        plan(
+            lambda x, y: ir.apply("reduce", ir.apply("sub", x, y), op="sum", axes=(0, 1)),
+            (70_000, 1),
+            (70_000,),
+        )
+
+
 def test_a_wrong_shape_is_named_with_the_op():
     with pytest.raises(ValueError, match=r"\[reshape\].*\(7,\).*float32 of shape \(2, 3\)"):
         lax.reshape(Tensor.of(np.zeros((2, 3))), (7,))

@@ -13,7 +13,9 @@ from keras_gpubackend.codegen.index import LANE, Index
 from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.ir import Dim, Value, dtypes, is_dynamic
 from keras_gpubackend.ir.dim import divides, factors
+from keras_gpubackend.runtime.errors import OutOfMemoryError
 from keras_gpubackend.runtime.kernel import Parameter
+from keras_gpubackend.runtime.launcher import MAX_INDEX
 from keras_gpubackend.runtime.plan import STEP
 
 STORAGE = {"float32": "float", "int32": "int", "uint32": "uint", "int16": "short", "int8": "char"}
@@ -71,6 +73,15 @@ def splat(x: Expr, width: int) -> Expr:
     if x.width == width:
         return x
     return Expr(f"({ctype(x.dtype, width)})({'-' * (x.dtype == 'bool')}{x})", x.dtype, width)
+
+
+def _check_range(n: int) -> None:
+    """Tensors in memory are checked as they are made, but a view or a fused value may be larger still."""
+    if abs(int(n)) > MAX_INDEX:
+        raise OutOfMemoryError(
+            f"An intermediate result has {abs(int(n))} elements or more, above the limit of {MAX_INDEX} that "
+            "32-bit indices set. Lower the batch size, or split the tensor."
+        )
 
 
 class Source:
@@ -184,6 +195,8 @@ class Source:
 
     def text(self, x: object) -> str:
         """Spell a size, a one-lane index or a piece of C."""
+        if isinstance(x, int):
+            _check_range(x)
         if isinstance(x, Dim):
             return self._scalar(factors(x), "int32", int(x)) or str(int(x))
         if not isinstance(x, Index):
@@ -193,6 +206,7 @@ class Source:
             assert atom.name != LANE
             name = atom.name
             if atom.of:
+                _check_range(sum(int(c) * int(a.high) for a, c in atom.of.terms.items() if c > 0))
                 name = self.let(f"(int)((uint)({self.text(atom.of)}) {name} {self.text(atom.by)})").text
             parts.append(name if factors(coefficient) == (1, ()) else f"{name} * {self.text(coefficient)}")
         if factors(x.constant)[0] or not parts:

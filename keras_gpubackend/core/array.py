@@ -102,8 +102,9 @@ def execute(op: str, operands: Sequence[Array], params: dict[str, Any]) -> list[
     if device is None or op == "host" or _suits_host(op, [*operands, *types], params):
         counters.host_ops += 1
         return evaluate_on_host(op, operands, params)
-    for shape, dtype in types:
-        device.check_size(shape, dtype)
+    if op not in ("unfold", "reshape", "transpose"):  # A pooling's windows never exist in memory.
+        for shape, dtype in types:
+            device.check_size(shape, dtype)
     for x in operands:
         if x._deferred and not _may_wait_for(x, op):
             x.realize()
