@@ -56,6 +56,7 @@ class Collector(Driver):
             argument_bytes=ARGUMENT_BYTES,
             compute_capability=divmod(int(card[3:]), 10),
             compute_units=CARDS[card][1],
+            tensor_cores=card >= "sm_80",
         )
 
     def read(self, memory, data):
