@@ -34,7 +34,7 @@ def oclgrind(tmp_path):
 
     def call(function, *arguments, options=CHECKS):
         log, path = tmp_path / "findings", os.pathsep.join(map(str, (TESTS, TESTS.parent)))
-        program = f"import {__name__} as tests; tests.{function.__name__}(*{arguments})"
+        program = f"import {function.__module__} as tests; tests.{function.__name__}(*{arguments})"
         command = ["oclgrind", *options, "--num-threads", "1", "--log", log]
         done = subprocess.run(
             [*command, sys.executable, "-c", program],
