@@ -57,20 +57,23 @@ def run(title: str, command: list[str], seconds: float) -> Stage:
         return Stage(title, outcome, time.monotonic() - start, log.read().strip())
 
 
-def find_peers(pythons: list[str], deadline: float) -> dict[str, str]:
-    """Return compare.py's argument for each peer that is installed beside Keras, with a line about it."""
-    peers = {}
+def find_peers(pythons: list[str], deadline: float) -> tuple[list[str], list[str]]:
+    """Return compare.py's arguments for the peers that are installed beside Keras, and a line on each."""
+    arguments, notes = [], dict.fromkeys(PEERS, "not found")
     for name, code in PEERS.items():
         script = (
             f"import importlib.metadata as i; keras = i.version('keras'); {code}; "
-            f"print('{name}', m.__version__, 'with Keras', keras, 'on a GPU' if gpu else 'on the CPU')"
+            f"print('found', m.__version__, 'with Keras', keras, 'on a GPU' if gpu else 'on the CPU')"
         )
         for python in pythons:
             found = run(name, [python, "-c", script], min(30, deadline - time.monotonic()))
-            if found.outcome == PASSED:
-                peers[f"{name}={python}"] = next(x for x in found.output.splitlines() if x.startswith(name))
+            if found.outcome == UNFINISHED:
+                notes[name] = "left out: it did not start in time"
+            elif found.outcome == PASSED:
+                arguments.append(f"{name}={python}")
+                notes[name] = next(line for line in found.output.splitlines() if line.startswith("found "))
                 break
-    return peers
+    return arguments, [f"peer {name}: {note}" for name, note in notes.items()]
 
 
 def write(path: Path, header: list[str], stages: list[Stage]) -> str:
@@ -110,8 +113,8 @@ def main() -> int:
     if device.outcome == PASSED:
         stage("five crashes", 0.3, "tests/cases/crashes.py")
         stage("kernel tests", 0.5, "-m", "pytest", "-q", "--tb=short", "tests/test_kernels.py")
-        peers = find_peers([sys.executable, *filter(None, [shutil.which(args.peers)])], deadline)
-        header += [f"peer: {line}" for line in peers.values() or ["none found"]]
+        peers, notes = find_peers([sys.executable, *filter(None, [shutil.which(args.peers)])], deadline)
+        header += notes
         stage("benchmark", 1, "benchmarks/compare.py", "gpubackend", *peers)
     print(f"\n{write(args.output, header, stages)}\n\nThe report is in {args.output}.")
     return int(any(stage.outcome != PASSED for stage in stages))
