@@ -11,7 +11,6 @@ from standin import harness
 from standin.harness import kernels_run, on_standin, pooled_device
 
 import keras_gpubackend
-from keras_gpubackend.codegen import kernels
 from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.errors import DeviceLostError
 
@@ -129,24 +128,24 @@ def test_keras_device_chooses_among_cards_and_tensors_move_between_them():
 
 @on_standin(**STRICT)
 def test_an_overrun_by_one_element_in_a_planned_kernel_is_caught():
-    assemble, spoiled = kernels.assemble, []
+    device, names = selection.current_device(), []
+    prepare = device.prepare
 
-    def assemble_with_overrun(parts, target):
+    def prepare_with_overrun(kernel, *geometry):
         """The second kernel reads the plan's scratch memory; have it start one element too far on."""
-        kernel, arguments = assemble(parts, target)
-        spoiled.append(kernel.name + "_overrun")
-        if len(spoiled) == 2:
+        names.append(kernel.name + "_overrun")
+        if len(names) == 2:
             buffer = re.search(r"const float \*__restrict__ (\w+)", kernel.source)[1]
-            source = kernel.source.replace(kernel.name, spoiled[1]).replace("{", f"{{ {buffer} += 1;", 1)
-            kernel = dataclasses.replace(kernel, name=spoiled[1], source=source)
-        return kernel, arguments
+            source = kernel.source.replace(kernel.name, names[1]).replace("{", f"{{ {buffer} += 1;", 1)
+            kernel = dataclasses.replace(kernel, name=names[1], source=source)
+        return prepare(kernel, *geometry)
 
     def step(x):
         return ops.sum(ops.cumsum(x, axis=0), axis=1)
 
     x = ops.convert_to_tensor(np.ones((3, 7), "float32"))  # 84 bytes, which any pool would round up.
     np.testing.assert_array_equal(keras_gpubackend.jit(step)(x), [7, 14, 21])
-    kernels.assemble = assemble_with_overrun
+    device.prepare = prepare_with_overrun
     with pytest.raises(DeviceLostError, match="illegal memory access") as raised:
         ops.convert_to_numpy(keras_gpubackend.jit(lambda x: 2 * step(x))(x))
-    assert spoiled[1] in str(raised.value)
+    assert names[1] in str(raised.value)
