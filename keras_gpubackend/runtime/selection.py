@@ -208,7 +208,12 @@ def _open(found: Found, imitated: str) -> Device:
         _start(driver)
     except DriverError as error:
         raise DeviceError(f"{found} could not be opened: {error}") from None
-    return Device(found.label, driver, limits.imitate(driver.profile, imitated) if imitated else None)
+    profile = limits.imitate(driver.profile, imitated) if imitated else driver.profile
+    if profile.api == "cuda" and profile.family != "desktop":
+        raise DeviceError(
+            f"{found} cannot imitate {imitated}, whose kernels are OpenCL's. Set GPUBACKEND_DEVICE=opencl."
+        )
+    return Device(found.label, driver, profile)
 
 
 @functools.cache
