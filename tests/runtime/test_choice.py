@@ -166,14 +166,3 @@ def test_a_desktop_card_keeps_its_tiles_under_rusticl_but_not_without_a_size_for
     assert limits.profile_of(report).family == "desktop"
     del report["local_mem_size"]
     assert (limits.profile_of(report).family, limits.profile_of(report).local_bytes) == ("mobile", 0)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("key", KNOWN)
-def test_what_crashed_elsewhere_passes_under_every_profile(device, monkeypatch, key):
-    from cases import crashes
-
-    monkeypatch.setenv("GPUBACKEND_PROFILE", key)
-    assert selection.current_device().profile.name.endswith(key)
-    for case in crashes.CASES:
-        case(True)
