@@ -74,10 +74,11 @@ class _Counter:
             old, other = self.waiting[level]
             odd = self._word(f"{other} ^ {word}")
             self.waiting[level] = [self._word(f"{old} ^ {odd}")]
-            self.add(self._word(f"({odd} & {old}) | (~{odd} & {word})"), level + 1)
+            # The majority of the three, spelt so that Clang finds AVX-512's three-way instruction.
+            self.add(self._word(f"(({old} ^ {word}) & {odd}) ^ {word}"), level + 1)
 
     def use_variables(self) -> None:
-        """Start each level with a variable, so that loops can carry it. `settle` must end each loop's body."""
+        """Start each level with a variable, for loops to carry. `settle` must end each loop's body."""
         self.variables = [self.body.variable(self.zero) for _ in range(LEVELS)]
         self.waiting = [[variable] for variable in self.variables]
 
