@@ -74,10 +74,11 @@ class Layout:
         if splits:
             routes = (route_through(node, position, split, self.rows) for position, split in splits.items())
             return min(filter(None, routes), key=lambda r: self._cost(node, r), default=whole_route(node))
-        # A sum with several readers is finished first, or each of them would exchange it again.
-        terms = [x for x, place in zip(node.inputs, places) if place is not WHOLE]
-        may_wait = all(self.places[x] == SUMMED and (self._is_body or self._readers[x] == 1) for x in terms)
-        if terms and may_wait and is_linear(node):
+        if self._is_body:
+            stays_partial = set(places) - {WHOLE} == {SUMMED}
+        else:  # Only if that saves an exchange: each reader would make its own, and later.
+            stays_partial = set(places) == {SUMMED} and all(self._readers[x] == 1 for x in node.inputs)
+        if stays_partial and is_linear(node):
             return Route((SUMMED,) * len(places), (SUMMED,))
         return whole_route(node)
 

@@ -32,17 +32,17 @@ class Finish(NamedTuple):
 
 
 def in_order(layout: Layout) -> Iterator[Node | Start | Finish]:
-    """Yield the nodes in the program's order, putting off those that need an exchange while others can run."""
+    """Yield the nodes in the program's order, but one that needs an exchange only when no other can run."""
     nodes = layout.graph.nodes
     share = BUCKET_SHARE * sum(x.nbytes for x in layout.exchanged)
     capacity = min(max(share, LEAST_BUCKET_BYTES), MOST_BUCKET_BYTES)
 
     # A node needs (value, False) once the value is computed, and (value, True) once it is exchanged.
-    unmet: list[dict[tuple[Value, bool], None]] = []
+    unmet: list[set[tuple[Value, bool]]] = []
     readers = defaultdict(list)
     for number, node in enumerate(nodes):
         operands = zip(node.inputs, layout.routes[node].operands)
-        unmet.append(dict.fromkeys((x, layout.waits(x, place)) for x, place in operands))
+        unmet.append({(x, layout.waits(x, place)) for x, place in operands})
         for need in unmet[-1]:
             readers[need].append(number)
     ready = [number for number, needs in enumerate(unmet) if not needs]
@@ -51,7 +51,7 @@ def in_order(layout: Layout) -> Iterator[Node | Start | Finish]:
 
     def meet(need: tuple[Value, bool]) -> None:
         for number in readers[need]:
-            del unmet[number][need]
+            unmet[number].remove(need)
             if not unmet[number]:
                 heapq.heappush(ready, number)
 
@@ -66,16 +66,14 @@ def in_order(layout: Layout) -> Iterator[Node | Start | Finish]:
                     yield Start(filling.pop(is_small))
 
     yield from computed(layout.graph.inputs)
-    first = 0  # No node before this one is left.
     while True:
         while ready:
             yield (node := nodes[heapq.heappop(ready)])
             yield from computed(node.outputs)
         if not unfinished:
             return
-        while first < len(nodes) and not unmet[first]:
-            first += 1
-        x = next(iter(unmet[first]))[0] if first < len(nodes) else next(iter(unfinished))
+        # Small values first: they are what a backward pass stops for, and the gradients can travel on.
+        x = min(unfinished, key=lambda x: x.nbytes > SMALL_BYTES)
         bucket = unfinished[x]
         if filling.get(is_small := x.nbytes <= SMALL_BYTES) is bucket:
             yield Start(filling.pop(is_small))

@@ -1,0 +1,166 @@
+#!/usr/bin/env python3
+"""How much faster several ranks train a workload than one, and when their reductions run.
+
+    scaling.py                                     1 and 2 ranks on this machine, with one core each
+    scaling.py --ranks 1 2 4 --workload mlp_train
+    mpirun --hostfile hosts scaling.py --job       one job of your own: its step, timeline and link
+
+The global batch is the same for any number of ranks. A step's time is the best of the whole fit() calls over
+their step count.
+"""
+
+import argparse
+import json
+import os
+import runpy
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+WIDTH = 50  # Of the timeline, in characters.
+
+
+def timed(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def watch_step(step: Callable[[], Any]) -> dict[str, Any]:
+    """Return, in ms from the step's start, when each exchange left, was asked for, and was there."""
+    from keras_gpubackend.distribution.exchange import Exchange
+
+    times: dict[Exchange, list[float]] = {}
+    start, finish, zero = Exchange.start, Exchange.finish, time.perf_counter()
+
+    def now() -> float:
+        return (time.perf_counter() - zero) * 1e3
+
+    def starting(exchange: Exchange, *arrays: Any) -> Any:
+        times[exchange] = [now()]
+        return start(exchange, *arrays)
+
+    def finishing(exchange: Exchange) -> Any:
+        asked, arrays = now(), finish(exchange)
+        times[exchange] += [asked, now()]
+        return arrays
+
+    with mock.patch.multiple(Exchange, start=starting, finish=finishing):
+        step()
+    largest = {exchange: max(piece.nbytes for piece in exchange.pieces) for exchange in times}
+    return {"end": now(), "exchanges": [(x.nbytes, largest[x], *moments) for x, moments in times.items()]}
+
+
+def measure_link(world: Any) -> dict[str, float]:
+    import numpy as np
+
+    def seconds(nbytes: int, repeats: int) -> float:
+        array = np.zeros(nbytes // 4, "float32")
+        return statistics.median(
+            timed(lambda: world.wait(world.start_reduction(array))) for _ in range(repeats)
+        )
+
+    return {"small_us": seconds(256, 200) * 1e6, "ms_per_mb": seconds(4_000_000, 5) * 1e3 / 4}
+
+
+def job(args: argparse.Namespace) -> dict[str, Any] | None:
+    """Run as one rank. Rank 0 returns the figures."""
+    os.environ["KERAS_BACKEND"] = "gpubackend"
+    import keras_gpubackend  # noqa: F401, I001 - It must come before Keras.
+    import keras
+    from keras_gpubackend.src.distribution_lib import active_world
+
+    keras.distribution.initialize()
+    keras.distribution.set_distribution(keras.distribution.DataParallel())
+    work = runpy.run_path(str(Path(__file__).with_name("workloads.py")))[args.workload]()
+
+    def fit(rows: int) -> None:
+        work.model.fit(work.x[:rows], work.y[:rows], work.batch_size, shuffle=False, verbose=0)
+
+    fit(work.batch_size)
+    best = min(timed(lambda: fit(len(work.x))) for _ in range(args.repeats))
+    figures = {"ranks": 1, "step_ms": best * 1e3 * work.batch_size / len(work.x)}
+    if not (world := active_world()):
+        return figures
+    batch = work.x[: work.batch_size], work.y[: work.batch_size]
+    timeline = watch_step(lambda: dict(work.model.train_function(batch)))
+    figures |= {"ranks": world.size, **timeline, **measure_link(world)}
+    return None if world.rank else figures
+
+
+def show(figures: dict[str, Any], alone: float | None = None) -> None:
+    from keras_gpubackend.distribution.order import SMALL_BYTES
+
+    rate = f", {alone / figures['step_ms']:.2f} times the rate of 1" if alone else ""
+    print(f"ranks {figures['ranks']}: step {figures['step_ms']:.1f} ms{rate}", flush=True)
+    if figures["ranks"] == 1:
+        return
+    exchanges, end = figures["exchanges"], figures["end"]
+    buckets = [x for x in exchanges if x[1] > SMALL_BYTES]
+    # An exchange starts when the device has computed its values, so the last start marks the last gradient.
+    backward_end = max(left for _, _, left, _, _ in exchanges)
+
+    def bar(label: str, mark: str, first: float, last: float) -> None:
+        before = round(first / end * WIDTH)
+        line = " " * before + mark * max(1, round(last / end * WIDTH) - before)
+        print(f"  {label:20} {line:{WIDTH + 1}} {first:6.1f} to {last:6.1f} ms")
+
+    bar("forward and backward", "#", 0, backward_end)
+    for nbytes, _, left, _, there in buckets:
+        bar(f"reduce {nbytes / 1e3:.0f} kB", "=", left, there)
+    bar("optimizer", "#", max(there for *_, there in exchanges), end)
+    waited = sum(there - asked for *_, asked, there in exchanges)
+    print(
+        f"  {len(exchanges) - len(buckets)} small exchanges, {sum(x[0] for x in exchanges) / 1e6:.2f} MB in all, "
+        f"{waited:.1f} ms of waiting\n"
+        f"  link: a small reduction takes {figures['small_us']:.0f} us, a large one {figures['ms_per_mb']:.2f} ms/MB"
+    )
+
+
+def on_one_core_each(ranks: int, args: argparse.Namespace) -> dict[str, Any]:
+    cores = sorted(os.sched_getaffinity(0))
+    if ranks > len(cores):
+        sys.exit(f"{ranks} ranks need a core each, but there are {len(cores)}. Pass smaller --ranks.")
+    program = [
+        sys.executable,
+        __file__,
+        "--job",
+        "--json",
+        f"--workload={args.workload}",
+        f"--repeats={args.repeats}",
+    ]
+    command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    for core in cores[:ranks]:
+        command += ["-n", "1", "taskset", "-c", str(core), *program, ":"]
+    environment = os.environ | {"POCL_MAX_PTHREAD_COUNT": "1", "OPENBLAS_NUM_THREADS": "1"}
+    done = subprocess.run(command[:-1], env=environment, stdout=subprocess.PIPE, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--workload", default="resnet20_train", help="a _train function of workloads.py")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--job", action="store_true", help="run as one rank of a job that you launched")
+    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.job:
+        if figures := job(args):
+            print(json.dumps(figures)) if args.json else show(figures)
+        return
+    alone = None
+    for ranks in sorted(args.ranks):
+        show(figures := on_one_core_each(ranks, args), alone)
+        alone = figures["step_ms"] if ranks == 1 else alone
+
+
+if __name__ == "__main__":
+    main()
