@@ -210,8 +210,9 @@ def _collective(
     device.submit()
     if inputs[1:]:
         meanwhile(device.is_busy)
-    arrays = [device.download(b, shape, dtypes.NUMPY[dtype]) for b, (shape, dtype) in zip(inputs, operands)]
-    device.overwrite(outputs[1:], function(*arrays[1:]))
+    pairs = zip(inputs[1:], operands[1:])
+    if arrays := function(*(device.download(b, shape, dtypes.NUMPY[dtype]) for b, (shape, dtype) in pairs)):
+        device.overwrite(outputs[1:], arrays)
 
 
 _CONTROL: dict[str, Callable[..., None]] = {
