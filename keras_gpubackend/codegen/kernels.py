@@ -85,7 +85,9 @@ class Call:
         """Return the statement that runs one work-item of `part`."""
         text = f"({_declared(['int item'], part)}) {{\n{part.text}\n}}"
         name = f"{part.geometry.kind}_part_{_digest(text)}"
-        prefix = "__attribute__((noinline)) " if self._target.is_cpu else self._target.dialect.function
+        prefix = self._target.dialect.function
+        if self._target.is_cpu:  # Without the width, Clang splits AVX-512 vectors in two on Intel's cores.
+            prefix = f"__attribute__((noinline, min_vector_width({32 * self._target.profile.vector_width}))) "
         self._helpers.update(dict.fromkeys([*part.helpers, f"{prefix}void {name}{text}"]))
         return f"{name}({', '.join([item, *pointers, *scalars])});"
 
