@@ -63,13 +63,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 def search(searches: list["Search"], seconds: float) -> None:
     """Give each product one more candidate in turn, the largest first, until time or candidates end."""
-    bar = models.import_keras().utils.Progbar(round(seconds) or 1, unit_name="second", interval=0.5)
+    bar = models.import_keras().utils.Progbar(100, unit_name="percent", interval=0.5)
     start, turns = time.monotonic(), [one.steps() for one in searches]
     while turns and time.monotonic() - start < seconds:
         if next(turn := turns.pop(0), False):
             turns.append(turn)
-        bar.update(min(int(time.monotonic() - start), bar.target - 1))
-    bar.update(bar.target)
+        bar.update(min(int(100 * (time.monotonic() - start) / seconds), 99))
+    bar.update(100)
 
 
 class Search:

@@ -150,10 +150,11 @@ class Fusion:
                 return "they reduce different axes"
             whole, kept = math.prod(domain.shape), heavy[0].outputs[0].size
             row = domain.length if domain.is_rows else 0
-        elif len(heavy) > 1 and self._packs(heavy[0], heavy[1:]):
+        elif len(heavy) == 2 and _packs(*heavy):
             whole, kept = heavy[0].outputs[0].size, heavy[1].outputs[0].size
         elif len(heavy) > 1 or (heavy and heavy[0].op != "contract"):
-            return f"{' and '.join(dict.fromkeys(node.op for node in heavy))} need a kernel each"
+            other = heavy[-1].op if len(heavy) > 1 else "map"
+            return f"a {heavy[0].op} and a {other} need a kernel each"
         members = {node.outputs[0] for node in nodes}
         if any(factors(x.size) not in (factors(whole), factors(kept)) for x in members):
             return "they differ in size"
@@ -165,18 +166,6 @@ class Fusion:
                 }:
                     return "one needs values from more than one tile of the other"
         return None
-
-    def _packs(self, product: Node, others: list[Node]) -> bool:
-        """Say whether `others` pack the results of `product` into words, each within one work-item's row."""
-        if not (self.target.is_cpu and product.op == "contract"):
-            return False
-        size, widths = product.outputs[0].size, (product.params["columns"], product.params["tiling"].span)
-        return all(divides(WORD_BITS, n) for n in widths) and all(
-            (node.op, node.params.get("op"), node.outputs[0].dtype) == ("reduce", "sum", "uint32")
-            and Domain.of(node).is_rows
-            and are_same([Domain.of(node).length, node.inputs[0].size], [WORD_BITS, size])
-            for node in others
-        )
 
     def _excess(self, nodes: list[Node], cost: int) -> str | None:
         """Return which cap `nodes` would exceed. A member that nothing else reads takes no buffer."""
@@ -209,6 +198,19 @@ class Fusion:
             flat,
             cluster.cost + 1,
         )
+
+
+def _packs(product: Node, node: Node) -> bool:
+    """Say whether `node` sums the results of `product` into words, none of which lies across two tiles."""
+    if (product.op, node.op, node.outputs[0].dtype) != ("contract", "reduce", "uint32"):
+        return False
+    domain, widths = Domain.of(node), (product.params["columns"], product.params["tiling"].span)
+    return (
+        node.params["op"] == "sum"
+        and domain.is_rows
+        and are_same([domain.length, node.inputs[0].size], [WORD_BITS, product.outputs[0].size])
+        and all(divides(WORD_BITS, n) for n in widths)
+    )
 
 
 def _through(node: Node, divisor: int | None) -> int | None:
