@@ -15,14 +15,16 @@ from keras_gpubackend.codegen.body import Body, Geometry
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.product import Contraction, chunk_for, rounded
-from keras_gpubackend.codegen.source import Expr, ctype, literal, splat
+from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal, splat
 from keras_gpubackend.codegen.target import Product, ProductSkeleton, Schedule
 from keras_gpubackend.ir import nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
+from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.runtime.profile import DeviceProfile
 
 WIDTH = 4
 ITEMS_PER_UNIT = 128  # That hide a shader core's memory latency.
+SHORT_SUM = 32  # A word's tiles of this depth, even one after another, should end sooner than a launch would.
 
 CHOICES = {"rows": (1, 2, 4, 8), "vectors": (1, 2, 4), "band": (1, 4, 16), "items_per_unit": (32, 128, 512)}
 
@@ -31,6 +33,7 @@ class Tiling(NamedTuple):
     rows: int
     vectors: int
     band: int
+    span: int  # The columns that a work-item may take, a tile after another, if it packs its results.
 
 
 def schedule(
@@ -44,7 +47,9 @@ def schedule(
     batch, m, runs, run, n = map(nominal, product[:5])
     # A GPU that allows small groups only, as Midgard does, has few registers for each work-item.
     vectors = vectors or (2 if profile.max_group > 256 and divides(2 * WIDTH, product.columns) else 1)
-    tiling, panel = Tiling(min(rows, m), vectors, band if m > (band - 1) * rows else 1), vectors * WIDTH
+    panel, words = vectors * WIDTH, batch * ceil_div(m, rows) * ceil_div(n, WORD_BITS)
+    span = WORD_BITS if words >= profile.compute_units * items_per_unit or runs * run <= SHORT_SUM else panel
+    tiling = Tiling(min(rows, m), vectors, band if m > (band - 1) * rows else 1, span)
     items = batch * ceil_div(m, tiling.rows) * ceil_div(n, panel)
     splits = min(profile.compute_units * items_per_unit // items, runs * run // 128)
     packs = not divides(panel, product.columns) or (product.turned and (product.steady or m > 16))
@@ -53,16 +58,35 @@ def schedule(
 
 def emit(body: Body, group: Group) -> Geometry:
     assert group.anchor
-    height, vectors, band = group.anchor.params["tiling"]
-    panel, lanes = vectors * WIDTH, Index.lanes(WIDTH)
-    product = Contraction(body, group, height * band, panel)
+    height, vectors, band, span = group.anchor.params["tiling"]
+    span = span if any(x.op == "reduce" for x in group.members) else vectors * WIDTH
+    product = Contraction(body, group, height * band, span)
     tile_of_band, within = divmod(body.item(product.tiles * band), band)
     product.place(tile_of_band)
-    m, n, dtype = product.m, product.n, product.out.dtype
+    m, n, panel = product.m, product.n, vectors * WIDTH
     top = body.named((product.down * band + within) * height, rounded(m, height) - height, height)
     if band > 1 and not divides(height * band, m):
         body.line(f"if ({body.text(top)} >= {body.text(m)}) return;")
-    left = body.named(product.across * panel, rounded(n, panel) - panel, panel)
+    left = body.named(product.across * span, rounded(n, span) - span, span)
+    if not product.packs:
+        _tile(product, top, left, height, vectors)
+    else:
+        words = body.array("uint", height, "words")
+        body.line(" ".join(f"{words.pointer}[{r}] = 0;" for r in range(height)))
+        with body.loop(0, span, span - panel, panel) as j:
+            _tile(product, top, left + j, height, vectors, words)
+        body.line("#pragma unroll")
+        with body.loop(0, height, height - 1) as r, body.block(f"if ({body.text(top + r)} < {body.text(m)})"):
+            product.finish_word(body.named(top + r, m - 1), left, body.fetch(words, r, "uint32"))
+    return product.geometry()._replace(items=product.tiles * band)
+
+
+def _tile(
+    product: Contraction, top: Index, left: Index, height: int, vectors: int, words: Memory | None = None
+) -> None:
+    """Sum and finish one tile. If its results are packed, add each row's bits to `words`."""
+    body, m, n, dtype = product.body, product.m, product.n, product.out.dtype
+    panel, lanes = vectors * WIDTH, Index.lanes(WIDTH)
     rows = [top + r for r in range(height)]
     if not divides(height, m):
         rows = [body.named(f"min({body.text(row)}, {body.text(m - 1)})", m - 1) for row in rows]
@@ -94,8 +118,9 @@ def emit(body: Body, group: Group) -> Geometry:
         ):
             result: Expr = body.fetch(tile, r * panel + c + Index.lanes(width), dtype)
             column = body.named(left + c, n - width, width) + Index.lanes(width)
-            product.finish(body.named(top + r, m - 1), column, result)
-    return product.geometry()._replace(items=product.tiles * band)
+            terms = product.finish(body.named(top + r, m - 1), column, result)
+            if words:
+                body.line(f"{body.read(words, r)} += {' + '.join(f'{terms}.s{i}' for i in range(WIDTH))};")
 
 
 def _steps(body: Body, product: Contraction) -> Iterator[tuple[Index, Index]]:

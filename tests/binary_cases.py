@@ -1,9 +1,13 @@
 """The binary layers against NumPy, as functions of a device, so that checkers and stand-ins can run them."""
 
+import itertools
+from unittest import mock
+
 import keras
 import numpy as np
 
 from keras_gpubackend import jit
+from keras_gpubackend.codegen.product import Contraction
 from keras_gpubackend.layers import BinaryConv2D, BinaryDense
 
 
@@ -18,7 +22,7 @@ def values(*shape, seed=0):
 
 
 def convolved(x, kernel, strides, padding, dilations):
-    """Channels last, a tap at a time."""
+    """With channels last."""
     spans = [(k - 1) * d + 1 for k, d in zip(kernel.shape, dilations)]
     if padding == "same":
         totals = [max((-(-n // s) - 1) * s + k - n, 0) for n, s, k in zip(x.shape[1:], strides, spans)]
@@ -50,21 +54,20 @@ def case(shape, *layers):
     return x, layers
 
 
-def check(cases):
+def check(cases, every_layer=False):
     """Run all the cases as one program, so that their kernels are built together."""
 
-    def through(x, layers, apply):
-        for layer in layers:
-            x = apply(layer, x)
-        return x
+    def through(inputs, apply):
+        stages = [
+            list(itertools.accumulate(layers, apply, initial=x)) for x, (_, layers) in zip(inputs, cases)
+        ]
+        return [y for outputs in stages for y in outputs[1 if every_layer else -1 :]]
 
-    @jit
-    def run(inputs):
-        return [through(x, layers, lambda layer, x: layer(x)) for x, (_, layers) in zip(inputs, cases)]
-
-    for number, (y, (x, layers)) in enumerate(zip(run([x for x, _ in cases]), cases, strict=True)):
-        wanted = through(x, layers, expected).astype("float32")
-        np.testing.assert_array_equal(keras.ops.convert_to_numpy(y), wanted, f"case {number}", strict=True)
+    inputs = [x for x, _ in cases]
+    results = jit(lambda inputs: through(inputs, lambda x, layer: layer(x)))(inputs)
+    wanted = through(inputs, lambda x, layer: expected(layer, x).astype("float32"))
+    for number, pair in enumerate(zip(map(keras.ops.convert_to_numpy, results), wanted, strict=True)):
+        np.testing.assert_array_equal(*pair, f"result {number}", strict=True)
 
 
 def rows():
@@ -73,9 +76,9 @@ def rows():
 
 
 def padded():
-    """The second layer's bits are packed by the first one's kernel, on a CPU."""
-    first, second = BinaryConv2D(32, 3, padding="same"), BinaryConv2D(3, 2, strides=2, padding="same")
-    return [case((3, 3, 4, 33), first, second)]
+    """The second layer's bits are packed by the first one's kernel."""
+    first, second = BinaryConv2D(64, 3, padding="same"), BinaryConv2D(3, 2, strides=2, padding="same")
+    return [case((2, 2, 3, 33), first, second)]
 
 
 def geometries():
@@ -113,4 +116,9 @@ def random_sizes(seed):
 
 
 def check_edges():
-    check(rows() + padded())
+    """Also see to it that some kernel packs its own results, whichever skeleton the device has."""
+    with mock.patch.object(
+        Contraction, "finish_word", autospec=True, side_effect=Contraction.finish_word
+    ) as spy:
+        check(rows() + padded())
+    assert spy.called

@@ -1,4 +1,4 @@
-"""The binary layers: exact on every kind of device, trained straight through, and at home on other backends."""
+"""The binary layers: exact on every kind of device, trained straight through, and the same on JAX."""
 
 import importlib
 import json
@@ -27,7 +27,6 @@ from keras_gpubackend.compiler.program import Compiled
 from keras_gpubackend.core import bind
 from keras_gpubackend.layers import BinaryConv2D, BinaryDense
 from keras_gpubackend.runtime import selection
-from keras_gpubackend.runtime.profile import DeviceProfile
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 PROFILES = ["cpu-8", "cpu-16", "mali-t628", "intel-hd630"]
@@ -63,7 +62,7 @@ def test_any_length_of_row_and_same_padding_equal_numpy(profile):
 @pytest.mark.parametrize("profile", PROFILES + MORE_PROFILES)
 def test_other_sizes_equal_numpy(profile):
     with selection.use_device(imitating(profile)):
-        binary_cases.check(binary_cases.geometries())
+        binary_cases.check(binary_cases.geometries(), every_layer=True)
         for seed in range(3):
             binary_cases.check(binary_cases.random_sizes([seed, *profile.encode()]))
 
@@ -87,8 +86,12 @@ def run_simulated(*profiles):
             device.synchronize()
 
 
-def test_oclgrind_finds_no_fault(oclgrind):  # noqa: F811
-    assert not (findings := oclgrind(run_simulated, *PROFILES)[1]), findings
+@pytest.mark.parametrize(
+    "profiles",
+    ["cpu-8 mali-t628 intel-hd630", pytest.param("cpu-16 mali-g610", marks=pytest.mark.exhaustive)],
+)
+def test_oclgrind_finds_no_fault(oclgrind, profiles):  # noqa: F811
+    assert not (findings := oclgrind(run_simulated, *profiles.split())[1]), findings
 
 
 def small_model():
@@ -129,8 +132,9 @@ def test_a_fresh_process_loads_the_layers_with_keras_alone(tmp_path):
     model.save(tmp_path / "binary.keras")
     np.save(tmp_path / "x.npy", x := values(2, 4, 4, 2))
     program = """import sys; sys.modules["tensorflow"] = None  # It is slow to import.
-import keras, numpy as np
-np.save(f"{sys.argv[1]}/y.npy", keras.saving.load_model(f"{sys.argv[1]}/binary.keras")(np.load(f"{sys.argv[1]}/x.npy")))"""
+import keras, numpy as np, os
+os.chdir(sys.argv[1])
+np.save("y.npy", keras.saving.load_model("binary.keras")(np.load("x.npy")))"""
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), model(x))
 
@@ -216,10 +220,8 @@ def test_weights_are_packed_once_for_prediction_and_again_when_they_change(kerne
     assert launches(x) > 2 and keras_gpubackend.stats()["kernels_compiled"] == built
 
 
-@pytest.mark.parametrize(
-    ("family", "kernels"), [("cpu", "reduce matmul matmul"), ("mobile", "reduce matmul " * 2)]
-)
-def test_packing_joins_the_maps_before_it_and_on_a_cpu_their_product(family, kernels):
+@pytest.mark.parametrize("profile", PROFILES)
+def test_packing_joins_the_maps_before_it_and_their_product(profile):
     layers = [
         keras.layers.Activation("tanh"),
         BinaryDense(64),
@@ -228,8 +230,8 @@ def test_packing_joins_the_maps_before_it_and_on_a_cpu_their_product(family, ker
     ]
     graph, arrays = trace(keras.Sequential([keras.Input((96,)), *layers]), values(50, 96), tags=["batch"])
     steady = range(len(arrays), len(graph.inputs))
-    plan = Compiled(graph, DeviceProfile(family=family, argument_bytes=1024), steady).main
-    assert [launch.kernel.name.split("_")[0] for launch in plan.launches()] == kernels.split()
+    plan = Compiled(graph, imitating(profile).profile, steady).main
+    assert [launch.kernel.name.split("_")[0] for launch in plan.launches()] == ["reduce", "matmul", "matmul"]
 
 
 @pytest.fixture
@@ -257,5 +259,6 @@ def test_the_mlp_reaches_85_percent_and_jax_gives_its_answers(device, example, t
     monkeypatch.setattr(sys, "argv", ["binary_mlp.py", "--model", str(path)])
     mlp.main(mlp.build_model, "", "binary_mlp", epochs=5)
     images, labels = mlp.load_data()[1]
-    assert np.mean((answers := classify(path, images)) == labels) >= 0.85
+    answers = classify(path, images)
+    assert np.mean(answers == labels) >= 0.85
     np.testing.assert_array_equal(answers, on_jax(classify, path, images))

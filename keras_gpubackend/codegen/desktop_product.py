@@ -25,6 +25,7 @@ from keras_gpubackend.codegen.target import Product, Schedule
 from keras_gpubackend.codegen.views import are_neighbours
 from keras_gpubackend.ir import Value, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
+from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.runtime.profile import DeviceProfile
 
 QUAD = 4  # The floats in 128 bits. Also the padding of a slab's rows, which spreads them over the banks.
@@ -254,8 +255,26 @@ class Writer:
                 m, n = body.text(product.m), body.text(product.n)
                 with body.block(f"if ({body.text(row)} < {m} && {body.text(column)} < {n})"):
                     total = body.fetch(stage, y * pitch + x, product.out.dtype)
-                    product.finish(body.named(row, product.m - 1), body.named(column, product.n - 1), total)
+                    place = body.named(row, product.m - 1), body.named(column, product.n - 1)
+                    if term := product.finish(*place, total):
+                        body.write(stage, y * pitch + x, f"as_{stage.element}({term})")
             body.line(body.dialect.barrier)
+            if product.packs:
+                self._pack(stage, pitch, i)
+                body.line(body.dialect.barrier)
+
+    def _pack(self, stage: Memory, pitch: int, i: Index) -> None:
+        """Add up each word's terms, which have taken the places of their results."""
+        body, product, (m, n) = self.body, self.product, self.product.out.shape[2:]
+        words = self.tiling.team * self.tiling.columns // WORD_BITS
+        with body.loop(body.member(self.tiling.team), words, words - 1, self.tiling.team) as number:
+            y, x = divmod(body.named(number, words - 1) * WORD_BITS, self.tiling.span)
+            row, left = self.top + self.row(y, i), self.left + x
+            with body.block(f"if ({body.text(row)} < {body.text(m)} && {body.text(left)} < {body.text(n)})"):
+                word = body.variable(literal(0, "uint32"))
+                with body.loop(0, WORD_BITS, WORD_BITS - 1) as bit:
+                    body.line(f"{word} += as_uint({body.read(stage, y * pitch + x + bit)});")
+                product.finish_word(body.named(row, m - 1), body.named(left, n - WORD_BITS, WORD_BITS), word)
 
     def seat(self, member: Index) -> tuple[Index, Index]:
         """Return a work-item's (y, x). Four neighbours form a square, so pairs share each local read."""

@@ -4,7 +4,7 @@ from keras_gpubackend.codegen.body import Body, Geometry
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten
 from keras_gpubackend.codegen.reductions import Reduction
-from keras_gpubackend.codegen.source import Expr, Memory
+from keras_gpubackend.codegen.source import Expr, Memory, literal, splat
 from keras_gpubackend.codegen.target import Product
 from keras_gpubackend.ir import Value, nominal
 from keras_gpubackend.ir.dim import are_same, ceil_div
@@ -37,7 +37,8 @@ class Contraction:
         self._counts = ceil_div(self.m, height), ceil_div(self.n, span)
         self.tiles = splits * batch * self._counts[0] * self._counts[1]
         self.bits = group.anchor.params["bits"]
-        self.packs = [Reduction(body, x) for x in group.members if x.op == "reduce"]
+        self.packs = next((Reduction(body, x) for x in group.members if x.op == "reduce"), None)
+        self._words = [x for x in group.members if self.packs and not are_same([x.size], [self.out.size])]
 
     def place(self, tile: Index) -> None:
         """Set `split`, `batch`, and the tile's numbers `down` and `across`."""
@@ -63,33 +64,42 @@ class Contraction:
             return f"{total} += {x} * {y};"
         return f"{total} += {self.body.call('count_bits', 'uint32', total._replace(text=f'{x} ^ {y}'))};"
 
-    def finish(self, row: Index, column: Index, total: Expr) -> None:
-        """Run the fused maps on one result, or a vector of them, and store."""
+    def finish(self, row: Index, column: Index, total: Expr) -> Expr | None:
+        """Run the fused maps on one result, or a vector of them, and store.
+
+        If the kernel also `packs` each 32 results into a word, return their terms of that sum.
+        """
+        position = self._in_out(row, column)
         self.body.bound[self.out] = total
-        self.body.finish(self.group.members, (self._matrix * self.m + row) * self.n + column)
+        self.body.finish([x for x in self.group.members if x not in self._words], position)
+        return splat(self.body.value(self.packs.operand, position), column.width) if self.packs else None
+
+    def finish_word(self, row: Index, left: Index, terms: Expr) -> None:
+        """Store the word of the 32 results from column `left` on. The lanes of `terms` add up to it."""
+        assert self.packs
+        [self.body.bound[self.packs.member]] = self.packs.across_lanes([terms])
+        self.body.finish(self._words, self._in_out(row, left) // WORD_BITS)
 
     def finish_row(
         self, row: Index, left: Index, count: object, width: int, sums: Memory, start: Index
     ) -> None:
-        """Finish `count` results from column `left` on, which lie in `sums` from `start`, and pack them."""
+        """Finish `count` results from column `left` on, which lie in `sums` from `start`."""
         body, n, dtype = self.body, self.n, self.out.dtype
         if not self.packs:
             for j in body.sweep(Index(), count, n, width):
                 column = body.named(left + j.first_lane, n - j.width, j.width) + Index.lanes(j.width)
                 self.finish(row, column, body.fetch(sums, start + j, dtype))
             return
-        maps = [x for x in self.group.members if are_same([x.size], [self.out.size])]
         with body.loop(0, count, n - WORD_BITS, WORD_BITS) as j:
-            first = (self._matrix * self.m + row) * n + body.named(left + j, n - WORD_BITS, WORD_BITS)
-            states = [pack.start(width) for pack in self.packs]
+            first = body.named(left + j, n - WORD_BITS, WORD_BITS)
+            terms = body.variable(literal(0, "uint32", width))
             for bit in body.sweep(Index(), WORD_BITS, WORD_BITS, width):
-                body.bound[self.out] = body.fetch(sums, start + j + bit, dtype)
-                for pack, state in zip(self.packs, states):
-                    pack.update(state, pack.element(first + bit, bit))
-                body.finish(maps, first + bit)
-            for pack, state in zip(self.packs, states):
-                [body.bound[pack.member]] = pack.across_lanes(state)
-            body.finish([x for x in self.group.members if x not in maps], first // WORD_BITS)
+                total = body.fetch(sums, start + j + bit, dtype)
+                body.line(f"{terms} += {self.finish(row, first + bit, total)};")
+            self.finish_word(row, first, terms)
+
+    def _in_out(self, row: Index, column: Index) -> Index:
+        return (self._matrix * self.m + row) * self.n + column
 
     def geometry(self, team: int = 0) -> Geometry:
         each = 8 if self.bits else 2  # To a GPU's watchdog; a count of bits takes several instructions.
