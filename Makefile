@@ -32,7 +32,7 @@ demo: $(VENV)/with-demo
 
 test-tools: $(VENV)/with-test
 	@tools/system.sh opencl
-	@tools/system.sh compiler opencl-headers oclgrind mpi || [ -z "$$CI" ]
+	@tools/system.sh compiler opencl-headers oclgrind mpi iproute || [ -z "$$CI" ]
 	@tools/system.sh fashion-mnist || [ -z "$$CI" ]
 
 test: test-tools

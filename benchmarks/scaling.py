@@ -20,7 +20,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 WIDTH = 50  # Of the timeline, in characters.
 
@@ -31,29 +30,36 @@ def timed(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def watch_step(step: Callable[[], Any]) -> dict[str, Any]:
-    """Return, in ms from the step's start, when each exchange left, was asked for, and was there."""
+def watch_exchanges() -> dict[Any, list[float]]:
+    """From now on, keep when each exchange last left, was asked for, and was there."""
     from keras_gpubackend.distribution.exchange import Exchange
 
     times: dict[Exchange, list[float]] = {}
-    start, finish, zero = Exchange.start, Exchange.finish, time.perf_counter()
-
-    def now() -> float:
-        return (time.perf_counter() - zero) * 1e3
+    start, finish = Exchange.start, Exchange.finish
 
     def starting(exchange: Exchange, *arrays: Any) -> Any:
-        times[exchange] = [now()]
+        times[exchange] = [time.perf_counter()]
         return start(exchange, *arrays)
 
     def finishing(exchange: Exchange) -> Any:
-        asked, arrays = now(), finish(exchange)
-        times[exchange] += [asked, now()]
+        asked, arrays = time.perf_counter(), finish(exchange)
+        times[exchange] += [asked, time.perf_counter()]
         return arrays
 
-    with mock.patch.multiple(Exchange, start=starting, finish=finishing):
-        step()
-    largest = {exchange: max(piece.nbytes for piece in exchange.pieces) for exchange in times}
-    return {"end": now(), "exchanges": [(x.nbytes, largest[x], *moments) for x, moments in times.items()]}
+    Exchange.start, Exchange.finish = starting, finishing
+    return times
+
+
+def timeline_of(step: Callable[[], Any], times: dict[Any, list[float]]) -> dict[str, Any]:
+    """Return the step's end, and each exchange's bytes, largest value's bytes and times, in ms."""
+    zero = time.perf_counter()
+    step()
+    end = time.perf_counter()
+    exchanges = [
+        (x.nbytes, max(piece.nbytes for piece in x.pieces), *((t - zero) * 1e3 for t in moments))
+        for x, moments in times.items()
+    ]
+    return {"end": (end - zero) * 1e3, "exchanges": exchanges}
 
 
 def measure_link(world: Any) -> dict[str, float]:
@@ -79,17 +85,25 @@ def job(args: argparse.Namespace) -> dict[str, Any] | None:
     keras.distribution.set_distribution(keras.distribution.DataParallel())
     work = runpy.run_path(str(Path(__file__).with_name("workloads.py")))[args.workload]()
 
-    def fit(rows: int) -> None:
-        work.model.fit(work.x[:rows], work.y[:rows], work.batch_size, shuffle=False, verbose=0)
+    def step_ms(ranks: int = 1) -> float:
+        """Time fit() on one part in `ranks` of each batch."""
+        size, steps = work.batch_size // ranks, len(work.x) // work.batch_size
 
-    fit(work.batch_size)
-    best = min(timed(lambda: fit(len(work.x))) for _ in range(args.repeats))
-    figures = {"ranks": 1, "step_ms": best * 1e3 * work.batch_size / len(work.x)}
+        def fit(rows: int) -> None:
+            work.model.fit(work.x[:rows], work.y[:rows], size, shuffle=False, verbose=0)
+
+        fit(size)
+        return min(timed(lambda: fit(size * steps)) for _ in range(args.repeats)) * 1e3 / steps
+
+    times = watch_exchanges()
+    figures = {"ranks": 1, "step_ms": step_ms()}
     if not (world := active_world()):
         return figures
     batch = work.x[: work.batch_size], work.y[: work.batch_size]
-    timeline = watch_step(lambda: dict(work.model.train_function(batch)))
-    figures |= {"ranks": world.size, **timeline, **measure_link(world)}
+    timelines = [timeline_of(lambda: dict(work.model.train_function(batch)), times) for _ in range(3)]
+    figures |= {"ranks": world.size, **min(timelines, key=lambda x: x["end"]), **measure_link(world)}
+    keras.distribution.set_distribution(None)
+    figures["apart_ms"] = step_ms(world.size)
     return None if world.rank else figures
 
 
@@ -116,9 +130,11 @@ def show(figures: dict[str, Any], alone: float | None = None) -> None:
     bar("optimizer", "#", max(there for *_, there in exchanges), end)
     waited = sum(there - asked for *_, asked, there in exchanges)
     print(
-        f"  {len(exchanges) - len(buckets)} small exchanges, {sum(x[0] for x in exchanges) / 1e6:.2f} MB in all, "
-        f"{waited:.1f} ms of waiting\n"
-        f"  link: a small reduction takes {figures['small_us']:.0f} us, a large one {figures['ms_per_mb']:.2f} ms/MB"
+        f"  {len(exchanges) - len(buckets)} small exchanges, "
+        f"{sum(x[0] for x in exchanges) / 1e6:.2f} MB in all, {waited:.1f} ms of waiting\n"
+        f"  the same rows with no exchanges: step {figures['apart_ms']:.1f} ms\n"
+        f"  link: a small reduction takes {figures['small_us']:.0f} us, "
+        f"a large one {figures['ms_per_mb']:.2f} ms/MB"
     )
 
 

@@ -18,6 +18,7 @@ present() {
     opencl-headers) echo '#include <CL/cl_layer.h>' | cc -E - ;;
     oclgrind) has oclgrind ;;
     mpi) has mpirun || test -x /usr/lib64/openmpi/bin/mpirun ;;
+    iproute) has ip || test -x /usr/sbin/ip ;;
     debian-roots) has mmdebstrap && test -f /usr/share/keyrings/debian-archive-keyring.gpg ;;
     bubblewrap) has bwrap ;;
     arm) has qemu-arm-static && has arm-linux-gnueabihf-g++ && has aarch64-linux-gnu-ld ;;

@@ -17,9 +17,9 @@ T = TypeVar("T")
 # Where Open MPI's mpirun, MPICH's mpiexec and Slurm's srun say how many processes they started.
 SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 NOTE_BYTES = 128  # What `gather` sends in its first round, which is mostly the only one.
-# A wait spins at first, and then sleeps for a share of the time so far: it ends that much late at most, and
-# leaves the core to a rank or a CPU device that shares it.
-SPIN_SECONDS, SLEEP_SHARE, LONGEST_SLEEP = 5e-4, 0.02, 2e-3
+# A wait spins at first, since a core that sleeps is slow to wake. Then it sleeps for a share of the time so
+# far: it ends that much late at most, and leaves the core to a rank or a CPU device that shares it.
+SPIN_SECONDS, SLEEP_SHARE, LONGEST_SLEEP = 3e-3, 0.02, 2e-3
 WORK_SLEEP = 2e-4  # Between two pushes of the reductions while the device computes.
 
 
@@ -78,7 +78,8 @@ class World:
     def start_reduction(self, array: np.ndarray) -> Request:
         """Start adding up the ranks' float32 arrays, or joining their uint32 arrays by OR, in place."""
         op = self._mpi.SUM if array.dtype == np.float32 else self._mpi.BOR
-        return self._start(self._comm.Iallreduce, self._mpi.IN_PLACE, array, op)
+        # A copy, because given MPI_IN_PLACE Open MPI sends whole arrays up and down a tree.
+        return self._start(self._comm.Iallreduce, array.copy(), array, op)
 
     def wait(self, request: Request) -> None:
         if request.number in self._flying:
@@ -162,6 +163,8 @@ def _poll(is_done: Callable[[], bool], look_around: Callable[[], None]) -> None:
         if (waited := time.perf_counter() - start) > SPIN_SECONDS:
             look_around()
             time.sleep(min(waited * SLEEP_SHARE, LONGEST_SLEEP))
+        elif hasattr(os, "sched_yield"):
+            os.sched_yield()
 
 
 def _check_thread() -> None:

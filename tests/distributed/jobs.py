@@ -62,7 +62,8 @@ class Machines:
         self.names = [f"gpubackend-{os.getpid()}-{side}" for side in "ab"]
         shell = folder / "remote-shell"
         shell.write_text(
-            f'#!/bin/sh\nshift\nexec ip netns exec {self.names[1]} unshare --uts sh -c "hostname second; $*"\n'
+            f"#!/bin/sh\nshift\n"
+            f'exec ip netns exec {self.names[1]} unshare --uts sh -c "hostname second; $*"\n'
         )
         shell.chmod(0o755)
         self.mpirun = [

@@ -71,16 +71,29 @@ def sequences():
     return x, rng.integers(0, 3, x.shape), rng.random(x.shape)
 
 
+class Masked(layers.Layer):
+    """Gives the predictions the tokens' mask, which Keras's recurrent layers drop, so that the loss has it."""
+
+    def call(self, predictions, embedded):
+        predictions = ops.copy(predictions)
+        predictions._keras_mask = getattr(embedded, "_keras_mask", None)
+        assert predictions._keras_mask is not None
+        return predictions
+
+    def compute_output_spec(self, predictions, embedded):
+        return keras.KerasTensor(predictions.shape)
+
+
 def sequence_model(rank):
     keras.utils.set_random_seed(rank)
     inputs = keras.Input((None,), dtype="int32")
-    x = layers.BatchNormalization()(layers.Embedding(20, 8, mask_zero=True)(inputs))
+    x = embedded = layers.BatchNormalization()(layers.Embedding(20, 8, mask_zero=True)(inputs))
     x = layers.Bidirectional(layers.LSTM(4, return_sequences=True, recurrent_dropout=0.2))(x)
     x = layers.GRU(8, return_sequences=True, dropout=0.2)(x)
     x = layers.LayerNormalization()(
         x + layers.MultiHeadAttention(2, 4, dropout=0.1)(x, x, use_causal_mask=True)
     )
-    model = keras.Model(inputs, layers.Dense(3, activation="softmax")(x))
+    model = keras.Model(inputs, Masked()(layers.Dense(3, activation="softmax")(x), embedded))
     model.compile(keras.optimizers.SGD(0.1), "sparse_categorical_crossentropy", weighted_metrics=["accuracy"])
     return model
 

@@ -217,4 +217,4 @@ def test_gradients_leave_in_buckets_during_the_backward_pass(kernel_device):
     ]
     from_first_start = steps[steps.index("start") : steps.index("finish")]
     assert from_first_start.count("start") == 4
-    assert from_first_start.count("matmul") == 5  # Both gradients of two layers, and the first one's kernel's.
+    assert from_first_start.count("matmul") == 5  # Two for each layer that is left, one for the first.
