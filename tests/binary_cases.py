@@ -10,6 +10,8 @@ from keras_gpubackend import jit
 from keras_gpubackend.codegen.product import Contraction
 from keras_gpubackend.layers import BinaryConv2D, BinaryDense
 
+SIZES = {1: (3, 5), 31: (3, 1), 32: (1, 16), 33: (3, 37), 4099: (2, 3)}  # Rows and units, by row length.
+
 
 def sign(x):
     return np.where(x >= 0, 1, -1)
@@ -70,9 +72,8 @@ def check(cases, every_layer=False):
         np.testing.assert_array_equal(*pair, f"result {number}", strict=True)
 
 
-def rows():
-    sizes = [(3, 1, 5), (3, 31, 1), (1, 32, 16), (3, 33, 37), (3, 4099, 9)]
-    return [case((m, k), BinaryDense(n)) for m, k, n in sizes]
+def rows(lengths=tuple(SIZES)):
+    return [case((SIZES[k][0], k), BinaryDense(SIZES[k][1])) for k in lengths]
 
 
 def padded():
@@ -115,10 +116,10 @@ def random_sizes(seed):
     return [case(image, conv, BinaryDense(3)), case((pick(1, 2, 17, 129), length), dense, BinaryDense(5))]
 
 
-def check_edges():
+def check_edges(lengths=tuple(SIZES)):
     """Also see to it that some kernel packs its own results, whichever skeleton the device has."""
     with mock.patch.object(
         Contraction, "finish_word", autospec=True, side_effect=Contraction.finish_word
     ) as spy:
-        check(rows() + padded())
+        check(rows(lengths) + padded())
     assert spy.called

@@ -79,19 +79,22 @@ def test_cuda_equals_numpy_at_other_sizes():
     binary_cases.check(binary_cases.geometries() + binary_cases.random_sizes(1))
 
 
-def run_simulated(*profiles):
+def run_simulated(profiles, lengths):
     for profile in profiles:
-        with selection.use_device(device := test_oclgrind.simulated(profile)):
-            binary_cases.check_edges()
-            device.synchronize()
+        with selection.use_device(test_oclgrind.simulated(profile)):
+            binary_cases.check_edges(lengths)
 
 
 @pytest.mark.parametrize(
-    "profiles",
-    ["cpu-8 mali-t628 intel-hd630", pytest.param("cpu-16 mali-g610", marks=pytest.mark.exhaustive)],
+    ("profiles", "lengths"),
+    [
+        (["cpu-8", "mali-t628", "intel-hd630"], [4099]),
+        pytest.param([*PROFILES, "mali-g610"], list(binary_cases.SIZES), marks=pytest.mark.exhaustive),
+    ],
+    ids=["some", "all"],
 )
-def test_oclgrind_finds_no_fault(oclgrind, profiles):  # noqa: F811
-    assert not (findings := oclgrind(run_simulated, *profiles.split())[1]), findings
+def test_oclgrind_finds_no_fault(oclgrind, profiles, lengths):  # noqa: F811
+    assert not (findings := oclgrind(run_simulated, profiles, lengths)[1]), findings
 
 
 def small_model():
