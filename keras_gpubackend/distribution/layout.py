@@ -69,7 +69,7 @@ class Layout:
         places = [self.places[x] for x in node.inputs]
         splits = {position: place for position, place in enumerate(places) if isinstance(place, Split)}
         if splits and node.op in _BODIES:
-            operands = [splits.get(position) for position in range(len(places))]
+            operands: list[Place] = [splits.get(position) for position in range(len(places))]
             return _BODIES[node.op](node, operands, self.rows) or whole_route(node)
         if splits:
             routes = (route_through(node, position, split, self.rows) for position, split in splits.items())

@@ -72,7 +72,7 @@ def sequences():
 
 
 class Masked(layers.Layer):
-    """Gives the predictions the tokens' mask, which Keras's recurrent layers drop, so that the loss has it."""
+    """Hands the loss the tokens' mask, which Keras's recurrent layers drop."""
 
     def call(self, predictions, embedded):
         predictions = ops.copy(predictions)
