@@ -47,7 +47,11 @@ class Tiling(NamedTuple):
         return 2 * self.depth * (self.height + self.span + 2 * QUAD) * 4
 
 
-CHOICES = {"height": (16, 32, 64, 128), "span": (16, 32, 64, 128), "groups_per_unit": (1, 2, 4, 8)}
+CHOICES: dict[str, tuple[int, ...]] = {
+    "height": (16, 32, 64, 128),
+    "span": (16, 32, 64, 128),
+    "groups_per_unit": (1, 2, 4, 8),
+}
 
 
 def choose(
