@@ -10,7 +10,8 @@ from pathlib import Path
 ENVIRONMENT = {
     "KERAS_BACKEND": "jax",
     "JAX_PLATFORMS": "cpu",
-    "XLA_FLAGS": "--xla_backend_optimization_level=0",  # Compiling takes longer than the few runs.
+    # Compiling takes longer than the few runs.
+    "XLA_FLAGS": f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}",
 }
 
 
