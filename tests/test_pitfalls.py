@@ -1,8 +1,10 @@
 """For each case of cases/pitfalls.py, in its order, a test of the whole kind of fault."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
+import warnings
 
 import keras
 import ml_dtypes
@@ -223,6 +225,24 @@ def test_no_way_of_calling_a_model_in_a_loop_keeps_memory():
     (held, objects), (later_held, later_objects) = loop(5), loop(40)
     assert later_held == held
     assert later_objects - objects < 40
+
+
+def doubled_in_a_worker(scope):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with keras.device(scope) if scope else contextlib.nullcontext():
+            return ops.ones((200, 200)) * 2, [str(warning.message) for warning in caught]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("scope", [None, "cpu"])
+def test_a_forked_worker_computes_with_numpy_and_says_so_unless_it_asked_for_the_cpu(device, scope):
+    assert float(ops.sum(ops.ones((200, 200)))) == 40000
+    with multiprocessing.get_context("fork").Pool(1) as workers:
+        doubled, messages = workers.apply_async(doubled_in_a_worker, [scope]).get(120)
+
+    assert_close(doubled, np.full((200, 200), 2))
+    assert ["with NumPy" in message for message in messages] == [True] * bool(device and not scope)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

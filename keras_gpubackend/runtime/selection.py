@@ -21,6 +21,11 @@ from keras_gpubackend.runtime.kernel import Kernel
 APIS = ("cuda", "opencl")  # Modules of this package with a `discover()`, the preferred one first.
 REFERENCE = "reference"
 DEFAULT = ("", "default", "auto")
+CPU = ("cpu", "cpu:0")
+IN_A_FORK = (
+    "A driver does not survive a fork, so this process computes with NumPy, which is slower. Accept that "
+    "with keras.device('cpu'), or use threads or multiprocessing's 'spawn' method."
+)
 PROBE = Kernel(
     "probe_1",
     "__kernel void probe_1(int first, int end, __global float *y) { if (first < end) y[0] = exp(y[0]); }",
@@ -118,10 +123,17 @@ def candidates(name: str) -> list[Found | None]:
         return [None]
     if name in DEFAULT:
         return [*by_strength(list_devices()), None]
-    return [*matching(name), None] if name in ("cpu", "cpu:0") else [*matching(name)]
+    return [*matching(name), None] if name in CPU else [*matching(name)]
 
 
 def _choose(name: str, imitated: str) -> Device | None:
+    if any(devices and _discoverers[api] != os.getpid() for api, (devices, _) in _discovered.items()):
+        # The workers of a data loader are forked, and may use keras.ops all the same.
+        if name in (*CPU, REFERENCE):
+            return None
+        if name in (*DEFAULT, settings.tidy(settings.device())):
+            warnings.warn(IN_A_FORK, DeviceWarning, stacklevel=2)
+            return None
     if name in DEFAULT:
         return _default(imitated)
     for found in candidates(name):
@@ -159,7 +171,6 @@ def _letters(name: str) -> str:
 def _default(imitated: str) -> Device | None:
     failures = []
     for found in by_strength(list_devices()):
-        _check_process(found)
         try:
             device = _open(found, imitated)
             _probe(device)
@@ -195,14 +206,10 @@ def _probe(device: Device) -> None:
     cache.store(["passed"], b"")
 
 
-def _check_process(found: Found) -> None:
-    if _discoverers[found.driver.profile.api] != os.getpid():
-        raise DeviceLostError(f"{found} {AFTER_FORK}")
-
-
 @functools.cache
 def _open(found: Found, imitated: str) -> Device:
-    _check_process(found)
+    if _discoverers[found.driver.profile.api] != os.getpid():
+        raise DeviceLostError(f"{found} {AFTER_FORK}")
     driver = found.driver
     try:
         _start(driver)
@@ -226,10 +233,11 @@ def _start(driver: Driver) -> None:
         warnings.warn(message, DeviceWarning, stacklevel=2)
 
 
-def _renew_lock() -> None:
+def _forked() -> None:
     global _lock
     _lock = threading.RLock()
+    _chosen.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+    os.register_at_fork(after_in_child=_forked)
