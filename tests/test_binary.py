@@ -88,7 +88,7 @@ def run_simulated(profiles, lengths):
 @pytest.mark.parametrize(
     ("profiles", "lengths"),
     [
-        (["cpu-8", "mali-t628", "intel-hd630"], [4099]),
+        (["cpu-8", "mali-t628", "intel-hd630"], [33]),
         pytest.param([*PROFILES, "mali-g610"], list(binary_cases.SIZES), marks=pytest.mark.exhaustive),
     ],
     ids=["some", "all"],

@@ -36,7 +36,7 @@ def _hamming(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """A bit of `a` differs if it is set and `b`'s is clear, or the other way round."""
     (batch, m, runs, run), n = a.shape, b.shape[3]
     words = a.reshape(batch, m, runs * run), b.reshape(batch, runs * run, n).swapaxes(1, 2)
-    exact = np.float32 if runs * run * WORD_BITS <= 2**24 else np.float64
+    exact: Any = np.float32 if runs * run * WORD_BITS <= 2**24 else np.float64
     left, right = (np.unpackbits(x.copy().view(np.uint8), axis=-1).astype(exact) for x in words)
     right = right.swapaxes(1, 2)
     return (left @ (1 - right) + (1 - left) @ right).astype(np.uint32)
