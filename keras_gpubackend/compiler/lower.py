@@ -48,7 +48,7 @@ class Lowering(Builder):
 
     def stored(self, x: Value) -> Value:
         """Return `x` as a value that has a buffer of its own."""
-        return x if without_reshapes(x).op in ("input", "store") else self("store", x)
+        return x if without_reshapes(x).op in ("input", "store", "merge") else self("store", x)
 
     def widened(self, x: Value) -> Value:
         """Return `x` in a type of 32 bits."""
