@@ -3,6 +3,7 @@
 A scenario takes (rank, size, folder). With a size of 1 it gives the results of one process.
 """
 
+import contextlib
 import math
 import os
 import pickle
@@ -254,6 +255,13 @@ killed = failing(lambda model: os.kill(os.getpid(), signal.SIGKILL))
 raising = failing(lambda model: open("/no/such/labels.csv"))  # noqa: SIM115
 leaving = failing(lambda model: sys.exit(0))
 straying = failing(lambda model: model.predict_on_batch(images()[0]))
+
+
+def recovering(rank, size, folder):
+    """Rank 1 fails between two exchanges, catches the error, and goes on to something else."""
+    broken = {"conv_kernel_gradient": mock.Mock(side_effect=MemoryError("no room"))} if rank == 1 else {}
+    with mock.patch.dict(reference.interpreter.FUNCTIONS, broken), contextlib.suppress(MemoryError):
+        training(rank, size, folder)
 
 
 if __name__ == "__main__":

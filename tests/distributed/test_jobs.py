@@ -120,7 +120,10 @@ def test_two_machines_train_over_tcp_and_resume_after_a_rank_is_killed(tmp_path)
     [
         ("raising", ["Rank 1 of 2", "FileNotFoundError", "labels.csv"]),
         ("leaving", ["Rank 1 ended its program, while rank 0 was waiting"]),
-        ("straying", ["out of step", "rank 1 is at Sequential.predict_step"]),
+        pytest.param(
+            "straying", ["out of step", "rank 1 is at Sequential.predict_step"], marks=pytest.mark.exhaustive
+        ),
+        pytest.param("recovering", ["Rank 1 failed in a step", "no room"], marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_rank_that_fails_ends_the_job_with_its_message(scenario, messages, tmp_path):
@@ -129,7 +132,13 @@ def test_a_rank_that_fails_ends_the_job_with_its_message(scenario, messages, tmp
     assert [message for message in messages if message not in done.stderr] == [], done.stderr
 
 
-@pytest.mark.parametrize("launcher", [[], pytest.param([*SIDE_BY_SIDE, "-n", 2], id="mpirun")])
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        pytest.param([], id="alone", marks=pytest.mark.exhaustive),
+        pytest.param([*SIDE_BY_SIDE, "-n", 2], id="mpirun"),
+    ],
+)
 def test_the_example_learns_with_and_without_a_launcher(launcher, tmp_path):
     example = ROOT / "examples" / "distributed.py"
     done = launch(*launcher, sys.executable, example, "--rows=640", "--epochs=2", f"--folder={tmp_path}")

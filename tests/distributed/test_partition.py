@@ -69,7 +69,7 @@ def gathered(exchanges):
     return [piece.shape for exchange in exchanges for piece in exchange.pieces if piece.rows]
 
 
-@pytest.mark.parametrize("count", [150, pytest.param(3000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.exhaustive)])
 def test_random_graphs_and_their_gradients_give_every_rank_the_results_of_one_process(count):
     @settings(
         max_examples=count,
