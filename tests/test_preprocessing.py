@@ -9,8 +9,9 @@ from keras_gpubackend import jit, stats
 from keras_gpubackend.core import Trace
 from keras_gpubackend.runtime.selection import current_device, use_device
 
-# Arguments that make each layer act. AugMix is absent: off JAX it picks its steps in Python.
+# Arguments that make each layer act.
 AUGMENTATIONS = {
+    "AugMix": {"num_chains": 1, "chain_depth": 1},
     "AutoContrast": {},
     "CenterCrop": {"height": 7, "width": 15},
     "CutMix": {},
