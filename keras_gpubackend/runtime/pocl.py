@@ -9,8 +9,8 @@ import re
 OPTION = b" -D_OPENCL_H_"
 _SCALARS = "float int uint short ushort char uchar"
 _OF_FLOATS = {
-    1: "floor ceil rint trunc sqrt exp expm1 log log1p erfc lgamma sin cos tan asin acos atan sinh cosh asinh "
-    "acosh atanh",
+    1: "floor ceil rint trunc sqrt exp expm1 log log1p erfc lgamma sin cos tan asin acos atan sinh cosh "
+    "asinh acosh atanh",
     2: "fmod pow atan2",
 }
 _OTHERS = {
