@@ -64,7 +64,9 @@ def schedule(
     k, cores = runs * run, profile.compute_units
     rows, vectors, width = _register_tile(profile.vector_width, product, vectors)
     panel = vectors * width
-    packs = product.steady or (m > 4 * tallest and k * n * batch <= 2**22)
+    # Over many rows staging costs little, so a packed copy is not worth the memory of large weights.
+    packs = m > 4 * tallest and k * n <= 2**18 and k * n * batch <= 2**22
+    packs |= product.steady and (m <= 4 * tallest or batch > 1)
     chunk = 0
     if k > 2048 and batch * m * n <= 2**17 and not product.steady:  # A kernel's gradient: few, long sums.
         chunk = max(split // run, 1) if runs > 1 else split
