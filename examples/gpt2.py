@@ -11,6 +11,8 @@ import argparse
 
 import keras_hub
 
+import keras_gpubackend
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -22,7 +24,9 @@ def main():
 
     model = keras_hub.models.CausalLM.from_preset(args.preset)
     model.compile(sampler=args.sampler)
-    for prompt in args.prompts:  # The first builds the kernels for this length; the others reuse them.
+    # Optional. KerasHub compiles this only on the backends it knows, and would read each prompt op by op.
+    model.generate_function = keras_gpubackend.jit(model.generate_step)
+    for prompt in args.prompts:
         print(model.generate(prompt, max_length=args.length), end="\n\n", flush=True)
 
 
