@@ -94,6 +94,12 @@ def test_only_prediction_takes_winograd_forwards():
     assert "sandwich" in kinds(plan([1]))
     assert "sandwich" not in kinds(plan([]))
 
+    def saliency(x, k):  # The weights are steady here too.
+        return bind("conv_input_gradient", bind("conv", x, k, **SAME), k, shape=x.shape, **SAME)
+
+    launches = kinds(compiled(saliency, (8, 16, 16, 64), (3, 3, 64, 64), steady=[1]).main)
+    assert launches.index("matmul") < launches.index("sandwich")
+
 
 def test_steady_work_is_done_again_only_when_its_input_is_another_buffer(device):
     x, first, second = random(5, 40), random(40, 40), random(40, 40, seed=1)

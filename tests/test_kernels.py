@@ -249,8 +249,15 @@ def test_convolution_and_both_its_gradients(device, name):
         random(*shape),
         random(*kernel_shape),
         tags=["batch"] * (shape[0] > 1),
-        steady=[1] * name.startswith("winograd"),
     )
+    if name.startswith("winograd"):  # Prediction has a forward pass of its own.
+        check(
+            device,
+            lambda *xs: bind("conv", *xs, **geometry),
+            random(*shape),
+            random(*kernel_shape),
+            steady=[1],
+        )
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,10 @@ if TYPE_CHECKING:
 
 
 def conv(build: Lowering, x: Value, kernel: Value, **geometry: Any) -> Value:
-    if kernel in build.steady and (
-        fast := Winograd.where_it_pays(build, x.shape, kernel.shape, x.dtype, **geometry)
+    if (
+        build.predicts
+        and kernel in build.steady
+        and (fast := Winograd.where_it_pays(build, x.shape, kernel.shape, x.dtype, **geometry))
     ):
         return fast.conv(x, kernel)
     *window, channels, filters = kernel.shape

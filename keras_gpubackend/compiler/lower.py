@@ -17,19 +17,30 @@ MAX_PARTS = 12  # Of one concatenation: each is an argument and a branch.
 CHAIN = 512  # The most terms that one accumulator adds up before the sum becomes a tree.
 
 
-def lower(graph: Graph, target: Target, steady: Collection[int] = ()) -> Graph:
-    """`steady` holds the positions of the inputs that stay the same over many runs."""
+def lower(graph: Graph, target: Target, steady: Collection[int] = (), predicts: bool = True) -> Graph:
+    """`steady` holds the positions of the inputs that stay the same over many runs.
+
+    `predicts` is false inside a graph that may differentiate a convolution.
+    """
     inputs = [Value(x.shape, x.dtype) for x in graph.inputs]
-    build = Lowering(target, {inputs[position] for position in steady})
+    build = Lowering(target, {inputs[position] for position in steady}, predicts and _only_predicts(graph))
     return Graph(inputs, build.graph(graph, inputs))
+
+
+def _only_predicts(graph: Graph) -> bool:
+    return all(
+        node.op not in ("conv_input_gradient", "conv_kernel_gradient")
+        and (node.op != "scan" or _only_predicts(node.params["body"]))
+        for node in graph.nodes
+    )
 
 
 class Lowering(Builder):
     """A builder that also expands each primitive that has no skeleton."""
 
-    def __init__(self, target: Target, steady: set[Value]) -> None:
+    def __init__(self, target: Target, steady: set[Value], predicts: bool) -> None:
         super().__init__()
-        self.target, self.steady = target, steady
+        self.target, self.steady, self.predicts = target, steady, predicts
 
     def graph(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         return graph.evaluate(arguments, lambda node, inputs: self.many(node.op, *inputs, **node.params))
@@ -182,7 +193,7 @@ def _loop_body(build: Lowering, body: Graph, invariants: Sequence[Value]) -> tup
     """Lower a body whose last inputs are `invariants`, and hoist what depends on those alone."""
     varying = len(body.inputs) - len(invariants)
     positions = range(varying, len(body.inputs))
-    before, body = split(lower(body, build.target, positions), positions)
+    before, body = split(lower(body, build.target, positions, build.predicts), positions)
     hoisted = before.evaluate(invariants, lambda node, inputs: build.plain(node.op, *inputs, **node.params))
     return body, [*invariants, *hoisted]
 
