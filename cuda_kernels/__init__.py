@@ -35,7 +35,8 @@ DIALECT = Dialect(
     load="(*(const {type}{width} *)({pointer}))",  # The one use of vectors, and known to be aligned.
     shuffle="__shfl_xor_sync(0xffffffffu, {value}, {distance})",
     warp=32,
-    team_kernel='extern "C" __global__ void __launch_bounds__({team})',
+    # Unless told that one block is enough, ptxas spills a few registers to fit another on a multiprocessor.
+    team_kernel='extern "C" __global__ void __launch_bounds__({team}, 1)',
 )
 
 # With at most 128 threads, two blocks fit a multiprocessor whatever their registers, and one fits the limit
