@@ -17,7 +17,7 @@ import keras_gpubackend
 from keras_gpubackend.cli.timing import seconds_for
 from keras_gpubackend.runtime.selection import current_device
 
-BATCH = 8
+BATCH, TURNS = 8, 5
 
 
 def random(*shape):
@@ -47,8 +47,10 @@ def main():
     print(current_device())
     for n in (1024, 2048):
         a, b = random(n, n), random(n, n)
-        ours = 2 * n**3 / seconds(ops.matmul, *map(ops.convert_to_tensor, (a, b)))
-        blas = 2 * n**3 / seconds(np.matmul, a, b)
+        tensors = [ops.convert_to_tensor(x) for x in (a, b)]
+        # In turns, so that a slow spell of the machine falls on both.
+        turns = [(seconds(ops.matmul, *tensors), seconds(np.matmul, a, b)) for _ in range(TURNS)]
+        ours, blas = 2 * n**3 / np.min(turns, axis=0)
         print(f"matmul {n}: {ours / 1e9:.0f} GFLOPS, OpenBLAS {blas / 1e9:.0f}, ratio {ours / blas:.2f}")
     operations, total = sum(n * np.array(convolution_cost(*c)) for c, n in resnet_convolutions().items())
     rate = operations / total

@@ -65,8 +65,10 @@ def schedule(
     rows, vectors, width = _register_tile(profile.vector_width, product, vectors)
     panel = vectors * width
     # Over many rows staging costs little, so a packed copy is not worth the memory of large weights.
-    packs = m > 4 * tallest and k * n <= 2**18 and k * n * batch <= 2**22
-    packs |= product.steady and (m <= 4 * tallest or batch > 1)
+    is_tall = m > 3 * tallest
+    packs = (
+        not is_tall or batch > 1 or k * n <= 2**18 if product.steady else is_tall and k * n * batch <= 2**22
+    )
     chunk = 0
     if k > 2048 and batch * m * n <= 2**17 and not product.steady:  # A kernel's gradient: few, long sums.
         chunk = max(split // run, 1) if runs > 1 else split
@@ -213,6 +215,8 @@ class _Writer(Contraction):
         (runs, run), n, panel = self.a.shape[2:], self.n, tiling.panel
         self._choose_staging()
         depth = tiling.depth if self.a_by_rows and self.b_step is not None else tiling.depth // 2
+        if self.a_step is not None and self.b_step is not None:  # No copies need room in the cache.
+            depth *= 2
         self.length = depth if isinstance(run, Dim) else _even_part(run, depth, 1 if run <= depth else 16)
         together = 1 if isinstance(run, Dim) else min(max(depth // run, 1), nominal(runs))
         self.pitch = together * self.length
