@@ -25,6 +25,7 @@ DESKTOP_DIALECT = dataclasses.replace(DIALECT, load="(*({space} const {type}{wid
 
 # PoCL's vloadn, vstoren and convert_ go lane by lane, and leave it to the optimiser to join the lanes
 # again, which is slow to compile and does not always happen. Clang has direct ways to say the same.
+# OpenCL's own prefetch may be a no-op, and Clang's is only for compilers that go straight to machine code.
 _TYPES = ("float", "int", "uint", "short", "ushort", "char", "uchar")
 CPU_DIALECT = dataclasses.replace(
     DIALECT,
@@ -38,6 +39,11 @@ CPU_DIALECT = dataclasses.replace(
 #define LOAD(space, t, n, p) vload##n(0, p)
 #define STORE(space, t, n, p, x) vstore##n(x, 0, p)
 #define CONVERT(t, n, x) convert_##t##n(x)
+#endif
+#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p), 0, 2)
+#else
+#define PREFETCH(p)
 #endif""",
     load="LOAD({space}, {type}, {width}, {pointer})",
     store="STORE({space}, {type}, {width}, {pointer}, {value})",

@@ -4,12 +4,14 @@ Layouts  Only the operands' index functions know strides, so a convolution and b
          kernel too. An operand that suits the inner loop is read where it lies. Any other (transposed,
          narrow, far apart) is staged in private memory, a block at a time.
 Tile     A work-item owns `height` x `span` results. It sums them `depth` elements at a time, in register
-         tiles of `rows` x `vectors` vectors, and at the end runs the fused maps along each row.
+         tiles of `rows` x `vectors` vectors. A strip of tiles goes across the span; when its sums are whole,
+         the fused maps run along its rows, while those are still in the nearest cache.
 Edges    A tile's rows beyond M repeat the last row or are zeros; its columns beyond N are zeros. Neither
          is stored.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -25,6 +27,7 @@ from keras_gpubackend.ir.dim import ceil_div, divides, is_one
 from keras_gpubackend.runtime.profile import DeviceProfile
 
 NEAR = 64  # Elements. Rows further apart than this crowd into a few sets of the cache.
+LINE = 16  # The floats in a line of the cache.
 CHOICES = {
     "vectors": (1, 2, 3, 4),
     "tallest": (48, 132, 264),
@@ -128,6 +131,12 @@ class _Range(NamedTuple):
     size: str
     most: int
     extent: int
+    # For one of several blocks: C that is not 0 after the first, and C that is not 0 in the last.
+    is_later: str = ""
+    is_last: str = ""
+
+    def fits(self, size: int) -> bool:
+        return not isinstance(self.most, Dim) and self.most <= size
 
 
 class _Writer(Contraction):
@@ -158,16 +167,15 @@ class _Writer(Contraction):
         )
 
     @contextlib.contextmanager
-    def _blocks(self, whole: _Range, size: int) -> Iterator[tuple[_Range, str]]:
-        """Loop over `whole` in blocks. Yields the block, and C that is not 0 after the first."""
-        if not isinstance(whole.most, Dim) and whole.most <= size:
-            yield whole, ""
+    def _blocks(self, whole: _Range, size: int) -> Iterator[_Range]:
+        if whole.fits(size):
+            yield whole
             return
         with self.body.loop(0, whole.size, whole.most - 1, size) as i:
             text = self.body.text(i)
             exact = divides(size, whole.most) and divides(size, whole.extent)
             count = str(size) if exact else self.body.let(f"min({size}, {whole.size} - {text})").text
-            yield _Range(whole.start + i, count, size, whole.extent), text
+            yield _Range(whole.start + i, count, size, whole.extent, text, f"{text} + {size} >= {whole.size}")
 
     def _each(self, part: _Range, width: int = 1) -> Iterator[tuple[Index, Index]]:
         """Loop over `part`. Yields (offset in it, position)."""
@@ -212,7 +220,7 @@ class _Writer(Contraction):
 
     def write(self) -> Geometry:
         body, tiling, element = self.body, self.tiling, ctype(self.out.dtype)
-        (runs, run), n, panel = self.a.shape[2:], self.n, tiling.panel
+        runs, run = self.a.shape[2:]
         self._choose_staging()
         depth = tiling.depth if self.a_by_rows and self.b_step is not None else tiling.depth // 2
         if self.a_step is not None and self.b_step is not None:  # No copies need room in the cache.
@@ -220,33 +228,52 @@ class _Writer(Contraction):
         self.length = depth if isinstance(run, Dim) else _even_part(run, depth, 1 if run <= depth else 16)
         together = 1 if isinstance(run, Dim) else min(max(depth // run, 1), nominal(runs))
         self.pitch = together * self.length
-        self.sums = body.array(element, tiling.height * tiling.span, "sums")
+        # With a single block, no sum outlives its strip.
+        height = tiling.rows if self.runs.fits(together) and self.run.fits(self.length) else tiling.height
+        self.sums = body.array(element, height * tiling.span, "sums")
         if self.a_step is None:
             self.left = body.array(element, (tiling.height + tiling.width) * self.pitch, "left")
         if self.b_step is None:
             self.right = body.array(element, self.pitch * tiling.span, "right")
 
-        with (
-            self._blocks(self.runs, together) as (runs_now, later_runs),
-            self._blocks(self.run, self.length) as (run_now, later_in_run),
-        ):
-            adds = " | ".join(filter(None, [later_runs, later_in_run]))
+        with self._blocks(self.runs, together) as runs_now, self._blocks(self.run, self.length) as run_now:
             if self.a_step is None:
                 self._stage_left(runs_now, run_now)
             if self.b_step is None:
                 self._stage_right(runs_now, run_now)
-            with body.loop(0, self.columns.size, tiling.span - panel, panel) as j:
-                start = body.named(self.columns.start + j, rounded(n, panel) - panel, panel)
-                with body.loop(0, self.rows.size, tiling.height - tiling.rows, tiling.rows) as i:
-                    self._keep(self._tile(i, j, start, runs_now, run_now), i * tiling.span + j, adds)
-
-        for i, row in self._each(self.rows):
-            if self.packs:
-                self.finish_row(row, *self.columns[:2], tiling.width, self.sums, i * tiling.span)
-                continue
-            for j, column in self._each(self.columns, tiling.width):
-                self.finish(row, column, body.fetch(self.sums, i * tiling.span + j, self.out.dtype))
+            with body.loop(0, self.rows.size, tiling.height - tiling.rows, tiling.rows) as i:
+                self._strip(i, runs_now, run_now)
         return self.geometry()
+
+    def _strip(self, i: Index, runs: _Range, run: _Range) -> None:
+        """Sum the tiles from row `i` over one block, and after the last block finish their rows."""
+        body, tiling, panel = self.body, self.tiling, self.tiling.panel
+        cut = [block for block in (runs, run) if block.is_later]
+        top = i * tiling.span if cut else Index()
+        if_last = f"if ({' && '.join(block.is_last for block in cut)})" if cut else ""
+        with body.loop(0, self.columns.size, tiling.span - panel, panel) as j:
+            start = body.named(self.columns.start + j, rounded(self.n, panel) - panel, panel)
+            with body.block(if_last):
+                self._prefetch(self.in_out(self.rows.start + i, start))
+            tile = self._tile(i, j, start, runs, run)
+            self._keep(tile, top + j, " | ".join(block.is_later for block in cut))
+        count = f"min({tiling.rows}, {self.rows.size} - {body.text(i)})"
+        with body.block(if_last), body.loop(0, count, tiling.rows - 1) as r:
+            row = Index() if is_one(self.m) else body.named(self.rows.start + i + r, self.m - 1)
+            line = top + r * tiling.span
+            if self.packs:
+                self.finish_row(row, *self.columns[:2], tiling.width, self.sums, line)
+                return
+            for j, column in self._each(self.columns, tiling.width):
+                self.finish(row, column, body.fetch(self.sums, line + j, self.out.dtype))
+
+    def _prefetch(self, corner: Index) -> None:
+        """Have what the fused maps read and write for one tile fetched while the tile is summed."""
+        body, tiling = self.body, self.tiling
+        first = body.let(body.text(corner))
+        with body.loop(0, tiling.rows, tiling.rows - 1) as r:
+            for x, column in itertools.product(self.streams(), range(0, tiling.panel, LINE)):
+                body.line(f"PREFETCH({body.memory(x).pointer} + {first} + {body.text(r * self.n + column)});")
 
     def _stage(self, array: Memory, offset: Index, x: Value, position: Index) -> None:
         self.body.write(array, offset, splat(self.body.value(x, position), offset.width))
@@ -340,6 +367,7 @@ class _Writer(Contraction):
                 )
             else:
                 right, b_step = self._pointer(self.b, self.in_b(which, first, start)), self.b_step
+            body.line("#pragma unroll 4")
             with body.loop(0, run.size, self.length - 1) as d:
                 vectors = [
                     body.fetch(right, d * b_step + v * width + lanes, dtype) for v in range(tiling.vectors)

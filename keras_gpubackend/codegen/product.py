@@ -6,7 +6,7 @@ from keras_gpubackend.codegen.index import Index, flatten
 from keras_gpubackend.codegen.reductions import Reduction
 from keras_gpubackend.codegen.source import Expr, Memory, literal, splat
 from keras_gpubackend.codegen.target import Product
-from keras_gpubackend.ir import Value, nominal
+from keras_gpubackend.ir import Kind, Value, nominal
 from keras_gpubackend.ir.dim import are_same, ceil_div
 from keras_gpubackend.ir.primitives import WORD_BITS
 
@@ -53,6 +53,19 @@ class Contraction:
     def in_b(self, run: Index, k: Index, column: Index) -> Index:
         return flatten([self.batch, run, k, column], self.b.shape)
 
+    def in_out(self, row: Index, column: Index) -> Index:
+        return (self._matrix * self.m + row) * self.n + column
+
+    def streams(self) -> list[Value]:
+        """Return the buffers that the fused maps read or write at each result's own position."""
+        reached, waiting = {}, list(self.group.members)
+        while waiting:
+            if (x := waiting.pop()) not in reached and are_same([x.size], [self.out.size]):
+                reached[x] = self.body.is_loaded(x)
+                if x.node and not reached[x] and (x.node.kind is Kind.ELEMENTWISE or x.op == "reshape"):
+                    waiting += x.node.inputs
+        return [x for x, is_loaded in reached.items() if is_loaded or x in self.group.outputs]
+
     def offset(self, x: Value, position: Index) -> Index | None:
         """Return where `x` lies in a buffer that needs no conversion, if it does."""
         found = self.body.address(x, position)
@@ -69,7 +82,7 @@ class Contraction:
 
         If the kernel also `packs` each 32 results into a word, return their terms of that sum.
         """
-        position = self._in_out(row, column)
+        position = self.in_out(row, column)
         self.body.bound[self.out] = total
         self.body.finish([x for x in self.group.members if x not in self._words], position)
         return splat(self.body.value(self.packs.operand, position), column.width) if self.packs else None
@@ -78,7 +91,7 @@ class Contraction:
         """Store the word of the 32 results from column `left` on. The lanes of `terms` add up to it."""
         assert self.packs
         [self.body.bound[self.packs.member]] = self.packs.across_lanes([terms])
-        self.body.finish(self._words, self._in_out(row, left) // WORD_BITS)
+        self.body.finish(self._words, self.in_out(row, left) // WORD_BITS)
 
     def finish_row(
         self, row: Index, left: Index, count: object, width: int, sums: Memory, start: Index
@@ -97,9 +110,6 @@ class Contraction:
                 total = body.fetch(sums, start + j + bit, dtype)
                 body.line(f"{terms} += {self.finish(row, first + bit, total)};")
             self.finish_word(row, first, terms)
-
-    def _in_out(self, row: Index, column: Index) -> Index:
-        return (self._matrix * self.m + row) * self.n + column
 
     def geometry(self, team: int = 0) -> Geometry:
         each = 8 if self.bits else 2  # To a GPU's watchdog; a count of bits takes several instructions.
