@@ -151,11 +151,18 @@ class _Writer(Contraction):
         self.rows = self._part(self.down, height, self.m)
         self.columns = self._part(self.across, self.tiling.span, self.n)
         (runs, run), chunk = self.a.shape[2:], self.chunk
-        self.runs = self._part(self.split, chunk, runs) if chunk and runs != 1 else self._whole(runs)
-        self.run = self._part(self.split, chunk, run) if chunk and runs == 1 else self._whole(run)
+        self.runs = self._share(runs, 1) if chunk and runs != 1 else self._whole(runs)
+        self.run = self._share(run, LINE) if chunk and runs == 1 else self._whole(run)
 
     def _whole(self, extent: int) -> _Range:
         return _Range(Index(), self.body.text(extent), extent, extent)
+
+    def _share(self, extent: int, unit: int) -> _Range:
+        """Return this work-item's part of a split sum. The parts are even, so that the cores end together."""
+        units = ceil_div(int(extent), int(self.out.shape[0]) * unit)
+        return self._part(
+            self.split, (Dim.named("units", units) if is_dynamic(extent) else units) * unit, extent
+        )
 
     def _part(self, number: Index, size: int, extent: int) -> _Range:
         if not is_dynamic(extent, size) and size >= extent:
@@ -209,7 +216,10 @@ class _Writer(Contraction):
         )
         in_a = self.offset(self.a, self.in_a(row, r, k))
         self.a_step = in_a.stride("k") if in_a else None
-        self.a_by_rows = not (self.a_step and nominal(abs(self.a_step)) > NEAR)
+        if self.a_step is None:  # It is copied in the order in which it lies in memory.
+            self.a_by_rows = is_one(m) or not are_neighbours(self.a, Index(), Index(runs * run))
+        else:
+            self.a_by_rows = nominal(abs(self.a_step)) <= NEAR
         if not self.a_by_rows:
             self.a_step = None
         column = Index.variable("column", n - panel, panel) + Index.lanes(panel)

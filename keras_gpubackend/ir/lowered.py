@@ -37,8 +37,8 @@ def contract(a: Typed, b: Typed, *, columns: int, chunk: int, tiling: Any, bits:
     """(batch, m, runs, run) times (batch, runs, run, n or more) is (splits, batch, m, n), in 32 bits.
 
     Every matrix product and convolution ends as this. The sum is over `runs` stretches of `run` elements,
-    so that a skeleton's innermost loop has constant strides. If `chunk` is not 0, each `chunk` runs (or
-    elements, where there is one run) are summed apart, as one of the splits. `b` may be padded with zeros
+    so that a skeleton's innermost loop has constant strides. If `chunk` is not 0, the sum is cut into
+    splits of at most `chunk` runs (or elements, where there is one run). `b` may be padded with zeros
     beyond its n `columns`. `tiling` belongs to the device's skeleton. With `bits` it is a `hamming`: in the
     place of each product stands the number of bits in which the two words differ.
     """
