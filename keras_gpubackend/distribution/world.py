@@ -88,8 +88,8 @@ class World:
 
     def work_while(self, is_busy: Callable[[], bool]) -> None:
         """MPI moves data only during its calls, so keep calling it for as long as the device computes."""
-        handles = [request.handle for request in self._flying.values()]
-        while not self._mpi.Request.Testall(handles) and is_busy():
+        handles = [request.handle for request in self._flying.values() if request.handle]
+        while handles and not self._mpi.Request.Testall(handles) and is_busy():
             time.sleep(WORK_SLEEP)
 
     def broadcast(self, array: np.ndarray) -> None:

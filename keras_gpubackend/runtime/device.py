@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from keras_gpubackend.ir import Shape, dtypes
+from keras_gpubackend.ir import Shape, Type, dtypes
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.counters import collectors
 from keras_gpubackend.runtime.driver import AllocationFailed, Driver, DriverError
@@ -24,7 +24,7 @@ from keras_gpubackend.runtime.launcher import MAX_INDEX, Launcher
 from keras_gpubackend.runtime.library import Library
 from keras_gpubackend.runtime.pool import Buffer, Pool
 from keras_gpubackend.runtime.profile import DESKTOP_GROUP, DeviceProfile
-from keras_gpubackend.runtime.timeline import BATCH_COMMANDS, UPLOAD, Timeline
+from keras_gpubackend.runtime.timeline import BATCH_COMMANDS, COPY, Timeline
 
 __all__ = ["Buffer", "Device", "Launcher", "ProfileChanged"]
 
@@ -120,7 +120,17 @@ class Device:
         for buffer, array in zip(buffers, arrays, strict=True):
             if array.size:
                 self.driver.write(buffer.handle, _bytes_of(np.ascontiguousarray(array)), after)
-                self.timeline.note_upload(0 if after is None else array.nbytes)
+                self.timeline.note_copy(0 if after is None else array.nbytes)
+
+    def fetch(self, buffers: Sequence[Buffer], types: Sequence[Type]) -> list[np.ndarray]:
+        """Download several buffers with one wait. Call this under `running`."""
+        arrays = [np.empty(shape, dtypes.NUMPY[dtype]) for shape, dtype in types]
+        for buffer, array in zip(buffers, arrays, strict=True):
+            if array.size:
+                self.driver.start_read(buffer.handle, _bytes_of(array))
+                self.timeline.note_copy(0)
+        self.timeline.drain()
+        return arrays
 
     def download(self, buffer: Buffer, shape: Shape, dtype: np.dtype) -> np.ndarray:
         """Return a new array with the start of `buffer`, once all that was enqueued has run."""
@@ -153,7 +163,7 @@ class Device:
         if data.size:
             after = self.timeline.event_after(busy_until)
             self.driver.write(buffer.handle, data, after)
-            self.timeline.note_upload(0 if after is None else data.size)
+            self.timeline.note_copy(0 if after is None else data.size)
         return buffer
 
     def _collect(self) -> None:
@@ -208,7 +218,7 @@ class Device:
             except DriverError as error:
                 raise self.lose(error) from None
             except KeyboardInterrupt:
-                self.timeline.note_upload(0)  # In case it came between a launch and the note of it.
+                self.timeline.note_copy(0)  # In case it came between a launch and the note of it.
                 raise
             finally:
                 self._is_running = False
@@ -264,7 +274,7 @@ class Device:
         if self._unusable:
             return DeviceLostError(f"{self} {self._unusable}")
         commands = [*self.timeline.in_flight(), launching]
-        names = list(dict.fromkeys(name for name in commands if name and name != UPLOAD))
+        names = list(dict.fromkeys(name for name in commands if name and name != COPY))
         self._abandon("was lost in an earlier fault. Restart the process.")
         if len(names) > KERNELS_NAMED:
             names[KERNELS_NAMED:] = [f"and {len(names) - KERNELS_NAMED} more"]

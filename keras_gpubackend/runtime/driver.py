@@ -106,6 +106,10 @@ class Driver(ABC):
     def read(self, memory: Any, data: np.ndarray) -> None:
         """Wait for all that was enqueued so far, then fill `data` (flat uint8, not empty)."""
 
+    def start_read(self, memory: Any, data: np.ndarray) -> None:
+        """As `read`, but `data` need not be filled until the next mark has passed."""
+        self.read(memory, data)
+
     @abstractmethod
     def mark(self) -> Any:
         """Submit all that was enqueued so far, and return an event for its end."""

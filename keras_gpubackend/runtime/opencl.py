@@ -10,7 +10,7 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -57,7 +57,9 @@ def discover() -> list[Driver]:
         failures.append(error)
     for platform in platforms:
         try:
-            drivers += [OpenCL(platform, device) for device in platform.get_devices()]
+            with pocl.starting_workers() if _describe(platform).startswith(pocl.NAME) else nullcontext():
+                devices = platform.get_devices()
+            drivers += [OpenCL(platform, device) for device in devices]
         except cl.Error as error:
             failures.append(error)
     if not drivers:
@@ -134,6 +136,13 @@ def _translating(no_memory: tuple[int, ...] = NO_MEMORY) -> Callable[[F], F]:
     return decorate
 
 
+def _describe(platform: Any) -> str:
+    try:
+        return f"{platform.name}, {platform.version}"
+    except (cl.Error, ValueError):
+        return "unknown platform"
+
+
 def _query(device: Any) -> tuple[limits.Report, tuple[str, ...]]:
     """Return the answers that can be believed, and what was wrong with the others."""
     report, doubts = {}, []
@@ -162,10 +171,7 @@ class OpenCL(Driver):
     def __init__(self, platform: Any, device: Any) -> None:
         self.platform, self.device = platform, device
         report, self.doubts = _query(device)
-        try:
-            platform_version = f"{platform.name}, {platform.version}"
-        except (cl.Error, ValueError):
-            platform_version = "unknown platform"
+        platform_version = _describe(platform)
         is_checker = "Oclgrind" in platform_version
         self.profile = dataclasses.replace(limits.profile_of(report), exact_buffers=is_checker)
         self.version = f"{platform_version}, {report.get('version')}, driver {report.get('driver_version')}"
@@ -173,7 +179,7 @@ class OpenCL(Driver):
         # Oclgrind takes the optimiser's wide loads and undefined lanes for faults.
         self._options = b"-w -cl-opt-disable" if is_checker else b"-w"
         # PoCL finds a source in its own cache, whereas asking it for a binary compiles each kernel again.
-        self._caches_sources = platform_version.startswith("Portable Computing Language") or is_checker
+        self._caches_sources = platform_version.startswith(pocl.NAME) or is_checker
         self._skips_header = pocl.applies(platform_version)
         self._maps = self.profile.unified_memory and not is_checker
         self._staged: deque[Any] = deque()
@@ -220,9 +226,7 @@ class OpenCL(Driver):
     def write(self, memory: Any, data: np.ndarray, after: Any | None) -> None:
         if after is not None or data.size < DIRECT_BYTES:
             self._forget_staged()
-            event = cl._cl._enqueue_write_buffer(self.queue, memory, data.copy(), is_blocking=False)
-            self._staged.append(event)  # It owns the copy, and dropping it would wait for the write.
-            self.last_event = cl.Event.from_int_ptr(event.int_ptr)
+            self._stage(cl._cl._enqueue_write_buffer(self.queue, memory, data.copy(), is_blocking=False))
         elif self._maps:
             view, _ = cl.enqueue_map_buffer(
                 self._transfers, memory, cl.map_flags.WRITE, 0, data.shape, np.uint8
@@ -241,6 +245,10 @@ class OpenCL(Driver):
             view.base.release(self._transfers).wait()
         else:
             cl._cl._enqueue_read_buffer(self.queue, memory, data)
+
+    @_translating()
+    def start_read(self, memory: Any, data: np.ndarray) -> None:
+        self._stage(cl._cl._enqueue_read_buffer(self.queue, memory, data, is_blocking=False))
 
     @_translating(())
     def mark(self) -> Any:
@@ -263,6 +271,10 @@ class OpenCL(Driver):
         if event is not None:
             event.wait()
         self.is_done(event)
+
+    def _stage(self, event: Any) -> None:
+        self._staged.append(event)  # It owns the host's array, and dropping it would wait for the copy.
+        self.last_event = cl.Event.from_int_ptr(event.int_ptr)
 
     def _forget_staged(self) -> None:
         while self._staged and self.is_done(self._staged[0]):

@@ -208,10 +208,11 @@ def _collective(
 ) -> None:
     """The tokens, which come first, hold nothing. With no other operand the device is not waited for."""
     device.submit()
+    arguments = []
     if inputs[1:]:
         meanwhile(device.is_busy)
-    pairs = zip(inputs[1:], operands[1:])
-    if arrays := function(*(device.download(b, shape, dtypes.NUMPY[dtype]) for b, (shape, dtype) in pairs)):
+        arguments = device.fetch(inputs[1:], operands[1:])
+    if arrays := function(*arguments):
         device.overwrite(outputs[1:], arrays)
 
 

@@ -1,11 +1,15 @@
-"""Shorter builds on PoCL 3.
+"""Getting more out of PoCL: workers that leave the host its turn, and shorter builds.
 
-It parses Clang's 900 kB of built-in declarations for every program, which is nine tenths of a small one's
+PoCL 3 parses Clang's 900 kB of built-in declarations for every program, which is nine tenths of a small one's
 build and most of a cached one's load. So we define that header's guard and declare just what a program calls.
 """
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
+NAME = "Portable Computing Language"
 OPTION = b" -D_OPENCL_H_"
 _SCALARS = "float int uint short ushort char uchar"
 _OF_FLOATS = {
@@ -22,6 +26,20 @@ _OTHERS = {
 }
 _WIDTHS = ("", "2", "4", "8", "16")
 _SPACES = ("__global", "__local", "__private")
+
+
+@contextmanager
+def starting_workers() -> Iterator[None]:
+    """Threads that start in here inherit Linux's batch policy, and so never push another off its core.
+
+    A worker that did would stop the host at each launch, and empty the caches that the host was using.
+    """
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):  # Not Linux, or a sandbox that forbids it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def applies(platform_version: str) -> bool:

@@ -10,7 +10,7 @@ from keras_gpubackend.runtime.driver import Driver
 BATCH_COMMANDS = 256
 BATCHES_IN_FLIGHT = 8
 STAGED_BYTES = 2**26
-UPLOAD = "an upload"
+COPY = "a copy"
 
 
 class Batch(NamedTuple):
@@ -21,7 +21,7 @@ class Batch(NamedTuple):
 
 
 class Timeline:
-    """Commands are launches and uploads. The clock counts them as they are enqueued.
+    """Commands are launches and copies. The clock counts them as they are enqueued.
 
     Call everything under the device's lock, except `count_wait` and `reached`.
     """
@@ -37,9 +37,9 @@ class Timeline:
         self._awaited = 0
         self._batches: deque[Batch] = deque()
 
-    def note_upload(self, staged_bytes: int) -> None:
+    def note_copy(self, staged_bytes: int) -> None:
         self.clock += 1
-        self.commands.append(UPLOAD)
+        self.commands.append(COPY)
         self.staged_bytes += staged_bytes
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from rig import ADD, FLOAT, Growth, adder, assert_adds, fresh_device, in_own_process, launch
 
-from keras_gpubackend.runtime import selection
+from keras_gpubackend.runtime import pocl, selection
 from keras_gpubackend.runtime.errors import DeviceLostError
 
 
@@ -40,6 +40,19 @@ def test_a_device_scope_belongs_to_its_thread_and_nests(device):
             assert selection.current_device() is device
         assert selection.current_device() is None
     assert selection.current_device() is device
+
+
+def policies_after_opening():
+    before = set(os.listdir("/proc/self/task"))
+    is_pocl = selection.open_device("opencl:0").driver.version.startswith(pocl.NAME)
+    started = {os.sched_getscheduler(int(task)) for task in set(os.listdir("/proc/self/task")) - before}
+    assert (os.SCHED_BATCH in started) == is_pocl
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The batch policy is Linux's.")
+def test_only_the_workers_of_pocl_get_the_batch_policy():
+    in_own_process(policies_after_opening)
 
 
 def fork_after(stage):
