@@ -1,16 +1,15 @@
 #!/usr/bin/env python3
 """How much faster several ranks train a workload than one, and when their reductions run.
 
-    scaling.py                                     1 and 2 ranks on this machine, with one core each
-    scaling.py --ranks 1 2 4 --workload mlp_train
+    scaling.py                                     2 ranks on this machine, with one core each
+    scaling.py --ranks 4 --workload mlp_train
     mpirun --hostfile hosts scaling.py --job       one job of your own: its step, timeline and link
 
-The global batch is the same for any number of ranks. A step's time is the best of the whole fit() calls over
-their step count.
+The ranks together and rank 0 alone train on the same global batch, in turns, so that a slow spell of the
+machine falls on both. A step's time is the best of the whole fit() calls over their step count.
 """
 
 import argparse
-import json
 import os
 import runpy
 import statistics
@@ -82,38 +81,49 @@ def job(args: argparse.Namespace) -> dict[str, Any] | None:
     from keras_gpubackend.src.distribution_lib import active_world
 
     keras.distribution.initialize()
-    keras.distribution.set_distribution(keras.distribution.DataParallel())
-    work = runpy.run_path(str(Path(__file__).with_name("workloads.py")))[args.workload]()
+    keras.distribution.set_distribution(together := keras.distribution.DataParallel())
+    build = runpy.run_path(str(Path(__file__).with_name("workloads.py")))[args.workload]
+    work, own_model = build(), build().model
 
-    def step_ms(ranks: int = 1) -> float:
-        """Time fit() on one part in `ranks` of each batch."""
-        size, steps = work.batch_size // ranks, len(work.x) // work.batch_size
+    if not (world := active_world()):
+        sys.exit("A job needs two ranks or more. Start it with mpirun, or leave out --job.")
+    steps = len(work.x) // work.batch_size
 
-        def fit(rows: int) -> None:
-            work.model.fit(work.x[:rows], work.y[:rows], size, shuffle=False, verbose=0)
-
-        fit(size)
-        return min(timed(lambda: fit(size * steps)) for _ in range(args.repeats)) * 1e3 / steps
+    def step_ms(distribution: Any, size: int, takes_part: bool = True) -> float:
+        keras.distribution.set_distribution(distribution)
+        world.gather("a turn", None)
+        model, x, y = (
+            work.model if distribution else own_model,
+            work.x[: size * steps],
+            work.y[: size * steps],
+        )
+        seconds = timed(lambda: takes_part and model.fit(x, y, size, shuffle=False, verbose=0))
+        return max(world.gather("its end", seconds)) * 1e3 / steps
 
     times = watch_exchanges()
-    figures = {"ranks": 1, "step_ms": step_ms()}
-    if not (world := active_world()):
-        return figures
+    ways = {
+        "alone_ms": (None, work.batch_size, world.rank == 0),
+        "apart_ms": (None, work.batch_size // world.size),
+        "step_ms": (together, work.batch_size),
+    }
+    turns = [[step_ms(*way) for way in ways.values()] for _ in range(1 + args.repeats)][1:]
+    figures = {name: min(column) for name, column in zip(ways, zip(*turns))}
+    figures["median_rate"] = statistics.median(alone / step for alone, _, step in turns)
     batch = work.x[: work.batch_size], work.y[: work.batch_size]
     timelines = [timeline_of(lambda: dict(work.model.train_function(batch)), times) for _ in range(3)]
     figures |= {"ranks": world.size, **min(timelines, key=lambda x: x["end"]), **measure_link(world)}
-    keras.distribution.set_distribution(None)
-    figures["apart_ms"] = step_ms(world.size)
     return None if world.rank else figures
 
 
-def show(figures: dict[str, Any], alone: float | None = None) -> None:
+def show(figures: dict[str, Any]) -> None:
     from keras_gpubackend.distribution.order import SMALL_BYTES
 
-    rate = f", {alone / figures['step_ms']:.2f} times the rate of 1" if alone else ""
-    print(f"ranks {figures['ranks']}: step {figures['step_ms']:.1f} ms{rate}", flush=True)
-    if figures["ranks"] == 1:
-        return
+    print(
+        f"1 rank: step {figures['alone_ms']:.1f} ms\n"
+        f"{figures['ranks']} ranks: step {figures['step_ms']:.1f} ms, "
+        f"{figures['alone_ms'] / figures['step_ms']:.2f} times the rate of 1 "
+        f"({figures['median_rate']:.2f} in the median turn)"
+    )
     exchanges, end = figures["exchanges"], figures["end"]
     buckets = [x for x in exchanges if x[1] > SMALL_BYTES]
     # An exchange starts when the device has computed its values, so the last start marks the last gradient.
@@ -138,44 +148,31 @@ def show(figures: dict[str, Any], alone: float | None = None) -> None:
     )
 
 
-def on_one_core_each(ranks: int, args: argparse.Namespace) -> dict[str, Any]:
+def on_one_core_each(ranks: int, args: argparse.Namespace) -> None:
     cores = sorted(os.sched_getaffinity(0))
     if ranks > len(cores):
-        sys.exit(f"{ranks} ranks need a core each, but there are {len(cores)}. Pass smaller --ranks.")
-    program = [
-        sys.executable,
-        __file__,
-        "--job",
-        "--json",
-        f"--workload={args.workload}",
-        f"--repeats={args.repeats}",
-    ]
+        sys.exit(f"{ranks} ranks need a core each, but there are {len(cores)}. Pass a smaller --ranks.")
+    program = [sys.executable, __file__, "--job", f"--workload={args.workload}", f"--repeats={args.repeats}"]
     command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
     for core in cores[:ranks]:
         command += ["-n", "1", "taskset", "-c", str(core), *program, ":"]
     environment = os.environ | {"POCL_MAX_PTHREAD_COUNT": "1", "OPENBLAS_NUM_THREADS": "1"}
-    done = subprocess.run(command[:-1], env=environment, stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(done.stdout.splitlines()[-1])
+    sys.exit(subprocess.run(command[:-1], env=environment, check=False).returncode)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--workload", default="resnet20_train", help="a _train function of workloads.py")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=20, help="turns; default: 20")
     parser.add_argument("--job", action="store_true", help="run as one rank of a job that you launched")
-    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.job:
-        if figures := job(args):
-            print(json.dumps(figures)) if args.json else show(figures)
-        return
-    alone = None
-    for ranks in sorted(args.ranks):
-        show(figures := on_one_core_each(ranks, args), alone)
-        alone = figures["step_ms"] if ranks == 1 else alone
+    if not args.job:
+        on_one_core_each(args.ranks, args)
+    elif figures := job(args):
+        show(figures)
 
 
 if __name__ == "__main__":
