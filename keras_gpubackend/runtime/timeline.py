@@ -50,7 +50,9 @@ class Timeline:
         """Start the commands enqueued so far; wait for the oldest if too many are in flight."""
         batches = self._batches
         self._close_batch()
-        while len(batches) > BATCHES_IN_FLIGHT or (
+        # A full queue is half emptied, so that the host then enqueues several runs with its caches warm.
+        most = BATCHES_IN_FLIGHT // 2 if len(batches) > BATCHES_IN_FLIGHT else BATCHES_IN_FLIGHT
+        while len(batches) > most or (
             len(batches) > 2 and sum(batch.staged_bytes for batch in batches) > STAGED_BYTES
         ):
             self._retire()
