@@ -200,6 +200,16 @@ def test_matmul_in_every_layout(device, m, k, n):
     check(device, products, random(m, k), random(k, n), random(k, m, seed=1), random(n, k, seed=1), random(n))
 
 
+@pytest.mark.parametrize(("rows", "steps"), [(5, 3), (16, 16), (33, 9), (37, 71), (3, 1025)])
+def test_a_gradient_over_all_steps_with_its_update_in_one_block_several_and_splits(device, rows, steps):
+    def update(states, upstream, weights):
+        left = lax.reshape(lax.transpose(states, (2, 1, 0)), (19, steps * states.shape[0]))
+        gradient = lax.matmul(left, lax.reshape(lax.transpose(upstream, (1, 0, 2)), (-1, 37)))
+        return [lax.sub(weights, gradient), lax.mul(gradient, weights)]
+
+    check(device, update, random(rows, steps, 19), random(rows, steps, 37), random(19, 37), tags=["batch"])
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "int8", "int32"])
 def test_batched_matmul_of_each_type_with_steady_weights(device, dtype):
     a, b, weights = random(3, 13, 21, dtype=dtype), random(3, 21, 9, dtype=dtype), random(21, 35, dtype=dtype)
