@@ -1,5 +1,6 @@
 """Calls a test's function on the JAX backend. A process has one Keras backend, so this starts another."""
 
+import importlib.metadata
 import os
 import pickle
 import subprocess
@@ -7,11 +8,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+# Compiling takes longer than the few runs.
+XLA_FLAGS = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+if any(found.version.startswith("0.10.") for found in importlib.metadata.distributions(name="jaxlib")):
+    XLA_FLAGS.append("--xla_cpu_use_fusion_emitters=false")  # It halves the time, but aborts jaxlib 0.12.
 ENVIRONMENT = {
     "KERAS_BACKEND": "jax",
     "JAX_PLATFORMS": "cpu",
-    # Compiling takes longer than the few runs.
-    "XLA_FLAGS": f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}",
+    "XLA_FLAGS": " ".join([*XLA_FLAGS, os.environ.get("XLA_FLAGS", "")]),
 }
 
 

@@ -9,16 +9,14 @@ import sys
 import traceback
 from pathlib import Path
 
+import jax_process
 import numpy as np
 
 from .table import all_cases
 
 HERE = Path(__file__).parent
-ENVIRONMENT = {
-    "KERAS_BACKEND": "jax",
-    "JAX_PLATFORMS": "cpu",
-    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # Each program runs once, on a few numbers.
-}
+# Each program runs once, on a few numbers.
+ENVIRONMENT = jax_process.ENVIRONMENT | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
 
 def answers(cases, folder):
