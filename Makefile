@@ -5,7 +5,7 @@ VENV ?= .venv
 WORKERS ?= 2
 export PYTHON := $(abspath $(VENV))/bin/python
 PYTEST := "$(PYTHON)" -m pytest --numprocesses=$(WORKERS) --dist=worksteal --timeout=1200
-KERNEL_TESTS := -m pytest -p tools.sample tests/test_kernels.py
+KERNEL_TESTS := -m pytest tests/test_kernels.py
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
@@ -47,11 +47,10 @@ lint: $(VENV)/with-lint
 	"$(PYTHON)" -m mypy
 	"$(VENV)/bin/lint-imports" --no-logo
 
-test-arm: SAMPLE ?= 20
 test-arm: $(VENV)/with-report
 	@tools/system.sh debian-roots arm
 	tools/guest.sh arm64 tools/small_convnet.py
-	tools/guest.sh armhf $(KERNEL_TESTS) --sample=$(SAMPLE) $(ARGS)
+	tools/guest.sh armhf $(KERNEL_TESTS) $(ARGS)
 
 test-second-compiler: $(VENV)/with-report
 	@tools/system.sh debian-roots bubblewrap
