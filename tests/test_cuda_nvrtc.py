@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import locale
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import pytest
@@ -130,3 +132,20 @@ def test_a_kernel_that_spills_is_seen_to():
         x[0] = sums[0];
     }"""
     assert spilled_bytes(source, "sm_75")["hungry"] > 0
+
+
+@pytest.mark.parametrize("major", build.NVRTC)
+def test_compiling_leaves_the_encoding_that_files_are_opened_with(major):
+    def encodings():
+        before = locale.getencoding()
+        nvrtc(major).compile("__global__ void k() {}", "sm_75")
+        return before, locale.getencoding()
+
+    harness.require_toolkit()
+    usual = locale.setlocale(locale.LC_CTYPE)
+    locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
+    try:
+        with ThreadPoolExecutor(1) as unspoiled_thread:
+            assert unspoiled_thread.submit(encodings).result() == ("UTF-8", "UTF-8")
+    finally:
+        locale.setlocale(locale.LC_CTYPE, usual)

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,20 @@ BUILTINS = "nvrtc-builtins64_*.dll" if os.name == "nt" else "libnvrtc-builtins.s
 
 def dotted(version: Version) -> str:
     return f"{version[0]}.{version[1]}"
+
+
+@contextmanager
+def _keeping_locale() -> Iterator[None]:
+    """NVRTC 11 leaves its thread in the C locale, where Python would open the user's files as ASCII."""
+    if os.name == "nt":  # It has no `uselocale`.
+        yield
+        return
+    use_locale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))
+    before = use_locale(None)
+    try:
+        yield
+    finally:
+        use_locale(before)
 
 
 class Nvrtc:
@@ -68,7 +82,8 @@ class Nvrtc:
             # NVRTC's defaults keep denormals, and divide and take roots exactly.
             words = [word.encode() for word in (f"--gpu-architecture={target}", "--std=c++14", *options)]
             array = (ctypes.c_char_p * len(words))(*words)
-            status = self._library.nvrtcCompileProgram(program, len(words), array)
+            with _keeping_locale():
+                status = self._library.nvrtcCompileProgram(program, len(words), array)
             log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             if status:
                 raise BuildFailed(log or f"nvrtcCompileProgram failed with status {status}")
