@@ -175,5 +175,7 @@ def work_for_long(steps, shapes, models):
 @pytest.mark.parametrize(
     "sizes", [(1000, 20, 5), pytest.param((10_000, 200, 50), marks=pytest.mark.exhaustive)], ids=str
 )
-def test_many_steps_shapes_and_models_leave_memory_where_it_began(device, sizes):
-    print(in_own_process(work_for_long, *sizes, GPUBACKEND_DEVICE=device.label))
+def test_many_steps_shapes_and_models_leave_memory_where_it_began(device, sizes, tmp_path):
+    # With empty caches every kernel is built, and the warm-up loads the compiler, which takes 140 MB once.
+    caches = {"XDG_CACHE_HOME": tmp_path, "POCL_CACHE_DIR": tmp_path / "pocl"}
+    print(in_own_process(work_for_long, *sizes, GPUBACKEND_DEVICE=device.label, **caches))
