@@ -1,13 +1,9 @@
-"""Training agrees with the JAX backend's, and files move both ways. Run as a script, this is JAX's part."""
-
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""Training agrees with the JAX backend's, and files move both ways."""
 
 import keras
 import numpy as np
 import pytest
+from jax_process import on_jax
 from keras import layers
 
 rng = np.random.default_rng(0)
@@ -68,7 +64,7 @@ def load_and_go_on(path):
 
 def jax_part(folder):
     results = {suffix: load_and_go_on(folder / f"ours{suffix}") for suffix in SUFFIXES}
-    np.savez(folder / "jax.npz", steps=fifty_steps(), unbroken=save_and_go_on(folder / "jax"), **results)
+    return {"steps": fifty_steps(), "unbroken": save_and_go_on(folder / "jax"), **results}
 
 
 @pytest.fixture(scope="module")
@@ -77,9 +73,7 @@ def exchange(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exchange")
     with keras.device("reference"):
         ours = {"steps": fifty_steps(), "unbroken": save_and_go_on(folder / "ours")}
-    environment = {**os.environ, "KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, __file__, folder], env=environment, check=True)
-    return folder, ours, dict(np.load(folder / "jax.npz"))
+    return folder, ours, on_jax(jax_part, folder)
 
 
 def test_fifty_steps_with_batch_normalization_agree_with_the_reference_and_jax(device, exchange):
@@ -109,7 +103,3 @@ def test_two_seeded_runs_with_dropout_are_equal_bit_for_bit(device):
         return train(model), [weight.tobytes() for weight in model.get_weights()]
 
     assert run(1) == run(1) != run(2)
-
-
-if __name__ == "__main__":
-    jax_part(Path(sys.argv[1]))
