@@ -93,6 +93,42 @@ def test_steps_in_jaxs_form_do_what_the_default_ones_do(device):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-6)
 
 
+class Inheriting(keras.Sequential):
+    def train_step(self, state, data):
+        return super().train_step(state, (data[0], 2 * data[1], data[2]))
+
+    def test_step(self, state, data):
+        return super().test_step(state, data=(data[0], 2 * data[1]))
+
+    def predict_step(self, state, data):
+        return super().predict_step(state, data)
+
+
+class Hooked(keras.Sequential):
+    def compute_loss_and_updates(self, trainable, others, totals, x, y, sample_weight, **options):
+        return super().compute_loss_and_updates(trainable, others, totals, x, 2 * y, sample_weight, **options)
+
+
+class Helped(keras.Sequential):
+    def compute_loss_and_updates(self, trainable, others, x, y, training=False):
+        raise AssertionError("A helper with other parameters is not the default steps' to call.")
+
+
+def test_a_model_inherits_jaxs_steps_and_their_loss():
+    outcomes = []
+    for kind, y in (keras.Sequential, 2 * Y), (Inheriting, Y), (Hooked, Y), (Helped, 2 * Y):
+        keras.utils.set_random_seed(0)
+        dense = layers.Dense(2, kernel_regularizer="l2", activity_regularizer="l1")
+        model = kind([layers.BatchNormalization(), layers.Dropout(0.2), dense])
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1)), "mse", metrics=["mae"])
+        history = model.fit(X, y, sample_weight=X[:, 0] ** 2, batch_size=6, epochs=2, verbose=0).history
+        assert model.train_function.is_compiled and "mae" in history
+        loss = model.evaluate(X, y, verbose=0)[0]
+        outcomes.append([history["loss"], loss, model.predict(X, verbose=0), *model.weights])
+    for expected, *others in zip(*outcomes):
+        np.testing.assert_allclose(others, [expected] * 3, rtol=1e-4, atol=1e-6)
+
+
 def jax_gradient(model, x):
     import jax
 

@@ -1,8 +1,5 @@
 """The three steps that users may override, and how they become compiled functions."""
 
-import inspect
-import itertools
-import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +9,9 @@ from keras.src import tree
 from keras.src.backend.common import KerasTensor
 from keras.src.trainers.compile_utils import CompileMetrics
 from keras.src.trainers.data_adapters.data_adapter_utils import unpack_x_y_sample_weight
-from keras.src.trainers.trainer import BaseTrainer
 
 from keras_gpubackend.core import Tensor, TracedValueError, current_trace
 from keras_gpubackend.src import export
-from keras_gpubackend.src.convert import convert_to_tensor
 from keras_gpubackend.src.distribution_lib import active_world
 from keras_gpubackend.src.foreign import foreign_call
 from keras_gpubackend.src.jit import Jit
@@ -25,18 +20,7 @@ from keras_gpubackend.src.tape import GradientTape
 from keras_gpubackend.src.trainer import logs
 from keras_gpubackend.src.trainer.batches import is_text
 from keras_gpubackend.src.trainer.shared_steps import SharedStep
-
-# For a step in JAX's form, `step(self, state, data)`: the lists of variables whose values are its state.
-_STATE = {
-    "train_step": (
-        "trainable_variables",
-        "non_trainable_variables",
-        "optimizer.variables",
-        "metrics_variables",
-    ),
-    "test_step": ("trainable_variables", "non_trainable_variables", "metrics_variables"),
-    "predict_step": ("trainable_variables", "non_trainable_variables"),
-}
+from keras_gpubackend.src.trainer.stateless import StatelessSteps, either_form, run_with_state, takes_state
 
 
 class Step:
@@ -44,7 +28,7 @@ class Step:
 
     def __init__(self, model: Any, name: str) -> None:
         self._model, self._name = model, name
-        self._is_stateless = _takes_state(getattr(model, name))
+        self._is_stateless = takes_state(model, name)
         self._compiled = Jit(self._run)
         self._compiled.__name__ = f"{type(model).__name__}.{name}"  # type: ignore[attr-defined]
         self._shared: SharedStep | None = None
@@ -78,9 +62,10 @@ class Step:
 
     def _run(self, batch: Any) -> Any:
         try:
-            results = (
-                self._with_state(batch) if self._is_stateless else getattr(self._model, self._name)(batch)
-            )
+            if self._is_stateless:
+                results = run_with_state(self._model, self._name, batch)
+            else:
+                results = getattr(self._model, self._name)(batch)
         except Exception as error:
             better = foreign_call(error)
             # A step that only hands values to another framework can still run op by op.
@@ -92,26 +77,6 @@ class Step:
                 self._model._clear_losses()  # They belong to the trace.
         return results if self._name == "predict_step" else logs.pack(results)
 
-    def _with_state(self, batch: Any) -> Any:
-        variables = operator.attrgetter(*_STATE[self._name])(self._model)
-        old = tuple([convert_to_tensor(variable) for variable in each] for each in variables)
-        results, new = getattr(self._model, self._name)(tuple(map(list, old)), batch)
-        if self._name == "predict_step":  # It returns only the variables that are not trainable.
-            new = old[0], new
-        if list(map(len, new)) != list(map(len, old)):
-            raise ValueError(
-                f"{self._name} must return (results, state), with a state like the one it was given."
-            )
-        for variable, before, after in zip(*map(itertools.chain.from_iterable, (variables, old, new))):
-            if after is not before:
-                variable.assign(after)
-        return results
-
-
-def _takes_state(step: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(step).parameters.values()
-    return sum(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters) > 1
-
 
 @Jit
 def _reset_together(metrics: list[Any], variables: list[Any]) -> None:
@@ -120,7 +85,7 @@ def _reset_together(metrics: list[Any], variables: list[Any]) -> None:
         metric.reset_state()
 
 
-class Steps(BaseTrainer):
+class Steps(StatelessSteps):
     def __init__(self) -> None:
         super().__init__()
         self.train_function: Step | None = None
@@ -132,6 +97,7 @@ class Steps(BaseTrainer):
         if cls.__module__ == "keras.src.models.model":
             cls.export = export.refuse  # For most formats Keras's own error gives no way round.
 
+    @either_form
     def train_step(self, data: Any) -> dict[str, Any]:
         x, y, sample_weight = unpack_x_y_sample_weight(data)
         with GradientTape() as tape:
@@ -145,12 +111,14 @@ class Steps(BaseTrainer):
             warnings.warn("The model has no trainable weights, so training changes nothing.", stacklevel=2)
         return self._measure(loss, x, y, y_pred, sample_weight)
 
+    @either_form
     def test_step(self, data: Any) -> dict[str, Any]:
         x, y, sample_weight = unpack_x_y_sample_weight(data)
         y_pred = self._forward(x, training=False)
         loss = self._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=False)
         return self._measure(loss, x, y, y_pred, sample_weight)
 
+    @either_form
     def predict_step(self, data: Any) -> Any:
         return self._forward(unpack_x_y_sample_weight(data)[0], training=False)
 
@@ -172,14 +140,6 @@ class Steps(BaseTrainer):
         else:
             super().reset_metrics()
 
-    def _forward(self, x: Any, training: bool) -> Any:
-        return self(x, training=training) if self._call_has_training_arg else self(x)
-
-    def _measure(self, loss: Tensor, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> dict[str, Any]:
-        first = next(leaf for leaf in tree.flatten(x) if leaf is not None)
-        self._loss_tracker.update_state(loss, sample_weight=first.shape[0])
-        return self.compute_metrics(x, y, y_pred, sample_weight)
-
     def _make_function(self, phase: str, force: bool) -> Step:
         if force or getattr(self, f"{phase}_function") is None:
             setattr(self, f"{phase}_function", Step(self, f"{phase}_step"))
@@ -199,7 +159,7 @@ class Steps(BaseTrainer):
         """
         if getattr(self, f"{phase}_function") is not None:
             return
-        if _takes_state(getattr(self, f"{phase}_step")):  # Its state must be whole before it runs.
+        if takes_state(self, f"{phase}_step"):  # Its state must be whole before it runs.
             if phase != "predict" or not self.built:
                 self._symbolic_build(data_batch=first_batch())
             return
