@@ -72,8 +72,9 @@ def emit(source: Source, op: str, dtype: str, *operands: Expr) -> Expr:
         lanes = zip(*(source.lanes(operand, width) for operand in operands))
         results = [source.let(f"own_{op}({', '.join(map(str, lane))})", dtype) for lane in lanes]
         return rounded(source, source.packed(results) if width > 1 else results[0])
-    if op == "threefry":
-        return _threefry(source, *operands)
+    if op in ("threefry", "threefry_left"):
+        a, b = _threefry(source, *operands)
+        return source.let(f"{a} ^ {b}" if op == "threefry" else f"{a}", "uint32", a.width)
     if PRIMITIVES[op].divides and dtype in dtypes.INTEGERS:
         text = _divide(source, op, *operands)
     elif op == "mul" and dtype in dtypes.FLOATS:
@@ -144,11 +145,11 @@ def _bitcast(source: Source, x: Expr, dtype: str) -> Expr:
     return source.let(_wrapped(f"as_{ctype(dtype, x.width)}({x})", dtype, x.width), dtype, x.width)
 
 
-def _threefry(source: Source, key0: Expr, key1: Expr, counter: Expr) -> Expr:
+def _threefry(source: Source, key0: Expr, key1: Expr, counter: Expr) -> tuple[Expr, Expr]:
     keys = key0, key1, source.let(f"{key0} ^ {key1} ^ 0x1bd11bdau", "uint32", key0.width)
     a, b = source.variable(key0), source.variable(counter._replace(text=f"{counter} + {key1}"))
     for block in range(1, 6):
         for turn in THREEFRY_ROTATIONS[(block - 1) % 2]:
             source.line(f"{a} += {b}; {b} = ({b} << {turn} | {b} >> {32 - turn}) ^ {a};")
         source.line(f"{a} += {keys[block % 3]}; {b} += {keys[(block + 1) % 3]} + {block}u;")
-    return source.let(f"{a} ^ {b}", "uint32", a.width)
+    return a, b

@@ -32,7 +32,8 @@ logistic, erf, erfc, lgamma, atan2 = map(_elementwise, ("logistic", "erf", "erfc
 add, sub, mul, div, rem, pow = map(_elementwise, ("add", "sub", "mul", "div", "rem", "pow"))
 maximum, minimum, eq, ne, lt, le = map(_elementwise, ("max", "min", "eq", "ne", "lt", "le"))
 not_, and_, or_, xor = map(_elementwise, ("not", "and", "or", "xor"))
-shift_left, shift_right, threefry = map(_elementwise, ("shift_left", "shift_right", "threefry"))
+shift_left, shift_right = map(_elementwise, ("shift_left", "shift_right"))
+threefry, threefry_left = map(_elementwise, ("threefry", "threefry_left"))
 
 
 def gt(a: Operand, b: Operand) -> Tensor:

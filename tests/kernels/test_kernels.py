@@ -31,7 +31,7 @@ def operands(dtype):
 @pytest.mark.parametrize("dtype", ["float32", "int32", "uint32", "int8", "uint16", "bool"])
 def test_elementwise_primitives_agree_on_every_pair_of_awkward_values(device, dtype):
     def everything(a, b):
-        counts = {name: 3 if name == "threefry" else 1 + (name in BINARY) for name in ELEMENTWISE}
+        counts = {name: 3 if "threefry" in name else 1 + (name in BINARY) for name in ELEMENTWISE}
         results = [bind(op, *(a, b, a)[:n]) for op, n in counts.items() if dtype in ELEMENTWISE[op]]
         return [*results, lax.select(lax.lt(a, b), a, b)]
 

@@ -224,6 +224,11 @@ SAMPLERS = [
     case("random.truncated_normal", lambda: keras.random.truncated_normal((7, 11), 1.0, 0.5, seed=4)),
     case("random.dropout", lambda x: keras.random.dropout(x, 0.3, seed=5), CUBE),
     case("random.dropout of lines", lambda x: keras.random.dropout(x, 0.6, (None, 1, 7), seed=6), CUBE),
+    case("random.randint", lambda: keras.random.randint((5, 9), -3, 1000, seed=4)),
+    case("random.randint of 65,536 values", lambda: keras.random.randint((99,), 0, 2**16, seed=4)),
+    case("random.randint in uint8", lambda: keras.random.randint((99,), 0, 256, "uint8", seed=4)),
+    case("random.shuffle", lambda x: keras.random.shuffle(x, 1, seed=5), normal(3, 7)),
+    case("random.shuffle in two rounds", lambda x: keras.random.shuffle(x, seed=5), normal(1700)),
     case("random.categorical", lambda logits: keras.random.categorical(logits, 11, seed=7), X),
 ]
 

@@ -49,7 +49,7 @@ def test_each_elementwise_op_returns_an_array_of_the_declared_type_without_warni
     ]
     for op, allowed in ir.primitives.ELEMENTWISE.items():
         for dtype in allowed:
-            one(op, *[np.zeros(shape, dtypes.NUMPY[dtype])] * (3 if op == "threefry" else 1 + (op in binary)))
+            one(op, *[np.zeros(shape, dtypes.NUMPY[dtype])] * (3 if "threefry" in op else 1 + (op in binary)))
 
 
 @pytest.mark.parametrize("dtype", dtypes.ALL)
@@ -86,6 +86,7 @@ def test_special_functions_are_accurate_to_the_last_place(name):
         ("max", "bfloat16", [[NAN, 1], [1, NAN]], [NAN, NAN]),
         ("logistic", "float32", [[-INF, 0, INF]], [0, 0.5, 1]),
         ("threefry", "uint32", [0, 0, 0], 0x6B200159 ^ 0x99BA4EFE),  # Random123's known answer.
+        ("threefry_left", "uint32", [0, 0, 0], 0x6B200159),
     ],
 )
 def test_elementwise_edges(op, dtype, operands, expected):

@@ -197,6 +197,7 @@ def collatz(x):
 OTHERS = {
     "logic": (logic, (2, 3), (3,)),
     "shifts": (lambda x: lax.shift_right(lax.shift_left(bits(x), 9), 20), (3,)),
+    "threefry_left": (lambda a, b: lax.threefry_left(bits(a), bits(a), bits(b)), (), (3,)),
     "threefry": (lambda a, b: lax.threefry(bits(a), bits(a), bits(b)), (), (3,)),
     "argmax": (lambda x: lax.add(lax.reduce("argmax", x, 0), lax.iota(4)), (3, 4)),
     "iota": (lambda x: lax.add(x, lax.cast(lax.iota(70), "float32")), ()),

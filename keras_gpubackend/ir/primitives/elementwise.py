@@ -5,6 +5,7 @@ div, rem        on integers truncate towards zero, as in C; by zero they give 0.
 shift_*         by the type's width or more, or a negative count, shift everything out
 and/or/xor/not  are logical on bool and bitwise on integers
 threefry        (key0, key1, counter): the xor of the two words of Threefry-2x32-20 of (0, counter)
+threefry_left   the first of those words alone
 
 A narrow float is computed in float32 and then rounded.
 """
@@ -55,7 +56,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a / b if is_float(a) else (a - np.fmod(a, b)) // b
 
 
-def _threefry(key0: np.ndarray, key1: np.ndarray, counter: np.ndarray) -> np.ndarray:
+def _threefry(key0: np.ndarray, key1: np.ndarray, counter: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     keys = key0, key1, key0 ^ key1 ^ np.uint32(0x1BD11BDA)
     left, right = key0, counter + key1
     for block in range(1, 6):
@@ -63,7 +64,7 @@ def _threefry(key0: np.ndarray, key1: np.ndarray, counter: np.ndarray) -> np.nda
             left = left + right
             right = ((right << rotation) | (right >> (32 - rotation))) ^ left
         left, right = left + keys[block % 3], right + (keys[(block + 1) % 3] + block)
-    return left ^ right
+    return left, right
 
 
 _FLOATS, _NUMBERS, _BITS = dtypes.FLOATS, dtypes.FLOATS + dtypes.INTEGERS, (*dtypes.INTEGERS, "bool")
@@ -87,7 +88,8 @@ _define((*_NUMBERS, "bool"), {"max": np.maximum, "min": np.minimum}, exact=True)
 _define((*_NUMBERS, "bool"), dict(zip(COMPARISONS, (np.equal, np.not_equal, np.less, np.less_equal))))
 _define(_BITS, {"not": np.invert, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor})
 _define(dtypes.INTEGERS, {"shift_left": np.left_shift, "shift_right": np.right_shift})
-_define(("uint32",), {"threefry": _threefry}, cost=100)
+_define(("uint32",), {"threefry": lambda *x: np.bitwise_xor(*_threefry(*x))}, cost=100)
+_define(("uint32",), {"threefry_left": lambda *x: _threefry(*x)[0]}, cost=100)
 
 
 @primitive(Kind.ELEMENTWISE, reference=np.where)

@@ -68,11 +68,16 @@ def randint(shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: An
 
     first, last = bound("minval", minval, 0), bound("maxval", maxval, 1)
     span = lax.add(lax.cast(lax.sub(lax.maximum(last, first), first), "uint32"), 1)  # 0 stands for 2**32.
-    # The span times a 64-bit fraction: with 32 bits, a large span would favour some values twofold.
-    stream, size = Stream.of(seed), math.prod(shape)
-    coarse, fine = stream.bits(size), stream.fork(0).bits(size)
+    coarse, fine = (stream.bits(math.prod(shape)) for stream in Stream.of(seed).split())
+    # 64 bits modulo the span, as on JAX, while no product overflows.
+    is_short = lax.lt(span - 1, 2**16)
+    short = lax.select(is_short, span, 1)
+    weight = lax.rem(lax.rem(2**32 - 1, short) + 1, short)
+    remainder = lax.rem(lax.rem(coarse, short) * weight + lax.rem(fine, short), short)
+    # Else the span times a 64-bit fraction: with JAX's 32 bits, it would favour some values twofold.
     carries = lax.lt(coarse * span + _upper_word(fine, span), coarse * span)
-    offset = lax.select(lax.eq(span, 0), coarse, _upper_word(coarse, span) + lax.cast(carries, "uint32"))
+    scaled = lax.select(lax.eq(span, 0), coarse, _upper_word(coarse, span) + lax.cast(carries, "uint32"))
+    offset = lax.select(is_short, remainder, scaled)
     return lax.reshape(lax.cast(offset + lax.cast(first, "uint32"), dtype), shape)
 
 
@@ -101,6 +106,9 @@ def dropout(inputs: Any, rate: Any, noise_shape: Any = None, seed: Any = None) -
 
 def shuffle(x: Any, axis: int = 0, seed: Any = None) -> Tensor:
     """Each line along `axis` gets a permutation of its own, as on JAX."""
-    x = convert_to_tensor(x)
-    keys = lax.reshape(Stream.of(seed).bits(x.size), x.shape)
-    return lax.take_along_axis(x, lax.argsort(keys, axis), axis)
+    x, stream = convert_to_tensor(x), Stream.of(seed)
+    # Equal keys keep their order, so it sorts until the keys have three times the bits that count x.
+    for _ in range(math.ceil(3 * math.log2(max(x.size, 2)) / 32)):
+        stream, keys = stream.split()
+        x = lax.take_along_axis(x, lax.argsort(lax.reshape(keys.bits(x.size), x.shape), axis), axis)
+    return x

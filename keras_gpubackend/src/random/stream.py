@@ -37,6 +37,15 @@ class Stream(NamedTuple):
         """Return an independent stream. Its key comes from the last counters, which no draw reaches."""
         return Stream(*(lax.threefry(*self, 2**32 - 1 - 2 * number - word) for word in range(2)))
 
+    def split(self) -> tuple[Stream, Stream]:
+        """Return the two streams that JAX splits this key into. Draw no more from this one."""
+
+        def part(number: int) -> Stream:
+            left = lax.threefry_left(*self, number)
+            return Stream(left, lax.xor(left, lax.threefry(*self, number)))
+
+        return part(0), part(1)
+
     def for_round(self, rounds: Tensor) -> Stream:
         """Return a stream for each of `rounds`, which broadcasts against a draw."""
         return Stream(self.high, lax.add(self.low, lax.cast(rounds, "uint32")))
