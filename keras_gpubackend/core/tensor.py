@@ -90,8 +90,8 @@ class Tensor:
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_HOST
 
-    def item(self) -> Any:
-        return self.array.numpy().item()
+    def item(self, *index: int) -> Any:
+        return self.array.numpy().item(*index)
 
     def __bool__(self) -> bool:
         return bool(self.array.numpy())

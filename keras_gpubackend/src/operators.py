@@ -10,6 +10,7 @@ import numpy as np
 from keras.src.backend.common.variables import Variable
 
 from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.ir import dtypes
 from keras_gpubackend.src.convert import cast
 from keras_gpubackend.src.indexing import get_item
 from keras_gpubackend.src.ops import numpy as ops
@@ -84,7 +85,9 @@ _METHODS: dict[str, Any] = {
     "__pos__": lax.identity,
     "__abs__": ops.absolute,
     "__invert__": ops.bitwise_invert,
-    "__round__": lambda x, ndigits=None: ops.round(x, ndigits or 0),
+    "__round__": lambda x, ndigits=None: (
+        cast(ops.round(x), "int32") if ndigits is None else ops.round(x, ndigits)
+    ),
     "__getitem__": get_item,
     "__setitem__": _refuse_assignment,
     "__iter__": _rows,
@@ -97,6 +100,10 @@ _METHODS: dict[str, Any] = {
     "clip": lambda x, min=None, max=None: ops.clip(x, min, max),
     "flatten": ops.ravel,
     "tolist": lambda x: x.numpy().tolist(),
+    "tobytes": lambda x: x.numpy().tobytes(),
+    "itemsize": property(lambda x: dtypes.NUMPY[x.dtype].itemsize),
+    "nbytes": property(lambda x: x.size * x.itemsize),
+    **{name: getattr(ops, name) for name in ("nonzero", "diagonal")},
     **{name: _reduction(name) for name in ("sum", "prod", "mean", "var", "std", "max", "min", "any", "all")},
     **{name: getattr(ops, name) for name in ("argmax", "argmin", "argsort", "cumsum", "cumprod", "round")},
     **{

@@ -40,6 +40,12 @@ def test_an_operand_that_is_no_number_gets_its_own_turn():
         lambda x: (x.sum(), x.mean(0), x.max(axis=1, keepdims=True), x.argmax(1), x.std(ddof=1), x.all()),
         lambda x: (np.sum(x), np.mean(x, axis=0), np.var(x), np.max(x), np.argmax(x), np.reshape(x, 4)),
         lambda x: (np.clip(x, 3, 5), np.squeeze(x), np.transpose(x), np.cumsum(x), np.round(x), np.exp(x)),
+        lambda x: (x.item(1), x.item(1, 0), x.nbytes / x.itemsize, x.diagonal(), *(x > 2).nonzero()),
+        lambda x: (
+            x.astype("float16").nbytes,
+            list(x.astype("uint8").tobytes()),
+            [7, 8][round(x[0, 0] * 0 + 0.7)],
+        ),
         lambda x: (*x, x.tolist(), 3 in x, 4 in x),
     ],
 )
