@@ -70,6 +70,21 @@ for value in (keras.ops.convert_to_tensor(x), keras.Variable(x)):
     pandas.testing.assert_frame_equal(pandas.DataFrame(value), pandas.DataFrame(x))
     pandas.testing.assert_series_equal(pandas.Series(value[:, 0]), pandas.Series(x[:, 0]))
 """,
+    "sklearn": """
+from sklearn import linear_model, metrics, model_selection, preprocessing
+labels = np.int32(y[:, 0] > 0)
+
+def uses(x, labels):
+    yield from model_selection.train_test_split(x, labels, stratify=labels, random_state=0)
+    yield preprocessing.StandardScaler().fit_transform(x)
+    yield model_selection.cross_val_score(linear_model.LogisticRegression(), x, labels, cv=2)
+    yield metrics.confusion_matrix(labels, x[:, 0] > 0)
+    yield metrics.roc_auc_score(labels, x[:, 0])
+
+for make in (keras.ops.convert_to_tensor, lambda x: keras.Variable(x, dtype=x.dtype)):
+    for actual, expected in zip(uses(make(x), make(labels)), uses(x, labels), strict=True):
+        np.testing.assert_allclose(actual, expected, 1e-4, 1e-6)
+""",
 }
 
 
