@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Collection
 
 from keras_gpubackend.codegen import elementwise
@@ -11,8 +12,8 @@ from keras_gpubackend.codegen.index import LANE, Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, Source, ctype, literal
 from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.codegen.views import is_plain_view, source_position
-from keras_gpubackend.ir import Kind, Node, Value, dtypes
-from keras_gpubackend.ir.dim import divides, is_one
+from keras_gpubackend.ir import Kind, Node, Shape, Value, dtypes
+from keras_gpubackend.ir.dim import are_same, divides, is_never_negative, is_one
 
 UNROLLED_LANES = 4  # A GPU keeps an array that a loop indexes in memory. Wider vectors are a CPU's.
 
@@ -89,9 +90,9 @@ class Body(Source):
         try:
             return getattr(self, f"_{node.op}")(node, position)
         except _LanesDiffer:
-            return self._lane_by_lane(node.outputs[0], position)
+            return self.lane_by_lane(node.outputs[0], position)
 
-    def _lane_by_lane(self, x: Value, position: Index) -> Expr:
+    def lane_by_lane(self, x: Value, position: Index) -> Expr:
         if position.width <= UNROLLED_LANES:
             each = [self.value(x, position.substitute(LANE, Index(lane))) for lane in range(position.width)]
             return self.packed([one._replace(dtype=x.dtype) for one in each])
@@ -132,26 +133,35 @@ class Body(Source):
         )
 
     def _pad(self, node: Node, position: Index) -> Expr:
-        (x, fill), guard = node.inputs, _Guard(self)
-        places = zip(unflatten(position, node.outputs[0].shape), node.params["starts"], node.params["steps"])
-        at = [guard.place(i - start, step, n) for (i, start, step), n in zip(places, x.shape)]
+        (x, fill), guard, shape = node.inputs, _Guard(self), node.outputs[0].shape
+        starts, steps = node.params["starts"], node.params["steps"]
+        last = max((a for a, n in enumerate(shape) if not are_same([n], [x.shape[a]])), default=0)
+        at, inner = self._coordinates(position, shape, last if steps[last] == 1 else len(shape))
+        own = _merged(x.shape, len(at))
+        starts = (*starts[: len(at) - 1], starts[len(at) - 1] * inner)
+        at = [guard.place(i - start, step, n) for i, start, step, n in zip(at, starts, steps, own)]
         result = self.variable(self.splat(self.value(fill, Index()), position.width))
         guard.assign(result, x, at)
         return result
 
     def _concatenate(self, node: Node, position: Index) -> Expr:
         whole, axis = node.outputs[0], node.params["axis"]
-        at, start, parts = unflatten(position, whole.shape), 0, []
+        (at, inner), start, parts = self._coordinates(position, whole.shape, axis), 0, []
         for x in node.inputs:
-            guard = _Guard(self)
-            parts.append(
-                (guard, x, [*at[:axis], guard.place(at[axis] - start, 1, x.shape[axis]), *at[axis + 1 :]])
-            )
-            start += x.shape[axis]
+            guard, count = _Guard(self), x.shape[axis] * inner
+            parts.append((guard, x, [*at[:axis], guard.place(at[axis] - start, 1, count), *at[axis + 1 :]]))
+            start += count
         result = self.variable(self.splat(literal(0, whole.dtype), position.width))
         for guard, x, place in parts:
             guard.assign(result, x, place)
         return result
+
+    def _coordinates(self, position: Index, shape: Shape, axis: int) -> tuple[list[Index], int]:
+        """Unflatten. If the lanes run on across the axes after `axis`, merge those, and return their size."""
+        at = unflatten(position, shape)
+        if not self.target.is_cpu or axis >= len(shape) or all(i.lane_stride is not None for i in at):
+            return at, 1
+        return unflatten(position, _merged(shape, axis + 1)), math.prod(shape[axis + 1 :])
 
     def _spread(self, node: Node, position: Index) -> Expr:
         [windows], guard = node.inputs, _Guard(self)
@@ -172,6 +182,10 @@ class Body(Source):
         return result
 
 
+def _merged(shape: Shape, rank: int) -> Shape:
+    return (*shape[: rank - 1], math.prod(shape[rank - 1 :]))
+
+
 class _Guard:
     """The conditions under which a position of a view lies in an operand, which is read only then."""
 
@@ -179,6 +193,7 @@ class _Guard:
         self.body = body
         self.conditions: list[str] = []
         self.never = False
+        self.shift = ""  # C for how far the lanes that are wanted lie past those that are read.
 
     def place(self, i: Index, step: int, count: int) -> Index:
         """Require `i` to be one of the first `count` multiples of `step`, and return which."""
@@ -189,7 +204,7 @@ class _Guard:
         if width > 1 and not (
             step == i.lane_stride == 1 and first.is_multiple_of(width) and divides(width, end)
         ):
-            raise _LanesDiffer
+            return self._straddling(i, step, count)
         text = self.body.text(first)
         self.conditions.append(f"(uint){text} < {self.body.text(end)}")
         if step != 1:
@@ -198,8 +213,30 @@ class _Guard:
         # A new variable, because inside the guard its range is known.
         return self.body.named(text, count - width, width) + Index.lanes(width)
 
+    def _straddling(self, i: Index, step: int, count: int) -> Index:
+        """A vector may lie across an end. A CPU reads the nearest one inside, and shifts its lanes."""
+        body, width = self.body, i.width
+        fits = body.target.is_cpu and is_never_negative(count - width)
+        if not (fits and step == i.lane_stride == 1) or self.shift:
+            raise _LanesDiffer
+        first, last = body.let(body.text(i.first_lane)), body.text(count - width)
+        self.conditions.append(f"{first} > -{width} && {first} < {body.text(count)}")
+        inside = body.named(f"min(max({first}, 0), {last})", count - width)
+        self.shift = f"({first} - {body.text(inside)})"
+        return inside + Index.lanes(width)
+
     def assign(self, result: Expr, x: Value, at: list[Index]) -> None:
-        if not self.never:
-            body, test = self.body, " && ".join(self.conditions)
-            with body.block(f"if ({test})") if test else contextlib.nullcontext():
-                body.line(f"{result} = {body.splat(body.value(x, flatten(at, x.shape)), result.width)};")
+        if self.never:
+            return
+        body, test, width = self.body, " && ".join(self.conditions), result.width
+        with body.block(f"if ({test})") if test else contextlib.nullcontext():
+            found = body.splat(body.value(x, flatten(at, _merged(x.shape, len(at)))), width)
+            if self.shift:
+                with body.block(f"if ({self.shift})"):
+                    room, lanes = body.array(ctype(x.dtype), 3 * width, "shifted"), Index.lanes(width)
+                    place = body.named(f"{width} + {self.shift}", 2 * width) + lanes
+                    body.write(room, place, result)
+                    body.write(room, lanes + width, found)
+                    body.line(f"{result} = {body.read(room, place)};")
+            with body.block("else") if self.shift else contextlib.nullcontext():
+                body.line(f"{result} = {found};")

@@ -23,6 +23,11 @@ class Atom(NamedTuple):
     of: Index | None = None
     by: int = 1
 
+    @property
+    def is_of_lane(self) -> bool:
+        """It depends on the lane, and on nothing else."""
+        return all(atom.is_of_lane for atom in self.of.terms) if self.of else self.name == LANE
+
 
 LANE = "lane"  # The name of the position within a vector.
 

@@ -24,6 +24,7 @@ STORAGE = {"float32": "float", "int32": "int", "uint32": "uint", "int16": "short
 UNSIGNED_STORAGE = {1: "uchar", 2: "ushort"}
 
 ALIGNMENT = 4  # Every buffer and local array starts at a whole vector of so many elements.
+SHUFFLED = 4  # The most vectors that a CPU loads for the lanes of one.
 OVERSHOOT = 2**22  # How far past its end a loop may count, by its last step or tile.
 
 
@@ -302,15 +303,44 @@ class Source:
             return f"{memory.pointer}[{self.text(offset)}]"
         if offset.lane_stride == 1 and (form := self._aligned(memory, offset) or self.dialect.load):
             return self._access(form, memory, offset)
-        if offset.lane_stride == 2 and offset.width > 4 and self.target.is_cpu:  # Two vectors that overlap.
-            width = offset.width
-            low, high = (
-                self.read(memory, offset.first_lane + skip + Index.lanes(width)) for skip in (0, width - 1)
-            )
-            halves = (low, range(0, width, 2)), (high, range(1, width, 2))
-            return self.vector(memory.element, [self.lane(x, lane) for x, each in halves for lane in each])
+        if places := self.shuffles(offset):
+            return self._shuffled(memory, offset.first_lane, places)
         lanes = [self.read(memory, offset.substitute(LANE, Index(lane))) for lane in range(offset.width)]
         return self.vector(memory.element, lanes)
+
+    def shuffles(self, offset: Index) -> list[int]:
+        """Return how far each lane lies from the first, if a CPU can pick them out of a few vectors."""
+        lanes = Index(0, {atom: c for atom, c in offset.terms.items() if atom.is_of_lane})
+        if not self.target.is_cpu or (offset - lanes).width > 1:
+            return []
+        places = [lanes.substitute(LANE, Index(lane)).constant for lane in range(offset.width)]
+        is_near = not is_dynamic(*places) and max(places) - min(places) < SHUFFLED * offset.width
+        return [place - places[0] for place in places] if is_near else []
+
+    def _shuffled(self, memory: Memory, first: Index, places: list[int]) -> str:
+        """Nothing is read beyond the lanes at either end: the last vector steps back."""
+        low, end = min(places), max(places) + 1
+        width = min(len(places), 1 << (end - low).bit_length() - 1)
+        starts = [min(place - (place - low) % width, end - width) for place in places]
+        names = {start: self.name() for start in starts}
+        for start, name in names.items():
+            whole = self.read(memory, first + start + Index.lanes(width))
+            self.line(f"{memory.element}{functions.suffix(width)} {name} = {whole};")
+        lanes = [self.lane(names[s], p - s) if width > 1 else names[s] for p, s in zip(places, starts)]
+        return self.vector(memory.element, lanes)
+
+    def transposed(self, vectors: Sequence[Expr]) -> list[Expr]:
+        """Transpose a square of vectors, by interleaving its halves again and again."""
+        width, half = len(vectors), len(vectors) // 2
+        for _ in range(width.bit_length() - 1):
+            interleaved = (
+                [self.lane(x, start + lane) for lane in range(half) for x in pair]
+                for pair in zip(vectors[:half], vectors[half:])
+                for start in (0, half)
+            )
+            element, like = ctype(vectors[0].dtype), vectors[0]
+            vectors = [self.variable(like._replace(text=self.vector(element, each))) for each in interleaved]
+        return list(vectors)
 
     def vector(self, element: str, lanes: Sequence[object]) -> str:
         return self.dialect.vector.format(type=element, width=len(lanes), lanes=", ".join(map(str, lanes)))

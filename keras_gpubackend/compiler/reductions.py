@@ -1,10 +1,12 @@
 """Lowering reductions and running totals: long ones become trees."""
 
+import itertools
 import math
+import operator
 
 from keras_gpubackend.codegen.group import Domain
 from keras_gpubackend.compiler import column_sums
-from keras_gpubackend.ir import Node, Shape, Value, dtypes, nominal
+from keras_gpubackend.ir import Dim, Node, Shape, Value, dtypes, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.skeletons.lowering import Lowering
@@ -20,7 +22,7 @@ def reduce(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
     domain, target = Domain.of(Node("reduce", [x], {"op": op, "axes": axes})), build.target
     length = nominal(domain.length)
     if target.is_cpu:
-        chunk = CHAIN * 16 if domain.reduced[-1] else CHAIN
+        chunk = _whole_rows(x.shape, axes, CHAIN * 16) if domain.reduced[-1] else CHAIN
     else:
         workgroup = target.workgroup(length) if domain.reduced[-1] else 1
         idle = nominal(x.size) // length * workgroup < target.enough_items
@@ -40,6 +42,15 @@ def reduce(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
     wide = x if x.dtype == "bool" else build.widened(x)
     partial = build("partial_reduce", wide, op=op, axes=axes, chunk=chunk)
     return build.cast(build("reduce", partial, op=op, axes=(0,)), x.dtype)
+
+
+def _whole_rows(shape: Shape, axes: Shape, about: int) -> int:
+    """Return a chunk that has whole rows of the last `axes`, along which a CPU's vectors can then run."""
+    ends = list(itertools.accumulate((shape[axis] for axis in sorted(axes)[:0:-1]), operator.mul))
+    fixed = [n for n in ends if not isinstance(n, Dim) and n > 1]
+    row = max((n for n in fixed if n <= about), default=min((n for n in fixed if n <= 16 * about), default=1))
+    unit = math.lcm(row, 16) if row * 16 <= about else row
+    return max(about // unit, 1) * unit
 
 
 def _softmax_operand(x: Value, axes: Shape) -> Value | None:

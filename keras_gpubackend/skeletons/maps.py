@@ -1,6 +1,6 @@
 """The skeleton for elementwise work, and the tiles of positions that other skeletons share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from keras_gpubackend.codegen.body import Body
@@ -9,6 +9,7 @@ from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.target import Geometry
 from keras_gpubackend.ir import Dim, Shape, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides, is_one
+from keras_gpubackend.skeletons.sweeps import Search, Sweep
 
 CPU_ITEM_ELEMENTS = 4096  # Hides the cost of starting a work-item, and still leaves items for every core.
 SCALAR_BELOW = 65  # Up to here vectors save less time than a second loop takes to compile.
@@ -22,6 +23,7 @@ class Tiles(NamedTuple):
     height: int
     span: int
     width: int
+    period: int = 1  # As in `Sweep`.
 
     @staticmethod
     def over(body: Body, size: int, columns: int, weight: int = 1, width: int = 0) -> "Tiles":
@@ -39,6 +41,18 @@ class Tiles(NamedTuple):
         elements = max(CPU_ITEM_ELEMENTS // weight, 1)
         span = ceil_div(max(elements, 256), width) * width
         return Tiles(size // columns, columns, max(elements // nominal(columns), 1), span, width)
+
+    def for_views(self, body: Body, visit: Callable[[Body, Index], object], weight: int = 1) -> "Tiles":
+        """Return the tiles of these positions that suit what `visit` reads: see `sweeps`."""
+        size, usual = self.rows * self.columns, self.sweep
+        if (best := Search(body, size, visit).cheapest(usual)) is usual:
+            return self
+        tiles = Tiles.over(body, size, best.columns, weight, best.width)
+        return tiles._replace(span=tiles.span // best.step * best.step, period=best.period)
+
+    @property
+    def sweep(self) -> Sweep:
+        return Sweep(self.columns, self.width, self.period)
 
     @property
     def spans(self) -> int:
@@ -74,6 +88,10 @@ class Tiles(NamedTuple):
                 column = body.named(start, self.columns - self.width, self.width)
                 yield row * self.columns + column + Index.lanes(self.width)
                 continue
+            if self.period > 1:
+                columns = self.sweep.periods(body, start, end)
+                yield from (row * self.columns + column for column in columns)
+                continue
             for _, column in body.cover(start, end, self.columns, self.width, self.span):
                 yield row * self.columns + column
 
@@ -89,6 +107,7 @@ def emit(body: Body, group: Group) -> Geometry:
     width = body.target.width(size, columns)
     if not group.flat or nominal(size) < SCALAR_BELOW or isinstance(size, Dim):
         tiles = Tiles.over(body, size, columns, width=width)
+        tiles = tiles.for_views(body, lambda trial, position: trial.finish(group.members, position))
     else:  # Nothing depends on the size, so it is an argument and one kernel serves every shape.
         unit = width if divides(width, size) else 1
         tiles = Tiles.over(body, 2**20, 2**20, width=width)._replace(

@@ -18,9 +18,12 @@ from keras_gpubackend.codegen.target import Geometry
 from keras_gpubackend.ir import Dim, Value, dtypes, nominal
 from keras_gpubackend.ir.dim import are_same, ceil_div
 from keras_gpubackend.skeletons.maps import CPU_ITEM_ELEMENTS, Tiles, last_extent
+from keras_gpubackend.skeletons.sweeps import Search, Sweep
 
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 UNROLLED = 9  # Windows up to 3 x 3 are written out, so that their offsets are constants.
+SHORT_ROW, MANY_SHORT_ROWS = 16, 2**14  # Elements in one, and in all. Each lane of a CPU may then take a row.
+ROW_END = 10  # Cycles to combine a vector's lanes.
 WINDOW = 64  # A longer column is streamed row by row, as is any wide one that is not written out.
 
 State = list[Expr]  # A running result; an argmax has the best value and its index.
@@ -49,6 +52,15 @@ class Reduction:
         """Return the state of the one element at `position`, the `rank`th of those reduced."""
         state = [self.body.value(self.operand, position)]
         return [*state, self.body.integer(rank)] if self.finds_index else state
+
+    def only(self, counts: Expr | None, state: State) -> State:
+        """Return `state` in the lanes that count, and the identity in the others."""
+        pairs = zip(state, self.identity(1))
+        return (
+            [elementwise.emit(self.body, "select", y.dtype, counts, x, y) for x, y in pairs]
+            if counts
+            else state
+        )
 
     def result(self, state: State) -> Expr:
         return elementwise.rounded(self.body, self.body.variable(state[-1]._replace(dtype=self.member.dtype)))
@@ -205,6 +217,12 @@ class Nest:
             f"min({self.body.text(start + self.domain.chunk)}, {self.body.text(self.length)})"
         )
 
+    def try_out(self, trial: Body, kept: Index, rank: Index) -> None:
+        """Have `trial` read all that the kernel reads for one element."""
+        trial.bound.update((x, literal(0, x.dtype)) for x in self.after)
+        for x in (*(reduction.operand for reduction in self.reductions), *self.before):
+            trial.value(x, self.position(kept, rank))
+
     def at(self, level: int, members: list[Value]) -> list[Value]:
         return [x for x in members if self.group.levels[x] == level]
 
@@ -223,18 +241,29 @@ def _along_rows(body: Body, nest: Nest) -> Geometry:
     while width > max(length // 2, 1):
         width = width // 2 if width > 4 else 1
     height = max(CPU_ITEM_ELEMENTS // length, 1) if body.target.is_cpu else 1
-    tiles = Tiles(nest.results, 1, height, 1, 1)
-    workgroup = body.target.workgroup(length)
+    tiles, usual = Tiles(nest.results, 1, height, 1, 1), Sweep(nest.length, width)
+    workgroup, anywhere = body.target.workgroup(length), Index.variable("kept", nest.kept - 1)
+    along = Search(body, nest.length, lambda trial, rank: nest.try_out(trial, anywhere, rank))
+    sweep = along.cheapest(usual, nest.domain.chunk)
+    if across := _row_for_each_lane(body, nest, along, sweep):
+        tiles, sweep = across, (usual := Sweep(nest.length, 1))
+        results = tiles.positions(body, body.item(tiles.items))
+    else:
+        results = tiles.each_row(body, body.item(tiles.items * workgroup) // workgroup * height)
+    width = sweep.width
 
-    def share(start: Index, stop: object) -> Iterator[Index]:
-        if workgroup == 1:
-            yield from body.sweep(start, stop, nest.length, width)
+    def share(start: Index, stop: object) -> Iterator[tuple[Index, Expr | None]]:
+        if sweep is not usual:
+            yield from _in_rows(body, sweep, start, stop, nest.length)
+        elif workgroup == 1:
+            yield from ((rank, None) for rank in body.sweep(start, stop, nest.length, width))
         else:
             first, last = start + body.member(workgroup) * width, nest.length - width
             with body.loop(first, stop, last, workgroup * width) as i:
-                yield body.named(i, last, width) + Index.lanes(width)
+                yield body.named(i, last, width) + Index.lanes(width), None
 
-    for result in tiles.each_row(body, body.item(tiles.items * workgroup) // workgroup * height):
+    for result in results:
+        body.bound.clear()
         chunk, kept = divmod(result, nest.kept) if nest.domain.chunk else (Index(), result)
         start, stop = nest.ranks(chunk)
         if body.target.profile.generation and type(stop) is int:
@@ -249,11 +278,11 @@ def _along_rows(body: Body, nest: Nest) -> Geometry:
             stores = [x for x in nest.at(level, nest.before) if x in nest.group.outputs]
             if not reductions and not stores:
                 continue
-            states = {n: [r.start(n) for r in reductions] for n in sorted({width, 1})}
-            for rank in share(start, stop):
+            states = {n: [r.start(n * result.width) for r in reductions] for n in sorted({width, 1})}
+            for rank, is_new in share(start, stop):
                 position = nest.position(kept, rank)
                 for reduction, state in zip(reductions, states[rank.width]):
-                    reduction.update(state, reduction.element(position, rank))
+                    reduction.update(state, reduction.only(is_new, reduction.element(position, rank)))
                 body.finish(stores, position)
             for reduction, total, lanes in zip(reductions, states[1], states[width]):
                 if width > 1:
@@ -266,10 +295,42 @@ def _along_rows(body: Body, nest: Nest) -> Geometry:
     return nest.geometry(tiles.items * workgroup, workgroup if workgroup > 1 else 0)
 
 
+def _row_for_each_lane(body: Body, nest: Nest, along: Search, sweep: Sweep) -> Tiles | None:
+    """Return tiles of the results, if a CPU does better with those in its lanes than with a row's `sweep`."""
+    length, any_rank = nominal(nest.length), Index.variable("rank", nest.length - 1)
+    is_short = length <= (SHORT_ROW if nest.group.flat else CPU_ITEM_ELEMENTS // 16)
+    if not (body.target.is_cpu and is_short and nominal(nest.size) >= MANY_SHORT_ROWS):
+        return None
+    across = Search(body, nest.results, lambda trial, kept: nest.try_out(trial, kept, any_rank))
+    tiles = Tiles.over(body, nest.results, nest.results, length).for_views(body, across.visit, length)
+    return tiles if across.cycles(tiles.sweep) < along.cycles(sweep) + ROW_END / length else None
+
+
+def _in_rows(
+    body: Body, sweep: Sweep, start: Index, stop: object, length: int
+) -> Iterator[tuple[Index, Expr | None]]:
+    """Loop over ranks that are whole rows. With each vector comes which lanes no other has, unless all."""
+    columns, width, period = sweep
+    lanes, end = body.integer(Index.lanes(width)), body.divided(body.text(stop), "/", columns)
+    with body.loop(start // columns, end, length // columns - 1) as row:
+        if period > 1:
+            is_new = body.let(f"{lanes} < {sweep.step}", "bool", width)
+            for column in sweep.periods(body, Index(), columns):
+                yield row * columns + column, is_new if column.width > sweep.step else None
+            return
+        for plain, column in body.cover(Index(), columns, columns, width, columns):
+            test = f"{lanes} >= {body.text(plain.first_lane - column.first_lane)}"
+            yield row * columns + column, None if plain == column else body.let(test, "bool", width)
+
+
 def _down_columns(body: Body, nest: Nest) -> Geometry:
     length = nominal(nest.domain.chunk or nest.length)
     columns = nest.domain.shape[-1] if nest.group.flat else last_extent([nest.shape])
     tiles = Tiles.over(body, nest.kept, columns, length, nest.width(nest.results, columns))
+    is_narrow = nominal(tiles.columns) < 2 * tiles.width
+    in_registers = not body.target.is_cpu or length <= (WINDOW if is_narrow else UNROLLED)
+    any_rank = Index.variable("rank", nest.length - 1)
+    tiles = tiles.for_views(body, lambda trial, kept: nest.try_out(trial, kept, any_rank), length)
     items = tiles.items * (nest.results // nest.kept)
     chunk, item = divmod(body.item(items), tiles.items) if nest.domain.chunk else (Index(), body.item(items))
     start, stop = nest.ranks(chunk)
@@ -291,8 +352,7 @@ def _down_columns(body: Body, nest: Nest) -> Geometry:
         else:
             yield from map(Index, range(nest.length))
 
-    is_narrow = nominal(tiles.columns) < 2 * tiles.width
-    if not body.target.is_cpu or length <= (WINDOW if is_narrow else UNROLLED):
+    if in_registers or tiles.period > 1:
         for kept in tiles.positions(body, item):
             states = [reduction.start(kept.width) for reduction in nest.reductions]
             for rank in each_rank():
