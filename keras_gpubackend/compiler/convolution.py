@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 from keras_gpubackend.compiler import depthwise
+from keras_gpubackend.compiler.narrow import Narrow
 from keras_gpubackend.compiler.products import contract, narrowed, wide_contract
 from keras_gpubackend.compiler.winograd import Winograd
 from keras_gpubackend.ir import Shape, Value, nominal
@@ -24,6 +25,8 @@ def conv(build: Lowering, x: Value, kernel: Value, **geometry: Any) -> Value:
         return fast.conv(x, kernel)
     if depthwise.applies(build, x, x.shape[-1], kernel.shape):
         return depthwise.conv(build, x, kernel, **geometry)
+    if narrow := _narrow(build, x, kernel.shape, **geometry):
+        return narrowed(build, narrow.conv(kernel), x)
     if aligned := _aligned_channels(build, x, kernel.shape):
         x = _with_channels(build, x, -1, aligned)
         kernel = build.stored(_with_channels(build, kernel, -2, aligned))  # Once, if it is invariant.
@@ -51,6 +54,8 @@ def kernel_gradient(build: Lowering, x: Value, upstream: Value, *, shape: Shape,
             build, padded, upstream, shape, geometry["strides"], geometry["dilations"]
         ):
             return own
+    if narrow := _narrow(build, x, shape, **geometry):
+        return narrowed(build, narrow.kernel_gradient(upstream), x)
     if aligned := _aligned_channels(build, x, shape):
         x, wider = _with_channels(build, x, -1, aligned), (*shape[:-2], aligned, shape[-1])
         return build.slice(
@@ -172,6 +177,11 @@ def _padded(shape: Shape, padding: Padding) -> tuple[Shape, Shape]:
     """Return where a tensor of `shape` starts once padded, and the padded shape."""
     widths = ((0, 0), *padding, (0, 0))
     return tuple(low for low, _ in widths), tuple(n + (low + high) for n, (low, high) in zip(shape, widths))
+
+
+def _narrow(build: Lowering, x: Value, kernel: Shape, padding: Padding, **geometry: Shape) -> Narrow | None:
+    applies = Narrow.applies(build, x, kernel)
+    return Narrow.of(build, build.pad(x, *_padded(x.shape, padding)), kernel, **geometry) if applies else None
 
 
 def _aligned_channels(build: Lowering, x: Value, kernel: Shape) -> int:

@@ -10,20 +10,32 @@ from keras_gpubackend.ir.primitives.views import window_counts
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.product import LONGEST_SUM
 
-WIDEST_WINDOW = 7  # A row of the kernel stays in registers.
+FEWEST_CHANNELS = 4  # For a CPU's narrowest vector.
 
 
-def applies(build: Lowering, x: Value, channels: int, kernel: Shape) -> bool:
-    """Say whether each of so many `channels` has one filter of its own, in at most two dimensions."""
-    *window, inputs, filters = kernel
+def widest_window(build: Lowering) -> int:
+    """A row of the kernel stays in a GPU's registers. A CPU's code has its taps written out."""
+    return 15 if build.target.is_cpu else 7
+
+
+def is_available(build: Lowering, x: Value, kernel: Shape) -> bool:
     return (
         "depthwise" in build.target.skeletons
         and "depthwise" not in build.target.profile.plain
         and x.dtype in dtypes.FLOATS
-        and inputs == 1 < filters == channels
-        and len(window) <= 2
         and not is_dynamic(*kernel)
-        and window[-1] <= WIDEST_WINDOW
+    )
+
+
+def applies(build: Lowering, x: Value, channels: int, kernel: Shape) -> bool:
+    """Say whether each of so many `channels` has filters of its own, in at most two dimensions."""
+    *window, inputs, filters = kernel
+    return (
+        is_available(build, x, kernel)
+        and inputs == 1 < channels
+        and (filters >= FEWEST_CHANNELS or not build.target.is_cpu)
+        and len(window) <= 2
+        and window[-1] <= widest_window(build)
     )
 
 
@@ -42,7 +54,10 @@ def conv(
         inner = node.inputs[0]
         if are_same([inner.shape[0], inner.shape[-1]], [x.shape[0], x.shape[-1]]):  # It is more padding.
             x, starts = inner, tuple(a + b for a, b in zip(starts, node.params["starts"][1:]))
-    return _depthwise(build, x, kernel, sizes, starts, (1,) * len(sizes), strides, dilations)
+    x = _repeated(build, x, kernel.shape[-1])
+    return narrowed(
+        build, _depthwise(build, x, kernel, sizes, starts, (1,) * len(sizes), strides, dilations), x
+    )
 
 
 def input_gradient(
@@ -64,28 +79,43 @@ def input_gradient(
     starts = tuple((k - 1) * d - low for k, d, (low, _) in zip(window, dilations, padding))
     if is_dynamic(*starts):
         return None
-    return _depthwise(build, upstream, flipped, shape[1:-1], starts, strides, ones, dilations)
+    each = _depthwise(build, upstream, flipped, shape[1:-1], starts, strides, ones, dilations)
+    total = build.sum(build.reshape(each, *shape, each.shape[-1] // shape[-1]), [len(shape)])
+    return narrowed(build, total, upstream)
 
 
 def kernel_gradient(
     build: Lowering, padded: Value, upstream: Value, shape: Shape, strides: Shape, dilations: Shape
 ) -> Value | None:
-    x, upstream, window = _image(build, padded), _image(build, upstream), _pair(shape[:-2])
-    batch, height, width, channels = map(nominal, upstream.shape)
-    if width > LONGEST_SUM:
+    if nominal(upstream.shape[-2]) > LONGEST_SUM and not build.target.is_cpu:
         return None
-    items = batch * height * window[0] * channels // build.target.profile.vector_width
-    chunk = max(min(items // (4 * build.target.enough_items), LONGEST_SUM // width), 1)
-    geometry = {"window": window, "strides": _pair(strides), "dilations": _pair(dilations)}
-    splits = build("depthwise_gradient", x, upstream, chunk=chunk, **geometry)
-    return build.reshape(narrowed(build, build.sum(splits, [0]), padded), *shape)
+    images = (_image(build, x) for x in (_repeated(build, padded, shape[-1]), upstream))
+    total = summed(build, *images, _pair(shape[:-2]), _pair(strides), _pair(dilations))
+    return build.reshape(narrowed(build, total, padded), *shape)
+
+
+def summed(
+    build: Lowering, x: Value, upstream: Value, window: Shape, strides: Shape, dilations: Shape
+) -> Value:
+    """Return the gradient of a kernel of `window`, as (*window, channels) in float32."""
+    (batch, height, width, channels), target = map(nominal, upstream.shape), build.target
+    items = batch * height * (1 if target.is_cpu else window[0] * channels // target.profile.vector_width)
+    chunk = max(min(items // (4 * target.enough_items), LONGEST_SUM // width), 1)
+    geometry = {"window": window, "strides": strides, "dilations": dilations}
+    return build.sum(build("depthwise_gradient", x, upstream, chunk=chunk, **geometry), [0])
 
 
 def _depthwise(build: Lowering, x: Value, kernel: Value, sizes: Shape, starts: Shape, *steps: Shape) -> Value:
     weights = _in_order(build, build.reshape(kernel, *_pair(kernel.shape[:-2]), x.shape[-1]))
     geometry = dict(zip(("spacings", "strides", "dilations"), map(_pair, steps)))
     y = build("depthwise", _image(build, x), weights, sizes=_pair(sizes), starts=_pair(starts, 0), **geometry)
-    return build.reshape(narrowed(build, y, x), x.shape[0], *sizes, x.shape[-1])
+    return build.reshape(y, x.shape[0], *sizes, x.shape[-1])
+
+
+def _repeated(build: Lowering, x: Value, filters: int) -> Value:
+    """Repeat each channel for each of its filters."""
+    copies = build.broadcast(build.reshape(x, *x.shape, 1), (*x.shape, filters // x.shape[-1]))
+    return build.reshape(copies, *x.shape[:-1], filters) if filters > x.shape[-1] else x
 
 
 def _pair(sizes: Shape, missing: int = 1) -> Shape:

@@ -21,6 +21,7 @@ from keras_gpubackend.skeletons.product import rounded
 # The operations in a step above which launches that use every core on it do better: if the rows can be
 # shared out, each core reads all the weights; if not, one core does it all.
 MOST_WORK_SHARED, MOST_WORK_ALONE = 2**27, 2**22
+TAPS = 9  # Of a depthwise convolution, usually.
 FEWEST_ROWS, MOST_ROWS = 2, 64  # In a share: one row would be another kernel, and many leave the cache.
 
 
@@ -33,7 +34,7 @@ def as_one_kernel(node: Node, target: Target) -> tuple[Part, list[int]] | None:
     if not target.is_cpu or any(inner.kind is Kind.CONTROL for inner in body.nodes):
         return None
     products = [inner for inner in body.nodes if inner.primitive.multiplies]
-    work = sum(2 * inner.inputs[0].size * inner.params["columns"] for inner in products)
+    work = sum(2 * inner.inputs[0].size * inner.params.get("columns", TAPS) for inner in products)
     work += sum(2 * inner.inputs[i].size for inner in body.nodes for i in inner.primitive.streams)
     work += 16 * sum(map(_changed, body.outputs))
     tagged = next((n for n in body.outputs[0].shape[:1] if isinstance(n, Dim)), 1) if body.outputs else 1

@@ -13,7 +13,7 @@ from keras_gpubackend.core import Trace, bind, bind_many, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.skeletons import matvec, product
+from keras_gpubackend.skeletons import matvec, product, reductions, sweeps
 from keras_gpubackend.transforms.top_k import top_k
 from tests.support import attention
 from tests.support.graphs import check, random
@@ -167,6 +167,23 @@ def depthwise(device):
     return convolve(device, (2, 4, 11, 8), (3, 3, 1, 8), 2)
 
 
+def narrow_convolutions(device):
+    """On a CPU the filters of all the groups share a vector."""
+    return convolve(device, (1, 3, 10, 12), (2, 3, 2, 12), 1)
+
+
+def short_rows(device):
+    """A CPU's vectors run on across rows of three, and across the ends of what is padded or joined."""
+
+    def function(x, y):
+        joined = lax.concatenate([x, lax.pad(y, [(0, 0), (1, 2), (0, 0)])], 1)
+        scaled = lax.mul(joined, lax.reduce("max", x, (0, 1)))
+        return [scaled, lax.sub(x, lax.sum(x, 2, keepdims=True)), lax.sum(joined, (1, 2))]
+
+    with mock.patch.object(sweeps, "FEWEST", 0), mock.patch.object(reductions, "MANY_SHORT_ROWS", 0):
+        return check(device, function, random(2, 29, 3), random(2, 11, 3), tags=["batch"])
+
+
 def winograd(device):
     return convolve(device, (1, 4, 5, 33), (3, 3, 33, 36), 1, invariant=[1])
 
@@ -247,7 +264,7 @@ CASES += [products, split_products, few_row_products, convolutions, depthwise, l
 def run_all(device):
     """Check each case against the reference, and return the kernels."""
     own = {
-        "cpu": [winograd],
+        "cpu": [winograd, narrow_convolutions, short_rows],
         "mobile": [],
         "desktop": [column_statistics, gated_loops, fused_attention, attention_of_one_query],
     }
