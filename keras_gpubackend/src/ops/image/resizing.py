@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.ir import nominal
 from keras_gpubackend.src.convert import convert_to_tensor, floating
 from keras_gpubackend.src.ops.division import nearest_quotient
 from keras_gpubackend.src.ops.image.layout import Images, check_choice, clipped, positions
@@ -15,6 +16,7 @@ from keras_gpubackend.src.ops.image.layout import Images, check_choice, clipped,
 # A matrix product over a whole axis is as fast as gathering this many times fewer pixels, and its
 # gradient needs no scatter.
 DENSE_ADVANTAGE = 32
+FEWEST_COLUMNS = 8  # With so many elements after the axis, they are multiplied where they lie.
 # Weights that add up to less than this are rounding noise: no pixel is in reach.
 _NO_WEIGHT = 1000 * float(np.finfo(np.float32).eps)
 
@@ -119,7 +121,13 @@ def scale_and_translate(
 
 def mix(x: Tensor, axis: int, weights: Tensor) -> Tensor:
     """Multiply `axis` by a matrix of shape (old size, new size)."""
-    return lax.moveaxis(lax.moveaxis(x, axis, -1) @ weights, -1, axis)
+    axis = lax.axis_of(axis, x.ndim)
+    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    if nominal(inner) < FEWEST_COLUMNS:
+        return lax.moveaxis(lax.moveaxis(x, axis, -1) @ weights, -1, axis)
+    left = lax.broadcast(lax.transpose(weights, (1, 0)), (outer, *weights.shape[::-1]))
+    mixed = lax.matmul(left, lax.reshape(x, (outer, x.shape[axis], inner)))
+    return lax.reshape(mixed, lax.replaced(x.shape, axis, weights.shape[1]))
 
 
 def _pick_nearest(x: Tensor, axis: int, count: int) -> Tensor:

@@ -12,6 +12,8 @@ from keras_gpubackend.src.ops.nn import windows
 from keras_gpubackend.src.ops.nn.common import Gradients, is_position, wide, with_rule
 from keras_gpubackend.src.ops.nn.windows import Sizes
 
+MOST_OVERLAP = 16  # From so many windows over each position, pooling takes one axis at a time.
+
 
 def _first_max(candidates: Tensor, axis: int) -> Tensor:
     """The maximum along `axis`. Its gradient goes to the first of equal candidates, not to all.
@@ -40,6 +42,16 @@ def _unfold(x: Tensor, window: Shape, strides: Shape) -> Tensor:
     return bind("unfold", x, window=window, strides=strides, dilations=(1,) * len(window))
 
 
+def _passes(window: Shape, strides: Shape) -> list[tuple[Shape, Shape]]:
+    """Return each one's window and strides. The last axis goes first, so the first maximum stays first."""
+    if math.prod(window) < MOST_OVERLAP * math.prod(strides):
+        return [(window, strides)]
+    ones, axes = (1,) * len(window), reversed(range(len(window)))
+    return [
+        (lax.replaced(ones, axis, window[axis]), lax.replaced(ones, axis, strides[axis])) for axis in axes
+    ]
+
+
 def max_pool(
     inputs: Any,
     pool_size: Sizes,
@@ -49,10 +61,11 @@ def max_pool(
 ) -> Tensor:
     x = windows.to_channels_last("max_pool", convert_to_tensor(inputs), data_format)
     window, strides, widths = _geometry(x, pool_size, strides, padding)
-    patches = _unfold(windows.padded(x, widths, dtypes.identity("max", x.dtype)), window, strides)
-    axis = x.ndim - 1
-    candidates = lax.reshape(patches, (*patches.shape[:axis], math.prod(window), x.shape[-1]))
-    return windows.from_channels_last(_first_max(candidates, axis), data_format)
+    x, axis = windows.padded(x, widths, dtypes.identity("max", x.dtype)), x.ndim - 1
+    for part in _passes(window, strides):
+        patches = _unfold(x, *part)
+        x = _first_max(lax.reshape(patches, (*patches.shape[:axis], math.prod(part[0]), x.shape[-1])), axis)
+    return windows.from_channels_last(x, data_format)
 
 
 def average_pool(
@@ -64,8 +77,9 @@ def average_pool(
 ) -> Tensor:
     x = windows.to_channels_last("average_pool", floating(inputs), data_format)
     window, strides, widths = _geometry(x, pool_size, strides, padding)
-    patches = _unfold(windows.padded(wide(x), widths), window, strides)
-    totals = lax.sum(patches, range(x.ndim - 1, patches.ndim - 1))
+    totals = windows.padded(wide(x), widths)
+    for part in _passes(window, strides):
+        totals = lax.sum(_unfold(totals, *part), range(x.ndim - 1, 2 * x.ndim - 3))
     count: Any = 1  # Of a window's elements that are not padding.
     for axis, (size, stride, (before, after)) in enumerate(zip(window, strides, widths), 1):
         if before or after:
