@@ -110,12 +110,13 @@ class StatelessSteps(BaseTrainer):
         return logs, (weights, others, slots, totals)
 
     def test_step(self, state: Any, data: Any) -> Any:
+        weights, others, totals = state
         x, y, sample_weight = unpack_x_y_sample_weight(data)
-        loss, y_pred, others, totals = self.compute_loss_and_updates(
-            *state, x, y, sample_weight, training=False
-        )[1]
+        _, (loss, y_pred, others, totals) = self.compute_loss_and_updates(
+            weights, others, totals, x, y, sample_weight, training=False
+        )
         logs, totals = self._update_metrics_variables(totals, loss, x, y, y_pred, sample_weight)
-        return logs, (state[0], others, totals)
+        return logs, (weights, others, totals)
 
     def predict_step(self, state: Any, data: Any) -> Any:
         options = {"training": False} if self._call_has_training_arg else {}
