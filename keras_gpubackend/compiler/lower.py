@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
+
 from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.compiler import convolution, products, recurrence, reductions, sorting
 from keras_gpubackend.compiler.carries import with_parted_carries
@@ -11,6 +13,7 @@ from keras_gpubackend.skeletons import user_kernel
 from keras_gpubackend.skeletons.lowering import Lowering
 
 MAX_PARTS = 12  # Of one concatenation: each is an argument and a branch.
+SMALLEST_TABLE = 128  # What is made of a constant with so many elements is made once, as of a weight.
 
 
 def lower(
@@ -108,7 +111,7 @@ def split(graph: Graph, invariant: Collection[int]) -> tuple[Graph, Graph]:
         if not varying.isdisjoint(node.inputs) or node.kind is Kind.CONTROL:
             varying.update(node.outputs)
             needed += node.inputs
-        elif not derived.isdisjoint(node.inputs):
+        elif not derived.isdisjoint(node.inputs) or np.size(node.outputs[0].known) >= SMALLEST_TABLE:
             derived.update(node.outputs)
     kept: dict[Value, None] = {}
     while needed:

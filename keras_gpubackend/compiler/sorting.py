@@ -2,7 +2,7 @@
 
 from keras_gpubackend.ir import Value, dtypes, nominal
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.skeletons.merge import sort, sort_keys
+from keras_gpubackend.skeletons.merge import ascending, sort, sort_keys
 
 FEW_INDICES = 512  # Up to here every work-item may read them all, which saves the launches of a sort.
 BLOCK = 128  # The terms of each total in the tree over a scatter's sorted updates,
@@ -10,7 +10,7 @@ MOST_BLOCKS = 192  # and the totals that its top may have.
 
 
 def argsort(build: Lowering, x: Value) -> Value:
-    return sort(build, sort_keys(build, x))[1]
+    return ascending(build, sort_keys(build, x))
 
 
 def scatter(build: Lowering, x: Value, indices: Value, updates: Value, *, op: str) -> Value | None:

@@ -1,8 +1,10 @@
-"""The stable merge sort: its keys, its passes, and the skeleton of one pass.
+"""Stable sorts: their keys, and a GPU's merge sort, with the skeleton of one pass.
 
 A pass joins `ways` sorted runs at a time. Each element finds its own place, by a binary search of each of the
 other runs, so no work-item waits for another. More ways are more work in fewer launches.
 """
+
+import math
 
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
@@ -27,12 +29,20 @@ def sort_keys(build: Lowering, x: Value) -> Value:
     return build("select", build("ne", keys, keys), build.full((), 2**31 - 1, "int32"), signed)
 
 
+def ascending(build: Lowering, keys: Value) -> Value:
+    """Return the order that sorts each row of `keys`."""
+    if "sort_rows" not in build.target.skeletons:
+        return sort(build, keys)[1]
+    rows = build.reshape(keys, math.prod(keys.shape[:-1]), keys.shape[-1])
+    return build.reshape(build.many("sort_rows", rows)[0], *keys.shape)
+
+
 def sort(build: Lowering, keys: Value) -> tuple[Value, Value]:
     """Return the rows of `keys` in ascending order, and where each key came from."""
     order, run = build.broadcast(build("iota", size=keys.shape[-1]), keys.shape), 1
     for number, ways in enumerate(_passes(build.target, keys)):
         # Both are arguments, so that the passes share their kernels, as the lengths of a class do.
-        tagged = ways if build.target.is_cpu else Dim.named(f"ways{number}", ways)
+        tagged = Dim.named(f"ways{number}", ways)
         keys, order = build.many("merge", keys, order, run=Dim.named(f"run{number}", run), ways=tagged)
         run *= ways
     return keys, order
@@ -42,8 +52,6 @@ def _passes(target: Target, keys: Value) -> list[int]:
     """Return the ways of each pass."""
     length = keys.shape[-1]
     bits = (int(length) - 1).bit_length()
-    if target.is_cpu:
-        return [2] * bits
     most = IDLE_BITS if nominal(keys.size) <= 4 * target.enough_items else BUSY_BITS
     count = max(ceil_div(bits + 1, most) if bits else 0, 2 * is_dynamic(length))
     return [2 ** ((bits + count - 1 - number) // count) for number in range(count)]
@@ -65,7 +73,7 @@ def emit(body: Body, group: Group) -> Geometry:
     node = group.anchor
     assert node
     keys, length, ways = node.inputs[0], node.inputs[0].shape[-1], node.params["ways"]
-    tiles = Tiles(1, keys.size, 1, 256 if body.target.is_cpu else 1, 1)
+    tiles = Tiles(1, keys.size, 1, 1, 1)
     run, end = body.text(node.params["run"]), body.text(length)
     for position in tiles.positions(body, body.item(tiles.items)):
         row, column = divmod(position, length)

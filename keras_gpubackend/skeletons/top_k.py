@@ -1,7 +1,8 @@
-"""The positions of the k largest elements of each row, without sorting the row.
+"""The positions of the k largest elements of each row, with little sorting.
 
 On a CPU a work-item takes a row past a heap of the best so far, which it keeps in the result. A GPU finds
-the k blocks of a row with the largest maxima, which hold the k largest elements, and sorts only those.
+the k blocks of a row with the largest maxima, which hold the k largest elements, and sorts only those. Both
+sort the whole row if k is a large part of it.
 """
 
 import math
@@ -14,10 +15,11 @@ from keras_gpubackend.codegen.target import Geometry, Skeleton
 from keras_gpubackend.ir import Value, dtypes, is_dynamic, nominal
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.maps import CPU_ITEM_ELEMENTS, Tiles
-from keras_gpubackend.skeletons.merge import sort, sort_keys
+from keras_gpubackend.skeletons.merge import ascending, sort, sort_keys
 
 SHORT_ROW, SHORTEST_BLOCK = 256, 4  # Up to the one and below the other, a GPU might as well sort the row.
 LONGEST_BLOCK = 1024  # On a mobile GPU one work-item reads it.
+HEAP_COST = 24  # For each level of each entry, over a row, against that of sorting one element.
 
 
 def lower(build: Lowering, x: Value, *, k: int) -> Value | None:
@@ -25,32 +27,37 @@ def lower(build: Lowering, x: Value, *, k: int) -> Value | None:
         return None
     length = x.shape[-1]
     rows = build.reshape(x, x.size // length, length)
-    best = build.plain("top_k", rows, k=k)[0] if build.target.is_cpu else _by_blocks(build, rows, k)
+    if not build.target.is_cpu:
+        best = _by_blocks(build, rows, k)
+    elif HEAP_COST * nominal(k) * nominal(k).bit_length() < nominal(length):
+        [best] = build.plain("top_k", rows, k=k)
+    else:
+        best = _by_sorting(build, rows, k)
     return build.reshape(best, *x.shape[:-1], k)
+
+
+def _by_sorting(build: Lowering, x: Value, k: int) -> Value:
+    return build.slice(ascending(build, build("not", sort_keys(build, x))), (0, 0), (x.shape[0], k))
 
 
 def _by_blocks(build: Lowering, x: Value, k: int) -> Value:
     rows, length = x.shape
     x = build.widened(x)  # Not every narrow float has an infinity to pad with.
     lowest = dtypes.extremes(x.dtype)[0]
-
-    def best(values: Value) -> Value:
-        _, order = sort(build, build("not", sort_keys(build, values)))
-        return build.slice(order, (0, 0), (rows, k))
-
     balanced = math.isqrt(nominal(length) // nominal(k))  # It makes the blocks as many as the candidates.
     if nominal(length) <= SHORT_ROW or balanced < SHORTEST_BLOCK:
-        return best(x)
+        return _by_sorting(build, x, k)
     block = min(1 << balanced.bit_length() - 1, LONGEST_BLOCK)
     peaks = build.transpose(build("partial_reduce", x, op="max", axes=(1,), chunk=block), 1, 0)
     if is_dynamic(length, k):  # There may be fewer than k blocks.
         peaks = build.pad(peaks, (0, 0), (rows, peaks.shape[1] + k), lowest)
-    blocks, _ = sort(build, best(peaks))  # In the row's order, so that the first of equals stays the first.
+    # In the row's order, so that the first of equals stays the first.
+    blocks, _ = sort(build, _by_sorting(build, peaks, k))
     starts = build("mul", build.reshape(blocks, rows, k, 1), build.full((), block, "int32"))
     places = build.reshape(build("add", starts, build("iota", size=block)), rows, k * block)
     inside = build("lt", places, build.full((), length, "int32"))
     candidates = build("select", inside, build.take(x, places), build.full((), lowest, x.dtype))
-    return build.take(places, best(candidates))
+    return build.take(places, _by_sorting(build, candidates, k))
 
 
 def emit(body: Body, group: Group) -> Geometry:

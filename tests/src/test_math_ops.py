@@ -23,7 +23,7 @@ def normal(*shape):
 def nodes_of(function, *shapes):
     with Trace() as trace:
         results = function(*(trace.argument(shape, "float32") for shape in shapes))
-        return trace.graph(results if isinstance(results, tuple) else [results])[0].nodes
+        return list(trace.graph(results if isinstance(results, tuple) else [results])[0].walk())
 
 
 @pytest.mark.parametrize("n", [2, 127, 128, 129, 4096, 67 * 71, 10007, 44100, 2**17])

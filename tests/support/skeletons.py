@@ -14,6 +14,7 @@ from keras_gpubackend.ir import dtypes
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.skeletons import matvec, product, reductions, sweeps
+from keras_gpubackend.transforms.fourier import dft
 from keras_gpubackend.transforms.top_k import top_k
 from tests.support import attention
 from tests.support.graphs import check, random
@@ -90,6 +91,15 @@ def scatter(device):
 
 def sorting(device):
     return check(device, lax.argsort, random(2, 13))
+
+
+def radix_sorting(device):
+    return check(device, lax.argsort, random(2, 131))
+
+
+def butterflies(device):
+    """Along rows, which are transposed on their way in and out, and then down columns."""
+    return check(device, lambda x: dft(dft([x], 1, 24, 19), 0, 3, 3, parts=1), random(3, 17))
 
 
 def sorted_scatter(device):
@@ -264,7 +274,7 @@ CASES += [products, split_products, few_row_products, convolutions, depthwise, l
 def run_all(device):
     """Check each case against the reference, and return the kernels."""
     own = {
-        "cpu": [winograd, narrow_convolutions, short_rows],
+        "cpu": [winograd, narrow_convolutions, short_rows, radix_sorting, butterflies],
         "mobile": [],
         "desktop": [column_statistics, gated_loops, fused_attention, attention_of_one_query],
     }

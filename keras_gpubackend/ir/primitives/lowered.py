@@ -173,6 +173,16 @@ def merge(keys: Typed, order: Typed, *, run: int, ways: int) -> list[Type]:
     return [Type(keys.shape, keys.dtype), Type(order.shape, order.dtype)]
 
 
+def _sort_rows(keys: np.ndarray) -> list[np.ndarray]:
+    return [np.argsort(keys, kind="stable").astype(np.int32), np.zeros((*keys.shape, 4), np.uint32)]
+
+
+@_lowered(Kind.HEAVY, reference=_sort_rows, links=linked((0, 0, 0)))
+def sort_rows(keys: Typed) -> list[Type]:
+    """The stable order of each row of a matrix of 32-bit integers, and room to sort in, which nothing reads."""
+    return [Type(keys.shape, "int32"), Type((*keys.shape, 4), "uint32")]
+
+
 def _segment_reduce(
     x: np.ndarray,
     keys: np.ndarray,
@@ -194,6 +204,27 @@ def segment_reduce(
     The first of `totals` combines each `block` of the sorted updates, and each other those of the one before.
     """
     return Type(x.shape, x.dtype)
+
+
+def roots_of_unity(powers: np.ndarray, n: int) -> np.ndarray:
+    # Rounding makes the values at the quarter turns exactly 0 and 1.
+    return np.exp(-2j * np.pi * (powers % n) / n).round(14)
+
+
+def _butterflies(roots: np.ndarray, places: np.ndarray, *z: np.ndarray, bins: int, parts: int) -> Any:
+    signal = np.asarray(z[0] + 1j * z[1] if len(z) == 2 else z[0], np.complex128)
+    spectrum = np.fft.fft(signal, len(places), axis=1)[:, :bins]
+    return [y.astype(np.float32) for y in (spectrum.real, spectrum.imag)[:parts]]
+
+
+@_lowered(
+    Kind.HEAVY,
+    reference=_butterflies,
+    links=lambda roots, places, *z, bins, parts: [(None, None, *[0] * (len(z) + parts))],
+)
+def butterflies(roots: Typed, places: Typed, *z: Typed, bins: int, parts: int) -> list[Type]:
+    """The composite `dft` along the second of three axes, given its `roots` and where each bin ends up."""
+    return [Type((z[0].shape[0], bins, z[0].shape[2]), "float32")] * parts
 
 
 def _winograd(x: np.ndarray, *, matrix: Any) -> np.ndarray:

@@ -1,0 +1,253 @@
+"""The Fourier transform of a CPU, for lengths that fit in cache and have no large prime factor.
+
+A work-item takes one line for each lane of a vector into private memory, so no butterfly crosses lanes and no
+line meets another. It transforms them in place, by decimation in frequency. That leaves the bins in
+digit-reversed order, which a table undoes as they are stored.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_gpubackend.codegen.body import Body
+from keras_gpubackend.codegen.group import Group
+from keras_gpubackend.codegen.index import Index
+from keras_gpubackend.codegen.source import Expr, Memory, literal
+from keras_gpubackend.codegen.target import Geometry, Skeleton
+from keras_gpubackend.codegen.views import are_neighbours
+from keras_gpubackend.ir import Value
+from keras_gpubackend.ir.dim import ceil_div
+from keras_gpubackend.ir.primitives.lowered import roots_of_unity
+from keras_gpubackend.skeletons.lowering import Lowering
+
+LONGEST = 2048  # 16 lines of this length take 256 KiB.
+LARGEST_RADIX = 127  # A pass costs about its radix for each element; beyond this Bluestein's method is faster.
+
+Complex = tuple[object, object]  # C for the real and the imaginary part.
+Position = Callable[[Index, Index], Index]  # In an operand or a result, from a lane and an element of its line.
+
+
+def _radices(n: int) -> list[int]:
+    """Return the factors of `n` that a pass can take."""
+    radices = []
+    for radix in (*range(3, LARGEST_RADIX + 1, 2), 4, 2):
+        while n % radix == 0:
+            radices.append(radix)
+            n //= radix
+    return radices
+
+
+def lower(build: Lowering, *z: Value, axis: int, n: int, bins: int, parts: int) -> list[Value] | None:
+    shape, radices = z[0].shape, _radices(n)
+    if n > LONGEST or math.prod(radices) != n:
+        return None
+    lines = math.prod(shape[:axis]), int(shape[axis]), int(math.prod(shape[axis + 1 :]))
+    roots = roots_of_unity(np.arange(n), n).astype("complex64").view("float32")
+    places = np.arange(n, dtype="int32").reshape(radices).T.reshape(n)
+    operands = *map(build.constant, (roots, places)), *(build.reshape(x, *lines) for x in z)
+    results = build.many("butterflies", *operands, bins=int(bins), parts=parts)
+    return [build.reshape(y, *shape[:axis], bins, *shape[axis + 1 :]) for y in results]
+
+
+class _Lines(NamedTuple):
+    """A work-item's lines. Each element is a vector of real parts, then one of imaginary parts."""
+
+    body: Body
+    memory: Memory
+    width: int
+
+    def at(self, i: Index, part: Index | int) -> Index:
+        return (i * 2 + part) * self.width + Index.lanes(self.width)
+
+    def get(self, i: Index) -> Complex:
+        real, imag = (self.body.fetch(self.memory, self.at(i, part), "float32") for part in range(2))
+        return real, imag
+
+    def put(self, i: Index, z: Complex) -> None:
+        for part, x in enumerate(z):
+            self.body.write(self.memory, self.at(i, part), x)
+
+    def sum(self, a: Complex, sign: str, b: Complex) -> Complex:
+        real, imag = (self.body.let(f"{x} {sign} {y}", "float32", self.width) for x, y in zip(a, b))
+        return real, imag
+
+
+def emit(body: Body, group: Group) -> Geometry:
+    assert group.anchor
+    (roots, places, *inputs), outputs = group.anchor.inputs, group.anchor.outputs
+    (outer, given, inner), n, bins = inputs[0].shape, places.size, outputs[0].shape[1]
+    width = body.target.profile.vector_width
+    if inner == 1:  # The last row stands in for those beyond it.
+        items = ceil_div(outer, width)
+    else:  # The last vector steps back.
+        width = min(width, 1 << inner.bit_length() - 1)
+        items = outer * ceil_div(inner, width)
+        row, block = divmod(body.item(items), ceil_div(inner, width))
+        column = block * width
+        if inner % width:
+            column = body.named(f"min({body.text(column)}, {inner - width})", inner - width)
+
+    def position(length: int, lane: Index, i: Index) -> Index:
+        if inner > 1:
+            return (row * length + i) * inner + column + lane
+        own = f"min({body.text(body.item(items) * width + lane)}, {body.text(outer)} - 1)"
+        return body.named(own, outer - 1) * length + i
+
+    lines = _Lines(body, body.array("float", 2 * n * width), width)
+    are_rows = inner == 1 or are_neighbours(inputs[0], Index(), Index(inner))
+    _load(lines, inputs, functools.partial(position, given), are_rows)
+    for part in range(2):
+        with body.loop(given * (part < len(inputs)), n, n - 1) as i:
+            body.write(lines.memory, lines.at(i, part), literal(0, "float32", width))
+    _transform(lines, roots, n)
+    wanted = {part: y for part, y in enumerate(outputs) if y in group.outputs}
+    _store(lines, wanted, places, functools.partial(position, bins), inner == 1)
+    return Geometry("fourier", items, outer * inner * (given * group.cost + 4 * n * sum(_radices(n))))
+
+
+def _load(lines: _Lines, z: list[Value], position: Position, are_rows: bool) -> None:
+    """Lines that `are_rows` in memory are read a square at a time, which is then transposed."""
+    (body, memory, width), length = lines, z[0].shape[1]
+
+    def copy(lane: Index, i: Index, place: Index) -> None:
+        for part, x in enumerate(z):
+            body.write(memory, place + part * width, body.splat(body.value(x, position(lane, i)), place.width))
+
+    if not are_rows:
+        with body.loop(0, length, length - 1) as i:
+            copy(Index.lanes(width), i, lines.at(i, 0))
+        return
+    for _, i in body.cover(Index(), length, length, width, length):
+        first = i.first_lane
+        with body.loop(0, width, width - 1) as lane:
+            copy(lane, i, lines.at(first + lane, 0) if i.width > 1 else lines.at(i, 0).first_lane + lane)
+        if i.width > 1:
+            with body.loop(0, len(z), 1) as part:
+                _transpose(lines, [first + j for j in range(width)], lines, first, part)
+
+
+def _store(lines: _Lines, z: dict[int, Value], places: Value, position: Position, are_rows: bool) -> None:
+    (body, memory, width), bins = lines, next(iter(z.values())).shape[1]
+
+    def copy(lane: Index, k: Index, source: Memory, place: Index) -> None:
+        for part, y in z.items():
+            body.store(y, position(lane, k), body.fetch(source, place + part * width, "float32"))
+
+    def element(k: Index) -> Index:
+        return body.named(body.value(places, k), places.size - 1)
+
+    if not are_rows:
+        with body.loop(0, bins, bins - 1) as k:
+            copy(Index.lanes(width), k, memory, lines.at(element(k), 0))
+        return
+    square = lines._replace(memory=body.array("float", 2 * width * width))
+    for _, k in body.cover(Index(), bins, bins, width, bins):
+        elements = [element(k.first_lane + j) for j in range(k.width)]
+        if k.width > 1:
+            with body.loop(min(z), max(z) + 1, 1) as part:
+                _transpose(lines, elements, square, Index(), part)
+        with body.loop(0, width, width - 1) as lane:
+            if k.width > 1:
+                copy(lane, k, square.memory, square.at(lane, 0))
+            else:
+                copy(lane, k, memory, lines.at(elements[0], 0).first_lane + lane)
+
+
+def _transpose(source: _Lines, elements: list[Index], target: _Lines, first: Index, part: Index) -> None:
+    body = source.body
+    vectors = [body.fetch(source.memory, source.at(i, part), "float32") for i in elements]
+    for _ in range(len(vectors).bit_length() - 1):
+        vectors = [
+            body.let(f"({a.ctype})({a}.{half}, {b}.{half})", "float32", a.width)
+            for half in ("even", "odd")
+            for a, b in zip(vectors[::2], vectors[1::2])
+        ]
+    for j, vector in enumerate(vectors):
+        body.write(target.memory, target.at(first + j, part), vector)
+
+
+def _transform(lines: _Lines, roots: Value, n: int) -> None:
+    """A pass splits each block into `radix` of `span`. Those of one radix share a loop, to keep the text short."""
+    body, blocks = lines.body, 1
+
+    def root(power: Index) -> Complex:
+        return body.value(roots, power * 2), body.value(roots, power * 2 + 1)
+
+    for radix, passes in itertools.groupby(_radices(n)):
+        last = blocks * radix ** len(list(passes))
+        with (
+            body.block(
+                f"for (int blocks = {blocks}, span = {n // blocks // radix}; blocks < {last}; "
+                f"blocks *= {radix}, span /= {radix})"
+            ),
+            body.block(f"for (int block = 0; block < {n}; block += {radix} * span)"),
+            body.block("for (int j = 0; j < span; j++)"),
+        ):
+
+            def element(k: object) -> Index:
+                return body.named(f"block + j + {body.text(k)} * span", n - 1)
+
+            def finish(k: object, z: Complex) -> None:
+                if k != 0:
+                    (a, b), (c, s) = z, root(body.named(f"j * blocks * {body.text(k)}", n - 1))
+                    z = f"{a} * {c} - {b} * {s}", f"{a} * {s} + {b} * {c}"
+                lines.put(element(k), z)
+
+            if radix % 2:
+                _odd_butterfly(lines, radix, element, finish, lambda power: root(power * (n // radix)))  # noqa: B023
+            else:
+                for k, z in enumerate(_even_butterfly(lines, [lines.get(element(k)) for k in range(radix)])):
+                    finish(k, z)
+        blocks = last
+
+
+def _even_butterfly(lines: _Lines, z: list[Complex]) -> list[Complex]:
+    """Transform two elements, or four."""
+    if len(z) == 2:
+        return [lines.sum(z[0], sign, z[1]) for sign in "+-"]
+    (a, b), (c, d) = _even_butterfly(lines, z[::2]), _even_butterfly(lines, z[1::2])
+    first, second = _even_butterfly(lines, [a, c]), _even_butterfly(lines, [b, (d[1], f"-{d[0]}")])
+    return [first[0], second[0], first[1], second[1]]
+
+
+def _odd_butterfly(
+    lines: _Lines,
+    radix: int,
+    element: Callable[[object], Index],
+    finish: Callable[[object, Complex], None],
+    root: Callable[[Index], Complex],
+) -> None:
+    """Elements q and -q meet conjugate roots, so their sum needs only cosines, and their difference sines."""
+    body, half, width = lines.body, radix // 2, lines.width
+    folded = lines._replace(memory=body.array("float", 4 * half * width))
+
+    def variables(z: Complex) -> Complex:
+        real, imag = (body.variable(Expr(str(x), "float32", width)) for x in z)
+        return real, imag
+
+    def accumulate(total: Complex, z: Complex, factor: object = "1.0f") -> None:
+        body.line(" ".join(f"{part} += {x} * {factor};" for part, x in zip(total, z)))
+
+    total = variables(first := lines.get(element(0)))
+    with body.loop(0, half, half - 1) as q:
+        a, b = lines.get(element(q + 1)), lines.get(element(q * -1 + (radix - 1)))
+        folded.put(q * 2, lines.sum(a, "+", b))
+        folded.put(q * 2 + 1, lines.sum(a, "-", b))
+        accumulate(total, lines.sum(a, "+", b))
+    finish(0, total)
+    with body.loop(1, half + 1, half) as k:
+        even, odd, power = variables(first), variables(("0.0f", "0.0f")), body.variable(literal(0, "int32"))
+        with body.loop(0, half, half - 1) as q:
+            body.line(f"{power} += {body.text(k)} - ({power} + {body.text(k)} < {radix} ? 0 : {radix});")
+            cosine, sine = root(body.named(power, radix - 1))
+            accumulate(even, folded.get(q * 2), cosine)
+            accumulate(odd, folded.get(q * 2 + 1), sine)
+        for bin, sign in ((k, "+"), (k * -1 + radix, "-")):
+            finish(bin, lines.sum(even, sign, (f"-{odd[1]}", odd[0])))
+
+
+SKELETONS = {"dft": Skeleton(emit, lower), "butterflies": Skeleton(emit)}

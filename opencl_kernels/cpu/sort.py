@@ -1,0 +1,97 @@
+"""The stable sort of a CPU, in which a work-item sorts whole rows of integer keys.
+
+In a short row each key counts those that precede it, a vector of keys at a time. A longer row goes through a
+radix sort, least significant byte first, which skips a byte that all its keys share.
+"""
+
+from keras_gpubackend.codegen.body import Body
+from keras_gpubackend.codegen.group import Group
+from keras_gpubackend.codegen.index import Index
+from keras_gpubackend.codegen.source import Expr, Memory, literal
+from keras_gpubackend.codegen.target import Geometry, Skeleton
+from keras_gpubackend.ir import Value, is_dynamic, nominal
+from keras_gpubackend.ir.dim import ceil_div
+from keras_gpubackend.skeletons.maps import Tiles
+
+SHORT_VECTORS = 8  # Up to a row of so many, counting takes less time than four passes and their tables.
+
+
+def emit(body: Body, group: Group) -> Geometry:
+    assert group.anchor
+    [keys], (order, spare) = group.anchor.inputs, group.anchor.outputs
+    (rows, length), width = keys.shape, body.target.profile.vector_width
+    short = SHORT_VECTORS * width
+    # Each work-item uses the spare room of its first row again, so with few of them it stays in cache.
+    tiles = Tiles(rows, 1, ceil_div(rows, min(nominal(rows), 2 * body.target.enough_items)), 1, 1)
+    first = body.item(tiles.items) * tiles.height
+    if is_dynamic(length):
+        with body.block(f"if ({body.text(length)} <= {short})"):
+            _by_counting(body, keys, order, tiles, first, short)
+        with body.block("else"):
+            _by_radix(body, keys, order, tiles, first, spare)
+    elif length <= short:
+        _by_counting(body, keys, order, tiles, first, ceil_div(length, width) * width)
+    else:
+        _by_radix(body, keys, order, tiles, first, spare)
+    return Geometry("sort", tiles.items, keys.size * (group.cost + 256))
+
+
+def _stage(body: Body, keys: Value, row: Index, memory: Memory) -> None:
+    """Write a row of `keys` to `memory`, as unsigned numbers in the same order."""
+    length, sign = keys.shape[1], literal(2**31 * (keys.dtype == "int32"), "uint32")
+    for _, i in body.cover(Index(), length, length, body.target.profile.vector_width, length):
+        key = body.splat(body.value(keys, row * length + i), i.width)
+        body.write(memory, i, f"{body.convert(key, 'uint', i.width)} ^ {sign}")
+
+
+def _by_counting(body: Body, keys: Value, order: Value, tiles: Tiles, first: Index, room: int) -> None:
+    length, width = keys.shape[1], body.target.profile.vector_width
+    staged, ranks, lanes = body.array("uint", room), body.array("int", room), Index.lanes(width)
+    with body.loop(0, room, room - width, width) as i:
+        body.write(staged, i + lanes, literal(0, "uint32", width))
+    for row in tiles.each_row(body, first):
+        _stage(body, keys, row, staged)
+        with body.loop(0, length, room - width, width) as i:
+            own, places = body.fetch(staged, i + lanes, "uint32"), body.integer(i + lanes)
+            rank = body.variable(literal(0, "int32", width))
+            with body.loop(0, length, length - 1) as j:
+                other = body.fetch(staged, j, "uint32")
+                precedes = f"({other} < {own}) | (({other} == {own}) & ({body.text(j)} < {places}))"
+                body.line(f"{rank} = {precedes} ? {rank} + 1 : {rank};")
+            body.write(ranks, i + lanes, rank)
+        with body.loop(0, length, length - 1) as i:
+            place = body.named(body.fetch(ranks, i, "int32"), length - 1)
+            body.store(order, row * length + place, Expr(body.text(i), "int32"))
+
+
+def _by_radix(body: Body, keys: Value, order: Value, tiles: Tiles, first: Index, spare: Value) -> None:
+    """Pairs of a key and its position go back and forth between the halves of a row of `spare`."""
+    length, room = keys.shape[1], body.memory(spare)
+    body.written.add(spare)
+    n, counts = body.text(length), body.array("int", 4 * 256).pointer
+    body.line(f"{room.space}uint *from = {room.pointer} + {body.text(first * 4 * length)};")
+    body.line(f"{room.space}uint *to = from + 2 * {n};")
+    for row in tiles.each_row(body, first):
+        _stage(body, keys, row, Memory("to", "uint", room.space))
+        body.line(f"for (int i = 0; i < 4 * 256; i++) {counts}[i] = 0;")
+        with body.block(f"for (int i = 0; i < {n}; i++)"):
+            body.line("uint key = to[i];")
+            body.line("from[2 * i] = key, from[2 * i + 1] = i;")
+            for byte in range(4):
+                body.line(f"{counts}[{256 * byte} + (key >> {8 * byte} & 255)]++;")
+        with body.block("for (int shift = 0; shift < 32; shift += 8)"):
+            body.line(f"int *next = {counts} + 32 * shift;")
+            body.line(f"if (next[from[0] >> shift & 255] == {n}) continue;")
+            with body.block("for (int digit = 0, total = 0; digit < 256; digit++)"):
+                body.line("int count = next[digit];")
+                body.line("next[digit] = total, total += count;")
+            with body.block(f"for (int i = 0; i < {n}; i++)"):
+                body.line(f"uint2 pair = (({room.space}uint2 *)from)[i];")
+                body.line(f"(({room.space}uint2 *)to)[next[pair.x >> shift & 255]++] = pair;")
+            body.line(f"{room.space}uint *sorted = to;")
+            body.line("to = from, from = sorted;")
+        with body.loop(0, length, length - 1) as i:
+            body.store(order, row * length + i, Expr(f"(int)from[2 * {body.text(i)} + 1]", "int32"))
+
+
+SKELETONS = {"sort_rows": Skeleton(emit)}
