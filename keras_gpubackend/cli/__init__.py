@@ -5,6 +5,7 @@ first line is its help. It imports Keras, if at all, inside `run`.
 """
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -31,6 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         summary = (module.__doc__ or "").partition("\n")[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        # On Windows, redirected output is in a code page, which may lack a letter of a layer's name or a log.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return COMMANDS[arguments.command].run(arguments)
     except (ValueError, DeviceError) as error:

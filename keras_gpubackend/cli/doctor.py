@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     # What needs no driver comes first, since a driver may abort the process as it lists its devices.
     _section("System", _system())
-    faults = list(set_up.faults()) if sys.platform == "linux" else []
+    faults = list(set_up.faults())
     _section(
         "Set-up", [f"{problem}\n  To mend it: {command}" for problem, command in faults] or ["no fault found"]
     )
@@ -72,7 +72,7 @@ def _system() -> list[str]:
         ", ".join([f"keras-gpubackend {__version__}", *map(_version, PACKAGES)]),
         f"Python {platform.python_version()} ({8 * struct.calcsize('P')}-bit), {platform.platform()}",
         *(f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(VARIABLES)),
-        *(f"{path}: {library}" for path, library in set_up.registered_drivers().items()),
+        *set_up.registered_drivers(),
         f"kernel cache: {settings.cache_directory()}",
     ]
 

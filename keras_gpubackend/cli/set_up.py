@@ -1,9 +1,11 @@
-"""The usual faults in an OpenCL set-up on Linux. Looking for them starts no driver."""
+"""The usual faults in an OpenCL set-up. Looking for them starts no driver."""
 
 import ctypes
+import importlib
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +27,10 @@ MESA_DRIVERS = {
     "xe": "iris",
     "nouveau": "nouveau",
 }
+VENDORS_KEY = r"SOFTWARE\Khronos\OpenCL\Vendors"  # In Windows's registry.
+INTEL_RUNTIME = "Library/bin/intelocl64.dll"  # Where `pip install intel-opencl-rt` puts it.
+# Conda's pyopencl has a loader of its own, to which these packages show the system's drivers.
+CONDA_BRIDGES = {"linux": "ocl-icd-system", "darwin": "ocl_icd_wrapper_apple"}
 
 
 class Fault(NamedTuple):
@@ -33,15 +39,73 @@ class Fault(NamedTuple):
 
 
 def faults(root: Path = Path("/")) -> Iterator[Fault]:
-    drivers = registered_drivers(root)
-    yield from _registration(root, drivers)
-    yield from _permissions(root)
-    for library in drivers.values():
-        if "rusticl" in library.lower():
-            yield from _rusticl(root, library)
+    yield from _conda()
+    if sys.platform == "win32":
+        yield from _windows()
+    elif sys.platform == "linux":
+        drivers = _icd_files(root)
+        yield from _registration(root, drivers)
+        yield from _permissions(root)
+        for library in drivers.values():
+            if "rusticl" in library.lower():
+                yield from _rusticl(root, library)
 
 
-def registered_drivers(root: Path = Path("/")) -> dict[Path, str]:
+def registered_drivers() -> list[str]:
+    if sys.platform == "win32":
+        return [f"HKLM\\{VENDORS_KEY}: {library}" for library in _registry_entries()]
+    return [f"{path}: {library}" for path, library in _icd_files(Path("/")).items()]
+
+
+def _has_from_conda(package: str) -> bool:
+    return any(Path(sys.prefix, "conda-meta").glob(f"{package}-[0-9]*.json"))
+
+
+def _conda() -> Iterator[Fault]:
+    bridge = CONDA_BRIDGES.get(sys.platform)
+    if bridge and _has_from_conda("pyopencl") and not _has_from_conda(bridge):
+        yield Fault(
+            "pyopencl comes from conda, so it lists only the drivers of this environment, and not the system's.",
+            f"conda install -c conda-forge {bridge}",
+        )
+
+
+def _load_error(library: str) -> Exception | None:
+    try:
+        # As Windows's loader does, look for what it needs beside it and on PATH: LOAD_WITH_ALTERED_SEARCH_PATH.
+        ctypes.CDLL(library or "(nothing)", winmode=8 if os.path.isabs(library) else 0)
+    except (OSError, ValueError) as error:
+        return error
+    return None
+
+
+def _registry_entries() -> list[str]:
+    """Return the libraries under the loader's key. A GPU's driver is mostly listed with its adapter instead."""
+    winreg, entries = importlib.import_module("winreg"), []
+    with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, VENDORS_KEY) as key:
+        entries = [winreg.EnumValue(key, i) for i in range(winreg.QueryInfoKey(key)[1])]
+    return [library for library, value, _ in entries if value == 0]  # Any other value switches one off.
+
+
+def _windows() -> Iterator[Fault]:
+    libraries = _registry_entries()
+    for library in libraries:
+        if error := _load_error(library):
+            yield Fault(
+                f"The registry names an OpenCL driver that does not load: {library} ({error}). "
+                "Remove the entry as an administrator, and then install that driver again.",
+                f'reg delete HKLM\\{VENDORS_KEY} /v "{library}" /f',
+            )
+    runtime = Path(sys.prefix, INTEL_RUNTIME)
+    named = " ".join([*libraries, os.environ.get("OCL_ICD_FILENAMES", "")]).lower()
+    if runtime.exists() and runtime.name not in named and not _has_from_conda("pyopencl"):
+        yield Fault(
+            "Intel's OpenCL for CPUs is installed but not registered, which takes an administrator.",
+            f'reg add HKLM\\{VENDORS_KEY} /v "{runtime}" /t REG_DWORD /d 0 /f',
+        )
+
+
+def _icd_files(root: Path) -> dict[Path, str]:
     """Return the ICD files that the loader reads, with the library that each one names."""
     place = _vendors(root)
     drivers = {}
@@ -77,9 +141,7 @@ def _registration(root: Path, drivers: dict[Path, str]) -> Iterator[Fault]:
             "sudo apt install mesa-opencl-icd pocl-opencl-icd  # GPUs with a Mesa driver, and the CPU",
         )
     for path, name in drivers.items():
-        try:
-            ctypes.CDLL(name or "(nothing)")
-        except (OSError, ValueError) as error:
+        if error := _load_error(name):
             yield Fault(
                 f"The ICD file {path} names a library that does not load: {error}.",
                 f"sudo rm {shlex.quote(str(path))}  # then install that driver again",

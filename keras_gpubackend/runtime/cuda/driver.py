@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import struct
+import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -44,6 +45,8 @@ POINTER = struct.Struct("P")
 
 def discover() -> list[Driver]:
     """Return the cards that CUDA_VISIBLE_DEVICES leaves, in CUDA's order."""
+    if sys.platform == "darwin":
+        raise Unavailable("macOS has no CUDA. Its GPUs are reached through OpenCL.")
     try:
         binding.library()
     except OSError:

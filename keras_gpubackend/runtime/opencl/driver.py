@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -30,11 +31,15 @@ from keras_gpubackend.runtime.opencl import pocl, pocl_cache
 F = TypeVar("F", bound=Callable[..., Any])
 
 DIRECT_BYTES = 2**16  # Less than this is copied sooner than the driver answers a request to map it.
-SET_UP = (
-    "Install the GPU's OpenCL driver, or PoCL for the CPU (`apt install pocl-opencl-icd`). The usual faults: "
-    "no file in /etc/OpenCL/vendors names the driver (libmali), no access to /dev/mali0 or "
-    "/dev/dri/renderD*, RUSTICL_ENABLE unset for Mesa. `python -m keras_gpubackend doctor` finds them."
-)
+SET_UP = {
+    "linux": "Install the GPU's OpenCL driver, or PoCL for the CPU (`apt install pocl-opencl-icd`). The usual "
+    "faults: no file in /etc/OpenCL/vendors names the driver (libmali), no access to /dev/mali0 or "
+    "/dev/dri/renderD*, RUSTICL_ENABLE unset for Mesa.",
+    "win32": "Install the graphics driver from the GPU's maker (AMD, Intel or NVIDIA), which has OpenCL in it; "
+    "or, for the CPU, run `pip install intel-opencl-rt` and register it.",
+    "darwin": "macOS has OpenCL for its GPU, which pip's pyopencl uses; a virtual machine may have none. For "
+    "the CPU, run `conda install -c conda-forge pyopencl pocl`.",
+}
 
 # Status codes.
 NO_MEMORY = (-4, -6)  # MEM_OBJECT_ALLOCATION_FAILURE, OUT_OF_HOST_MEMORY
@@ -64,7 +69,10 @@ def discover() -> list[Driver]:
             failures.append(error)
     if not drivers:
         details = "".join(f" ({error})" for error in failures if error.code not in NOT_FOUND)
-        raise Unavailable(f"OpenCL has no device{details}. {SET_UP}")
+        raise Unavailable(
+            f"OpenCL has no device{details}. {SET_UP.get(sys.platform, SET_UP['linux'])} "
+            "`python -m keras_gpubackend doctor` looks for faults in the set-up."
+        )
     return drivers
 
 
@@ -166,7 +174,9 @@ class OpenCL(Driver):
         self._is_pocl = platform_version.startswith(pocl.NAME)
         is_checker = "Oclgrind" in platform_version
         self.profile = dataclasses.replace(limits.profile_of(report), exact_buffers=is_checker)
-        if self._is_pocl and self.profile.family == "cpu" and pocl.has_small_stack():
+        # Apple's runs a CPU's kernels on the system's threads, which have 512 KiB.
+        has_small_stack = pocl.has_small_stack() if self._is_pocl else platform_version.startswith("Apple,")
+        if self.profile.family == "cpu" and has_small_stack:
             self.doubts += ("its threads have under 2 MiB of stack, which `ulimit -s 8192` mends on Linux",)
             group = min(self.profile.max_group, limits.UNKNOWN_GROUP)
             self.profile = dataclasses.replace(self.profile, family="mobile", vector_width=4, max_group=group)
