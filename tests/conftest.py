@@ -7,9 +7,11 @@ os.environ.update(KERAS_BACKEND="gpubackend", _GPUBACKEND_VERIFY="1")
 
 import keras_gpubackend  # noqa: F401 - It must come before Keras.
 from keras_gpubackend.runtime import selection, settings
+from keras_gpubackend.runtime.opencl import builders
 from tests.support import skeletons
 
 pytest_plugins = ["tests.support.oclgrind"]
+builders.IDLE_SECONDS = 3600  # A later test will build again.
 
 
 def pytest_addoption(parser):

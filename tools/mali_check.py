@@ -14,7 +14,7 @@ from keras_gpubackend.cli import models
 from keras_gpubackend.codegen.target import Options
 from keras_gpubackend.compiler import compile
 from keras_gpubackend.runtime import limits, selection
-from keras_gpubackend.runtime.library import program_source
+from keras_gpubackend.runtime.kernel import program_source
 from tools import mali_compiler
 
 Traced = tuple[ir.Graph, list[int]]  # With the positions of its invariant inputs.

@@ -37,7 +37,7 @@ class Deferred(NamedTuple):
     operands: tuple[Array, ...]
     params: dict[str, Any]
     origin: str
-    ops: int  # Those waiting below it too; a shared one counts each time.
+    ops: int  # With those waiting below it. A shared one may count several times.
 
 
 class Array:
@@ -125,12 +125,24 @@ def execute(op: str, operands: Sequence[Array], params: dict[str, Any]) -> list[
         ):
             x.realize()
     ops = 1 + sum(deferred.ops for x in operands if (deferred := x._deferred))
+    if waits and ops > MAX_DEFERRED_OPS:  # Or it only seems so, as in a polynomial of a deferred value.
+        ops = 1 + len(_waiting(operands))
     deferred = Deferred(op, tuple(operands), params, ir.origin.get(), ops)
     if not waits or ops > MAX_DEFERRED_OPS or _names_layers():
         return _launch(deferred)
     result = Array(ir.untagged(types[0].shape), types[0].dtype)
     result._deferred = deferred
     return [result]
+
+
+def _waiting(arrays: Sequence[Array]) -> set[Array]:
+    """Return the arrays not yet computed, among these and below them."""
+    found, rest = set(), list(arrays)
+    while rest:
+        if (x := rest.pop()) not in found and (deferred := x._deferred):
+            found.add(x)
+            rest += deferred.operands
+    return found
 
 
 def evaluate_on_host(op: str, operands: Sequence[Array], params: dict[str, Any]) -> list[Array]:

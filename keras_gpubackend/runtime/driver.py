@@ -6,7 +6,7 @@ errors of this module.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,6 +135,10 @@ class Driver(ABC):
     @abstractmethod
     def wait(self, event: Any) -> None:
         """Block until the event has passed; raise if the work before it failed."""
+
+    def prebuild(self, programs: Sequence[Sequence[Kernel]]) -> Generator[str, None, None]:
+        """Do what can be done elsewhere towards building these, and yield each finished kernel's name."""
+        yield from ()
 
     @abstractmethod
     def build(self, source: str) -> tuple[Any, bytes]:

@@ -1,5 +1,6 @@
 """What the code generator hands to a device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,3 +24,13 @@ class Kernel:
     cooperative: bool = False  # It uses barriers or shuffles; its launches are whole groups.
     local_bytes: int = 0
     states_group: bool = False  # Its source names the group, so a driver refuses any other.
+
+
+def program_source(kernels: Sequence[Kernel]) -> str:
+    helpers = dict.fromkeys(helper for kernel in kernels for helper in kernel.helpers)
+    return "\n".join([*helpers, *(kernel.source for kernel in kernels)]) + "\n"
+
+
+def text_length(kernel: Kernel) -> int:
+    """The time that a kernel takes to build goes roughly by this."""
+    return sum(map(len, (kernel.source, *kernel.helpers)))

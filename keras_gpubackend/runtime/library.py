@@ -1,30 +1,22 @@
 """A device's built kernels."""
 
 import dataclasses
-import sys
 import threading
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from keras_gpubackend.runtime.cache import Cache
 from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.driver import BuildFailed, Driver, Entry
 from keras_gpubackend.runtime.errors import BuildError
-from keras_gpubackend.runtime.kernel import Kernel
+from keras_gpubackend.runtime.kernel import Kernel, program_source
+from keras_gpubackend.runtime.progress import Progress
 
 KERNELS_KEPT = 2048  # In memory. A launcher keeps its own kernel alive.
-KERNELS_PER_THREAD = 8  # Fewer are not worth a program's overhead.
-SECONDS_PER_KERNEL = 0.1  # A guess, since some drivers put off most of the work until the first launch.
-PATIENCE_SECONDS = 2.0
+KERNELS_PER_PROGRAM = 10  # Programs are built side by side, but each has an overhead, at every load too.
 SUFFIXES = {"opencl": ".cl", "cuda": ".cu"}
-
-
-def program_source(kernels: Sequence[Kernel]) -> str:
-    helpers = dict.fromkeys(helper for kernel in kernels for helper in kernel.helpers)
-    return "\n".join([*helpers, *(kernel.source for kernel in kernels)]) + "\n"
 
 
 class Library:
@@ -35,8 +27,7 @@ class Library:
         self.cache = Cache(f"{driver.version} {limits}")
         self._modules: dict[str, Any] = {}
         self._lock = threading.Lock()
-        self._seconds = 0.0
-        self._has_told = False
+        self._progress = Progress(device)
 
     def module(self, kernel: Kernel) -> Any:
         while (module := self._modules.get(kernel.name)) is None:
@@ -71,18 +62,16 @@ class Library:
         return name in self._modules
 
     def _compile_all(self, kernels: list[Kernel]) -> None:
-        expected = SECONDS_PER_KERNEL * len(kernels)
-        self._tell_if_slow(expected)
-        start = time.monotonic()
-        threads = min(self._driver.build_threads, len(kernels) // KERNELS_PER_THREAD)
-        if threads > 1:
-            with ThreadPoolExecutor(threads) as executor:
-                list(executor.map(self._compile, [kernels[i::threads] for i in range(threads)]))
-        else:
-            self._compile(kernels)
-        self._seconds += max(expected, time.monotonic() - start)
+        count = -(-len(kernels) // KERNELS_PER_PROGRAM)
+        programs, threads = [kernels[i::count] for i in range(count)], min(self._driver.build_threads, count)
+        with self._progress.building(len(kernels)) as note, ExitStack() as stack:
+            for name in stack.enter_context(closing(self._driver.prebuild(programs))):
+                note([name])
+            each = stack.enter_context(ThreadPoolExecutor(threads)).map if threads > 1 else map
+            for names in each(self._compile, programs):
+                note(names)
 
-    def _compile(self, kernels: list[Kernel]) -> None:
+    def _compile(self, kernels: list[Kernel]) -> list[str]:
         source, names = program_source(kernels), [kernel.name for kernel in kernels]
         self._driver.activate()
         try:
@@ -93,6 +82,7 @@ class Library:
         self._modules.update(dict.fromkeys(names, module))
         if image:
             self.cache.store(names, image)
+        return names
 
     def _build_error(self, source: str, error: BuildFailed) -> BuildError:
         path = self.cache.keep_source(source, SUFFIXES[self._driver.profile.api])
@@ -101,10 +91,3 @@ class Library:
             "Run `python -m keras_gpubackend doctor` to check the driver; if that passes, please report "
             f"this with the source. The compiler's log:\n{error}"
         )
-
-    def _tell_if_slow(self, expected: float) -> None:
-        if not self._has_told and self._seconds + expected > PATIENCE_SECONDS:
-            self._has_told = True
-            if sys.stderr and (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")):
-                note = f"Building kernels for {self._device}. They are cached, so the next run starts sooner."
-                print(note, file=sys.stderr, flush=True)

@@ -86,6 +86,13 @@ def open_device(name: str) -> Device | None:
     return _chosen[key]
 
 
+def expect_builds() -> None:
+    """With an empty cache, have a compiler get ready meanwhile. This process still loads no driver."""
+    may_be_pocl = not settings.device().startswith((REFERENCE, "cuda", "gpu"))
+    if may_be_pocl and not os.path.exists(settings.cache_directory()):
+        importlib.import_module(f"{__package__}.opencl.builders").start_early(PROBE)
+
+
 def discover(api: str) -> tuple[list[Found], str]:
     """Return an API's devices, and why there are none if so."""
     with _lock:

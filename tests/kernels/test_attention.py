@@ -18,7 +18,7 @@ from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.cuda.nvrtc import Nvrtc
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.errors import DeviceWarning
-from keras_gpubackend.runtime.library import program_source
+from keras_gpubackend.runtime.kernel import program_source
 from keras_gpubackend.transforms.gradient import vjp
 from tests.standin import build, harness
 from tests.standin.harness import on_standin

@@ -11,7 +11,7 @@ from benchmarks import workloads
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.driver import Driver, Entry
-from keras_gpubackend.runtime.library import program_source
+from keras_gpubackend.runtime.kernel import program_source
 from keras_gpubackend.runtime.limits import CUDA_ARGUMENT_BYTES
 from tests.standin import build, harness
 from tests.support.spills import nvrtc, on_nvidia

@@ -10,7 +10,7 @@ from keras_gpubackend.compiler import Program, compile
 from keras_gpubackend.core import Trace, bind_many, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.runtime import limits
-from keras_gpubackend.runtime.library import program_source
+from keras_gpubackend.runtime.kernel import program_source
 from tests.support import random_graphs
 from tests.support.graphs import random, run, trace
 from tests.support.skeletons import imitating

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from keras_gpubackend.runtime import cache, library, selection, settings
+from keras_gpubackend.runtime import cache, library, progress, selection, settings
 from keras_gpubackend.runtime.errors import BuildError
 from keras_gpubackend.runtime.opencl import pocl
 from tests.support.rig import ADD, Growth, adder, assert_adds, fresh_device, in_own_process
@@ -169,12 +169,25 @@ def test_a_failed_build_carries_the_log_and_the_path_of_the_source():
     assert_adds(device)
 
 
-@pytest.mark.parametrize("is_terminal", [False, True])
-def test_a_long_build_says_so_once_and_only_on_a_terminal(monkeypatch, is_terminal):
-    monkeypatch.setattr(sys, "stderr", type("Stream", (io.StringIO,), {"isatty": lambda _: is_terminal})())
+STREAMS = {
+    "log": {},
+    "terminal": {"isatty": lambda _: True},
+    "notebook": {"__module__": "ipykernel.iostream"},
+}
+
+
+@pytest.mark.parametrize("kind", STREAMS)
+def test_a_long_build_counts_its_kernels_on_a_terminal_and_in_a_notebook_but_not_in_a_log(monkeypatch, kind):
+    monkeypatch.setattr(sys, "stderr", type("Stream", (io.StringIO,), STREAMS[kind])())
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 25_000)  # So that the clock has no say.
+    monkeypatch.setattr(progress, "SECONDS_PER_KERNEL", 10_000)
+    monkeypatch.setattr(library, "KERNELS_PER_PROGRAM", 2)
     device = fresh_device()
-    device.build([A])
-    assert not sys.stderr.getvalue()
-    for batch in "xy":
-        device.build(adder(f"{batch}{number}") for number in range(25))
-    assert sys.stderr.getvalue().count("Building kernels") == is_terminal
+    for batch, count in zip("wxyz", (1, 4, 1, 3)):
+        device.build(adder(f"{batch}{number}") for number in range(count))
+    lines = sys.stderr.getvalue().split("\n")[:-1]
+    assert len(lines) == 2 * (kind != "log") and bool(sys.stderr.getvalue()) == bool(lines)
+    for line, total in zip(lines, (4, 3)):
+        counts = list(map(int, re.findall(rf"\rBuilding kernels: (\d+) of {total}", line)))
+        assert counts == sorted(set(counts)) and (counts[0], counts[-1]) == (0, total) and len(counts) > 2
+        assert ("cached" in line) == (total == 4)

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import repeat, starmap
 from typing import Any, TypeVar
@@ -26,7 +26,7 @@ from keras_gpubackend.runtime.driver import (
     Whole,
 )
 from keras_gpubackend.runtime.kernel import Kernel
-from keras_gpubackend.runtime.opencl import pocl, pocl_cache
+from keras_gpubackend.runtime.opencl import builders, pocl, pocl_cache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -51,16 +51,17 @@ cl: Any = None  # pyopencl, which takes a tenth of a second to import and may be
 private: internals.PyOpenCL
 
 
-def discover() -> list[Driver]:
+def discover(prefix: str = "") -> list["OpenCL"]:
+    """Return the devices of the platforms whose names start with `prefix`."""
     _import_pyopencl()
     pocl_cache.provide()
-    drivers: list[Driver] = []
+    drivers: list[OpenCL] = []
     failures, platforms = [], []
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
         failures.append(error)
-    for platform in platforms:
+    for platform in (x for x in platforms if _describe(x).startswith(prefix)):
         try:
             with pocl.starting_workers() if _describe(platform).startswith(pocl.NAME) else nullcontext():
                 devices = platform.get_devices()
@@ -188,6 +189,8 @@ class OpenCL(Driver):
             self._options += b" -cl-fp32-correctly-rounded-divide-sqrt"
         # PoCL finds a source in its own cache, whereas asking it for a binary compiles each kernel again.
         self._caches_sources = self._is_pocl or is_checker
+        self.has_builders = self._is_pocl and report.get("type") == "cpu"
+        self.identity = f"{platform_version} {self.profile.name}"
         self._skips_header = pocl.applies(platform_version)
         self._maps = self.profile.unified_memory and not is_checker
         self.queue: Any = None
@@ -292,6 +295,10 @@ class OpenCL(Driver):
         with self._checking:
             return self._checked + len(self.events)
 
+    def prebuild(self, programs: Sequence[Sequence[Kernel]]) -> Generator[str, None, None]:
+        if self.has_builders:
+            yield from builders.prebuild(self.identity, programs, self.profile.compute_units)
+
     def build(self, source: str) -> tuple[Any, bytes]:
         program = self._from_source(source)
         if self._caches_sources:
@@ -321,8 +328,7 @@ class OpenCL(Driver):
         build = functools.partial(self._built, options=options)
         if not self._is_pocl:
             return build(source)
-        identity = f"{_describe(self.platform)} {self.profile.name} {self._options + options!r}"
-        return pocl_cache.guarded(build, source, identity)
+        return pocl_cache.guarded(build, source, f"{self.identity} {self._options + options!r}")
 
     def _built(self, *content: Any, options: bytes = b"") -> Any:
         program = None

@@ -36,6 +36,11 @@ def provide() -> None:
         atexit.register(lambda: _seal(*_used))  # Machine code comes only with a launch.
 
 
+def root() -> Path:
+    """Return the folder of the cache, or before `provide`, the one that it would choose if it could."""
+    return _root[0] if _root else Path(os.environ.get("POCL_CACHE_DIR") or _usual())
+
+
 def guarded(build: Callable[[str], Any], source: str, identity: str) -> Any:
     """Return `build` of a text like `source`, for which PoCL has whole files or none."""
     [root], key = _root, f"{identity} {list(map(os.environ.get, VARIABLES))} {source}"
@@ -110,21 +115,26 @@ def _seal_of(path: Path) -> Path:
     return path.with_name(f"{path.name}.sha256")
 
 
+def _usual() -> Path:
+    if os.name == "nt":
+        return Path(os.environ.get("LOCALAPPDATA") or os.environ.get("TEMP", ""), "pocl")
+    return settings.cache_home() / "pocl" / "kcache"
+
+
 def _usual_or_lent() -> str | Path:
-    usual = settings.cache_home() / "pocl"
+    usual = _usual()
     with suppress(OSError):
-        if usual.is_dir():
-            directory = usual
-        else:
-            directory = usual.parent
+        directory = usual.parent
+        if not directory.is_dir():
+            directory = directory.parent
             directory.mkdir(parents=True, exist_ok=True)
         if os.access(directory, os.W_OK) and shutil.disk_usage(directory).free > 2**24:
-            return usual / "kcache"
+            return usual
     with suppress(OSError):
         os.environ["POCL_CACHE_DIR"] = lent = tempfile.mkdtemp(prefix="pocl-")
         atexit.register(_remove, lent, os.getpid())
         return lent
-    return usual / "kcache"
+    return usual
 
 
 def _remove(directory: str, owner: int) -> None:

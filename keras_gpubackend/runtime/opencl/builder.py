@@ -1,0 +1,54 @@
+"""What runs in a process of `builders.py`. It reads one request from each line, until its input ends."""
+
+import functools
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from keras_gpubackend.runtime.driver import BuildFailed, LaunchRefused
+from keras_gpubackend.runtime.kernel import Parameter
+from keras_gpubackend.runtime.opencl import builders, driver, pocl
+
+PROGRAMS_KEPT = 32
+
+
+def serve() -> None:
+    for line in sys.stdin.buffer:
+        try:
+            _build(**json.loads(line))
+            os.write(1, builders.BUILT)
+        except (BuildFailed, LaunchRefused):  # The parent meets the same, and reports it.
+            os.write(1, builders.REFUSED)
+
+
+def _build(device: str, source: str, launches: Sequence[tuple[str, Sequence[Parameter], int]]) -> None:
+    """PoCL makes a kernel's machine code at its first launch with a group. Here `first` and `end` are 0."""
+    opened = _opened(device)
+    program = source and _program(opened, source)
+    for name, parameters, group in launches:
+        entry = driver.OpenCLEntry(opened, program, name)
+        for index, parameter in enumerate(("int32", "int32", *parameters)):
+            if parameter == "buffer":
+                entry.set_memory(index, None)
+            else:
+                entry.set_scalar(index, bytes(4))
+        entry.launch(1, group)
+        opened.wait(opened.mark())
+
+
+@functools.lru_cache(PROGRAMS_KEPT)
+def _program(opened: driver.OpenCL, source: str) -> Any:
+    return opened.build(source)[0]
+
+
+def _opened(identity: str) -> driver.OpenCL:
+    found = next(x for x in _drivers() if x.has_builders and identity in ("", x.identity))
+    found.open()
+    return found
+
+
+@functools.cache
+def _drivers() -> list[driver.OpenCL]:
+    return driver.discover(pocl.NAME)

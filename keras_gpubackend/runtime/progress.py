@@ -1,0 +1,49 @@
+"""Telling a person who waits how far a build is. A log gets nothing."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+SECONDS_PER_KERNEL = 0.1  # A guess, since some drivers put off most of the work until the first launch.
+PATIENCE_SECONDS = 2.0
+NOTE = " They are cached, so the next run starts sooner."
+
+
+class Progress:
+    """It shows each long build, and once only, the short one with which many become long together."""
+
+    def __init__(self, device: str) -> None:
+        self._device, self._seconds, self._has_shown = device, 0.0, False
+
+    @contextmanager
+    def building(self, total: int) -> Iterator[Callable[[Iterable[str]], None]]:
+        """Give a function that takes the names of kernels as they are built."""
+        start, built, shown = time.monotonic(), set[str](), ""
+
+        def seconds() -> float:
+            return max(SECONDS_PER_KERNEL * total, time.monotonic() - start)
+
+        def note(names: Iterable[str]) -> None:
+            nonlocal shown
+            built.update(names)
+            line = f"\rBuilding kernels: {len(built)} of {total}"  # Short, as one that wraps is not replaced.
+            if line != shown and seconds() + self._seconds * (not self._has_shown) > PATIENCE_SECONDS:
+                _write(shown := line)
+
+        try:
+            note(())
+            yield note
+        finally:
+            self._seconds += seconds()
+            if shown:
+                is_noted = len(built) == total and not self._has_shown
+                _write(f", for {self._device}.{NOTE * is_noted}\n")
+                self._has_shown = True
+
+
+def _write(text: str) -> None:
+    with suppress(AttributeError, OSError, ValueError):  # There is no stream, or it is closed.
+        if sys.stderr.isatty() or any(x.__module__.startswith("ipykernel") for x in type(sys.stderr).__mro__):
+            sys.stderr.write(text)
+            sys.stderr.flush()
