@@ -8,6 +8,7 @@ from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS
 from keras_gpubackend.runtime.profile import DeviceProfile
 from keras_gpubackend.skeletons import SHARED, attention, attention_tiles, desktop_product
 
+from .cpu import attention as cpu_attention
 from .cpu import depthwise as cpu_depthwise
 from .cpu import fourier, sort
 from .cpu import hamming as cpu_hamming
@@ -105,7 +106,7 @@ PRODUCTS = {
 # Of Intel's 128 registers, half may hold sums.
 ATTENTION = attention.skeletons(lambda profile, dtype: [(attention_tiles.TILINGS, 64)])
 SKELETONS = {
-    "cpu": SHARED | cpu_depthwise.SKELETONS | fourier.SKELETONS | sort.SKELETONS,
+    "cpu": SHARED | cpu_attention.SKELETONS | cpu_depthwise.SKELETONS | fourier.SKELETONS | sort.SKELETONS,
     "mobile": SHARED | depthwise.SKELETONS,
     "desktop": SHARED | ATTENTION,
 }

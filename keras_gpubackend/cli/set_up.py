@@ -65,14 +65,14 @@ def _conda() -> Iterator[Fault]:
     bridge = CONDA_BRIDGES.get(sys.platform)
     if bridge and _has_from_conda("pyopencl") and not _has_from_conda(bridge):
         yield Fault(
-            "pyopencl comes from conda, so it lists only the drivers of this environment, and not the system's.",
+            "pyopencl comes from conda, so it lists this environment's drivers, and not the system's.",
             f"conda install -c conda-forge {bridge}",
         )
 
 
 def _load_error(library: str) -> Exception | None:
     try:
-        # As Windows's loader does, look for what it needs beside it and on PATH: LOAD_WITH_ALTERED_SEARCH_PATH.
+        # As Windows's loader does, look beside it and on PATH: LOAD_WITH_ALTERED_SEARCH_PATH.
         ctypes.CDLL(library or "(nothing)", winmode=8 if os.path.isabs(library) else 0)
     except (OSError, ValueError) as error:
         return error
@@ -80,7 +80,7 @@ def _load_error(library: str) -> Exception | None:
 
 
 def _registry_entries() -> list[str]:
-    """Return the libraries under the loader's key. A GPU's driver is mostly listed with its adapter instead."""
+    """Return the libraries under the loader's key. Most GPUs' are listed with their adapter instead."""
     winreg, entries = importlib.import_module("winreg"), []
     with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, VENDORS_KEY) as key:
         entries = [winreg.EnumValue(key, i) for i in range(winreg.QueryInfoKey(key)[1])]

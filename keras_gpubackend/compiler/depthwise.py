@@ -89,8 +89,8 @@ def kernel_gradient(
 ) -> Value | None:
     if nominal(upstream.shape[-2]) > LONGEST_SUM and not build.target.is_cpu:
         return None
-    images = (_image(build, x) for x in (_repeated(build, padded, shape[-1]), upstream))
-    total = summed(build, *images, _pair(shape[:-2]), _pair(strides), _pair(dilations))
+    x, upstream = _image(build, _repeated(build, padded, shape[-1])), _image(build, upstream)
+    total = summed(build, x, upstream, _pair(shape[:-2]), _pair(strides), _pair(dilations))
     return build.reshape(narrowed(build, total, padded), *shape)
 
 

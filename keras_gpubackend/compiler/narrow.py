@@ -49,7 +49,8 @@ class Narrow(NamedTuple):
         sizes = window_counts(x.shape[1:-1], tuple(window), strides, dilations)
         results = x.shape[0], *sizes, filters
         together = width // math.gcd(width, filters) if filters < depthwise.FEWEST_CHANNELS else 1
-        taps, geometry = 1, {"strides": (1, 1), "dilations": (1, 1)}
+        taps = 1
+        geometry: dict[str, Shape] = {"strides": (1, 1), "dilations": (1, 1)}
         if together > 1:
             more = (ceil_div(sizes[-1], together) * together - sizes[-1]) * strides[-1]
             x = build.pad(x, (0,) * len(x.shape), (*x.shape[:-2], x.shape[-2] + more, x.shape[-1]))

@@ -97,12 +97,8 @@ def _lower_gradient(
 ) -> list[Value] | None:
     """The builder merges equal nodes, so the forward kernel runs again only if it ran in another graph."""
     query, key, value, factor, *extras, upstream = operands
-    whole, depths = _shape_of_scores(query, key), [key.shape[3], value.shape[3]]
-    biases = list(itertools.compress(extras, wanted[4:]))
-    room = min(
-        max([SCORE_BYTES, *(whole[0] * x.nbytes for x in biases)]), build.target.profile.max_buffer_bytes
-    )
-    if wanted[3] or (biases and 4 * math.prod(whole) > room):
+    depths = [key.shape[3], value.shape[3]]
+    if not takes_gradient(build, operands, wanted):
         return None
     if not (forward := _run_forward(tilings, build, operands[:-1], pattern)):
         return None
@@ -118,8 +114,24 @@ def _lower_gradient(
         build.many("attention_backward", *inputs, pattern=pattern, tiling=tiling, for_keys=for_keys)
         for tiling, for_keys in zip(sides, (False, True))
     )
-    gradients = list(itertools.compress([of_query, *of_keys], wanted))
-    for bias, x in zip(biases, of_scores):
+    return wanted_gradients(build, operands, wanted, [of_query, *of_keys, *of_scores])
+
+
+def takes_gradient(build: Lowering, operands: Sequence[Value], wanted: Sequence[bool]) -> bool:
+    """Say whether kernels can give what is `wanted`: not the factor's, nor a bias's of large scores."""
+    whole, biases = _shape_of_scores(*operands[:2]), list(itertools.compress(operands[4:], wanted[4:]))
+    room = min(
+        max([SCORE_BYTES, *(whole[0] * x.nbytes for x in biases)]), build.target.profile.max_buffer_bytes
+    )
+    return not (wanted[3] or (biases and 4 * math.prod(whole) > room))
+
+
+def wanted_gradients(
+    build: Lowering, operands: Sequence[Value], wanted: Sequence[bool], results: Sequence[Value]
+) -> list[Value]:
+    """The `results` are the gradients of the queries, keys and values and, given a bias, of the scores."""
+    gradients = list(itertools.compress(results[:3], wanted))
+    for bias, x in zip(itertools.compress(operands[4:], wanted[4:]), results[3:]):
         shared = [axis for axis, n in enumerate(bias.shape) if n == 1]
         gradients.append(build.reshape(build.sum(x, shared), *bias.shape))
     return gradients

@@ -1,8 +1,8 @@
 """The discrete Fourier transform: a composite that is its own gradient.
 
-In its decomposition a short transform is one matrix product. A longer one is split into shorter ones by Cooley
-and Tukey's method, or, if its length has no small factor, turned into a convolution by Bluestein's. The tables
-of roots are rounded once from float64.
+In its decomposition a short transform is one matrix product. A longer one is split into shorter ones by
+Cooley and Tukey's method, or, if its length has no small factor, turned into a convolution by Bluestein's.
+The tables of roots are rounded once from float64.
 """
 
 import math
@@ -30,7 +30,7 @@ MAX_RADIX = 64
 
 
 def dft(z: Parts, axis: int, n: int, bins: int, parts: int = 2) -> list[Tensor]:
-    """Transform `z`, extended with zeros to `n` along `axis`. Return the first `parts` of the first `bins`."""
+    """Transform `z`, padded with zeros to `n` along `axis`. Return the first `parts` of the first `bins`."""
     return _dft(*z, axis=lax.axis_of(axis, z[0].ndim), n=int(n), bins=bins, parts=parts)
 
 

@@ -25,10 +25,14 @@ from keras_gpubackend.ir.primitives.lowered import roots_of_unity
 from keras_gpubackend.skeletons.lowering import Lowering
 
 LONGEST = 2048  # 16 lines of this length take 256 KiB.
-LARGEST_RADIX = 127  # A pass costs about its radix for each element; beyond this Bluestein's method is faster.
+LARGEST_RADIX = (
+    127  # A pass costs about its radix for each element; beyond this Bluestein's method is faster.
+)
 
 Complex = tuple[object, object]  # C for the real and the imaginary part.
-Position = Callable[[Index, Index], Index]  # In an operand or a result, from a lane and an element of its line.
+Position = Callable[
+    [Index, Index], Index
+]  # In an operand or a result, from a lane and an element of its line.
 
 
 def _radices(n: int) -> list[int]:
@@ -115,7 +119,9 @@ def _load(lines: _Lines, z: list[Value], position: Position, are_rows: bool) -> 
 
     def copy(lane: Index, i: Index, place: Index) -> None:
         for part, x in enumerate(z):
-            body.write(memory, place + part * width, body.splat(body.value(x, position(lane, i)), place.width))
+            body.write(
+                memory, place + part * width, body.splat(body.value(x, position(lane, i)), place.width)
+            )
 
     if not are_rows:
         with body.loop(0, length, length - 1) as i:
@@ -171,7 +177,7 @@ def _transpose(source: _Lines, elements: list[Index], target: _Lines, first: Ind
 
 
 def _transform(lines: _Lines, roots: Value, n: int) -> None:
-    """A pass splits each block into `radix` of `span`. Those of one radix share a loop, to keep the text short."""
+    """A pass splits each block into `radix` of `span`. Those of one radix share a loop, for less text."""
     body, blocks = lines.body, 1
 
     def root(power: Index) -> Complex:

@@ -1,4 +1,4 @@
-"""The fused kernels of attention: on OpenCL as a desktop GPU, under Oclgrind, and on the CUDA stand-in."""
+"""The fused kernels of attention: on a CPU, as a desktop GPU, under Oclgrind, and on the CUDA stand-in."""
 
 import dataclasses
 import os
@@ -70,6 +70,37 @@ def test_attention_and_its_gradients_are_three_kernels_that_agree_with_the_refer
     device = skeletons.imitating("intel-hd630")
     device.profile = dataclasses.replace(device.profile, compute_units=1)
     assert kinds(check(device, *make()).executable) == FUSED
+
+
+def one_head():
+    """The cores share its tiles of queries, and the last of each kind of tile is short."""
+    return case(517, 70, (20, 8), (1, 1), is_causal=True)
+
+
+def in_halves():
+    return padded("bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("make", "width"),
+    [
+        (biased, 8),
+        (padded, 4),
+        (dropped, 16),
+        (one_head, 8),
+        *(slow(make, width) for make in (causal, biased, in_halves, one_head) for width in (4, 16)),
+    ],
+)
+def test_on_a_cpu_they_are_two_kernels(make, width):
+    program = check(skeletons.imitating(f"cpu-{width}"), *make())
+    assert kinds(program.executable) == ["attention", "attention_gradients"]
+
+
+@pytest.mark.parametrize("operand", range(4))
+def test_a_nan_beyond_the_diagonal_reaches_what_it_does_in_the_reference(operand):
+    function, *arrays = case(70, 70, (4, 4), (2, 2), is_causal=True)
+    arrays[operand if operand < 3 else -3][0, 66 if operand in (1, 2) else 3, 1, 2] = np.nan
+    check(skeletons.imitating("cpu-8"), function, *arrays)
 
 
 def simulate(name):

@@ -59,13 +59,22 @@ def test_a_sort_of_several_wide_passes_is_stable(profile):
 )
 def test_a_cpu_sorts_short_and_long_rows_stably_in_one_launch(profile):
     extremes = np.int32([-(2**31), 2**31 - 1, 0, 256])[random(19, 300, dtype="int32") % 4]
-    cases = awkward(9), awkward(31), random(1, 70_001), awkward(300), extremes, extremes.view("uint32")[:, :20]
+    cases = (
+        awkward(9),
+        awkward(31),
+        random(1, 70_001),
+        awkward(300),
+        extremes,
+        extremes.view("uint32")[:, :20],
+    )
     for x in (*cases, random(2, 200, dtype="bool")):
         assert len(check(imitating(profile), lax.argsort, x).executable.main.steps) == 1
 
 
 def test_a_cpu_sorts_every_length_of_a_class_with_one_kernel():
-    programs = [check(imitating("cpu-8"), lax.argsort, awkward(n), tags=["batch", "time"]) for n in (7, 64, 65)]
+    programs = [
+        check(imitating("cpu-8"), lax.argsort, awkward(n), tags=["batch", "time"]) for n in (7, 64, 65)
+    ]
     assert len({kernel.name for program in programs for kernel in program.executable.kernels()}) == 1
 
 

@@ -274,7 +274,7 @@ CASES += [products, split_products, few_row_products, convolutions, depthwise, l
 def run_all(device):
     """Check each case against the reference, and return the kernels."""
     own = {
-        "cpu": [winograd, narrow_convolutions, short_rows, radix_sorting, butterflies],
+        "cpu": [winograd, narrow_convolutions, short_rows, radix_sorting, butterflies, fused_attention],
         "mobile": [],
         "desktop": [column_statistics, gated_loops, fused_attention, attention_of_one_query],
     }

@@ -179,7 +179,7 @@ def _sort_rows(keys: np.ndarray) -> list[np.ndarray]:
 
 @_lowered(Kind.HEAVY, reference=_sort_rows, links=linked((0, 0, 0)))
 def sort_rows(keys: Typed) -> list[Type]:
-    """The stable order of each row of a matrix of 32-bit integers, and room to sort in, which nothing reads."""
+    """The stable order of each row of a matrix of 32-bit integers, and room to sort in."""
     return [Type(keys.shape, "int32"), Type((*keys.shape, 4), "uint32")]
 
 

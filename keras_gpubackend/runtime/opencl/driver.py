@@ -32,10 +32,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 DIRECT_BYTES = 2**16  # Less than this is copied sooner than the driver answers a request to map it.
 SET_UP = {
-    "linux": "Install the GPU's OpenCL driver, or PoCL for the CPU (`apt install pocl-opencl-icd`). The usual "
-    "faults: no file in /etc/OpenCL/vendors names the driver (libmali), no access to /dev/mali0 or "
+    "linux": "Install the GPU's OpenCL driver, or PoCL for the CPU (`apt install pocl-opencl-icd`). The "
+    "usual faults: no file in /etc/OpenCL/vendors names the driver (libmali), no access to /dev/mali0 or "
     "/dev/dri/renderD*, RUSTICL_ENABLE unset for Mesa.",
-    "win32": "Install the graphics driver from the GPU's maker (AMD, Intel or NVIDIA), which has OpenCL in it; "
+    "win32": "Install the graphics driver from the GPU's maker (AMD, Intel or NVIDIA), which has OpenCL; "
     "or, for the CPU, run `pip install intel-opencl-rt` and register it.",
     "darwin": "macOS has OpenCL for its GPU, which pip's pyopencl uses; a virtual machine may have none. For "
     "the CPU, run `conda install -c conda-forge pyopencl pocl`.",

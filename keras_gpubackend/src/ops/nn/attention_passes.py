@@ -1,6 +1,6 @@
 """The steps between attention's two products, and what each of its fused kernels computes.
 
-Only `skeletons/attention.py` makes these composites. They are spelt out for their types, and for the
+Only the skeletons of attention make these composites. They are spelt out for their types, and for the
 reference to check a kernel against.
 """
 
@@ -65,6 +65,44 @@ def _attention_backward(*operands: Tensor, pattern: Pattern, tiling: Any, for_ke
 
     A query's `mean` is that of its weights' gradients, by those weights: upstream times result, summed.
     """
+    query, key, _, factor, upstream = operands[:5]
+    weights, slopes, *of_scores = _slopes(*operands, pattern=pattern)
+    if not for_keys:
+        return [_of_query(slopes, query, key, factor), *of_scores]
+    of_key = _summed(_turned(slopes), _by_head(query, query), key.shape[2], key.dtype) * factor
+    of_value = _summed(_turned(weights), _by_head(upstream, query), key.shape[2], key.dtype)
+    return [lax.cast(x, key.dtype) for x in (of_key, of_value)]
+
+
+@composite(rereads=(1, 2))
+def _attention_gradients(*operands: Tensor, pattern: Pattern, height: int, splits: int) -> list[Tensor]:
+    """The gradients of the queries, the keys, the values and, given a bias, the scores.
+
+    Those of keys and values are a float32 term for each split. The splits take the tiles of `height`
+    queries in turn, and within a tile the heads that share a key.
+    """
+    query, key, _, factor, upstream, result, peak, share, *extras = operands
+    (batch, queries, heads, _), groups, upstream = query.shape, key.shape[2], wide(upstream)
+    mean = lax.transpose(lax.sum(upstream * wide(result) + (upstream - upstream), 3), (0, 2, 1))
+    weights, slopes, *of_scores = _slopes(*operands[:5], peak, share, mean, *extras, pattern=pattern)
+    repeats = heads // groups
+    turns = lax.div(lax.iota(queries, 3, 5), height) * repeats + lax.rem(lax.iota(heads, 2, 5), repeats)
+    is_own = lax.eq(lax.rem(turns, splits), lax.iota(splits, 0, 5))
+
+    def terms(left: Tensor, lines: Tensor) -> Tensor:
+        left, lines = (
+            lax.reshape(lax.select(is_own, lax.expand_dims(x, 0), 0), (splits * batch, *x.shape[1:]))
+            for x in (left, _by_head(lines, query))
+        )
+        summed = _summed(_turned(left), lines, groups, "float32")
+        return lax.reshape(summed, (splits, batch, *summed.shape[1:]))
+
+    of_query = _of_query(slopes, query, key, factor)
+    return [of_query, terms(slopes, query) * factor, terms(weights, upstream), *of_scores]
+
+
+def _slopes(*operands: Tensor, pattern: Pattern) -> list[Tensor]:
+    """Return the dropped weights, the gradient of the scaled products and, given a bias, the scores'."""
     query, key, value, factor, upstream, *rest = operands
     (peak, share, mean), extras = (lax.expand_dims(x, 3) for x in rest[:3]), rest[3:]
     (biases, _, draws), (unbiased, scores) = by_role(extras), _scores(query, key, factor, extras, pattern)
@@ -73,12 +111,11 @@ def _attention_backward(*operands: Tensor, pattern: Pattern, tiling: Any, for_ke
     slopes = of_scores = lax.select(lax.eq(scores, MASKED), 0, weights * (slopes - mean))
     if pattern.cap is not None:
         slopes = slopes * (1 - unbiased * unbiased / pattern.cap**2)
-    if not for_keys:
-        of_query = _summed(slopes, _by_head(key, query), query.shape[2], query.dtype) * factor
-        return [lax.cast(of_query, query.dtype), *[of_scores] * len(biases)]
-    of_key = _summed(_turned(slopes), _by_head(query, query), key.shape[2], key.dtype) * factor
-    of_value = _summed(_turned(dropped(weights, draws, pattern)), upstream, key.shape[2], key.dtype)
-    return [lax.cast(x, key.dtype) for x in (of_key, of_value)]
+    return [dropped(weights, draws, pattern), slopes, *[of_scores] * len(biases)]
+
+
+def _of_query(slopes: Tensor, query: Tensor, key: Tensor, factor: Tensor) -> Tensor:
+    return lax.cast(_summed(slopes, _by_head(key, query), query.shape[2], query.dtype) * factor, query.dtype)
 
 
 def _scores(query: Tensor, key: Tensor, factor: Tensor, extras: Any, pattern: Pattern) -> list[Tensor]:
