@@ -110,6 +110,7 @@ class Source:
         self.buffers: dict[Value, str] = {}
         self.written: set[Value] = set()
         self.scalars: dict[Any, tuple[str, Parameter, Any]] = {}  # Each name, type and argument.
+        self.bounds: set[Expr] = set()  # The constants that are neither NaN nor a zero, which has two signs.
         self.scopes: list[dict[Any, Any]] = [{}]
         self.local_bytes = 0
         self._names = 0
@@ -254,11 +255,13 @@ class Source:
     def constant(self, value: Value) -> Expr:
         assert value.node
         number = value.node.params["value"].item()
+        result = literal(number, value.dtype)
         if not is_baked(value.node.params["value"]) and number == number:
             parameter: Any = f"{ctype(value.dtype)}32"
-            if name := self._scalar(value, parameter, number):
-                return Expr(name, value.dtype)
-        return literal(number, value.dtype)
+            result = Expr(self._scalar(value, parameter, number) or result.text, value.dtype)
+        if number < 0 or number > 0:
+            self.bounds.add(result)
+        return result
 
     def _scalar(self, key: Any, parameter: Parameter, argument: Any) -> str | None:
         """Return the name of a scalar argument, or None where the device allows no more of them."""

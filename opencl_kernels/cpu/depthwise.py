@@ -22,7 +22,10 @@ from keras_gpubackend.ir import Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.skeletons.maps import CPU_ITEM_ELEMENTS, Tiles
 
+from .product import LINE, is_light
+
 MOST_SUMS = 2**13  # Of the kernel's gradient, in one work-item: they stay in the nearest cache.
+CACHED = 2**18  # Bytes.
 TURN = 4  # Positions in each turn of its loop.
 
 
@@ -88,13 +91,26 @@ def convolve(body: Body, group: Group) -> Geometry:
             for result, tap in users[column]:
                 body.line(f"{sums[result]} += {value} * {_element(body, kernel, row, Index(tap), channel)};")
 
+    ahead = strip * stride // spacing  # The columns of x from one strip to the next.
+
+    def prefetch(corner: Index, offset: Index) -> None:
+        """A strip is read across its columns, which a CPU cannot guess. Each vector asks for its share of the next."""
+        if (found := body.address(x, corner)) and nominal(x.nbytes) > CACHED:
+            first = body.let(body.text(found[1] + offset.first_lane * ahead))
+            for line in range(0, ahead * lanes, LINE):
+                body.line(f"PREFETCH({body.memory(found[0]).pointer} + {first} + {line});")
+
+    def finish(total: Expr, *at: Index) -> None:
+        body.bound[y] = total
+        body.finish(group.members, flatten([Index(), *at], y.shape))
+
     results = body.array("float", strip * lanes, "sums")
     first_line, first_strip, end = tiles.corner(body, body.item(tiles.items))
     for line in tiles.each_row(body, first_line):
         image, y_row = divmod(line, height)
         with (
             body.loop(first_strip, end, strips - 1) as which,
-            _vectors(body, Index(), channels, channels) as (_, channel),
+            _vectors(body, Index(), channels, channels) as (offset, channel),
         ):
             corner = which * strip
             if steps_back:
@@ -116,14 +132,18 @@ def convolve(body: Body, group: Group) -> Geometry:
                         body.line("continue;")
                     place = body.named(f"{text} / {gap}", x.shape[1] - 1)
                 add_row(sums, image, place, corner * stride // spacing, row, channel)
+                prefetch(flatten([image, place, corner * stride // spacing + ahead, Index()], x.shape), offset)
+            is_whole = steps_back or divides(strip, width)
+            if is_whole and is_light(group):
+                for nth, total in enumerate(sums):
+                    finish(total, image, y_row, corner + nth, channel)
+                continue
             for nth, total in enumerate(sums):
                 body.write(results, Index.lanes(lanes) + nth * lanes, total)
-            is_whole = steps_back or divides(strip, width)
             count = strip if is_whole else f"min({strip}, {body.text(width)} - {body.text(corner)})"
             with body.loop(0, count, strip - 1) as i:
-                body.bound[y] = body.fetch(results, i * lanes + Index.lanes(lanes), "float32")
-                at = [Index(), image, y_row, body.named(corner + i, width - 1), channel]
-                body.finish(group.members, flatten(at, y.shape))
+                total = body.fetch(results, i * lanes + Index.lanes(lanes), "float32")
+                finish(total, image, y_row, body.named(corner + i, width - 1), channel)
     return Geometry("depthwise", tiles.items, 2 * y.size * rows * taps // (gap * spacing))
 
 

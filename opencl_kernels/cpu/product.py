@@ -28,6 +28,7 @@ from keras_gpubackend.skeletons.product import Contraction, rounded
 
 NEAR = 64  # Elements. Rows further apart than this crowd into a few sets of the cache.
 LINE = 16  # The floats in a line of the cache.
+SHORT_SUM, MANY_RESULTS = 128, 2**15
 CHOICES = {
     "vectors": (1, 2, 3, 4),
     "tallest": (48, 132, 264),
@@ -109,6 +110,11 @@ def _register_tile(width: int, product: Product, wanted: int) -> tuple[int, int,
     tiles = [(r, v) for r, v in tiles if (v == wanted if wanted else v <= 4 or r == 1)]
     rows, vectors = min(tiles, key=time)
     return rows, vectors, width
+
+
+def is_light(group: Group) -> bool:
+    """Say whether the fused maps are few enough to be written out for each sum in registers."""
+    return group.cost <= 8 and all(x.dtype == "float32" for x in group.members)
 
 
 def _even_part(n: int, most: int, unit: int) -> int:
@@ -263,12 +269,18 @@ class _Writer(Contraction):
         cut = [block for block in (runs, run) if block.is_later]
         top = i * tiling.span if cut else Index()
         if_last = f"if ({' && '.join(block.is_last for block in cut)})" if cut else ""
+        at_once = not (cut or self.packs) and divides(panel, self.n) and self._is_short
         with body.loop(0, self.columns.size, tiling.span - panel, panel) as j:
             start = body.named(self.columns.start + j, rounded(self.n, panel) - panel, panel)
             with body.block(if_last):
                 self._prefetch(self.in_out(self.rows.start + i, start))
             tile = self._tile(i, j, start, runs, run)
-            self._keep(tile, top + j, " | ".join(block.is_later for block in cut))
+            if at_once:
+                self._finish_tile(i, start, tile)
+            else:
+                self._keep(tile, top + j, " | ".join(block.is_later for block in cut))
+        if at_once:
+            return
         count = f"min({tiling.rows}, {self.rows.size} - {body.text(i)})"
         with body.block(if_last), body.loop(0, count, tiling.rows - 1) as r:
             row = Index() if is_one(self.m) else body.named(self.rows.start + i + r, self.m - 1)
@@ -278,6 +290,21 @@ class _Writer(Contraction):
                 return
             for j, column in self._each(self.columns, tiling.width):
                 self.finish(row, column, body.fetch(self.sums, line + j, self.out.dtype))
+
+    @property
+    def _is_short(self) -> bool:
+        """Say whether the sums take little longer than the maps, whose text is worth repeating."""
+        is_large = nominal(self.out.size) >= MANY_RESULTS
+        return is_large and nominal(self.a.shape[2] * self.a.shape[3]) <= SHORT_SUM and is_light(self.group)
+
+    def _finish_tile(self, i: Index, left: Index, tile: list[list[Expr]]) -> None:
+        body, width = self.body, self.tiling.width
+        with contextlib.ExitStack() as rows:
+            for r, line in enumerate(tile):
+                if r and not divides(len(tile), self.m):
+                    rows.enter_context(body.block(f"if ({body.text(i + r)} < {self.rows.size})"))
+                for v, total in enumerate(line):
+                    self.finish(self.rows.start + i + r, left + v * width + Index.lanes(width), total)
 
     def _prefetch(self, corner: Index) -> None:
         """Have what the fused maps read and write for one tile fetched while the tile is summed."""
