@@ -43,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"One {step.kind} step on {device}: {whole * 1e3:.2f} ms, {len(events)} launches.")
     print(f"Measured peak: {flops / 1e9:.1f} GFLOPS in a matmul, {bandwidth / 1e9:.1f} GB/s in a copy.")
     print("Below, each launch is waited for, so its time includes the device's latency.")
+    total = sum(event.seconds for event in events)
     names: dict[str, Callable[[Launch], str]] = {
         "Layer": lambda launch: launch.origin.split(", ")[0] or "(none)",
         "Kernel": lambda launch: (
@@ -50,7 +51,10 @@ def run(arguments: argparse.Namespace) -> int:
         ),
     }
     for title, name in names.items():
-        print("", *table(title, name, events, flops, bandwidth)[: arguments.rows + 1], sep="\n")
+        print("", *table(title, name, events, flops, bandwidth, total)[: arguments.rows + 1], sep="\n")
+    if generic := [event for event in events if event.launch.kernel.name.startswith("generic")]:
+        print("\nHeavy sums of products that run as a generic reduction, without a tuned kernel:")
+        print(*table("Layer", names["Layer"], generic, flops, bandwidth, total), sep="\n")
     print("\nFusions that were refused:" if refusals else "\nNo fusion was refused.")
     by_reason = defaultdict(list)
     for refusal in refusals:
@@ -109,7 +113,12 @@ def peaks(device: Device) -> tuple[float, float]:
 
 
 def table(
-    title: str, name: Callable[[Launch], str], events: list[Event], flops: float, bandwidth: float
+    title: str,
+    name: Callable[[Launch], str],
+    events: list[Event],
+    flops: float,
+    bandwidth: float,
+    total: float,
 ) -> list[str]:
     """A row's share of the peak is that of its arithmetic or of its memory traffic, whichever is higher."""
     groups = defaultdict(list)
@@ -122,7 +131,7 @@ def table(
         work, moved = sum(launch.work for launch in launches), sum(launch.bytes_moved for launch in launches)
         share = max(work / flops, moved / bandwidth) / seconds
         lines.append(
-            f"{seconds * 1e3:9.3f} {seconds / times.total():5.0%} {len(launches):5} "
+            f"{seconds * 1e3:9.3f} {seconds / total:5.0%} {len(launches):5} "
             f"{work / seconds / 1e9:8.1f} {moved / 1e6:9.2f} {moved / seconds / 1e9:7.1f} "
             f"{share:5.0%}  {key[:70]}"
         )

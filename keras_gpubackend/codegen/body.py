@@ -12,7 +12,7 @@ from keras_gpubackend.codegen.index import LANE, Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, Source, ctype, literal
 from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.codegen.views import is_plain_view, source_position
-from keras_gpubackend.ir import Kind, Node, Shape, Value, dtypes
+from keras_gpubackend.ir import Kind, Node, Shape, Value, dtypes, nominal
 from keras_gpubackend.ir.dim import are_same, divides, is_never_negative, is_one
 
 UNROLLED_LANES = 4  # A GPU keeps an array that a loop indexes in memory. Wider vectors are a CPU's.
@@ -29,6 +29,7 @@ class Body(Source):
         super().__init__(target, sliding)
         self.group, self._members = group, set(group.members)
         self.bound: dict[Value, Expr] = {}  # Members that the skeleton has at hand, such as sums.
+        self.share = 1.0  # Of the positions, those that reach the code being written.
 
     def item(self, count: int) -> Index:
         """Return the number of this work-item, one of `count`."""
@@ -141,7 +142,7 @@ class Body(Source):
         starts = (*starts[: len(at) - 1], starts[len(at) - 1] * inner)
         at = [guard.place(i - start, step, n) for i, start, step, n in zip(at, starts, steps, own)]
         result = self.variable(self.splat(self.value(fill, Index()), position.width))
-        guard.assign(result, x, at)
+        guard.assign(result, x, at, node.outputs[0])
         return result
 
     def _concatenate(self, node: Node, position: Index) -> Expr:
@@ -153,7 +154,7 @@ class Body(Source):
             start += count
         result = self.variable(self.splat(literal(0, whole.dtype), position.width))
         for guard, x, place in parts:
-            guard.assign(result, x, place)
+            guard.assign(result, x, place, whole)
         return result
 
     def _coordinates(self, position: Index, shape: Shape, axis: int) -> tuple[list[Index], int]:
@@ -178,7 +179,7 @@ class Body(Source):
                 counts.append(guard.place(i - tap * dilation, stride, count))
                 offsets.append(tap)
         result = self.variable(self.splat(literal(0, windows.dtype), position.width))
-        guard.assign(result, windows, [at[0], *counts, *offsets, at[-1]])
+        guard.assign(result, windows, [at[0], *counts, *offsets, at[-1]], windows)
         return result
 
 
@@ -225,12 +226,15 @@ class _Guard:
         self.shift = f"({first} - {body.text(inside)})"
         return inside + Index.lanes(width)
 
-    def assign(self, result: Expr, x: Value, at: list[Index]) -> None:
+    def assign(self, result: Expr, x: Value, at: list[Index], whole: Value) -> None:
+        """`x` is a part of `whole`."""
         if self.never:
             return
         body, test, width = self.body, " && ".join(self.conditions), result.width
         with body.block(f"if ({test})") if test else contextlib.nullcontext():
+            outer, body.share = body.share, body.share * min(nominal(x.size) / nominal(whole.size), 1)
             found = body.splat(body.value(x, flatten(at, _merged(x.shape, len(at)))), width)
+            body.share = outer
             if self.shift:
                 with body.block(f"if ({self.shift})"):
                     room, lanes = body.array(ctype(x.dtype), 3 * width, "shifted"), Index.lanes(width)

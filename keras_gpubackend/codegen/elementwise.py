@@ -59,7 +59,12 @@ def emit(source: Source, op: str, dtype: str, *operands: Expr) -> Expr:
     if op == "select":
         condition, on_true, on_false = operands
         return source.let(f"{condition} ? {splat(on_true, width)} : {splat(on_false, width)}", dtype, width)
-    if op in ("max", "min") and source.target.is_cpu and dtype in dtypes.FLOATS and operands[1] in source.bounds:
+    if (
+        op in ("max", "min")
+        and source.target.is_cpu
+        and dtype in dtypes.FLOATS
+        and operands[1] in source.bounds
+    ):
         x, bound = (splat(x, width) for x in operands)  # This keeps a NaN too, and is one instruction.
         return source.let(f"{bound} {'>' if op == 'max' else '<'} {x} ? {bound} : {x}", dtype, width)
     operands = tuple(splat(x, width) for x in operands)

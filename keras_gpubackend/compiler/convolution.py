@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 from keras_gpubackend.compiler import depthwise
+from keras_gpubackend.compiler.few_filters import FewFilters
 from keras_gpubackend.compiler.narrow import Narrow
 from keras_gpubackend.compiler.products import contract, narrowed, wide_contract
 from keras_gpubackend.compiler.winograd import Winograd
@@ -33,7 +34,7 @@ def conv(build: Lowering, x: Value, kernel: Value, **geometry: Any) -> Value:
     *window, channels, filters = kernel.shape
     groups, taps = x.shape[-1] // channels, math.prod(window)
     windows, outer = _windows(build, x, tuple(window), channels, **geometry)
-    if channels == 1 < groups:  # Depthwise: vectors run along the channels, and there is no product to tile.
+    if _has_no_tiles(channels, filters, groups):
         left = build.reshape(build.widened(windows), math.prod(outer), taps, groups, 1)
         right = build.reshape(build.widened(kernel), taps, groups, filters // groups)
         return build.reshape(narrowed(build, build.sum(build("mul", left, right), [1]), x), *outer, filters)
@@ -64,7 +65,7 @@ def kernel_gradient(build: Lowering, x: Value, upstream: Value, *, shape: Shape,
     *window, channels, filters = shape
     groups, taps = x.shape[-1] // channels, math.prod(window)
     windows, outer = _windows(build, x, tuple(window), channels, **geometry)
-    if channels == 1 < groups:
+    if _has_no_tiles(channels, filters, groups):
         left = build.reshape(build.widened(windows), math.prod(outer), taps, groups, 1)
         right = build.reshape(build.widened(upstream), math.prod(outer), 1, groups, filters // groups)
         return build.reshape(narrowed(build, build.sum(build("mul", left, right), [0]), x), *shape)
@@ -107,7 +108,13 @@ def input_gradient(
         swapped = build.reshape(build.transpose(flipped, 0, 3, 2, 1), *window, filters // groups, shape[-1])
         return build("conv", upstream, swapped, strides=strides, padding=margins, dilations=dilations)
     overlap = taps / math.prod(strides)
-    if overlap >= MOST_OVERLAP and filters != groups and all(1 in pair for pair in zip(strides, dilations)):
+    # Folding has its vectors along the channels.
+    is_thin = build.target.is_cpu and overlap > 1 and shape[-1] < build.target.profile.vector_width
+    if (
+        (overlap >= MOST_OVERLAP or is_thin)
+        and filters != groups
+        and all(1 in pair for pair in zip(strides, dilations))
+    ):
         return _by_phases(build, upstream, kernel, shape, **geometry)
     # With strides most of that convolution would multiply zeros, so each window is computed and folded in.
     swapped = build.transpose(build.reshape(kernel, *grouped), 2, 3, 0, 1)
@@ -129,6 +136,11 @@ def input_gradient(
     sizes = _padded(shape, padding)[1][1:-1]
     total = _folded(build, windows, shape, padding, sizes=sizes, strides=strides, dilations=dilations)
     return narrowed(build, total, upstream)
+
+
+def _has_no_tiles(channels: int, filters: int, groups: int) -> bool:
+    """With a few filters for each channel there is no product to tile, and vectors run along the channels."""
+    return channels == 1 < groups and filters < 8 * groups
 
 
 def _by_phases(
@@ -179,9 +191,11 @@ def _padded(shape: Shape, padding: Padding) -> tuple[Shape, Shape]:
     return tuple(low for low, _ in widths), tuple(n + (low + high) for n, (low, high) in zip(shape, widths))
 
 
-def _narrow(build: Lowering, x: Value, kernel: Shape, padding: Padding, **geometry: Shape) -> Narrow | None:
-    applies = Narrow.applies(build, x, kernel)
-    return Narrow.of(build, build.pad(x, *_padded(x.shape, padding)), kernel, **geometry) if applies else None
+def _narrow(
+    build: Lowering, x: Value, kernel: Shape, padding: Padding, **geometry: Shape
+) -> Narrow | FewFilters | None:
+    form = Narrow if Narrow.applies(build, x, kernel) else FewFilters
+    return form.of(build, build.pad(x, *_padded(x.shape, padding)), kernel, **geometry)
 
 
 def _aligned_channels(build: Lowering, x: Value, kernel: Shape) -> int:

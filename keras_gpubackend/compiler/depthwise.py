@@ -1,5 +1,7 @@
 """Lowering depthwise convolutions and their gradients to a target's own skeletons for them."""
 
+import math
+
 from keras_gpubackend.codegen.views import is_plain_view
 from keras_gpubackend.compiler.products import narrowed
 from keras_gpubackend.ir import Shape, Value, dtypes, is_dynamic, nominal
@@ -11,19 +13,20 @@ from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.product import LONGEST_SUM
 
 FEWEST_CHANNELS = 4  # For a CPU's narrowest vector.
+SMALL_WINDOW = 9  # Memory bounds it on a desktop GPU, where a reduction takes in the maps before it too.
 
 
 def widest_window(build: Lowering) -> int:
-    """A row of the kernel stays in a GPU's registers. A CPU's code has its taps written out."""
-    return 15 if build.target.is_cpu else 7
+    """The code has a row's taps written out, and a mobile GPU keeps them in registers."""
+    return {"cpu": 15, "mobile": 7, "desktop": 63}[build.target.profile.family]
 
 
 def is_available(build: Lowering, x: Value, kernel: Shape) -> bool:
     return (
-        "depthwise" in build.target.skeletons
-        and "depthwise" not in build.target.profile.plain
+        "depthwise" not in build.target.profile.plain
         and x.dtype in dtypes.FLOATS
         and not is_dynamic(*kernel)
+        and (build.target.profile.family != "desktop" or math.prod(kernel[:-2]) > SMALL_WINDOW)
     )
 
 
@@ -101,6 +104,8 @@ def summed(
     (batch, height, width, channels), target = map(nominal, upstream.shape), build.target
     items = batch * height * (1 if target.is_cpu else window[0] * channels // target.profile.vector_width)
     chunk = max(min(items // (4 * target.enough_items), LONGEST_SUM // width), 1)
+    if target.profile.family == "desktop":  # The parts of the sum should be smaller than the images.
+        chunk = max(chunk, 2 * math.prod(window) // width)
     geometry = {"window": window, "strides": strides, "dilations": dilations}
     return build.sum(build("depthwise_gradient", x, upstream, chunk=chunk, **geometry), [0])
 

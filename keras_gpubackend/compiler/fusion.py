@@ -50,6 +50,10 @@ def _is_product(node: Node) -> bool:
     return node.primitive.multiplies and node.primitive.takes_maps
 
 
+def _is_tiled(node: Node) -> bool:
+    return _is_product(node) and "tiling" in node.params
+
+
 def with_own_buffers(graph: Graph) -> Graph:
     """Add copies, so that each output is written once, by a kernel."""
     outputs: dict[Value, None] = {}
@@ -171,7 +175,7 @@ class Fusion:
     def _unit(self, nodes: list[Node]) -> int:
         """Return the width of a gate, if `nodes` are a recurrent step's product and maps of its gates."""
         heavy = [node for node in nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)]
-        is_step = self._has_gates and len(heavy) == 1 and _is_product(heavy[0])
+        is_step = self._has_gates and len(heavy) == 1 and _is_tiled(heavy[0])
         return recurrence.unit_of(heavy[0], nodes, self.cuts) if is_step else 0
 
     def _conflict(self, nodes: list[Node]) -> str | None:
@@ -216,7 +220,7 @@ class Fusion:
         assert product
         return (
             self.target.product("").is_tiled
-            and _is_product(product)
+            and _is_tiled(product)
             and all(column_sums.joins(product, node) for node in heavy if node is not product)
         )
 

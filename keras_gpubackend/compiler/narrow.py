@@ -39,7 +39,8 @@ class Narrow(NamedTuple):
         outputs = filters // (x.shape[-1] // inputs)
         is_shuffled = math.gcd(filters, width) % outputs == 0 and inputs <= SHUFFLED * outputs
         fills = outputs < min(width, filters) and filters >= depthwise.FEWEST_CHANNELS and is_shuffled
-        return math.prod(kernel) <= MOST_WEIGHTS and (fills or inputs == outputs == 1)
+        is_thin = filters == 1 and is_shuffled and math.prod(kernel[:-2]) > 9
+        return math.prod(kernel) <= MOST_WEIGHTS and (fills or inputs == outputs == 1 or is_thin)
 
     @staticmethod
     def of(build: Lowering, x: Value, kernel: Shape, strides: Shape, dilations: Shape) -> Narrow:

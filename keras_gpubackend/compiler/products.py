@@ -13,6 +13,7 @@ from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS
 from keras_gpubackend.skeletons.lowering import Lowering
 
 WORTH_A_COPY = 2**22  # Multiply-adds that make up for the launch of a copy, on an embedded GPU.
+TINY = 16  # The results, and the terms, of matrices that would be lost in a tile.
 
 
 def matmul(build: Lowering, a: Value, b: Value) -> Value:
@@ -44,11 +45,9 @@ def wide_contract(build: Lowering, a: Value, b: Value, format: str = "") -> Valu
         if streamed := few_rows.product(build, *operands):
             return streamed
     transposed = not are_neighbours(b, Index(), Index(1))
-    if not format and (is_plain or n == 1 or runs * run == 1 or (m == 1 and transposed)):
-        # No tile to fill, or b is used once and lies along the sum: a reduction reads memory in order.
-        left = build.reshape(build.widened(a), batch, m, 1, runs * run)
-        right = build.transpose(build.reshape(build.widened(b), batch, 1, runs * run, n), 0, 1, 3, 2)
-        return build.sum(build("mul", left, right), [3])
+    is_tiny = nominal(m) * nominal(n) <= TINY and nominal(runs * run) <= TINY < nominal(batch)
+    if not format and (is_plain or is_tiny or n == 1 or runs * run == 1 or (m == 1 and transposed)):
+        return _streamed(build, a, b)
     product = Product(batch, m, runs, run, n, format or a.dtype, b in build.invariant, transposed)
     product = product._replace(in_loop=build.in_loop, math=build.target.options.math)
     choices = build.target.options.tuned(product, a, b)
@@ -61,6 +60,18 @@ def wide_contract(build: Lowering, a: Value, b: Value, format: str = "") -> Valu
         b = _packed(build, b if native == SHORT_SUMS else build.widened(b), panel)
     splits = build("contract", a, b, columns=n, chunk=chunk, tiling=tiling, format=product.dtype)
     return build.sum(splits, [0])
+
+
+def _streamed(build: Lowering, a: Value, b: Value) -> Value:
+    """With no tile to fill, or a `b` that is used once, a reduction does best: it reads memory in order."""
+    (batch, m, runs, run), n = a.shape, b.shape[3]
+    left = build.reshape(build.widened(a), batch, m, runs * run, 1)
+    right = build.reshape(build.widened(b), batch, 1, runs * run, n)
+    order = (0, 1, 3, 2)
+    if n == 1 < m and are_neighbours(a, Index(), Index(runs * run)):
+        order = (0, 2, 3, 1)
+    terms = build("mul", build.transpose(left, *order), build.transpose(right, *order))
+    return build.reshape(build.sum(terms, [order.index(2)]), batch, m, n)
 
 
 def _in_native_form(build: Lowering, a: Value, b: Value, product: Product) -> tuple[Value, Value, str]:

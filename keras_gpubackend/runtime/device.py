@@ -21,6 +21,8 @@ from keras_gpubackend.runtime.sizes import check_size, too_large
 
 __all__ = ["Buffer", "Device", "Launcher", "ProfileChanged"]
 
+WORTH_A_WAIT = 2**21  # Bytes. A staged copy of them would take the cores that a CPU's kernels use.
+
 
 class Device:
     """An open device, such as "opencl:0". `profile` may be below the driver's own, to imitate another."""
@@ -132,6 +134,9 @@ class Device:
         buffer, busy_until = self.pool.take_for_upload(data.size, is_batch)
         if data.size:
             after = self.timeline.event_after(busy_until)
+            if after is not None and self.profile.family == "cpu" and data.size >= WORTH_A_WAIT:
+                self.timeline.wait_until(busy_until)
+                after = None
             self.driver.write(buffer.handle, data, after)
             self.timeline.note_copy(0 if after is None else data.size)
         return buffer

@@ -1,5 +1,6 @@
 """An executable on one device."""
 
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,7 @@ class _Kept:
         self.results: list[Buffer] = []
 
     def is_from(self, sources: list[Buffer]) -> bool:
-        return self.sources is not None and all(a() is b for a, b in zip(self.sources, sources))
+        return self.sources is not None and list(map(operator.call, self.sources)) == sources
 
 
 _KEPT: weakref.WeakValueDictionary[Any, _Kept] = weakref.WeakValueDictionary()

@@ -90,6 +90,11 @@ class Timeline:
         self.reached(batch.end)
         return None
 
+    def wait_until(self, time: int) -> None:
+        self.event_after(time)
+        while self.done < time:
+            self._retire()
+
     def count_wait(self, time: int) -> None:
         if min(time, self.last_launch) > self._awaited:
             self._awaited = time

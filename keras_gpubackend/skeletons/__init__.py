@@ -2,6 +2,7 @@
 
 from keras_gpubackend.codegen.target import Skeleton
 from keras_gpubackend.skeletons import (
+    depthwise,
     maps,
     matvec,
     merge,
@@ -27,4 +28,5 @@ SHARED = {
     "matvec": Skeleton(matvec.emit),
     "user_kernel": Skeleton(user_kernel.emit),
     "winograd": Skeleton(winograd.emit),
+    **depthwise.SKELETONS,
 }

@@ -16,6 +16,7 @@ from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal
 from keras_gpubackend.codegen.target import Geometry
 from keras_gpubackend.ir import Dim, Value, dtypes, nominal
+from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import are_same, ceil_div
 from keras_gpubackend.skeletons.maps import CPU_ITEM_ELEMENTS, Tiles, last_extent
 from keras_gpubackend.skeletons.sweeps import Search, Sweep
@@ -23,6 +24,7 @@ from keras_gpubackend.skeletons.sweeps import Search, Sweep
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 UNROLLED = 9  # Windows up to 3 x 3 are written out, so that their offsets are constants.
 SHORT_ROW, MANY_SHORT_ROWS = 16, 2**14  # Elements in one, and in all. Each lane of a CPU may then take a row.
+MANY_TERMS, MUCH_REUSE = 2**20, 10
 ROW_END = 10  # Cycles to combine a vector's lanes.
 WINDOW = 64  # A longer column is streamed row by row, as is any wide one that is not written out.
 
@@ -227,7 +229,16 @@ class Nest:
         return [x for x in members if self.group.levels[x] == level]
 
     def geometry(self, items: int, workgroup: int = 0) -> Geometry:
-        return Geometry("reduce", items, self.size * self.group.cost, workgroup)
+        return Geometry(
+            "generic" if self._is_heavy else "reduce", items, self.size * self.group.cost, workgroup
+        )
+
+    @property
+    def _is_heavy(self) -> bool:
+        """Say whether it sums so many products of each element that tiles would do better."""
+        elements = sum(nominal(x.size) for x in (*self.group.inputs, *self.group.outputs))
+        is_product = any(r.op == "sum" and without_reshapes(r.operand).op == "mul" for r in self.reductions)
+        return is_product and nominal(self.size) > max(MANY_TERMS, MUCH_REUSE * elements)
 
 
 def emit(body: Body, group: Group) -> Geometry:

@@ -15,6 +15,7 @@ from keras_gpubackend.skeletons.reductions import COMBINE, Reduction, partners
 FEW_COLUMNS = 4  # With more, neighbouring work-items that take a line each read neighbouring memory.
 WORKGROUP = 64  # The most that share a line, since each doubling is one more exchange for every element.
 MOST_ROWS = 256  # That one work-item of a GPU copies before it scatters into them.
+SHORT_ROW = 32  # A CPU updates it in less time than it loses by guessing wrongly whose it is.
 
 
 def cumulate(body: Body, group: Group) -> Geometry:
@@ -76,7 +77,9 @@ def scatter(body: Body, group: Group) -> Geometry:
     span = 1024 if body.target.is_cpu else width
     # Every block reads all the indices, so there are only as many as keep the device busy.
     blocks = ceil_div(body.target.enough_items, nominal(batch) * ceil_div(nominal(columns), span))
-    if not (body.target.is_cpu or group.in_place):
+    if body.target.is_cpu and nominal(columns) <= SHORT_ROW and nominal(rows) <= nominal(count):
+        blocks = 1
+    elif not (body.target.is_cpu or group.in_place):
         blocks = max(blocks, ceil_div(nominal(rows), MOST_ROWS))
     tiles = Tiles(rows, columns, ceil_div(rows, min(blocks, nominal(rows))), span, width)
     items = batch * tiles.items

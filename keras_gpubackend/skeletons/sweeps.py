@@ -18,6 +18,7 @@ from keras_gpubackend.ir.dim import are_same, ceil_div, divides
 FEWEST = 2**12  # Elements. Any way of reading fewer is over before the search would be.
 # In cycles, roughly: a lane at a known distance from the first, any other lane, and the start of a row.
 STRIDED, SCATTERED, ROW = 1, 4, 4
+UNROLLED = 8  # A compiler writes so short a row out, and then knows where each element comes from.
 
 
 class Sweep(NamedTuple):
@@ -47,18 +48,18 @@ class Sweep(NamedTuple):
 class _Trial(Body):
     """Counts the cycles that go into moving lanes one by one."""
 
-    lost = 0
+    lost = 0.0
 
     def read(self, memory: Memory, offset: Index) -> str:
         if offset.width > 1 and offset.lane_stride != 1 and not self.shuffles(offset):
-            self.lost += offset.width * (SCATTERED if offset.lane_stride is None else STRIDED)
+            self.lost += self.share * offset.width * (SCATTERED if offset.lane_stride is None else STRIDED)
         return memory.pointer
 
     def write(self, memory: Memory, offset: Index, text: object) -> None:
         self.lost += offset.width * STRIDED * (offset.width > 1 and offset.lane_stride != 1)
 
     def lane_by_lane(self, x: Value, position: Index) -> Expr:
-        self.lost += 2 * SCATTERED * position.width
+        self.lost += self.share * 2 * SCATTERED * position.width
         return Expr("lanes", x.dtype, position.width)
 
 
@@ -69,9 +70,11 @@ class Search(NamedTuple):
     size: int
     visit: Callable[[Body, Index], object]
 
-    def lost(self, sweep: Sweep) -> int:
+    def lost(self, sweep: Sweep) -> float:
         """Return the cycles in which each vector's lanes are moved one by one."""
         body, (columns, width, period) = self.body, sweep
+        if width == 1:
+            return 0
         trial, aligned = _Trial(body.target, body.group, body.sliding), 1
         if period == 1 and (divides(width, columns) or are_same([columns], [self.size])):
             aligned = width
@@ -81,7 +84,7 @@ class Search(NamedTuple):
         )
         return trial.lost
 
-    def cycles(self, sweep: Sweep, lost: int | None = None) -> float:
+    def cycles(self, sweep: Sweep, lost: float | None = None) -> float:
         """Return the time for each position."""
         columns, work = nominal(sweep.columns), 2 + len(self.body.group.inputs) + self.body.group.cost / 2
         vectors, tail = ceil_div(columns, sweep.step), sweep.width // 2 if sweep.period > 1 else 0
@@ -112,6 +115,8 @@ def _others(body: Body, size: int, within: int) -> Iterator[Sweep]:
     )
     for columns in rows:
         yield from (Sweep(columns, width) for width in (16, 8, 4) if width <= min(columns, widest))
+        if columns <= UNROLLED:
+            yield Sweep(columns, 1)
         for period in rows:
             if period < widest <= columns // 4 and columns % period == 0:
                 yield Sweep(columns, widest, period)

@@ -10,7 +10,6 @@ Edges    The last vector and the last strip step back over the ones before. The 
 
 import contextlib
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 
 from keras_gpubackend.codegen.body import Body
@@ -20,6 +19,7 @@ from keras_gpubackend.codegen.source import Expr, literal, splat
 from keras_gpubackend.codegen.target import Geometry, Skeleton
 from keras_gpubackend.ir import Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
+from keras_gpubackend.skeletons.depthwise import columns_under
 from keras_gpubackend.skeletons.maps import CPU_ITEM_ELEMENTS, Tiles
 
 from .product import LINE, is_light
@@ -62,7 +62,7 @@ def convolve(body: Body, group: Group) -> Geometry:
     assert group.anchor
     (x, kernel), [y], params = group.anchor.inputs, group.anchor.outputs, group.anchor.params
     (_, batch, height, width, channels), (rows, taps, _) = y.shape, kernel.shape
-    (above, start), (gap, spacing), (down, stride), (apart, dilation) = (
+    (above, _), (gap, spacing), (down, stride), (apart, _) = (
         params[name] for name in ("starts", "spacings", "strides", "dilations")
     )
     strip, lanes = _strip(body, width, taps, spacing), _lanes(body, channels)
@@ -70,16 +70,10 @@ def convolve(body: Body, group: Group) -> Geometry:
     tiles = Tiles(batch * height, strips, max(each // nominal(strips), 1), each, 1)
     steps_back = spacing == 1 and not is_dynamic(width)
 
-    users = defaultdict(list)  # Of each column of x, counted from the strip's first: its results and taps.
-    shift, phase = (start, 0) if spacing == 1 else divmod(start, spacing)
-    for result in range(strip):
-        for tap in range(taps):
-            column, between = divmod(result * stride + tap * dilation - phase, spacing)
-            if not between:
-                users[column].append((result, tap))
+    users, shift = columns_under(strip, taps, params)
 
     def add_row(sums: list[Expr], image: Index, top: Index, left: Index, row: Index, channel: Index) -> None:
-        for column in sorted(users):
+        for column in users:
             place = left + (column - shift)
             if place.is_at_least(0) and place.is_below(x.shape[2]):
                 value = _element(body, x, image, top, place, channel)
@@ -94,7 +88,7 @@ def convolve(body: Body, group: Group) -> Geometry:
     ahead = strip * stride // spacing  # The columns of x from one strip to the next.
 
     def prefetch(corner: Index, offset: Index) -> None:
-        """A strip is read across its columns, which a CPU cannot guess. Each vector asks for its share of the next."""
+        """No CPU foresees a strip's reads, so each vector asks for its share of the next strip's."""
         if (found := body.address(x, corner)) and nominal(x.nbytes) > CACHED:
             first = body.let(body.text(found[1] + offset.first_lane * ahead))
             for line in range(0, ahead * lanes, LINE):
@@ -132,7 +126,9 @@ def convolve(body: Body, group: Group) -> Geometry:
                         body.line("continue;")
                     place = body.named(f"{text} / {gap}", x.shape[1] - 1)
                 add_row(sums, image, place, corner * stride // spacing, row, channel)
-                prefetch(flatten([image, place, corner * stride // spacing + ahead, Index()], x.shape), offset)
+                prefetch(
+                    flatten([image, place, corner * stride // spacing + ahead, Index()], x.shape), offset
+                )
             is_whole = steps_back or divides(strip, width)
             if is_whole and is_light(group):
                 for nth, total in enumerate(sums):

@@ -6,8 +6,8 @@ Layouts  Only the operands' index functions know strides, so a convolution and b
 Tile     A work-item owns `height` x `span` results. It sums them `depth` elements at a time, in register
          tiles of `rows` x `vectors` vectors. A strip of tiles goes across the span; when its sums are whole,
          the fused maps run along its rows, while those are still in the nearest cache.
-Edges    A tile's rows beyond M repeat the last row or are zeros; its columns beyond N are zeros. Neither
-         is stored.
+Edges    A tile's rows beyond M repeat the last row or are zeros; so do its columns beyond N. Neither is
+         stored.
 """
 
 import contextlib
@@ -28,6 +28,7 @@ from keras_gpubackend.skeletons.product import Contraction, rounded
 
 NEAR = 64  # Elements. Rows further apart than this crowd into a few sets of the cache.
 LINE = 16  # The floats in a line of the cache.
+SQUARE = 8  # The side of what is transposed in registers.
 SHORT_SUM, MANY_RESULTS = 128, 2**15
 CHOICES = {
     "vectors": (1, 2, 3, 4),
@@ -355,6 +356,9 @@ class _Writer(Contraction):
 
         if are_neighbours(self.b, Index(), Index(1)):
             places = ((j, line) for line in lines() for j in panels())
+        elif are_neighbours(self.b, Index(), Index(n)) and nominal(run.extent) >= 4 * SQUARE:
+            self._transpose_right(runs, run)
+            return
         else:
             places = ((j, line) for j in panels() for line in lines())
         for j, (line, which, k) in places:
@@ -377,6 +381,24 @@ class _Writer(Contraction):
                         )
                     for c, column in self._each(_Range(start, left.text, panel, n), width):
                         self._stage(self.right, line + c, self.b, self.in_b(which, k, column))
+
+    def _transpose_right(self, runs: _Range, run: _Range) -> None:
+        """Copy a block of a b that lies along the sum, a square at a time. The last column fills a panel."""
+        body, panel, n, side = self.body, self.tiling.panel, self.b.shape[3], min(self.tiling.width, SQUARE)
+        with (
+            body.loop(0, self.columns.size, self.tiling.span - panel, panel) as j,
+            body.loop(0, panel, panel - side, side) as v,
+        ):
+            first = body.text(self.columns.start + j + v)
+            columns = [body.named(f"min({first} + {c}, {body.text(n - 1)})", n - 1) for c in range(side)]
+            for r, which in self._each(runs):
+                for d, k in self._each(run, side):
+                    found = [self.element(self.b, self.in_b(which, k, column)) for column in columns]
+                    corner = j * self.pitch + (r * self.length + d.first_lane) * panel + v + Index.lanes(side)
+                    for nth, line in enumerate(
+                        body.transposed(found) if k.width > 1 else [body.packed(found)]
+                    ):
+                        body.write(self.right, corner + nth * panel, line)
 
     def _tile(self, i: Index, j: Index, start: Index, runs: _Range, run: _Range) -> list[list[Expr]]:
         """Sum one register tile over one block."""

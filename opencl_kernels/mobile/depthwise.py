@@ -10,7 +10,6 @@ Edges    The loop leaves out the rows that are padding, and only loads at a stri
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,6 +21,7 @@ from keras_gpubackend.codegen.target import Geometry, Skeleton
 from keras_gpubackend.ir import Value, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import ceil_div, divides, is_never_negative
+from keras_gpubackend.skeletons.depthwise import columns_under
 
 from . import registers
 from .operands import STEP, Cursor, widened
@@ -47,23 +47,14 @@ def convolve(body: Body, group: Group) -> Geometry:
     assert group.anchor
     (x, kernel), [y], params = group.anchor.inputs, group.anchor.outputs, group.anchor.params
     (_, batch, height, width, channels), taps = y.shape, kernel.shape[1]
-    start, spacing, stride, dilation = (
-        params[name][1] for name in ("starts", "spacings", "strides", "dilations")
-    )
+    spacing, stride = params["spacings"][1], params["strides"][1]
     lanes, strip = WIDTH if divides(WIDTH, channels) else 1, _strip(body, width, taps, spacing)
     counts = batch, height, ceil_div(width, strip), channels // lanes
     items = math.prod(counts)
     image, row, which, vector = unflatten(body.item(items), counts)
     channel, left = vector * lanes, which * (strip * stride // spacing)
 
-    users = defaultdict(list)  # Of each column of x, counted from `left`: its results and taps.
-    shift, phase = (start, 0) if spacing == 1 else divmod(start, spacing)
-    for result in range(strip):
-        for tap in range(taps):
-            column, between = divmod(result * stride + tap * dilation - phase, spacing)
-            if not between:
-                users[column].append((result, tap))
-
+    users, shift = columns_under(strip, taps, params)
     first, end, top = _kernel_rows(body, row, x.shape[1], kernel.shape[0], params)
     padding = _padding_terms(body, kernel, channel, lanes, first, end, params["spacings"][0])
     sums = [body.variable(padding) for _ in range(strip)]
@@ -76,7 +67,7 @@ def convolve(body: Body, group: Group) -> Geometry:
         body, without_reshapes(kernel), (first + step * rows) * taps * channels + channel, Index()
     )
     with registers.loop(body, first, end, kernel.shape[0] - 1, rows) as counter:
-        columns = sorted(users)
+        columns = list(users)
         for number in registers.in_stretches(body, group, counter, len(columns)):
             column, place = columns[number], left + (columns[number] - shift)
             if place.is_at_least(0) and is_never_negative(x.shape[2] - 1 - place.high):

@@ -59,10 +59,21 @@ def test_profile_gives_layers_kernels_refusals_and_a_timeline(device, model_file
     assert cli.main(["profile", model_file, "--length", "20"]) == 0
     out = capsys.readouterr().out
     assert all(word in out for word in ("training step", "GFLOPS", "front", "matmul", "refused:"))
+    assert "generic" not in out
     events = json.loads((tmp_path / "small.trace.json").read_text())["traceEvents"]
     assert f"{len(events)} launches" in out
     assert 2 * 32 * 18 * 12 * 8 in [e["args"]["operations"] for e in events if "front" in e["name"]]
     np.testing.assert_allclose([e["ts"] + e["dur"] for e in events[:-1]], [e["ts"] for e in events[1:]])
+
+
+def test_profile_names_a_heavy_sum_of_products_that_has_no_tuned_kernel(device, tmp_path, capsys):
+    (tmp_path / "pairs.py").write_text(
+        "import keras\n"
+        "def pairs(x): return keras.ops.sum(keras.ops.abs(x[:, None] - x[:, :, None]) * x[:, None], -1)\n"
+        "def model(): return keras.Sequential([keras.Input((64, 64)), keras.layers.Lambda(pairs, name='l1')])"
+    )
+    assert cli.main(["profile", f"{tmp_path}/pairs.py:model"]) == 0
+    assert "l1" in capsys.readouterr().out.partition("generic reduction")[2].partition("\n\n")[0]
 
 
 @pytest.mark.parametrize("command", ["profile", "tune"])

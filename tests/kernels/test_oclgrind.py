@@ -36,7 +36,7 @@ def test_no_skeleton_has_a_bad_access_a_race_or_an_uninitialised_read(oclgrind, 
     kinds |= {"sort", "fourier"} if profile.startswith("cpu") else set()
     assert kinds <= set(re.findall(r"\b([a-z]+)_(?:part_)?[0-9a-f]{20}\b", sources))
     assert bool(re.search(r"void reduce_.*\n( .*\n)*? .*get_local_id", sources)) == (profile == "intel-hd630")
-    assert ("depthwise_gradient_" in sources) == (profile != "intel-hd630")
+    assert "depthwise_gradient_" in sources
 
 
 def run_tilings():

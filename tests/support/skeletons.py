@@ -177,6 +177,10 @@ def depthwise(device):
     return convolve(device, (2, 4, 11, 8), (3, 3, 1, 8), 2)
 
 
+def wide_depthwise(device):
+    return convolve(device, (2, 4, 9, 4), (2, 5, 1, 4), 2)
+
+
 def narrow_convolutions(device):
     """On a CPU the filters of all the groups share a vector."""
     return convolve(device, (1, 3, 10, 12), (2, 3, 2, 12), 1)
@@ -276,7 +280,7 @@ def run_all(device):
     own = {
         "cpu": [winograd, narrow_convolutions, short_rows, radix_sorting, butterflies, fused_attention],
         "mobile": [],
-        "desktop": [column_statistics, gated_loops, fused_attention, attention_of_one_query],
+        "desktop": [column_statistics, gated_loops, fused_attention, attention_of_one_query, wide_depthwise],
     }
     cases = CASES + own[device.profile.family]
     return [kernel for case in cases for kernel in case(device).executable.kernels()]
