@@ -3,8 +3,6 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
-
 from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.compiler import convolution, products, recurrence, reductions, sorting
 from keras_gpubackend.compiler.carries import with_parted_carries
@@ -111,7 +109,7 @@ def split(graph: Graph, invariant: Collection[int]) -> tuple[Graph, Graph]:
         if not varying.isdisjoint(node.inputs) or node.kind is Kind.CONTROL:
             varying.update(node.outputs)
             needed += node.inputs
-        elif not derived.isdisjoint(node.inputs) or np.size(node.outputs[0].known) >= SMALLEST_TABLE:
+        elif not derived.isdisjoint(node.inputs) or _is_table(node.outputs[0]):
             derived.update(node.outputs)
     kept: dict[Value, None] = {}
     while needed:
@@ -130,6 +128,10 @@ def split(graph: Graph, invariant: Collection[int]) -> tuple[Graph, Graph]:
     rest = Graph([*graph.inputs, *kept], graph.outputs)
     inputs = [Value(x.shape, x.dtype) for x in rest.inputs]
     return Graph(sources, kept), Graph(inputs, rest.inline(inputs)) if kept else graph
+
+
+def _is_table(x: Value) -> bool:
+    return x.known is not None and x.known.size >= SMALLEST_TABLE
 
 
 def _decoding(graph: Graph) -> set[Value]:

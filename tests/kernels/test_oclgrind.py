@@ -31,6 +31,7 @@ def test_no_skeleton_has_a_bad_access_a_race_or_an_uninitialised_read(oclgrind, 
         "partial_reduce",
         "contract",
         "user_kernel",
+        "depthwise_gradient",
     }
     kinds -= {"segments", "merge"} if profile.startswith("cpu") else {"heap", "winograd", "scan"}
     kinds |= {"sort", "fourier"} if profile.startswith("cpu") else set()
