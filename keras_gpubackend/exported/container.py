@@ -38,7 +38,8 @@ def write(path: str | os.PathLike[str], header: dict[str, Any], blobs: Sequence[
         partial.replace(path)
     except OSError as error:
         raise type(error)(
-            f"Cannot write {path}: {error.strerror}. Choose a file in a writable folder."
+            f"Cannot write {path}: {error.strerror}. Choose a file in a writable folder, and on Windows "
+            "one that is not loaded."
         ) from None
     finally:
         partial.unlink(missing_ok=True)

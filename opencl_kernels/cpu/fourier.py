@@ -25,9 +25,7 @@ from keras_gpubackend.ir.primitives.lowered import roots_of_unity
 from keras_gpubackend.skeletons.lowering import Lowering
 
 LONGEST = 2048  # 16 lines of this length take 256 KiB.
-LARGEST_RADIX = (
-    127  # A pass costs about its radix for each element; beyond this Bluestein's method is faster.
-)
+LARGEST_RADIX = 127  # A pass costs about its radix for each element. Beyond this, Bluestein's method wins.
 
 Complex = tuple[object, object]  # C for the real and the imaginary part.
 Position = Callable[

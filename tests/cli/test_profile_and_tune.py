@@ -72,7 +72,7 @@ def test_profile_names_a_heavy_sum_of_products_that_has_no_tuned_kernel(device, 
         "def pairs(x): return keras.ops.sum(keras.ops.abs(x[:, None] - x[:, :, None]) * x[:, None], -1)\n"
         "def model(): return keras.Sequential([keras.Input((64, 64)), keras.layers.Lambda(pairs, name='l1')])"
     )
-    assert cli.main(["profile", f"{tmp_path}/pairs.py:model"]) == 0
+    assert cli.main(["profile", f"{tmp_path}/pairs.py:model", "--timeline", str(tmp_path / "t.json")]) == 0
     assert "l1" in capsys.readouterr().out.partition("generic reduction")[2].partition("\n\n")[0]
 
 
