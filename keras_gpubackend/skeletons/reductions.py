@@ -26,6 +26,7 @@ UNROLLED = 9  # Windows up to 3 x 3 are written out, so that their offsets are c
 SHORT_ROW, MANY_SHORT_ROWS = 16, 2**14  # Elements in one, and in all. Each lane of a CPU may then take a row.
 MANY_TERMS, MUCH_REUSE = 2**20, 10
 ROW_END = 10  # Cycles to combine a vector's lanes.
+PAGE = 1024  # Elements. A CPU prefetches within a page, so it reads a short strip of each row at half speed.
 WINDOW = 64  # A longer column is streamed row by row, as is any wide one that is not written out.
 
 State = list[Expr]  # A running result; an argmax has the best value and its index.
@@ -342,7 +343,11 @@ def _down_columns(body: Body, nest: Nest) -> Geometry:
     in_registers = not body.target.is_cpu or length <= (WINDOW if is_narrow else UNROLLED)
     any_rank = Index.variable("rank", nest.length - 1)
     tiles = tiles.for_views(body, lambda trial, kept: nest.try_out(trial, kept, any_rank), length)
-    items = tiles.items * (nest.results // nest.kept)
+    chunks = nest.results // nest.kept
+    if not in_registers and tiles.period == 1 and tiles.span < PAGE // 2:
+        wide = tiles._replace(span=PAGE // tiles.span * tiles.span)
+        tiles = wide if nominal(wide.items * chunks) >= 2 * body.target.profile.compute_units else tiles
+    items = tiles.items * chunks
     chunk, item = divmod(body.item(items), tiles.items) if nest.domain.chunk else (Index(), body.item(items))
     start, stop = nest.ranks(chunk)
 

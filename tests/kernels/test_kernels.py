@@ -171,6 +171,11 @@ def test_reductions_over_any_axes_keep_nan(device, dtype):
     check(device, reductions, x)
 
 
+@pytest.mark.parametrize("columns", [300, 1024, 2051])
+def test_long_columns_of_wide_rows(device, columns):
+    check(device, lambda x: [lax.sum(x, 0), lax.reduce("max", x, 0)], random(2053, columns))
+
+
 def test_long_sums_are_trees(device):
     x = np.full((20_011, 3), 0.1, "float32")  # One accumulator would be off by 2e-4.
     check(

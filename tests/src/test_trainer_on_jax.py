@@ -63,8 +63,29 @@ def load_and_go_on(path):
     return train(model)
 
 
+class RandomRows(keras.utils.PyDataset):
+    """As with a shuffled `tf.data` pipeline or `DataLoader`, what is read depends on what was read before."""
+
+    num_batches = 3
+
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng(2)
+
+    def __getitem__(self, _):
+        rows = self.rng.choice(len(X), 8)
+        return X[rows], Y[rows]
+
+
+def on_random_rows():
+    model, data = convnet(keras.optimizers.SGD(0.02)), RandomRows()
+    losses = [model.fit(data, epochs=2, shuffle=False, verbose=0).history["loss"] for _ in range(2)]
+    return [*losses[0], *losses[1], model.evaluate(data, verbose=0)]
+
+
 def jax_part(folder):
     results = {suffix: load_and_go_on(folder / f"ours{suffix}") for suffix in SUFFIXES}
+    results["random rows"] = on_random_rows()
     return {"steps": fifty_steps(), "unbroken": save_and_go_on(folder / "jax"), **results}
 
 
@@ -104,3 +125,7 @@ def test_two_seeded_runs_with_dropout_are_equal_bit_for_bit(device):
         return train(model), [weight.tobytes() for weight in model.get_weights()]
 
     assert run(1) == run(1) != run(2)
+
+
+def test_a_data_set_with_random_state_gives_the_batches_that_it_gives_jax(exchange, device):
+    np.testing.assert_allclose(on_random_rows(), exchange[2]["random rows"], rtol=1e-4)

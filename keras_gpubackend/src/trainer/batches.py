@@ -73,6 +73,11 @@ class Batches(EpochIterator):
         super().reset()
         self._prepared = []
 
+    @property
+    def may_reshuffle(self) -> bool:
+        """Say whether each pass that is started may change the order of the next."""
+        return not isinstance(self.data_adapter, ArrayDataAdapter)
+
     def peek(self) -> Any:
         """Return the first batch without using it up. An empty array is its own first batch."""
         if self.num_batches == 0 and isinstance(self.data_adapter, ArrayDataAdapter):

@@ -201,7 +201,12 @@ class Trainer(Steps):
         """Get the model and the data ready for a loop, and return its callbacks."""
         if batches.num_batches == 0 and phase != "predict":
             raise no_data()
-        self._prepare(phase, batches.peek)
+        peek = functools.cache(batches.peek)
+        if phase != "predict" and batches.may_reshuffle and not getattr(self, f"{phase}_function"):
+            *unbuilt, _optimizer = self._get_unbuilt_components()
+            if any(unbuilt):  # JAX starts a pass to build them, so a seeded shuffle is one order further on.
+                peek()
+        self._prepare(phase, peek)
         batches.reset()
         world = active_world()
         if isinstance(callbacks, SharedCallbacks if world else CallbackList):
