@@ -80,25 +80,42 @@ class _Lines(NamedTuple):
 
 def emit(body: Body, group: Group) -> Geometry:
     assert group.anchor
-    (roots, places, *inputs), outputs = group.anchor.inputs, group.anchor.outputs
-    (outer, given, inner), n, bins = inputs[0].shape, places.size, outputs[0].shape[1]
+    places, first = group.anchor.inputs[1:3]
+    (outer, given, inner), n = first.shape, places.size
     width = body.target.profile.vector_width
-    if inner == 1:  # The last row stands in for those beyond it.
+    if inner == 1:
         items = ceil_div(outer, width)
-    else:  # The last vector steps back.
+
+        def position(length: int, lane: Index, i: Index) -> Index:
+            """The last row stands in for those beyond it."""
+            own = f"min({body.text(body.item(items) * width + lane)}, {body.text(outer)} - 1)"
+            return body.named(own, outer - 1) * length + i
+
+        _emit_lines(body, group, width, position)
+    else:
         width = min(width, 1 << inner.bit_length() - 1)
-        items = outer * ceil_div(inner, width)
-        row, block = divmod(body.item(items), ceil_div(inner, width))
-        column = block * width
-        if inner % width:
-            column = body.named(f"min({body.text(column)}, {inner - width})", inner - width)
+        blocks = inner // width
+        items = outer * blocks
+        row, block = divmod(body.item(items), blocks)
 
-    def position(length: int, lane: Index, i: Index) -> Index:
-        if inner > 1:
-            return (row * length + i) * inner + column + lane
-        own = f"min({body.text(body.item(items) * width + lane)}, {body.text(outer)} - 1)"
-        return body.named(own, outer - 1) * length + i
+        def emit_at(column: Index) -> None:
+            _emit_lines(
+                body, group, width, lambda length, lane, i: (row * length + i) * inner + column + lane
+            )
 
+        if inner % width:  # A last vector steps back over the one before, so one work-item has both.
+            with body.loop(0, f"1 + ({body.text(block)} == {blocks - 1})", 1) as turn:
+                emit_at(block * width + turn * (inner % width))
+        else:
+            emit_at(block * width)
+    return Geometry("fourier", items, outer * inner * (given * group.cost + 4 * n * sum(_radices(n))))
+
+
+def _emit_lines(body: Body, group: Group, width: int, position: Callable[[int, Index, Index], Index]) -> None:
+    """Transform `width` lines. `position` takes their length, a lane and an element's place in its line."""
+    assert group.anchor
+    (roots, places, *inputs), outputs = group.anchor.inputs, group.anchor.outputs
+    (_, given, inner), n, bins = inputs[0].shape, places.size, outputs[0].shape[1]
     lines = _Lines(body, body.array("float", 2 * n * width), width)
     are_rows = inner == 1 or are_neighbours(inputs[0], Index(), Index(inner))
     _load(lines, inputs, functools.partial(position, given), are_rows)
@@ -108,7 +125,6 @@ def emit(body: Body, group: Group) -> Geometry:
     _transform(lines, roots, n)
     wanted = {part: y for part, y in enumerate(outputs) if y in group.outputs}
     _store(lines, wanted, places, functools.partial(position, bins), inner == 1)
-    return Geometry("fourier", items, outer * inner * (given * group.cost + 4 * n * sum(_radices(n))))
 
 
 def _load(lines: _Lines, z: list[Value], position: Position, are_rows: bool) -> None:
@@ -164,13 +180,7 @@ def _store(lines: _Lines, z: dict[int, Value], places: Value, position: Position
 def _transpose(source: _Lines, elements: list[Index], target: _Lines, first: Index, part: Index) -> None:
     body = source.body
     vectors = [body.fetch(source.memory, source.at(i, part), "float32") for i in elements]
-    for _ in range(len(vectors).bit_length() - 1):
-        vectors = [
-            body.let(f"({a.ctype})({a}.{half}, {b}.{half})", "float32", a.width)
-            for half in ("even", "odd")
-            for a, b in zip(vectors[::2], vectors[1::2])
-        ]
-    for j, vector in enumerate(vectors):
+    for j, vector in enumerate(body.transposed(vectors)):
         body.write(target.memory, target.at(first + j, part), vector)
 
 

@@ -34,19 +34,21 @@ NAMES = [
     ),
     (
         "layers.layer",
-        "_flatten_layers _clear_losses _call_has_training_arg",
+        "_flatten_layers _clear_losses",
         "trainer/steps.py",
         "a step builds its model ahead, and drops the losses that belong to a trace",
     ),
+    ("layers.layer", "_call_has_training_arg", "trainer/stateless.py", "not every `call` takes `training`"),
     (
         "trainers.trainer",
         "_compute_loss _loss_tracker",
-        "trainer/steps.py",
+        "trainer/stateless.py",
         "the default steps measure as those of Keras's own backends do",
     ),
     (
         "trainers.trainer",
-        "_assert_compile_called _should_eval _flatten_metrics_in_order _initial_epoch",
+        "_assert_compile_called _should_eval _flatten_metrics_in_order _initial_epoch "
+        "_get_unbuilt_components",
         "trainer/loops.py",
         "a backend writes its own loops, from these parts",
     ),
