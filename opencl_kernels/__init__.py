@@ -6,7 +6,7 @@ import functools
 from keras_gpubackend.codegen.target import Dialect, ProductSkeleton, Target
 from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS
 from keras_gpubackend.runtime.profile import DeviceProfile
-from keras_gpubackend.skeletons import SHARED, attention, attention_tiles, desktop_product
+from keras_gpubackend.skeletons import SHARED, attention, attention_tiles, desktop_product, desktop_schedule
 
 from .cpu import attention as cpu_attention
 from .cpu import depthwise as cpu_depthwise
@@ -88,14 +88,14 @@ HALF_CONVERSIONS = {
 DESKTOP_TILINGS = (
     desktop_product.Tiling(height=128, span=64, depth=8, rows=8, columns=4),
     desktop_product.Tiling(height=64, span=64, depth=16, rows=4, columns=4),
-    *desktop_product.SMALL_TILINGS[1:],
-    *desktop_product.SLICED_TILINGS,
+    *desktop_schedule.SMALL_TILINGS[1:],
+    *desktop_schedule.SLICED_TILINGS,
 )
 DIALECTS = {"cpu": CPU_DIALECT, "mobile": DIALECT, "desktop": DESKTOP_DIALECT}
 DESKTOP_PRODUCT = ProductSkeleton(
-    functools.partial(desktop_product.choose, DESKTOP_TILINGS),
+    functools.partial(desktop_schedule.choose, DESKTOP_TILINGS),
     desktop_product.emit,
-    desktop_product.CHOICES,
+    desktop_schedule.CHOICES,
     is_tiled=True,
 )
 PRODUCTS = {

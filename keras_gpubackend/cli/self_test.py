@@ -40,8 +40,6 @@ def _check_families(name: str) -> bool:
     for family in families.FAMILIES:
         failure = verdict.failures.get(family)
         print(f"{family}: {f'WRONG ({failure}; the plain form is used)' if failure else 'ok'}", flush=True)
-    if verdict.rate:
-        print(f"a product: {verdict.rate / 1e9:.1f} GFLOPS", flush=True)
     families.adopt(device, verdict)
     return not verdict.failures
 

@@ -1,13 +1,12 @@
 """The self-test of each family of skeletons, and the plain forms for those that fail it.
 
 An embedded GPU's compiler may report success for a kernel that it could not allocate. So such a GPU is
-tested and timed before its first kernel, and `doctor` tests any device. The verdict is kept with its kernels.
+tested before its first kernel, and `doctor` tests any device. The verdict is kept with its kernels.
 """
 
 import contextlib
 import dataclasses
 import json
-import time
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,13 +23,11 @@ from keras_gpubackend.runtime.errors import BuildError, DeviceLostError, DeviceW
 from keras_gpubackend.runtime.loaded import Loaded
 from keras_gpubackend.runtime.profile import DeviceProfile
 
-TIMED_SIDE = 512  # Of the product that is timed. The gate cuts up no more work than that on an unknown GPU.
 GEOMETRY = {"strides": (1, 1), "padding": ((1, 1), (1, 1)), "dilations": (1, 1)}
 
 
 class Verdict(NamedTuple):
     failures: dict[str, str]  # What each family did that failed.
-    rate: float = 0  # As in a profile.
     kernels: str = ""  # A digest of those that were tested; another release has others.
 
 
@@ -81,7 +78,7 @@ def with_plain(profile: DeviceProfile, families: Sequence[str]) -> DeviceProfile
 
 
 def decide(device: Device) -> None:
-    """Settle `plain` and `rate` in the device's profile, the first time."""
+    """Settle `plain` in the device's profile, the first time."""
     if device in _decided:
         return
     found = device.library.cache.find(_key(device))
@@ -93,11 +90,8 @@ def decide(device: Device) -> None:
 
 def adopt(device: Device, verdict: Verdict) -> None:
     _decided.add(device)
-    if verdict.failures or verdict.rate:
-        device.profile = dataclasses.replace(
-            with_plain(device.profile, [*verdict.failures]), rate=verdict.rate
-        )
     if verdict.failures:
+        device.profile = with_plain(device.profile, [*verdict.failures])
         failures = "; ".join(f"{family} {failure}" for family, failure in verdict.failures.items())
         warnings.warn(
             f"In the self-test of {device}, its {failures}. Their plain forms are used, which are slower. "
@@ -109,7 +103,7 @@ def adopt(device: Device, verdict: Verdict) -> None:
 
 def test(device: Device) -> Verdict:
     """Test every family in its usual form, and keep the verdict."""
-    verdict = Verdict({}, 0, _kernels(device.profile))
+    verdict = Verdict({}, _kernels(device.profile))
     device.synchronize()  # An earlier kernel's fault is not the test's.
     for family, graph in FAMILIES.items():
         try:
@@ -123,8 +117,6 @@ def test(device: Device) -> Verdict:
             raise DeviceLostError(
                 f"{error} This was a self-test; {family} will be plain from now on."
             ) from None
-    if _is_embedded(device) and not verdict.failures:
-        verdict = verdict._replace(rate=_rate(device))
     _keep(device, verdict)
     return verdict
 
@@ -136,7 +128,7 @@ def _is_embedded(device: Device) -> bool:
 
 
 def _key(device: Device) -> str:
-    return "families_" + digest(device.profile.name.encode())
+    return "verdict_" + digest(device.profile.name.encode())
 
 
 def _keep(device: Device, verdict: Verdict) -> None:
@@ -158,18 +150,3 @@ def _is_exact(device: Device, graph: Graph, plain: Sequence[str]) -> bool:
                 results = loaded.run(list(map(device.upload, arrays)))
                 actual = device.fetch(results, [Type(y.shape, y.dtype) for y in graph.outputs])
                 return all(map(np.array_equal, actual, reference.run(graph, arrays)))
-
-
-def _rate(device: Device) -> float:
-    """Return the operations a second of a product. Its launch and the host count too, which errs low."""
-    operands = _inputs(*[(TIMED_SIDE, TIMED_SIDE)] * 2)
-    graph = Graph(operands, [apply("matmul", *operands)])
-    arguments, seconds = [device.upload(np.ones(x.shape, "float32")) for x in operands], []
-    with device.running():
-        loaded = Loaded(compile(graph, device.profile), device, resident=False)
-        for _ in range(3):
-            start = time.perf_counter()
-            loaded.run(arguments)
-            device.synchronize()
-            seconds.append(time.perf_counter() - start)
-    return 2 * TIMED_SIDE**3 / min(seconds)

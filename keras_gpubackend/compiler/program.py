@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 
 from keras_gpubackend import ir
 from keras_gpubackend.codegen.target import Options
-from keras_gpubackend.compiler import families, tensor_cores, tuning
-from keras_gpubackend.compiler.passes import compile
+from keras_gpubackend.compiler import measure, tuning
+from keras_gpubackend.compiler.self_test import compile_tested
 from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.device import Buffer, Device, ProfileChanged
@@ -39,11 +39,9 @@ class Program:
             while True:
                 try:
                     if self._loaded is None:
-                        families.decide(device)
-                        tensor_cores.decide(device, self.graph)
-                        self.executable = compile(
-                            self.graph, device.profile, self.invariant, current_options(device.profile)
-                        )
+                        measure.decide(device)
+                        options = current_options(device.profile)
+                        self.executable = compile_tested(self.graph, device, self.invariant, options)
                         self._loaded = Loaded(self.executable, device, self._resident)
                     return self._loaded.run(arguments)
                 except ProfileChanged:

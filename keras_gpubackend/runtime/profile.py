@@ -21,6 +21,7 @@ class DeviceProfile:
     vector_width: int = 4  # Floats in one of the kernels' vectors: 1, 2, 4, 8 or 16.
     max_group: int = 8  # Work-items in a one-dimensional group; not always a power of two.
     local_bytes: int = 0  # 0 where there is none, or where it is only global memory by another name.
+    most_local_bytes: int = 0  # What a CUDA kernel gets if it asks for more than `local_bytes`.
     argument_bytes: int = 256
     max_arguments: int = 128  # Drivers cap their number too, and no query tells at what.
     pointer_bytes: int = 8

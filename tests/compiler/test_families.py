@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 from keras_gpubackend.codegen import kernels
-from keras_gpubackend.compiler import families
+from keras_gpubackend.compiler import families, measure
 from keras_gpubackend.core import lax
 from keras_gpubackend.runtime.errors import DeviceWarning
 from tests.support.graphs import check, random
@@ -18,7 +18,6 @@ from tests.support.skeletons import depthwise, imitating, maps, row_reductions
 def board(monkeypatch, tmp_path):
     """Return a function that opens a pretended embedded GPU anew, with verdicts of this test's own."""
     monkeypatch.setattr(families, "_is_embedded", lambda device: True)
-    monkeypatch.setattr(families, "TIMED_SIDE", 32)
 
     def opened():
         device = imitating("mali-t860")
@@ -66,10 +65,20 @@ def test_a_family_that_fails_is_plain_with_a_warning_and_is_not_tested_again(
     assert later.profile.plain == (family,)
 
 
-def test_a_sound_gpu_keeps_its_skeletons_and_is_timed_once(board, monkeypatch):
+def test_a_sound_gpu_keeps_its_skeletons(board, monkeypatch):
     monkeypatch.setattr(families, "FAMILIES", {"maps": families.FAMILIES["maps"]})
     with warnings.catch_warnings(action="error", category=DeviceWarning):
         [kernel] = matmul(device := board()).executable.kernels()
-    assert kernel.name.startswith("matmul") and device.profile.rate > 0
+    assert kernel.name.startswith("matmul")
     families.decide(later := board())
     assert later.profile == device.profile
+
+
+def test_an_embedded_gpu_is_timed_once(board, monkeypatch):
+    monkeypatch.setattr(measure, "TIMED_SIDE", 32)
+    first, later = board(), board()
+    monkeypatch.setattr(first.driver, "is_gpu", True)
+    monkeypatch.setattr(first.driver, "profile", first.profile)
+    measure.decide(first)
+    measure.decide(later)
+    assert later.profile.rate == first.profile.rate > 0

@@ -54,7 +54,7 @@ def check_tiling(device, tiling, dtype, slabs=2):
 
 @on_standin()
 def test_each_tiling_in_float32_is_right():
-    for tiling in cuda_kernels.TILINGS:
+    for tiling in cuda_kernels.product.TILINGS:
         with mock.patch.object(cuda_kernels, "TILINGS", [tiling]):
             check_tiling(card(), tiling, "float32")
 

@@ -1,0 +1,62 @@
+"""CUDA C++ without headers, in the words that the skeletons use."""
+
+from keras_gpubackend.codegen.target import Dialect
+
+# OpenCL's words for scalars. Its `char` is signed on every host; CUDA's is unsigned on a Jetson.
+PREAMBLE = """typedef unsigned int uint;
+typedef unsigned short ushort;
+typedef unsigned char uchar;
+#define char signed char
+__device__ __forceinline__ uint popcount(uint x) { return __popc(x); }
+__device__ __forceinline__ uint mul_hi(uint a, uint b) { return __umulhi(a, b); }
+__device__ __forceinline__ float as_float(uint x) { return __uint_as_float(x); }
+__device__ __forceinline__ float as_float(int x) { return __int_as_float(x); }
+__device__ __forceinline__ uint as_uint(float x) { return __float_as_uint(x); }
+__device__ __forceinline__ int as_int(float x) { return __float_as_int(x); }
+__device__ __forceinline__ uint as_uint(uint x) { return x; }
+__device__ __forceinline__ uint as_uint(int x) { return (uint)x; }
+__device__ __forceinline__ int as_int(uint x) { return (int)x; }
+__device__ __forceinline__ int as_int(int x) { return x; }"""
+
+CONVERSIONS = {
+    "from_float16": """
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"((ushort)x));
+  return y;""",
+    "to_float16": """
+  ushort y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;""",
+    "to_bfloat16": """
+#if __CUDA_ARCH__ >= 800
+  ushort y;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+#else
+  uint a = as_uint(x);
+  return x != x ? 0x7fc0u : (a + 0x7fffu + (a >> 16 & 1u)) >> 16;
+#endif""",
+}
+
+DIALECT = Dialect(
+    preamble=PREAMBLE,
+    kernel='extern "C" __global__ void',
+    function="__device__ inline ",
+    global_memory="",
+    local_memory="__shared__",
+    restrict="__restrict__",
+    global_id="(int)(blockIdx.x * blockDim.x + threadIdx.x)",
+    local_id="(int)threadIdx.x",
+    barrier="__syncthreads();",
+    vector="make_{type}{width}({lanes})",
+    lane="{value}.{letter}",
+    load="",
+    store="",
+    aligned="(*({type}{width} *)({pointer}))",
+    lanewise=True,
+    instructions=CONVERSIONS,
+    multiply="__fmul_rn({0}, {1})",
+    shuffle="__shfl_xor_sync(0xffffffffu, {value}, {distance})",
+    # Unless told that one block is enough, ptxas spills a few registers to fit another on a multiprocessor.
+    workgroup_kernel='extern "C" __global__ void __launch_bounds__({workgroup}, 1)',
+)
