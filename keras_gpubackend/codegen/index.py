@@ -7,11 +7,12 @@ of a tagged extent, so the text of a kernel does not depend on the batch size.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from keras_gpubackend.ir import Shape
-from keras_gpubackend.ir.dim import are_same, ceil_div, divides, is_never_negative, is_one
+from keras_gpubackend.ir.dim import are_same, ceil_div, divides, factors, is_never_negative, is_one
 
 
 class Atom(NamedTuple):
@@ -132,6 +133,11 @@ class Index:
 
     def is_multiple_of(self, n: int) -> bool:
         return divides(n, self.constant) and all(divides(n, c * a.step) for a, c in self.terms.items())
+
+    def gcd(self, n: int) -> int:
+        """Return the largest divisor of `n` that the index is known to be a multiple of."""
+        parts = self.constant, *(c * atom.step for atom, c in self.terms.items())
+        return math.gcd(n, *(factors(part)[0] for part in parts))
 
     def stride(self, name: str) -> int | None:
         """Return how far the index moves when the variable `name` moves by 1, or None if that varies."""

@@ -56,10 +56,7 @@ class Memory(NamedTuple):
 
     def alignment_at(self, offset: Index) -> int:
         """Return the elements of which the address of `offset`'s first lane is known to be a multiple."""
-        alignment, first = self.alignment, offset.first_lane
-        while not first.is_multiple_of(alignment):
-            alignment //= 2
-        return alignment
+        return offset.first_lane.gcd(self.alignment)
 
 
 def ctype(dtype: str, width: int = 1) -> str:
@@ -164,26 +161,33 @@ class Source:
 
     @contextlib.contextmanager
     def loop(self, start: object, stop: object, high: int, step: int = 1) -> Iterator[Index]:
-        """A loop whose variable is a multiple of `step`, and at most `high`."""
+        """Loop in steps of `step`, promising that the variable is at most `high`.
+
+        What it is a multiple of follows from `start`. A start given as C must be a multiple of `step`.
+        """
         name = self.name("i")
+        known = Index(start) if isinstance(start, int) else start
         with self.block(
             f"for (int {name} = {self.text(start)}; {name} < {self.text(stop)}; {name} += {step})"
         ):
-            yield Index.variable(name, high, step)
+            yield Index.variable(name, high, known.gcd(step) if isinstance(known, Index) else step)
 
     def sweep(self, start: Index, stop: object, extent: int, width: int) -> Iterator[Index]:
-        """Loop from `start`, a multiple of `width`, to `stop`, a multiple too or the axis's `extent`.
+        """Loop over one of the equal blocks of an axis, from `start` to `stop`. The last ends at `extent`.
 
         Yields the position for the loop over whole vectors, then for the loop over what may be left.
         """
         first, last = self.text(start), self.text(stop)
-        if not divides(width, extent) and (isinstance(extent, Dim) or extent > width):
-            last = str(self.let(f"{last} & -{width}"))
+        is_aligned = start.is_multiple_of(width)  # Then so is the next block's start.
+        has_tail = not (is_aligned and divides(width, extent))
         if isinstance(extent, Dim) or extent >= width:
-            with self.loop(first, last, extent - width, width) as i:
+            if has_tail:
+                whole = f"{last} & -{width}" if is_aligned else f"{first} + (({last} - {first}) & -{width})"
+                last = str(self.let(whole))
+            with self.loop(start, last, extent - width, width) as i:
                 yield i + Index.lanes(width)
             first = last
-        if not divides(width, extent):
+        if has_tail:
             with self.loop(first, stop, extent - 1) as i:
                 yield i
 

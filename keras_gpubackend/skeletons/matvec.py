@@ -244,10 +244,9 @@ def _across_on_gpu(body: Body, products: _Products) -> Geometry:
     (start, stop), me = products.place(matrix), body.member(workgroup) if workgroup else Index()
     column = f"min({body.text(strip * span + me % abreast * width)}, {body.text(n - width)})"
     columns, sums = body.named(column, n - width, width) + Index.lanes(width), products.zeros(width)
-    first = body.text(start + me // abreast)
+    first = body.named(start + me // abreast, products.k + depth)  # The pragma must stand next to its loop.
     body.line("#pragma unroll 4")
-    with body.loop(first, stop, products.k - 1, depth) as i:
-        k = body.named(i, products.k - 1)
+    with body.loop(first, stop, products.k - 1, depth) as k:
         products.add(sums, products.left(k), k, columns)
     if not workgroup:
         products.finish(sums, columns)

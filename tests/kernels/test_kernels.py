@@ -185,6 +185,15 @@ def test_long_sums_are_trees(device):
     )
 
 
+@pytest.mark.parametrize("tags", [[], ["batch"]])
+@pytest.mark.parametrize("shape", [(7, 5000), (16, 5001), (4, 50, 50, 3)])
+def test_a_chunk_that_starts_within_a_vector_counts_each_element_once(device, shape, tags):
+    """On a CPU a chunk is whole rows. The batch of 16 is whole vectors, though none of its chunks is."""
+    x = np.float32(np.arange(np.prod(shape)).reshape(shape) % 7)  # Every partial sum is exact.
+    graph, arrays = trace(lambda x: [lax.sum(x), lax.reduce("min", lax.add(x, 1), None)], x, tags=tags)
+    assert run(Program(graph, device), arrays) == [x.sum(dtype="float64"), 1]
+
+
 @pytest.mark.parametrize("shape", [(5, 10), (3, 131), (2, 1024)])
 def test_a_row_is_normalised_by_its_own_sums(device, shape):
     def softmax_and_more(x, scale):
