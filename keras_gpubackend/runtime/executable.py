@@ -31,6 +31,7 @@ class Launch(NamedTuple):
     origin: str
     bytes_moved: int  # The distinct ones that it reads, and those that it writes.
     meaning: Meaning | None = None  # Only under GPUBACKEND_CHECK.
+    recipe: Any = None  # Of a matrix product that may be tuned: a `compiler.retiling.Recipe`.
 
 
 class Control(NamedTuple):
@@ -99,7 +100,7 @@ class Executable(NamedTuple):
                     "steps": plain(x.steps),
                 }
             if isinstance(x, Launch | Control | Executable):
-                return {name: plain(value) for name, value in x._asdict().items()}
+                return {name: plain(value) for name, value in x._asdict().items() if name != "recipe"}
             return list(map(plain, x)) if isinstance(x, list | tuple) else x
 
         return json.dumps(plain(self) | {"kernels": list(map(dataclasses.asdict, self.kernels()))})

@@ -1,7 +1,9 @@
 """Choosing the tiles of a desktop GPU's matrix product, and how to split its sum."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.target import Product, Schedule
 from keras_gpubackend.ir import nominal
 from keras_gpubackend.ir.dim import ceil_div
@@ -53,35 +55,66 @@ def choose(
 
     Tilings with the `height` and `span` asked for come first.
     """
-    batch, m, runs, run, n = map(nominal, product[:5])
-    k, units = runs * run, profile.compute_units
-    busy = 128 * groups_per_unit * units  # The work-items that fill the device.
-    # In a loop a split also costs the step its fusion, and the host its time for more launches.
-    launch = LAUNCH * (8 if product.in_loop else 1)
-
-    def tiles(t: Tiling) -> int:
-        return batch * ceil_div(m, t.height) * ceil_div(n, t.span)
+    usable = _fitting(tilings, profile) or _fitting(SMALL_TILINGS, profile) or _fitting(LAST_RESORTS, profile)
+    if product.dtype == BITS and nominal(product.columns) % WORD_BITS == 0:
+        usable = [t for t in usable if t.span % WORD_BITS == 0] or usable  # It can pack its signs into words.
+    busy = 128 * groups_per_unit * profile.compute_units  # The work-items that fill the device.
 
     def splits(t: Tiling) -> set[int]:
-        filling = min(busy // (t.workgroup * tiles(t)), k // SHORTEST_SPLIT)
+        k = nominal(product.runs) * nominal(product.run)
+        filling = min(busy // (t.workgroup * _tiles(t, product)), k // SHORTEST_SPLIT)
         return {1, max(filling // 2, 1), max(filling, 1)}
 
-    def cycles(t: Tiling, splits: int) -> float:
-        loads = 8 / t.height + 8 / t.span + 1 / t.rows + 1 / t.columns  # Beside each multiply-add.
-        idle = max(busy / (tiles(t) * splits * t.workgroup), 1)
-        work = tiles(t) * t.height * t.span * rounded(k, t.depth) * (1 + 2 * loads) * idle / (units * t.RATE)
-        waits = ceil_div(k, splits * t.depth) * SLAB / (t.stages - 1)
-        summing = launch + 8 * splits * batch * m * n / (units * BYTES_PER_CYCLE)
-        return max(work, waits) + (splits > 1) * summing
+    def rank(pair: tuple[Tiling, int]) -> tuple[int, float]:
+        t, count = pair
+        return (t.height != height) + (t.span != span), _cycles(t, count, profile, product, busy)
 
-    def fitting(some: Sequence[Tiling]) -> list[Tiling]:
-        return [t for t in some if t.workgroup <= profile.max_group and t.local_bytes <= profile.local_bytes]
-
-    usable = fitting(tilings) or fitting(SMALL_TILINGS) or fitting(LAST_RESORTS)
-    if product.dtype == BITS and n % WORD_BITS == 0:  # So that a tile can pack its own signs into words.
-        usable = [t for t in usable if t.span % WORD_BITS == 0] or usable
-    best, count = min(
-        ((t, count) for t in usable for count in sorted(splits(t))),
-        key=lambda pair: ((pair[0].height != height) + (pair[0].span != span), cycles(*pair)),
-    )
+    best, count = min(((t, count) for t in usable for count in sorted(splits(t))), key=rank)
     return Schedule(best, chunk_for(product, count, best.depth, best.slices))
+
+
+def alternatives(tilings: Sequence[Tiling], body: Body) -> list[Tiling]:
+    """Return those of `tilings` that give the same bits as the one in use, in the order of their cost."""
+    group, profile = body.group, body.target.profile
+    assert group.anchor
+    params, (a, _), [result] = group.anchor.params, group.anchor.inputs, group.anchor.outputs
+    own, (splits, batch, m, n) = params["tiling"], result.shape
+    # Each result's terms are added one after another, whatever these are. Any other field may decide bits.
+    free = {"height", "span", "depth", "rows", "columns", "stages"}
+    if own.slices > 1:  # Each slice takes its share of every slab.
+        free -= {"depth"}
+    reductions = [x for x in group.members if x.primitive.reduces]
+    sums_columns = any(x.primitive.lowered for x in reductions)
+    if sums_columns:  # These decide which rows a work-item adds up, and in what order.
+        free -= {"height", "rows", "columns"}
+
+    def is_alike(t: Tiling) -> bool:
+        fits = t.workgroup % t.span == 0 if sums_columns else not reductions or t.span % WORD_BITS == 0
+        return fits and replace(t, **{name: getattr(own, name) for name in free}) == own
+
+    product = Product(batch, m, *a.shape[2:], n, params["format"], invariant=False, transposed=False)
+    return sorted(
+        filter(is_alike, _fitting(tilings, profile)),
+        key=lambda t: _cycles(t, nominal(splits), profile, product, 256 * profile.compute_units),
+    )
+
+
+def _fitting(tilings: Sequence[Tiling], profile: DeviceProfile) -> list[Tiling]:
+    return [t for t in tilings if t.workgroup <= profile.max_group and t.local_bytes <= profile.local_bytes]
+
+
+def _tiles(t: Tiling, product: Product) -> int:
+    batch, m, _, _, n = map(nominal, product[:5])
+    return batch * ceil_div(m, t.height) * ceil_div(n, t.span)
+
+
+def _cycles(t: Tiling, splits: int, profile: DeviceProfile, product: Product, busy: int) -> float:
+    batch, m, runs, run, n = map(nominal, product[:5])
+    k, units, tiles = runs * run, profile.compute_units, _tiles(t, product)
+    loads = 8 / t.height + 8 / t.span + 1 / t.rows + 1 / t.columns  # Beside each multiply-add.
+    idle = max(busy / (tiles * splits * t.workgroup), 1)
+    work = tiles * t.height * t.span * rounded(k, t.depth) * (1 + 2 * loads) * idle / (units * t.RATE)
+    waits = ceil_div(k, splits * t.depth) * SLAB / (t.stages - 1)
+    # In a loop a split also costs the step its fusion, and the host its time for more launches.
+    summing = LAUNCH * (8 if product.in_loop else 1) + 8 * splits * batch * m * n / (units * BYTES_PER_CYCLE)
+    return max(work, waits) + (splits > 1) * summing
