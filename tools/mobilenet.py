@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from keras_gpubackend.cli import models
-from keras_gpubackend.cli.profile import peaks
 from keras_gpubackend.cli.timing import seconds_for
+from keras_gpubackend.compiler import measure
 
 
 def operations(model: Any) -> int:
@@ -23,15 +23,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--dtype", action="append", help="default: float32 and float16")
     arguments = parser.parse_args(argv)
     keras, device = models.import_keras(), models.device_with_kernels()
-    rate, bandwidth = peaks(device)
-    print(f"{device}: a float32 product does {rate / 1e9:.1f} GFLOPS, and a map {bandwidth / 1e9:.1f} GB/s.")
+    rates = measure.rates(device)
+    print(f"{device}: {rates}.")
     image = np.random.default_rng(0).random((1, arguments.side, arguments.side, 3), "float32")
     for dtype in arguments.dtype or ("float32", "float16"):
         keras.config.set_dtype_policy(dtype)
         model = keras.applications.MobileNet(image.shape[1:], weights=None)
         seconds = seconds_for(functools.partial(model.predict_on_batch, image), device, least=1)
         own = operations(model) / seconds
-        speed = f"{own / 1e9:.1f} GFLOPS, {own / rate:.0%} of the product's peak"
+        speed = f"{own / 1e9:.1f} GFLOPS, {own / rates.flops:.0%} of the peak"
         print(f"MobileNet v1, {dtype}: {seconds * 1e3:.1f} ms, {speed}.")
 
 

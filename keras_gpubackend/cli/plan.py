@@ -1,7 +1,8 @@
-"""Say what one step of a model would cost on a device, with no device and nothing run."""
+"""Say what one step of a model would cost on a device, without running it."""
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import sys
 from collections import Counter
@@ -9,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from keras_gpubackend.cli import models
-from keras_gpubackend.compiler import compile
+from keras_gpubackend.compiler import compile, measure
 from keras_gpubackend.compiler.program import current_options
 from keras_gpubackend.runtime import limits, selection, settings
+from keras_gpubackend.runtime.errors import DeviceError
 from keras_gpubackend.runtime.executable import Executable, Launch, Plan
-from keras_gpubackend.runtime.launcher import count_parts
+from keras_gpubackend.runtime.launcher import charged_work, count_parts
 from keras_gpubackend.runtime.library import SUFFIXES, program_source
 from keras_gpubackend.runtime.profile import DeviceProfile
 
@@ -22,7 +24,9 @@ ROWS = 12
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser)
-    parser.add_argument("--profile", help="a device's id, such as mali-g610; default: the device in use")
+    parser.add_argument(
+        "--profile", help="a device's id, such as mali-g610, or a board's; default: the device in use"
+    )
     parser.add_argument("--json", action="store_true", help="print the figures as a JSON object")
     parser.add_argument(
         "--dump", type=Path, metavar="DIR", help="write each pass's graph and each kernel here"
@@ -53,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         }
         _write(arguments.dump, files | {"launches.txt": "".join(map(_line, launches(executable.main)))})
     if arguments.json:
-        print(json.dumps({"step": step.kind, "device": profile.name, **figures}, indent=2))
+        print(json.dumps({"step": step.kind, "device": profile.title, **figures}, indent=2))
     else:
         _print(step.kind, figures, launches(executable.main), profile)
     return 0
@@ -66,7 +70,13 @@ def chosen_profile(name: str | None) -> DeviceProfile:
         raise ValueError(
             f"There is no device to plan for. Give --profile: {', '.join(limits.known_devices())}."
         )
-    return found.driver.profile
+    try:
+        device = selection.open_device(found.label)
+        assert device
+        return dataclasses.replace(found.driver.profile, measured=measure.rates(device))
+    except DeviceError as error:
+        print(f"The rates are estimates, since the device could not be measured: {error}", file=sys.stderr)
+        return found.driver.profile
 
 
 def launches(plan: Plan) -> list[tuple[Launch, int]]:
@@ -82,6 +92,17 @@ def launches(plan: Plan) -> list[tuple[Launch, int]]:
     return found
 
 
+def uses_matrix_units(launch: Launch) -> bool:
+    return "mma" in launch.kernel.name.split("_")
+
+
+def least_seconds(launch: Launch, profile: DeviceProfile) -> float:
+    """The roofline model: a launch is bound by its arithmetic, its memory traffic, or its being a launch."""
+    rates = profile.rates
+    flops = max(rates.flops, profile.peak.matrix_flops) if uses_matrix_units(launch) else rates.flops
+    return max(launch.work / flops, launch.bytes_moved / rates.bandwidth, rates.launch_seconds)
+
+
 def costs(executable: Executable, input_bytes: int, profile: DeviceProfile) -> dict[str, Any]:
     """The figures are a later step's: what depends on frozen weights alone has been done by then."""
     before, main, each = executable.before, executable.main, launches(executable.main)
@@ -92,10 +113,15 @@ def costs(executable: Executable, input_bytes: int, profile: DeviceProfile) -> d
     )
     peak = held + max(sum(before.scratch), sum(main.outputs) + sum(main.scratch))
     return {
-        "launches": sum(times * count_parts(x.kernel.group, x.items, x.work, profile) for x, times in each),
+        "launches": sum(
+            times * count_parts(x.kernel.group, x.items, charged_work(x, profile), profile)
+            for x, times in each
+        ),
         "kernels": len(executable.kernels()),
         "flops": sum(x.work * times for x, times in each),
+        "matrix_unit_flops": sum(x.work * times for x, times in each if uses_matrix_units(x)),
         "bytes_moved": sum(x.bytes_moved * times for x, times in each),
+        "floor_ms": 1e3 * sum(least_seconds(x, profile) * times for x, times in each if x.items),
         "peak_bytes": peak,
         "fits": peak <= profile.memory_bytes,
     }
@@ -105,9 +131,13 @@ def _print(
     kind: str, figures: dict[str, Any], each: list[tuple[Launch, int]], profile: DeviceProfile
 ) -> None:
     verdict = "fits in" if figures["fits"] else "DOES NOT FIT in"
-    print(f"One {kind} step for {profile.name}, as planned; nothing was run.")
+    print(f"One {kind} step for {profile.title}, as planned; nothing was run.")
     print(f"{figures['launches']:,} launches of {figures['kernels']:,} kernels.")
     print(f"{figures['flops'] / 1e9:,.2f} GFLOP, and {figures['bytes_moved'] / 1e6:,.1f} MB moved.")
+    if figures["matrix_unit_flops"]:
+        print(f"{figures['matrix_unit_flops'] / 1e9:,.2f} GFLOP of them run on matrix units.")
+    source = "measured" if profile.measured else "theoretical"
+    print(f"It takes at least {figures['floor_ms']:,.2f} ms at the {source} rates: {profile.rates}.")
     print(f"It holds {figures['peak_bytes'] / 1e6:,.1f} MB, and {verdict} {profile.memory_bytes / 1e6:,.0f}.")
     moved, work = Counter[str](), Counter[str]()
     for launch, times in each:

@@ -10,14 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from keras_gpubackend import ir
 from keras_gpubackend.cli import models
 from keras_gpubackend.cli.timing import seconds_for
-from keras_gpubackend.compiler import Program
+from keras_gpubackend.compiler import measure
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.executable import Launch, Plan
+from keras_gpubackend.runtime.profile import Rates
 from keras_gpubackend.runtime.runner import watcher
 
 REPEATS = 5
@@ -39,9 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
     step = models.step_of(models.load(arguments.model), arguments)
     whole = seconds_for(step.run, device, least=0.3)
     events, refusals = record(step.run, device)
-    flops, bandwidth = peaks(device)
+    rates = measure.rates(device)
     print(f"One {step.kind} step on {device}: {whole * 1e3:.2f} ms, {len(events)} launches.")
-    print(f"Measured peak: {flops / 1e9:.1f} GFLOPS in a matmul, {bandwidth / 1e9:.1f} GB/s in a copy.")
+    print(f"Measured peak: {rates}.")
     print("Below, each launch is waited for, so its time includes the device's latency.")
     total = sum(event.seconds for event in events)
     names: dict[str, Callable[[Launch], str]] = {
@@ -51,10 +49,10 @@ def run(arguments: argparse.Namespace) -> int:
         ),
     }
     for title, name in names.items():
-        print("", *table(title, name, events, flops, bandwidth, total)[: arguments.rows + 1], sep="\n")
+        print("", *table(title, name, events, rates, total)[: arguments.rows + 1], sep="\n")
     if generic := [event for event in events if event.launch.kernel.name.startswith("generic")]:
         print("\nHeavy sums of products that run as a generic reduction, without a tuned kernel:")
-        print(*table("Layer", names["Layer"], generic, flops, bandwidth, total), sep="\n")
+        print(*table("Layer", names["Layer"], generic, rates, total), sep="\n")
     print("\nFusions that were refused:" if refusals else "\nNo fusion was refused.")
     by_reason = defaultdict(list)
     for refusal in refusals:
@@ -97,28 +95,8 @@ def record(step: Callable[[], Any], device: Device) -> tuple[list[Event], list[s
     return events, [refusal for each in refusals.values() for refusal in each]
 
 
-def peaks(device: Device) -> tuple[float, float]:
-    """Return the operations a second of a large matmul, and the bytes a second of a large map."""
-    side = {"mobile": 512, "cpu": 1024, "desktop": 2048}[device.profile.family]
-    a, b, x = (ir.Value(shape, "float32") for shape in ((side, side), (side, side), (4 * side, side)))
-
-    def seconds(result: ir.Value, *inputs: ir.Value) -> float:
-        program = Program(ir.Graph(inputs, [result]), device)
-        buffers = [device.upload(np.ones(value.shape, "float32")) for value in inputs]
-        return seconds_for(lambda: program.run(buffers), device)
-
-    return 2 * side**3 / seconds(ir.apply("matmul", a, b), a, b), 2 * x.nbytes / seconds(
-        ir.apply("neg", x), x
-    )
-
-
 def table(
-    title: str,
-    name: Callable[[Launch], str],
-    events: list[Event],
-    flops: float,
-    bandwidth: float,
-    total: float,
+    title: str, name: Callable[[Launch], str], events: list[Event], rates: Rates, total: float
 ) -> list[str]:
     """A row's share of the peak is that of its arithmetic or of its memory traffic, whichever is higher."""
     groups = defaultdict(list)
@@ -129,7 +107,7 @@ def table(
     for key, seconds in times.most_common():
         launches = [event.launch for event in groups[key]]
         work, moved = sum(launch.work for launch in launches), sum(launch.bytes_moved for launch in launches)
-        share = max(work / flops, moved / bandwidth) / seconds
+        share = max(work / rates.flops, moved / rates.bandwidth) / seconds
         lines.append(
             f"{seconds * 1e3:9.3f} {seconds / total:5.0%} {len(launches):5} "
             f"{work / seconds / 1e9:8.1f} {moved / 1e6:9.2f} {moved / seconds / 1e9:7.1f} "

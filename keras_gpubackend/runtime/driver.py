@@ -82,6 +82,7 @@ class Driver(ABC):
     profile: DeviceProfile
     version: str  # Of the driver and its compiler: all, beyond the profile, that an image depends on.
     is_gpu: bool = True
+    pci_address: tuple[int, int, int] | None = None  # Its domain, bus and device, if the driver tells.
     max_groups: int = 2**31 - 1  # In one launch.
     has_watchdog: bool = False  # Long launches are killed, so the gate cuts them into parts.
     overlaps_writes: bool = False  # Writes have a queue of their own, which runs beside the kernels.

@@ -9,17 +9,17 @@ import numpy as np
 from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, Entry, LaunchRefused, Whole
 from keras_gpubackend.runtime.errors import DeviceError, ProfileChanged
+from keras_gpubackend.runtime.executable import Launch
 from keras_gpubackend.runtime.kernel import Kernel
 from keras_gpubackend.runtime.profile import DESKTOP_GROUP, DeviceProfile
 from keras_gpubackend.runtime.queue import Queue
 
 MAX_INDEX = 2**31 - 1
-# Operations in one flush under a watchdog: a tenth of a second on the slowest GPU of the family (a
-# Mali-T628 does 2.6 GFLOPS without vectors). The strictest watchdog, Panfrost's, allows half a second.
-WATCHDOG_WORK = {"mobile": 2**28, "desktop": 2**34, "cpu": 2**34}
-# Once a product's rate is known, a flush holds this share of the time allowed at that rate: kernels that are
-# bound by memory are many times slower.
-WATCHDOG_SHARE = 1 / 40
+# Under a watchdog, a flush must end in time even if its kernels are this many times slower than the device's
+# rates: a formula without vectors or tiles in its arithmetic, and scattered accesses in its memory traffic.
+ARITHMETIC_MARGIN, MEMORY_MARGIN = 100, 20
+# The work-items that a compute unit runs at once. They make a wave, and a part-filled wave wastes time.
+RESIDENT_ITEMS = {"cpu": 1, "mobile": 256, "desktop": 1024}
 
 _pack_int, _pack_uint, _pack_float = (struct.Struct(f"={code}").pack for code in "iIf")
 _PACKERS = {"buffer": None, "int32": _pack_int, "uint32": _pack_uint, "float32": _pack_float}
@@ -27,25 +27,33 @@ _PACKERS = {"buffer": None, "int32": _pack_int, "uint32": _pack_uint, "float32":
 
 def has_watchdog(profile: DeviceProfile) -> bool:
     """CUDA says for itself whether a card has one. OpenCL cannot be asked."""
-    return profile.api == "opencl" and profile.family != "cpu"
+    return profile.kernel_timeout if profile.api == "cuda" else profile.family != "cpu"
 
 
 def watchdog_work(profile: DeviceProfile) -> int:
     """Return the operations that one flush may hold."""
-    if profile.rate:
-        return int(profile.rate * profile.watchdog_seconds * WATCHDOG_SHARE) + 1
-    return int(WATCHDOG_WORK[profile.family] * profile.watchdog_seconds / DeviceProfile.watchdog_seconds)
+    return max(int(profile.rates.flops * profile.watchdog_seconds / ARITHMETIC_MARGIN), 1)
 
 
-def _timely_groups(groups: int, work: int, profile: DeviceProfile) -> int:
-    """Return the groups that end before a watchdog strikes. Fewer than the compute units are no faster."""
-    return max(groups * watchdog_work(profile) // (work or 1), profile.compute_units)
+def charged_work(launch: Launch, profile: DeviceProfile) -> int:
+    """Return a launch's operations or, if memory bounds it, the operations that could take as long."""
+    flops_per_byte = profile.rates.flops / profile.rates.bandwidth
+    return max(launch.work, int(launch.bytes_moved * flops_per_byte * MEMORY_MARGIN / ARITHMETIC_MARGIN))
+
+
+def _timely_groups(groups: int, group: int, work: int, profile: DeviceProfile) -> int:
+    """Return the groups that end before a watchdog strikes: all, whole waves, or as many on each unit."""
+    timely, units = groups * watchdog_work(profile) // (work or 1), profile.compute_units
+    if timely >= groups:
+        return max(groups, 1)
+    wave = units * max(RESIDENT_ITEMS[profile.family] // group, 1)
+    return timely // wave * wave or timely // units * units or units
 
 
 def count_parts(group: int, items: int, work: int, profile: DeviceProfile) -> int:
     """Return the launches that the gate makes of one."""
     groups = -(-items // group)
-    return -(-groups // _timely_groups(groups, work, profile)) if has_watchdog(profile) else min(groups, 1)
+    return -(-groups // _timely_groups(groups, group, work if has_watchdog(profile) else 0, profile))
 
 
 class Gate:
@@ -146,7 +154,8 @@ class Launcher:
         self._part_groups = self._queue.driver.max_groups
         self.work_limit = watchdog_work(gate.profile) if gate.has_watchdog and self.work else 0
         if self.work_limit:
-            self._part_groups = min(self._part_groups, _timely_groups(groups, self.work, gate.profile))
+            timely = _timely_groups(groups, self.group, self.work, gate.profile)
+            self._part_groups = min(self._part_groups, timely)
         self._whole_groups = groups if groups <= self._part_groups else 0
 
     def launch_parts(self, error: DriverError | None) -> None:

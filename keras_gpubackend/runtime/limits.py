@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from keras_gpubackend.runtime.profile import DESKTOP_GROUP, DESKTOP_LOCAL_BYTES, DeviceProfile
+from keras_gpubackend.runtime import peaks
+from keras_gpubackend.runtime.profile import DESKTOP_GROUP, DESKTOP_LOCAL_BYTES, DeviceProfile, Rates
 
 # Answers by the names of OpenCL's queries. One that is missing takes its safe default.
 Report = Mapping[str, Any]
@@ -22,6 +23,20 @@ WARP = 32
 INTEL_SUBGROUP = 8  # The narrowest that Intel's compiler may choose for a kernel.
 CUDA_HALF_ARITHMETIC = (5, 3)  # The first compute capability that has it.
 CUDA_ASYNC_COPIES = (8, 0)
+# By compute capability, the KiB of shared memory that a block may ask for. A row holds up to the next.
+CUDA_MOST_SHARED = {
+    (0, 0): 48,
+    (7, 0): 96,
+    (7, 5): 64,
+    (8, 0): 163,
+    (8, 6): 99,
+    (8, 7): 163,
+    (8, 9): 99,
+    (9, 0): 227,
+    (12, 0): 99,
+}
+DESKTOP_WATCHDOG_SECONDS = 2.0  # Windows's limit. Linux's drivers allow as much or more.
+USUAL_MEGAHERTZ = 1000  # For a desktop GPU that does not tell its clock.
 # OpenCL allows 128 arguments where they may take up to 1,024 bytes; else 255, all that SPIR-V promises.
 MOST_ARGUMENTS = 255
 DENORMALS, EXACT_DIVISION = 1 << 0, 1 << 7  # Bits of SINGLE_FP_CONFIG.
@@ -78,6 +93,29 @@ def _is_mali(name: str, model: str) -> bool:
     return bool(re.search(rf"(mali|immortalis)-({model})(?!\d)", name, re.I))
 
 
+def _capability(report: Report) -> tuple[int, int]:
+    major, minor = map(int, report["compute_capability"].split("."))
+    return major, minor
+
+
+def _peak(report: Report, is_desktop: bool) -> Rates:
+    """An embedded GPU's clock and lanes cannot be queried, so only a published one has rates of its own."""
+    name, units = report.get("name", SAFE.name), report.get("compute_units", SAFE.compute_units)
+    facts = (
+        units,
+        report.get("max_clock_frequency", USUAL_MEGAHERTZ),
+        1e9 * report.get("gbytes_per_second", 0),
+    )
+    if "gflops" in report:
+        return Rates(1e9 * report["gflops"], facts[-1])
+    if "compute_capability" in report:
+        return peaks.of_nvidia(name, _capability(report), *facts)
+    if not is_desktop:
+        return SAFE.peak
+    rates = peaks.of_desktop(f"{report.get('vendor')} {name}", *facts)
+    return dataclasses.replace(rates, matrix_flops=1e9 * report.get("matrix_gflops", 0))
+
+
 def profile_of(report: Report) -> DeviceProfile:
     name, vendor = report.get("name", SAFE.name), report.get("vendor", SAFE.vendor)
     is_cpu, unified = report.get("type") == "cpu", bool(report.get("host_unified_memory"))
@@ -107,6 +145,7 @@ def profile_of(report: Report) -> DeviceProfile:
     )
     return DeviceProfile(
         name=name,
+        known_as=report.get("known_as", ""),
         vendor=vendor,
         family="cpu" if is_cpu else "desktop" if is_desktop else "mobile",
         generation=next((x for model, x in GENERATIONS.items() if _is_mali(name, model)), ""),
@@ -124,7 +163,8 @@ def profile_of(report: Report) -> DeviceProfile:
         denormals=bool(floats & DENORMALS),
         subgroup=INTEL_SUBGROUP if "cl_intel_subgroups" in extensions else 1,
         half_arithmetic="cl_khr_fp16" in extensions,
-        watchdog_seconds=_watchdog_seconds(report),
+        watchdog_seconds=DESKTOP_WATCHDOG_SECONDS if is_desktop else _watchdog_seconds(report),
+        peak=_peak(report, is_desktop),
         integer_dot=not INTEGER_DOTS.isdisjoint(extensions),
     )
 
@@ -135,7 +175,7 @@ def known_devices() -> dict[str, Report]:
     table = json.loads(Path(__file__).with_name("profiles.json").read_text())
     reports: dict[str, Report] = {}
     for key, entry in table.items():
-        report = {**table.get(entry.get("like"), {}), **entry}
+        report = {**table.get(entry.get("like"), {}), "boards": [], **entry}
         # Where a dump gives one of the two limits on a group, it stands for both.
         if sizes := report.get("max_work_item_sizes"):
             report.setdefault("max_work_group_size", sizes[0])
@@ -145,10 +185,14 @@ def known_devices() -> dict[str, Report]:
     return reports
 
 
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
 def known_device(name: str) -> str:
-    """Return the id that `name` spells, whatever its case and punctuation."""
-    for key in known_devices():
-        if re.sub(r"[\W_]", "", name.lower()) == key.replace("-", ""):
+    """Return the id that `name` spells, whatever its case and punctuation. A board stands for its GPU."""
+    for key, report in known_devices().items():
+        if _letters(name) in map(_letters, (key, report["known_as"], *report["boards"])):
             return key
     ids = ", ".join(known_devices())
     raise ValueError(f"There is no profile {name!r}, for GPUBACKEND_PROFILE or --profile. Use one of {ids}.")
@@ -160,18 +204,21 @@ def published(key: str) -> DeviceProfile:
     profile = profile_of(report)
     if "compute_capability" not in report:
         return profile
-    major, minor = map(int, report["compute_capability"].split("."))
+    capability = _capability(report)
+    most_shared = CUDA_MOST_SHARED[max(first for first in CUDA_MOST_SHARED if first <= capability)]
     return dataclasses.replace(
         profile,
         api="cuda",
         argument_bytes=CUDA_ARGUMENT_BYTES,
         max_arguments=CUDA_ARGUMENT_BYTES // 4,
         max_buffer_bytes=profile.memory_bytes,
-        compute_capability=(major, minor),
-        tensor_cores=major >= 8,
+        compute_capability=capability,
+        most_local_bytes=1024 * most_shared,
+        kernel_timeout=report.get("kernel_timeout", False),
+        tensor_cores=capability >= (8, 0),
         subgroup=WARP,
-        async_copies=(major, minor) >= CUDA_ASYNC_COPIES,
-        half_arithmetic=(major, minor) >= CUDA_HALF_ARITHMETIC,
+        async_copies=capability >= CUDA_ASYNC_COPIES,
+        half_arithmetic=capability >= CUDA_HALF_ARITHMETIC,
     )
 
 
@@ -187,7 +234,9 @@ def imitate(real: DeviceProfile, key: str) -> DeviceProfile:
     return dataclasses.replace(
         profile_of(report),
         name=f"{real.name} as {key}",
+        known_as=f"{real.title} as {wanted.title}",
         api=real.api,
+        most_local_bytes=min(wanted.most_local_bytes, real.most_local_bytes),
         argument_bytes=min(
             wanted.argument_bytes,
             real.argument_bytes * min(wanted.pointer_bytes, real.pointer_bytes) // real.pointer_bytes,
@@ -202,4 +251,7 @@ def imitate(real: DeviceProfile, key: str) -> DeviceProfile:
         compute_capability=min(wanted.compute_capability, real.compute_capability),
         async_copies=wanted.async_copies and real.async_copies,
         exact_buffers=real.exact_buffers,
+        kernel_timeout=wanted.kernel_timeout or real.kernel_timeout,
+        watchdog_seconds=min(x.watchdog_seconds for x in (wanted, real) if x is wanted or x.family != "cpu"),
+        peak=wanted.peak,
     )

@@ -9,10 +9,25 @@ DESKTOP_LOCAL_BYTES = 2**14
 
 
 @dataclass(frozen=True)
+class Rates:
+    """How fast a device is. The defaults are those of a small embedded GPU."""
+
+    flops: float = 5e10  # float32 operations a second, of which a multiply-add is two.
+    bandwidth: float = 1e10  # The bytes a second that are read from or written to its memory.
+    launch_seconds: float = 2e-5  # What an empty launch takes among others.
+    matrix_flops: float = 0  # Of its matrix units, on halves with float32 sums; 0 if none, or if measured.
+
+    def __str__(self) -> str:
+        speeds = f"{self.flops / 1e9:,.1f} GFLOPS in float32, {self.bandwidth / 1e9:,.1f} GB/s"
+        return f"{speeds}, {self.launch_seconds * 1e6:,.1f} microseconds a launch"
+
+
+@dataclass(frozen=True)
 class DeviceProfile:
     """The defaults are the safe profile: what any device that can run a kernel at all will accept."""
 
     name: str = "unknown"
+    known_as: str = ""  # Where the driver's `name` is a code name, the one that people know.
     vendor: str = ""
     api: Literal["opencl", "cuda"] = "opencl"  # Picks the dialect.
     family: Literal["cpu", "mobile", "desktop"] = "mobile"  # Picks the skeletons.
@@ -38,5 +53,18 @@ class DeviceProfile:
     async_copies: bool = False  # Local memory can be filled from a buffer without waiting, and no register.
     plain: tuple[str, ...] = ()  # The families of skeletons that have failed their self-test.
     watchdog_seconds: float = 0.5  # What the driver allows a job, if it has a watchdog; Panfrost's limit.
-    rate: float = 0  # The operations a second of a product, as measured; 0 until then.
+    kernel_timeout: bool = False  # CUDA only: the card has a watchdog, as one that drives a display does.
+    # The theoretical rates, from published or queried facts. They never vary, so schedules may rest on them.
+    peak: Rates = Rates()
+    # These vary from run to run. Nothing that changes a result's bits, such as a sum's order, may read them.
+    measured: Rates | None = None
     exact_buffers: bool = False  # Under a memory checker: each value gets a buffer of its own, of its size.
+
+    @property
+    def title(self) -> str:
+        return self.known_as or self.name
+
+    @property
+    def rates(self) -> Rates:
+        """The best that is known of the device's speed. The caution about `measured` holds for it too."""
+        return self.measured or self.peak

@@ -18,6 +18,7 @@ from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.device import Buffer, Device, Launcher
 from keras_gpubackend.runtime.executable import STEP, Control, Launch, Plan
+from keras_gpubackend.runtime.launcher import charged_work
 from keras_gpubackend.runtime.series import Series, in_series
 
 # While it is set, each launch runs inside the context that it returns. `profile` times launches this way.
@@ -89,7 +90,8 @@ class Runner:
         return _as_step(launcher)
 
     def _launcher(self, step: Launch) -> Launcher:
-        launcher = self.device.prepare(step.kernel, step.items, step.work, step.origin)
+        work = charged_work(step, self.device.profile)
+        launcher = self.device.prepare(step.kernel, step.items, work, step.origin)
         for position, (parameter, argument) in enumerate(zip(step.kernel.parameters, step.arguments)):
             if parameter == "buffer":
                 self._uses[argument].append((launcher.set, position))

@@ -128,10 +128,17 @@ def test_the_reference_needs_no_pyopencl():
 
 def test_each_known_device_gets_the_family_of_its_kind():
     desktop = {key for key in KNOWN if limits.imitate(LARGE, key).family == "desktop"}
-    assert desktop == {"intel-hd630", "amd-rx5500xt", "apple-m1", "h100", "rtx-4060"} | {
-        key for key in KNOWN if key.startswith(("jetson", "tesla"))
-    }
-    assert len(KNOWN) == 21
+    assert desktop == {
+        "intel-hd630",
+        "amd-rx5500xt",
+        "apple-m1",
+        "h100",
+        "rtx-4060",
+        "a100",
+        "arc-a770",
+        "rx-7900xtx",
+    } | {key for key in KNOWN if key.startswith(("jetson", "tesla"))}
+    assert len(KNOWN) == 25
     assert all(limits.imitate(LARGE, key).vector_width == (1 if key in desktop else 4) for key in KNOWN)
 
 

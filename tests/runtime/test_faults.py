@@ -15,6 +15,7 @@ from keras_gpubackend.runtime.errors import (
     OutOfMemoryError,
     ProfileChanged,
 )
+from keras_gpubackend.runtime.launcher import watchdog_work
 from tests.support.rig import (
     ADD,
     FLOAT,
@@ -218,11 +219,12 @@ def move_and_split():
     if device.driver.profile.unified_memory:
         assert (layer.maps, layer.bytes_copied) == (2, 0)
     layer.flushes = 0
-    assert_adds(device, size=1000, work=10 * 2**28)
+    limit = watchdog_work(device.profile)
+    assert_adds(device, size=1000, work=10 * limit)
     assert layer.flushes >= 10
 
     layer.most_items_in_a_flush, x = 0, device.allocate(4000)
-    launchers = [device.prepare(ADD, items, items * 2**28 // 1000, "") for items in (300, 600, 90)]
+    launchers = [device.prepare(ADD, items, items * limit // 1000, "") for items in (300, 600, 90)]
     with device.running():
         for launcher in launchers * 10 + launchers[:1] * 9:
             launch(device, launcher, x, 1)

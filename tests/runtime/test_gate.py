@@ -6,8 +6,10 @@ import pytest
 
 from keras_gpubackend.runtime import limits, timeline
 from keras_gpubackend.runtime.errors import DeviceError, ProfileChanged
+from keras_gpubackend.runtime.executable import Launch
 from keras_gpubackend.runtime.kernel import Kernel
-from keras_gpubackend.runtime.launcher import WATCHDOG_WORK, count_parts
+from keras_gpubackend.runtime.launcher import charged_work, count_parts, watchdog_work
+from keras_gpubackend.runtime.profile import Rates
 from tests.support.rig import ADD, FLOAT, Growth, adder, assert_adds, fresh_device, launch
 
 GROUP_SIZE = Kernel(
@@ -69,7 +71,7 @@ def test_a_pointer_counts_at_the_width_of_the_device():
 
 def test_a_long_launch_is_split_for_a_watchdog_each_time_it_runs():
     device = fresh_device(family="mobile")
-    launcher = device.prepare(adder(group=8), 1001, 7 * WATCHDOG_WORK["mobile"], "")
+    launcher = device.prepare(adder(group=8), 1001, 7 * watchdog_work(device.profile), "")
     x = np.arange(1001, dtype=FLOAT)
     for c in (1, 2):
         grown = Growth()
@@ -78,11 +80,41 @@ def test_a_long_launch_is_split_for_a_watchdog_each_time_it_runs():
         assert grown.launches == 7
 
 
-@pytest.mark.parametrize(("known", "parts"), [({}, 40), ({"watchdog_seconds": 5}, 4), ({"rate": 2**33}, 100)])
-def test_the_parts_follow_the_drivers_limit_and_the_measured_rate_as_planned(known, parts):
-    device, grown, work = fresh_device(family="mobile", **known), Growth(), 40 * WATCHDOG_WORK["mobile"]
-    launch(device, device.prepare(adder(group=8), 16000, work, ""), device.allocate(64000), 1)
-    assert grown.launches == count_parts(8, 16000, work, device.profile) == parts
+@pytest.mark.parametrize(
+    ("known", "parts"),
+    [
+        ({}, 40),
+        ({"watchdog_seconds": 5}, 4),
+        ({"peak": Rates(flops=1e11)}, 20),
+        ({"peak": Rates(flops=1e11), "measured": Rates(flops=2.5e10)}, 80),
+    ],
+)
+def test_the_parts_follow_the_drivers_limit_and_the_best_known_rate_as_planned(known, parts):
+    device, grown, work = fresh_device(family="mobile", compute_units=1, **known), Growth(), 10**10
+    launch(device, device.prepare(adder(group=8), 20480, work, ""), device.allocate(4 * 20480), 1)
+    assert grown.launches == count_parts(8, 20480, work, device.profile) == parts
+
+
+# The card has 48 units, and a wave is four groups of 256 on each.
+@pytest.mark.parametrize(("timely", "parts"), [(1000, 1), (999, 2), (500, 3), (191, 7), (100, 11), (5, 21)])
+def test_a_launch_is_cut_at_whole_waves_or_else_at_as_many_groups_for_each_unit(timely, parts):
+    card = limits.published("rx-7900xtx")
+    assert count_parts(256, 256_000, 1000 * watchdog_work(card) // timely, card) == parts
+
+
+def test_memory_traffic_counts_against_the_watchdog():
+    card = limits.published("rx-7900xtx")
+
+    def parts(seconds):
+        copy = Launch(ADD, (), 2**30, 2**30, "", int(seconds * card.peak.bandwidth))
+        return count_parts(256, copy.items, charged_work(copy, card), card)
+
+    assert (parts(0.09), parts(0.25)) == (1, 3)
+
+
+@pytest.mark.parametrize(("key", "is_cut"), [("jetson-nano", True), ("rtx-4060", True), ("h100", False)])
+def test_only_a_cuda_card_with_a_display_has_a_watchdog(key, is_cut):
+    assert (count_parts(256, 2**24, 10**14, limits.published(key)) > 1) == is_cut
 
 
 @pytest.mark.parametrize(
