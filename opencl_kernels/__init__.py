@@ -97,6 +97,7 @@ DESKTOP_PRODUCT = ProductSkeleton(
     desktop_product.emit,
     desktop_schedule.CHOICES,
     is_tiled=True,
+    alternatives=functools.partial(desktop_schedule.alternatives, DESKTOP_TILINGS),
 )
 PRODUCTS = {
     "cpu": {"": cpu_product.SKELETON, BITS: cpu_hamming.SKELETON},

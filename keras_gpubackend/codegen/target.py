@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -99,6 +99,8 @@ class ProductSkeleton(NamedTuple):
     # columns, and hand a map several gates of a recurrent step.
     is_tiled: bool = False
     alignment: int = 1  # It is faster if the left operand's rows are padded to multiples of this.
+    # Given a product's `Body`: the tilings that give the very bits of its own, the most promising first.
+    alternatives: Callable[..., Sequence[Any]] = lambda body: ()
 
 
 class Options(NamedTuple):
@@ -109,6 +111,7 @@ class Options(NamedTuple):
     verifies: bool = False  # The result of each pass is verified.
     tuned: Callable[..., dict[str, int]] = lambda product, a, b: {}  # Choices for a product's `schedule`.
     observe: Callable[[str, Any], None] = lambda name, graph: None  # It is shown the graph after each pass.
+    recipes: bool = False  # Matrix products keep what their kernels were generated from, for tuning.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from keras_gpubackend.codegen import kernels
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.kernels import Part
 from keras_gpubackend.codegen.target import Target
-from keras_gpubackend.compiler import memory
+from keras_gpubackend.compiler import memory, retiling
 from keras_gpubackend.compiler.fusion import with_own_buffers
 from keras_gpubackend.compiler.in_place import LoopFusion
 from keras_gpubackend.compiler.loops import as_one_kernel
@@ -88,11 +88,12 @@ class _Planner:
 
     def _drafts(self) -> Iterator[_Draft]:
         fusion, generate = self.fusion, kernels.Generator(self.target, self.sliding)
-        parts = {
-            cluster: generate(fusion.group(cluster))
+        groups = {
+            cluster: fusion.group(cluster)
             for cluster in fusion.clusters
             if cluster.nodes[0].kind is not Kind.CONTROL and cluster.nodes[0].outputs[0].size
         }
+        parts = {cluster: generate(group) for cluster, group in groups.items()}
         for batch in schedule(
             fusion.clusters,
             lambda cluster: cluster in parts and _is_small(parts[cluster], self.target, fusion.replaced),
@@ -101,9 +102,11 @@ class _Planner:
             if batch[0].nodes[0].kind is Kind.CONTROL:
                 yield from self._control(batch[0].nodes[0])
             else:
-                yield from self._launches([parts[cluster] for cluster in batch if cluster in parts])
+                alone = groups.get(batch[0]) if len(batch) == 1 else None
+                yield from self._launches([parts[cluster] for cluster in batch if cluster in parts], alone)
 
-    def _launches(self, parts: list[Part]) -> Iterator[_Draft]:
+    def _launches(self, parts: list[Part], group: Group | None = None) -> Iterator[_Draft]:
+        """`group` is given if there is one part, and it is that group's."""
         target = self.target
         while parts:
             count = 1
@@ -123,7 +126,8 @@ class _Planner:
                 origin,
                 _bytes_moved(part, self.fusion.replaced),
             )
-            launch = Launch(kernels.assemble(part, target), arguments, *costs, meaning)
+            recipe = group and retiling.recipe(group, target, self.sliding, values)
+            launch = Launch(kernels.assemble(part, target), arguments, *costs, meaning, recipe)
             yield _Draft(launch, values, [buffer.value for buffer in part.buffers if buffer.is_written])
 
     def _control(self, node: Node) -> Iterator[_Draft]:
