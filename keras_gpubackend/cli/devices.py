@@ -46,7 +46,7 @@ def describe() -> list[dict[str, Any]]:
 
 
 def line(row: dict[str, Any]) -> str:
-    text = f"{'*' if row['default'] else ' '} {row['id']:<10} {row['name']}"
+    text = f"{'*' if row['default'] else ' '} {row['id']:<10} {row.get('known_as') or row['name']}"
     if row["id"] != selection.REFERENCE:
         memory = row["memory_bytes"] / 2**20
         text += f" ({row['family']} kernels, {row['compute_units']} compute units, {memory:,.0f} MiB)"

@@ -1,4 +1,4 @@
-"""Find faults in the set-up, test each device, and print a report for a bug tracker."""
+"""Find faults in the set-up, test and measure each device, and print a report for a bug tracker."""
 
 import argparse
 import os
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         _section("Self-test", [f"FAILED: {error}"])
         return 1
-    return int(not all([_self_test(found) for found in tested]))
+    return int(not all([_examine(found) for found in tested]))
 
 
 def _section(title: str, lines: list[str]) -> None:
@@ -114,9 +114,14 @@ def _devices() -> list[str]:
     return lines + [f"{api}: {reason}" for api in selection.APIS if (reason := selection.discover(api)[1])]
 
 
-def _self_test(found: selection.Found) -> bool:
-    """Test a device in another process, so that the report outlives a driver that crashes or hangs."""
-    command = [sys.executable, "-m", f"{__package__}.self_test", found.label]
+def _examine(found: selection.Found) -> bool:
+    passed = _run_apart("self_test", found, "Self-test", ["passed"])
+    return passed and _run_apart("rates", found, "Rates", [])
+
+
+def _run_apart(module: str, found: selection.Found, title: str, on_success: list[str]) -> bool:
+    """Use a device in another process, so that the report outlives a driver that crashes or hangs."""
+    command = [sys.executable, "-m", f"{__package__}.{module}", found.label]
     environment = {**os.environ, "GPUBACKEND_STRICT": "1", "GPUBACKEND_SYNC": "1"}
     try:
         done = subprocess.run(command, env=environment, capture_output=True, timeout=SELF_TEST_SECONDS)
@@ -124,5 +129,5 @@ def _self_test(found: selection.Found) -> bool:
     except subprocess.TimeoutExpired as error:
         output, failure = error.stdout or b"", f"no answer in {SELF_TEST_SECONDS} s"
     lines = output.decode(errors="replace").splitlines()
-    _section(f"Self-test of {found}", [*lines, f"FAILED: {failure}" if failure else "passed"])
+    _section(f"{title} of {found}", lines + ([f"FAILED: {failure}"] if failure else on_success))
     return not failure

@@ -82,6 +82,8 @@ class Driver(ABC):
     profile: DeviceProfile
     version: str  # Of the driver and its compiler: all, beyond the profile, that an image depends on.
     is_gpu: bool = True
+    platform_number: int = 0  # Among those of its API. Several platforms may list one card.
+    is_third_party: bool = False  # It is not the GPU maker's own driver, as Mesa is not.
     pci_address: tuple[int, int, int] | None = None  # Its domain, bus and device, if the driver tells.
     max_groups: int = 2**31 - 1  # In one launch.
     has_watchdog: bool = False  # Long launches are killed, so the gate cuts them into parts.

@@ -40,7 +40,6 @@ USUAL_MEGAHERTZ = 1000  # For a desktop GPU that does not tell its clock.
 # OpenCL allows 128 arguments where they may take up to 1,024 bytes; else 255, all that SPIR-V promises.
 MOST_ARGUMENTS = 255
 DENORMALS, EXACT_DIVISION = 1 << 0, 1 << 7  # Bits of SINGLE_FP_CONFIG.
-INTEGER_DOTS = {"cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8"}
 
 MOBILE = re.compile(r"\barm\b|mali|adreno|qualcomm|videocore|broadcom|v3d|vivante|powervr|imagination", re.I)
 DESKTOP = re.compile(r"nvidia|\bamd\b|advanced micro|radeon|intel|apple|oclgrind", re.I)
@@ -145,7 +144,7 @@ def profile_of(report: Report) -> DeviceProfile:
     )
     return DeviceProfile(
         name=name,
-        known_as=report.get("known_as", ""),
+        known_as=report.get("known_as", "Mali-G610" if _is_mali(name, "LODX") else ""),
         vendor=vendor,
         family="cpu" if is_cpu else "desktop" if is_desktop else "mobile",
         generation=next((x for model, x in GENERATIONS.items() if _is_mali(name, model)), ""),
@@ -165,7 +164,8 @@ def profile_of(report: Report) -> DeviceProfile:
         half_arithmetic="cl_khr_fp16" in extensions,
         watchdog_seconds=DESKTOP_WATCHDOG_SECONDS if is_desktop else _watchdog_seconds(report),
         peak=_peak(report, is_desktop),
-        integer_dot=not INTEGER_DOTS.isdisjoint(extensions),
+        # Mesa lists Khronos's extension for every GPU, and emulates the instruction where there is none.
+        integer_dot="cl_arm_integer_dot_product_int8" in extensions or report.get("accelerates_dot", False),
     )
 
 

@@ -8,7 +8,6 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from keras_gpubackend.runtime.driver import Driver, DriverError, HalfInstalled
 from keras_gpubackend.runtime.errors import DeviceError, DeviceLostError, DeviceWarning
 from keras_gpubackend.runtime.kernel import Kernel
 from keras_gpubackend.runtime.queue import AFTER_FORK
+from keras_gpubackend.runtime.ranking import Found, by_strength, distinct
 
 APIS = ("cuda", "opencl")  # Modules of this package with a `discover()`, the preferred one first.
 REFERENCE = "reference"
@@ -34,14 +34,6 @@ PROBE = Kernel(
     parameters=("buffer",),
     group=1,
 )
-
-
-class Found(NamedTuple):
-    label: str
-    driver: Driver
-
-    def __str__(self) -> str:
-        return f"{self.label} ({self.driver.profile.name})"
 
 
 class _Choice(threading.local):
@@ -113,19 +105,6 @@ def list_devices() -> list[Found]:
     return [found for api in APIS for found in discover(api)[0]]
 
 
-def by_strength(devices: list[Found]) -> list[Found]:
-    """Sort, the best first. Names and clocks mislead; and one card listed by both APIs goes to CUDA."""
-
-    def strength(found: Found) -> tuple[int, ...]:
-        profile = found.driver.profile
-        is_cuda = profile.api == "cuda"
-        # Compute units are comparable only within a kind: an integrated GPU has many, and small ones.
-        kind = found.driver.is_gpu, profile.family == "desktop", is_cuda or not profile.unified_memory
-        return *kind, profile.compute_units, is_cuda, profile.memory_bytes
-
-    return sorted(devices, key=strength, reverse=True)
-
-
 def candidates(name: str) -> list[Found | None]:
     """Return what a tidy name may stand for, the best first; None is the reference."""
     if name == REFERENCE:
@@ -161,16 +140,20 @@ def matching(name: str) -> list[Found]:
     parsed = re.fullmatch(r"/?(?:device:)?(opencl|cuda|gpu|cpu)(?:\s*:?\s*(\d+))?", name)
     if not parsed:
         words = _letters(name)
-        named = [found for found in list_devices() if words and words in _letters(found.driver.profile.name)]
-        return by_strength(named)
+        return by_strength([found for found in list_devices() if words and words in _names(found)])
     kind, index = parsed.groups()
     if kind in APIS:
         devices = discover(kind)[0]
     elif kind == "gpu":  # CUDA's cards are in OpenCL's list too, and must not count twice.
-        devices = discover("cuda")[0] or by_strength([x for x in discover("opencl")[0] if x.driver.is_gpu])
+        devices = discover("cuda")[0] or distinct([x for x in discover("opencl")[0] if x.driver.is_gpu])
     else:
         devices = [found for found in discover("opencl")[0] if found.driver.profile.family == "cpu"]
     return by_strength(devices) if index is None else devices[int(index) :][:1]
+
+
+def _names(found: Found) -> str:
+    profile = found.driver.profile
+    return f"{_letters(profile.name)} {_letters(profile.known_as)}"
 
 
 def _letters(name: str) -> str:

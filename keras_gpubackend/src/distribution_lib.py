@@ -6,7 +6,7 @@ from typing import Any
 from keras.src.backend.common import global_state
 
 from keras_gpubackend.distribution.world import World, launched_size
-from keras_gpubackend.runtime import selection, settings
+from keras_gpubackend.runtime import ranking, selection, settings
 
 _world: World | None = None
 
@@ -75,11 +75,8 @@ def _take_device(local_rank: int) -> None:
     """The ranks on a machine take turns over its GPUs, or over those that GPUBACKEND_DEVICE may mean."""
     name = settings.device()
     if name in selection.DEFAULT:
-        gpus = [found for found in selection.list_devices() if found.driver.is_gpu]
-        cards = {found.driver.profile.name for found in gpus if found.driver.profile.api == "cuda"}
-        # A CUDA card is in OpenCL's list too.
-        devices = [x for x in gpus if x.driver.profile.api == "cuda" or x.driver.profile.name not in cards]
+        devices = [found for found in selection.list_devices() if found.driver.is_gpu]
     else:
         devices = [] if name == selection.REFERENCE else selection.matching(name)
-    if len(devices) > 1:
-        os.environ["GPUBACKEND_DEVICE"] = selection.by_strength(devices)[local_rank % len(devices)].label
+    if len(devices := ranking.distinct(devices)) > 1:
+        os.environ["GPUBACKEND_DEVICE"] = devices[local_rank % len(devices)].label

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -36,6 +37,7 @@ def test_doctor_passes_a_sound_device_without_keras(tmp_path):
     assert all(
         text in done.stdout for text in ("pyopencl 2", "Self-test of opencl:0", "matmul: ok", "passed")
     )
+    assert re.search(r"Rates of opencl:0.*\n  measured: [\d,.]+ GFLOPS.* GB/s.* a launch", done.stdout)
 
 
 def test_doctor_fails_with_a_remedy_where_no_driver_is_registered(tmp_path):

@@ -20,6 +20,11 @@ def dense():
     return keras.Sequential([keras.Input((300,)), layers.Dense(200, use_bias=False)])
 
 
+def halves():
+    layer = layers.Dense(4096, use_bias=False, dtype="bfloat16")
+    return keras.Sequential([keras.Input((4096,), dtype="bfloat16"), layer])
+
+
 def embedding():
     return keras.Sequential([keras.Input((5,), dtype="int32"), layers.Embedding(100_000, 8)])
 
@@ -38,6 +43,19 @@ def test_a_products_figures_are_those_on_paper_and_nothing_runs(capsys):
     assert figures["bytes_moved"] == figures["peak_bytes"] == memory
     after = keras_gpubackend.stats()
     assert all(after[key] == before[key] for key in ("launches", "kernels_compiled", "allocations"))
+
+
+@pytest.mark.parametrize(("model", "batch"), [("dense", 1), ("dense", 2000), ("embedding", 20_000)])
+def test_the_floor_is_the_time_of_the_launch_the_arithmetic_or_the_traffic(capsys, model, batch):
+    figures = planned(capsys, f"{__file__}:{model}", "--profile", "Radeon RX 5500 XT", "--batch-size", batch)
+    seconds = max(3e-6, figures["flops"] / 5.2e12, figures["bytes_moved"] / 224e9)
+    assert figures["floor_ms"] == pytest.approx(1e3 * seconds, 0.01) and figures["matrix_unit_flops"] == 0
+
+
+def test_halves_count_at_the_rate_of_the_matrix_units(capsys):
+    figures = planned(capsys, f"{__file__}:halves", "--profile", "a100", "--batch-size", 4096)
+    assert (figures["device"], figures["matrix_unit_flops"]) == ("NVIDIA A100", 2 * 4096**3)
+    assert 1 <= figures["floor_ms"] / (1e3 * 2 * 4096**3 / 312e12) < 1.2
 
 
 def test_a_gather_moves_only_the_rows_that_it_takes(capsys):

@@ -1,14 +1,16 @@
 """`keras.distribution` before any job runs."""
 
+import dataclasses
 import os
 import sys
-from types import SimpleNamespace
 
 import keras
 import pytest
 
-from keras_gpubackend.runtime import selection
+from keras_gpubackend.runtime import limits, selection
+from keras_gpubackend.runtime.profile import DeviceProfile
 from keras_gpubackend.src import distribution_lib
+from tests.support.rig import listed
 
 
 def test_without_a_launcher_there_is_one_process_and_mpi_is_not_needed(monkeypatch):
@@ -46,14 +48,9 @@ def test_model_parallel_is_refused_and_not_left_set():
 def test_the_ranks_on_a_machine_take_its_gpus_in_turn_and_none_twice(setting, expected, monkeypatch):
     def discover(api):
         names = ["Tesla K80"] * 2 + ["CPU", "Radeon"] * (api == "opencl")
-        same = {
-            "api": api,
-            "family": "desktop",
-            "unified_memory": False,
-            "compute_units": 13,
-            "memory_bytes": 1,
-        }
-        drivers = [SimpleNamespace(is_gpu=n != "CPU", profile=SimpleNamespace(name=n, **same)) for n in names]
+        card = dataclasses.replace(limits.published("tesla-k80"), api=api)
+        profiles = [card if n == "Tesla K80" else DeviceProfile(n) for n in names]
+        drivers = [listed(profile, is_gpu=profile.name != "CPU") for profile in profiles]
         return [selection.Found(f"{api}:{index}", driver) for index, driver in enumerate(drivers)], ""
 
     monkeypatch.setattr(selection, "discover", discover)

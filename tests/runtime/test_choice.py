@@ -2,14 +2,13 @@
 
 import dataclasses
 import os
-from types import SimpleNamespace
 
 import pytest
 
 from keras_gpubackend.runtime import limits, selection, settings
 from keras_gpubackend.runtime.errors import DeviceWarning
 from keras_gpubackend.runtime.profile import DeviceProfile
-from tests.support.rig import in_own_process, python
+from tests.support.rig import in_own_process, listed, python
 
 KNOWN = limits.known_devices()
 LARGE = DeviceProfile(
@@ -80,7 +79,7 @@ def machine(monkeypatch):
                     if key == "cpu"
                     else limits.profile_of(KNOWN[key])
                 )
-                driver = SimpleNamespace(profile=dataclasses.replace(profile, api=api), is_gpu=key != "cpu")
+                driver = listed(dataclasses.replace(profile, api=api), is_gpu=key != "cpu")
                 found.append(selection.Found(f"{api}:{index}", driver))
             monkeypatch.setitem(selection._discovered, api, (found, ""))
         return lambda name: selection.candidates(settings.tidy(name))[0].label
@@ -103,6 +102,49 @@ def test_a_card_beats_an_integrated_gpu_and_cuda_beats_opencl_for_one_card(machi
     assert (pick(""), pick("Intel HD Graphics")) == ("opencl:1", "opencl:0")
     pick = machine(["intel-hd630", "tesla-k80"], cuda=["tesla-k80"])
     assert pick("") == pick("k80") == "cuda:0"
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("RK3588", "mali-g610"),
+        ("rk3399", "mali-t860"),
+        ("Odroid XU4", "mali-t628"),
+        ("Radeon RX 7900 XTX", "rx-7900xtx"),
+    ],
+)
+def test_a_board_or_a_full_name_stands_for_a_profile(name, key):
+    assert limits.known_device(name) == key
+
+
+def test_every_name_of_a_profile_means_that_one():
+    for key, report in KNOWN.items():
+        assert {limits.known_device(name) for name in (key, report["known_as"], *report["boards"])} == {key}
+
+
+@pytest.mark.parametrize(
+    ("key", "teraflops", "on_matrix_units"),  # As their makers state them.
+    [
+        ("tesla-t4", 8.1, 65),
+        ("a100", 19.5, 312),
+        ("rtx-4060", 15.1, 30),
+        ("amd-rx5500xt", 5.2, 0),
+        ("rx-7900xtx", 61, 123),
+        ("arc-a770", 19.7, 157),
+        ("apple-m1", 2.6, 0),
+    ],
+)
+def test_units_and_clock_give_the_published_rates(key, teraflops, on_matrix_units):
+    peak = limits.published(key).peak
+    assert (peak.flops / 1e12, peak.matrix_flops / 1e12) == pytest.approx((teraflops, on_matrix_units), 0.01)
+    assert limits.imitate(LARGE, key).peak == peak
+
+
+def test_the_most_shared_memory_follows_the_capability_and_is_capped_by_the_real_card():
+    h100, t4 = map(limits.published, ("h100", "tesla-t4"))
+    assert (h100.most_local_bytes, t4.most_local_bytes) == (227 * 1024, 64 * 1024)
+    for real, key in ((h100, "tesla-t4"), (t4, "h100")):
+        assert limits.imitate(real, key).most_local_bytes == t4.most_local_bytes
 
 
 def choose_with_no_device():

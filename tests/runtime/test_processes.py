@@ -61,24 +61,6 @@ def test_only_the_workers_of_pocl_get_the_batch_policy():
     in_own_process(policies_after_opening)
 
 
-def cores_after_opening(spare, settings, is_pinned):
-    cores = sorted(os.sched_getaffinity(0))
-    count = str(len(cores) + spare)
-    os.environ.update(settings, POCL_MAX_PTHREAD_COUNT=count, POCL_CPU_MAX_CU_COUNT=count)
-    is_pocl = selection.open_device("opencl:0").driver.version.startswith(pocl.NAME)
-    tasks = map(int, os.listdir("/proc/self/task"))
-    found = [sorted(os.sched_getaffinity(x)) for x in tasks if os.sched_getscheduler(x) == os.SCHED_BATCH]
-    expected = [[core] for core in cores] if is_pinned else [cores] * int(count)
-    assert sorted(found) == (expected if is_pocl else [])
-    assert sorted(os.sched_getaffinity(0)) == cores
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux's workers are pinned.")
-@pytest.mark.parametrize("case", [(0, {}, True), (1, {}, False), (0, {"POCL_AFFINITY": "0"}, False)], ids=str)
-def test_workers_that_are_as_many_as_the_cores_get_one_each(case):
-    in_own_process(cores_after_opening, *case)
-
-
 DEEP = Kernel(
     "deep",
     """__kernel void deep(int first, int end, __global float *y, __global float *x, float c) {

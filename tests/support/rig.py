@@ -5,6 +5,7 @@ import dataclasses
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -56,6 +57,12 @@ def reopen(profile=""):
     """Discover and open the first OpenCL device as a new process would."""
     selection.discover("opencl")
     return selection._open(selection.Found("opencl:0", opencl.discover()[0]), profile)
+
+
+def listed(profile, **facts):
+    """Return a driver as far as the choice of a device knows it."""
+    usual = {"is_gpu": True, "platform_number": 0, "is_third_party": False, "pci_address": None}
+    return SimpleNamespace(profile=profile, **usual | facts)
 
 
 class Growth:

@@ -26,11 +26,13 @@ from keras_gpubackend.runtime.driver import (
     Whole,
 )
 from keras_gpubackend.runtime.kernel import Kernel
-from keras_gpubackend.runtime.opencl import builders, pocl, pocl_cache
+from keras_gpubackend.runtime.opencl import builders, gpu_queries, pocl, pocl_cache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 DIRECT_BYTES = 2**16  # Less than this is copied sooner than the driver answers a request to map it.
+# Platforms that serve any maker's devices: Mesa's two, and those that are layered on Vulkan and on Direct3D.
+THIRD_PARTIES = ("rusticl", "Clover", "clvk", "OpenCLOn12")
 SET_UP = {
     "linux": "Install the GPU's OpenCL driver, or PoCL for the CPU (`apt install pocl-opencl-icd`). The "
     "usual faults: no file in /etc/OpenCL/vendors names the driver (libmali), no access to /dev/mali0 or "
@@ -61,11 +63,11 @@ def discover(prefix: str = "") -> list["OpenCL"]:
         platforms = cl.get_platforms()
     except cl.Error as error:
         failures.append(error)
-    for platform in (x for x in platforms if _describe(x).startswith(prefix)):
+    for number, platform in enumerate(x for x in platforms if _describe(x).startswith(prefix)):
         try:
             with pocl.starting_workers() if _describe(platform).startswith(pocl.NAME) else nullcontext():
                 devices = platform.get_devices()
-            drivers += [OpenCL(platform, device) for device in devices]
+            drivers += [OpenCL(platform, device, number) for device in devices]
         except cl.Error as error:
             failures.append(error)
     if not drivers:
@@ -164,12 +166,14 @@ def _query(device: Any) -> tuple[limits.Report, tuple[str, ...]]:
             report[key] = value
         else:
             doubts.append(f"{query} gave {value!r}")
+    if report.get("type") == "gpu":
+        report.update(gpu_queries.ask(cl, private.extension, device, report.get("extensions", "").split()))
     return report, tuple(doubts)
 
 
 class OpenCL(Driver):
-    def __init__(self, platform: Any, device: Any) -> None:
-        self.platform, self.device = platform, device
+    def __init__(self, platform: Any, device: Any, platform_number: int) -> None:
+        self.platform, self.device, self.platform_number = platform, device, platform_number
         report, self.doubts = _query(device)
         platform_version = _describe(platform)
         self._is_pocl = platform_version.startswith(pocl.NAME)
@@ -183,6 +187,8 @@ class OpenCL(Driver):
             self.profile = dataclasses.replace(self.profile, family="mobile", vector_width=4, max_group=group)
         self.version = f"{platform_version}, {report.get('version')}, driver {report.get('driver_version')}"
         self.is_gpu = self.has_watchdog = report.get("type") == "gpu"
+        self.is_third_party = platform_version.startswith(THIRD_PARTIES) or (self._is_pocl and self.is_gpu)
+        self.pci_address = report.get("pci_address")
         # Oclgrind trips over the optimiser's wide loads and undefined lanes, and over inlined calls.
         self._options = b"-w -cl-opt-disable -DSIMULATED" if is_checker else b"-w"
         if self.profile.exact_division:

@@ -48,22 +48,8 @@ def has_small_stack() -> bool:
 
 @contextmanager
 def starting_workers() -> Iterator[None]:
-    before = _threads()
     with _batch_policy(), _large_stacks():
         yield
-    _pin(sorted(map(int, _threads() - before)))
-
-
-def _pin(started: list[int]) -> None:
-    """Give each worker a core, if they are as many. Linux may wake two on one, and leave them for a launch.
-
-    PoCL's own setting numbers the cores from 0, whichever the process is allowed.
-    """
-    with suppress(AttributeError, OSError):  # Not Linux, or a sandbox that forbids it.
-        workers = [thread for thread in started if os.sched_getscheduler(thread) == os.SCHED_BATCH]
-        if len(workers) == len(cores := os.sched_getaffinity(0)) and "POCL_AFFINITY" not in os.environ:
-            for worker, core in zip(workers, sorted(cores)):
-                os.sched_setaffinity(worker, {core})
 
 
 @contextmanager
