@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-os.environ.update(KERAS_BACKEND="gpubackend", _GPUBACKEND_VERIFY="1")
+os.environ.update(KERAS_BACKEND="gpubackend", _GPUBACKEND_VERIFY="1", GPUBACKEND_TUNE="0")
 
 import keras_gpubackend  # noqa: F401 - It must come before Keras.
 from keras_gpubackend.runtime import selection, settings

@@ -7,9 +7,11 @@ from keras_gpubackend import ir
 from keras_gpubackend.codegen.target import Options
 from keras_gpubackend.compiler import measure, tuning
 from keras_gpubackend.compiler.self_test import compile_tested
+from keras_gpubackend.compiler.self_tuning import SelfTuning
 from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.device import Buffer, Device, ProfileChanged
+from keras_gpubackend.runtime.executable import Executable
 from keras_gpubackend.runtime.loaded import Loaded
 from keras_gpubackend.runtime.profile import DeviceProfile
 
@@ -30,7 +32,16 @@ class Program:
         self, graph: ir.Graph, device: Device | None, invariant: Collection[int] = (), resident: bool = True
     ) -> None:
         self.graph, self.device, self.invariant, self._resident = graph, device, list(invariant), resident
-        self._loaded: Loaded | None = None
+        self._loaded: Loaded | SelfTuning | None = None
+
+    def compile(self) -> Executable:
+        """Return the executable for the device as it is, without the tilings that long runs have found."""
+        device = self.device
+        assert device
+        with device.running():
+            measure.decide(device)
+            options = current_options(device.profile)._replace(recipes=self._resident)
+            return compile_tested(self.graph, device, self.invariant, options)
 
     def run(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         device = self.device
@@ -39,10 +50,9 @@ class Program:
             while True:
                 try:
                     if self._loaded is None:
-                        measure.decide(device)
-                        options = current_options(device.profile)
-                        self.executable = compile_tested(self.graph, device, self.invariant, options)
-                        self._loaded = Loaded(self.executable, device, self._resident)
+                        self.executable = self.compile()
+                        load = SelfTuning if self._resident else functools.partial(Loaded, resident=False)
+                        self._loaded = load(self.executable, device)
                     return self._loaded.run(arguments)
                 except ProfileChanged:
                     self._loaded = None

@@ -15,7 +15,7 @@ from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import size_classes
-from keras_gpubackend.runtime.executable import Control, Executable, Launch, Plan
+from keras_gpubackend.runtime.executable import STEP, Control, Executable, Launch, Plan
 
 
 class Recipe(NamedTuple):
@@ -40,9 +40,20 @@ def alternatives(launch: Launch) -> dict[str, Any]:
     return {repr(tiling): tiling for tiling in found if tiling != group.anchor.params["tiling"]}
 
 
-def variant(launch: Launch, tiling: Any) -> Launch:
-    """Return a launch with another tiling. Its slots are positions among the buffers of `launch`."""
-    group, target, sliding, buffers = launch.recipe
+def alone(launch: Launch, tiling: Any = None) -> tuple[Executable, list[Value], list[Value]]:
+    """Return a launch, with `tiling` if given, as a whole executable; and its inputs and outputs."""
+    group, _, _, buffers = launch.recipe
+    inputs, outputs = ([x for x in buffers if (x in group.outputs) == flag] for flag in (False, True))
+    step = _variant(launch, tiling, inputs + outputs)
+    step = step._replace(arguments=tuple(0 if x is STEP else x for x in step.arguments), meaning=None)
+    main = Plan(len(inputs), [int(y.nbytes) for y in outputs], [], [], [step], [])
+    places = list(range(len(inputs), len(buffers)))
+    return Executable([], Plan(0, [], [], [], [], []), main, places), inputs, outputs
+
+
+def _variant(launch: Launch, tiling: Any, buffers: list[Value]) -> Launch:
+    """Return a launch with another tiling, whose slots are positions in `buffers`."""
+    group, target, sliding, _ = launch.recipe
     anchor = copy.copy(group.anchor)
     anchor.params = anchor.params | {"tiling": tiling or anchor.params["tiling"]}
     with size_classes(fine=target.profile.family == "desktop"):
@@ -67,7 +78,7 @@ def retiled(executable: Executable, winners: Mapping[str, str]) -> Executable:
         count = len(step.recipe.buffers)
         if (key := (step.kernel.name, step.items, step.work, step.arguments[count:])) not in variants:
             tiling = alternatives(step).get(winners[step.kernel.name])
-            variants[key] = tiling and variant(step, tiling)
+            variants[key] = tiling and _variant(step, tiling, step.recipe.buffers)
         if not (new := variants[key]):
             return step
         order, scalars, meaning = new.arguments[:count], new.arguments[count:], step.meaning

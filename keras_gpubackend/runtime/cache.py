@@ -7,15 +7,21 @@ Files appear by rename, so processes need no lock.
 
 import hashlib
 import os
+import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from keras_gpubackend.runtime import settings
 
 MAX_BYTES = 2**27  # For all devices together.
 BLOCK_BYTES = 4096  # What the smallest file takes.
+LOCK_SECONDS = 10.0  # A process that holds a lock for longer has been suspended.
+
+_threads = threading.Lock()  # A file's lock belongs to the whole process.
 
 
 def digest(data: bytes) -> str:
@@ -79,6 +85,34 @@ def write(path: Path, data: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Take turns at reading `path` and writing it again. The system frees the lock of a process that dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + LOCK_SECONDS
+    with _threads, path.with_suffix(".lock").open("ab") as file:
+        while not _try_to_lock(file.fileno()):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"another process keeps {file.name} locked")
+            time.sleep(0.01)
+        yield
+
+
+def _try_to_lock(descriptor: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Any other error comes from a file system that has no locks.
+        return not isinstance(error, BlockingIOError | PermissionError)
+    return True
 
 
 def _prune(root: Path) -> None:

@@ -26,15 +26,21 @@ _KEPT: weakref.WeakValueDictionary[Any, _Kept] = weakref.WeakValueDictionary()
 
 
 class Loaded:
-    """Make it and run it under `device.running()`. If `resident`, it is run again and again: see `Steady`."""
+    """Make it and run it under `device.running()`.
 
-    def __init__(self, executable: Executable, device: Device, resident: bool = True) -> None:
+    If `resident`, it is run again and again: see `Steady`. If it `replays`, it does so from its first run.
+    """
+
+    def __init__(
+        self, executable: Executable, device: Device, resident: bool = True, replays: bool = False
+    ) -> None:
         self.executable, self.device = executable, device
         device.build(executable.kernels())
         if resident:
             device.pool.settle()
         before, main = executable.before, executable.main
-        self._before, self._main, self._kept = Runner(before, device), Runner(main, device), _Kept()
+        self._before, self._main = Runner(before, device), Runner(main, device, replays=replays)
+        self._kept = _Kept()
         self._steady = Steady(self._main) if resident else None
         read = before.slots_used()
         self._used = [position for slot, position in enumerate(executable.invariant) if slot in read]

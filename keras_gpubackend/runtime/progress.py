@@ -4,10 +4,12 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 SECONDS_PER_KERNEL = 0.1  # A guess, since some drivers put off most of the work until the first launch.
 PATIENCE_SECONDS = 2.0
 NOTE = " They are cached, so the next run starts sooner."
+is_quiet = ContextVar("is_quiet", default=False)  # Set for builds that nobody waits for, such as tuning's.
 
 
 class Progress:
@@ -28,7 +30,8 @@ class Progress:
             nonlocal shown
             built.update(names)
             line = f"\rBuilding kernels: {len(built)} of {total}"  # Short, as one that wraps is not replaced.
-            if line != shown and seconds() + self._seconds * (not self._has_shown) > PATIENCE_SECONDS:
+            is_long = seconds() + self._seconds * (not self._has_shown) > PATIENCE_SECONDS
+            if line != shown and is_long and not is_quiet.get():
                 _write(shown := line)
 
         try:

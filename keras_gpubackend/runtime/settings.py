@@ -49,6 +49,7 @@ def _setting(name: str, parse: Callable[[str, str], T]) -> Callable[[], T]:
 
 strict = _setting("GPUBACKEND_STRICT", _flag)
 sync = _setting("GPUBACKEND_SYNC", _flag)
+tune = _setting("GPUBACKEND_TUNE", lambda name, text: _flag(name, text or "1"))
 verify = _setting("_GPUBACKEND_VERIFY", _flag)  # For the tests.
 check = _setting("GPUBACKEND_CHECK", _one_of("reference", "nan"))
 math = _setting("GPUBACKEND_MATH", _one_of("exact", "default", "fast", default="default"))

@@ -23,6 +23,7 @@ from keras_gpubackend.codegen.target import Geometry, Product, ProductSkeleton, 
 from keras_gpubackend.codegen.views import are_neighbours
 from keras_gpubackend.ir import Dim, Shape, Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides, is_one
+from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.runtime.profile import DeviceProfile
 from keras_gpubackend.skeletons.product import Contraction, rounded
 
@@ -37,6 +38,8 @@ CHOICES = {
     "depth": (128, 256, 512),
     "split": (256, 512, 1024, 2048),
 }
+# What a long run tries, in this order: the rank of a register tile, `tallest` and `widest`.
+ALTERNATIVES = ((0, 264, 256), (1, 264, 256), (0, 48, 256), (0, 264, 64), (2, 264, 256), (0, 132, 512))
 
 
 class Tiling(NamedTuple):
@@ -46,6 +49,7 @@ class Tiling(NamedTuple):
     height: int
     span: int
     depth: int
+    is_depth_fixed: bool = False  # Else a block is half or twice as deep, by what is staged.
 
     @property
     def panel(self) -> int:
@@ -67,7 +71,11 @@ def schedule(
     """
     batch, m, runs, run, n = map(nominal, product[:5])
     k, cores = runs * run, profile.compute_units
-    rows, vectors, width = _register_tile(profile.vector_width, product, vectors)
+    width = profile.vector_width
+    while width > 4 and width >= 2 * n:
+        width //= 2
+    tiles = _register_tiles(profile, product, width)
+    rows, vectors = next((r, v) for r, v in tiles if (v == vectors if vectors else v <= 4 or r == 1))
     panel = vectors * width
     # Over many rows staging costs little, so a packed copy is not worth the memory of large weights.
     is_tall = m > 3 * tallest
@@ -81,23 +89,50 @@ def schedule(
         chunk = max(split // run, 1) if runs > 1 else split
         chunk //= 2 if k < 2 * cores * split else 1
     matrices = batch * (ceil_div(runs if runs > 1 else run, chunk) if chunk else 1)
+    block = _block(product, cores, matrices, rows, panel, packs, tallest, widest)
+    return Schedule(Tiling(rows, vectors, width, *block, depth), chunk, panel * packs)
 
+
+def alternatives(body: Body) -> list[Tiling]:
+    """Return other register tiles and blocks of results. The blocks of the sum, which decide bits, stay."""
+    writer, profile = _Writer(body, body.group), body.target.profile
+    own, depth, (splits, batch, m, n) = writer.tiling, writer.choose_staging(), writer.out.shape
+    runs, run = writer.a.shape[2:]
+    product = Product(batch, m, runs, run, n, writer.format, invariant=False, transposed=False)
+    best_rows: dict[int, int] = {}
+    for rows, vectors in _register_tiles(profile, product, own.width):
+        if vectors <= 4 or rows == 1:
+            best_rows.setdefault(vectors, rows)
+    tiles = [(rows, vectors) for vectors, rows in best_rows.items()]
+    found = []
+    for rank, tallest, widest in ALTERNATIVES:
+        rows, vectors = tiles[rank]
+        is_packed = writer.b_step == own.panel and divides(vectors * own.width, writer.b.shape[3])
+        sizes = profile.compute_units, nominal(splits * batch), rows, vectors * own.width
+        height, span = _block(product, *sizes, is_packed, tallest, widest)
+        if not writer.packs or span % WORD_BITS == 0:
+            found.append(Tiling(rows, vectors, own.width, height, span, depth, is_depth_fixed=True))
+    return found
+
+
+def _block(
+    product: Product, cores: int, matrices: int, rows: int, panel: int, packs: bool, tallest: int, widest: int
+) -> tuple[int, int]:
+    """Return the height and the span of a work-item's results."""
+    batch, m, runs, run, n = map(nominal, product[:5])
     # Staging b pays only over many rows. Otherwise the results should stay in a near cache until stored.
-    span = _even_part(n, widest, panel)
+    k, span = runs * run, _even_part(n, widest, panel)
     height = min(max(max(k, 64) * 96 // span, 4 * rows), tallest) if packs else tallest
     busy = cores if batch * m * n * k > 2**17 else 1
     if (tiles := matrices * ceil_div(m, height)) < 2 * busy and (not packs or n >= m):
         span = _even_part(n, ceil_div(n, rounded(ceil_div(n, span) * tiles, busy) // tiles), panel)
-    height = height if isinstance(product.rows, Dim) else min(height, m)
-    return Schedule(Tiling(rows, vectors, width, rounded(height, rows), span, depth), chunk, panel * packs)
+    return rounded(height if isinstance(product.rows, Dim) else min(height, m), rows), span
 
 
-def _register_tile(width: int, product: Product, wanted: int) -> tuple[int, int, int]:
-    """Return the rows, vectors and width that waste the least on edges and on loads."""
+def _register_tiles(profile: DeviceProfile, product: Product, width: int) -> list[tuple[int, int]]:
+    """Return the rows and vectors that fit the registers, by what they waste on edges and on loads."""
     m, n = nominal(product.rows), nominal(product.columns)
-    registers = 16 if width == 8 else 32  # AVX2 has 16; AVX-512 and NEON have 32.
-    while width > 4 and width >= 2 * n:
-        width //= 2
+    registers = 16 if profile.vector_width == 8 else 32  # AVX2 has 16; AVX-512 and NEON have 32.
 
     def time(tile: tuple[int, int]) -> float:
         rows, vectors = tile
@@ -108,9 +143,7 @@ def _register_tile(width: int, product: Product, wanted: int) -> tuple[int, int,
         return height / rows * ceil_div(n, vectors * width) * cycles
 
     tiles = [(r, v) for r in range(1, 9) for v in range(1, 9) if r * v + min(v, r * 2) + 1 <= registers]
-    tiles = [(r, v) for r, v in tiles if (v == wanted if wanted else v <= 4 or r == 1)]
-    rows, vectors = min(tiles, key=time)
-    return rows, vectors, width
+    return sorted(tiles, key=time)
 
 
 def is_light(group: Group) -> bool:
@@ -215,8 +248,8 @@ class _Writer(Contraction):
         assert found
         return self.body.advanced(self.body.memory(found[0]), found[1])
 
-    def _choose_staging(self) -> None:
-        """Set each operand's stride along k, or None if it is staged."""
+    def choose_staging(self) -> int:
+        """Set each operand's stride along k, or None if it is staged. Return the depth of a block."""
         (_, m, runs, run), n, panel = self.a.shape, self.b.shape[3], self.tiling.panel
         row, r, k = (
             Index.variable("row", m - 1),
@@ -231,19 +264,33 @@ class _Writer(Contraction):
             self.a_by_rows = nominal(abs(self.a_step)) <= NEAR
         if not self.a_by_rows:
             self.a_step = None
-        column = Index.variable("column", n - panel, panel) + Index.lanes(panel)
-        in_b = self.offset(self.b, self.in_b(r, k, column)) if divides(panel, n) else None
-        self.b_step = in_b.stride("k") if in_b and in_b.lane_stride == 1 else None
+        self.b_step, self.b_gaps = self._strides_in_b(r, k) if divides(panel, n) else (None, [])
         if self.b_step and nominal(abs(self.b_step)) > NEAR and nominal(m) > 2 * self.tiling.rows:
             self.b_step = None
+        if self.tiling.is_depth_fixed:
+            return self.tiling.depth
+        depth = self.tiling.depth if self.a_by_rows and self.b_step is not None else self.tiling.depth // 2
+        # If nothing is staged, no copies need room in the cache.
+        return depth * 2 if self.a_step is not None and self.b_step is not None else depth
+
+    def _strides_in_b(self, r: Index, k: Index) -> tuple[int | None, list[int]]:
+        """Return b's stride along k, and how far each vector of a tile lies from the first, if those are
+        fixed. The vectors are apart where b was packed for a narrower tile."""
+        n, width, panel = self.b.shape[3], self.tiling.width, self.tiling.panel
+        first = Index.variable("panel", n // panel - 1) * panel
+        whole = self.offset(self.b, self.in_b(r, k, first + Index.lanes(panel)))
+        if whole and whole.lane_stride == 1:
+            return whole.stride("k"), list(range(0, panel, width))
+        first += Index.lanes(width)
+        found = [x for v in range(0, panel, width) if (x := self.offset(self.b, self.in_b(r, k, first + v)))]
+        if not found or found[0].lane_stride != 1 or any(x.terms != found[0].terms for x in found):
+            return None, []
+        return found[0].stride("k"), [(x - found[0]).constant for x in found]
 
     def write(self) -> Geometry:
         body, tiling, element = self.body, self.tiling, ctype(self.out.dtype)
         runs, run = self.a.shape[2:]
-        self._choose_staging()
-        depth = tiling.depth if self.a_by_rows and self.b_step is not None else tiling.depth // 2
-        if self.a_step is not None and self.b_step is not None:  # No copies need room in the cache.
-            depth *= 2
+        depth = self.choose_staging()
         self.length = depth if isinstance(run, Dim) else _even_part(run, depth, 1 if run <= depth else 16)
         together = 1 if isinstance(run, Dim) else min(max(depth // run, 1), nominal(runs))
         self.pitch = together * self.length
@@ -413,6 +460,7 @@ class _Writer(Contraction):
         zero = literal(0, dtype, width)
         sums = [[body.variable(zero) for _ in range(tiling.vectors)] for _ in range(tiling.rows)]
         first = body.named(run.start, run.extent - 1) if run.start.terms else run.start
+        gaps = range(0, tiling.panel, width) if self.b_step is None else self.b_gaps
         for r, which in self._each(runs):
             if self.a_step is None:
                 block = body.advanced(self.left, self._in_left(i, r * self.length))
@@ -430,9 +478,7 @@ class _Writer(Contraction):
                 right, b_step = self._pointer(self.b, self.in_b(which, first, start)), self.b_step
             body.line("#pragma unroll 4")
             with body.loop(0, run.size, self.length - 1) as d:
-                vectors = [
-                    body.fetch(right, d * b_step + v * width + lanes, dtype) for v in range(tiling.vectors)
-                ]
+                vectors = [body.fetch(right, d * b_step + gap + lanes, dtype) for gap in gaps]
                 for (memory, offset), line in zip(left, sums):
                     x = body.fetch(memory, offset + d * a_step, dtype)
                     body.line(" ".join(f"{total} += {x} * {y};" for total, y in zip(line, vectors)))
@@ -454,4 +500,6 @@ class _Writer(Contraction):
             body.write(self.sums, offset, total)
 
 
-SKELETON = ProductSkeleton(schedule, lambda body, group: _Writer(body, group).write(), CHOICES)
+SKELETON = ProductSkeleton(
+    schedule, lambda body, group: _Writer(body, group).write(), CHOICES, alternatives=alternatives
+)

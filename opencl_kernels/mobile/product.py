@@ -62,12 +62,11 @@ def schedule(
     items_per_unit: int = ITEMS_PER_UNIT,
 ) -> Schedule:
     batch, m, runs, run, n = map(nominal, product[:5])
-    is_scalar = registers.is_scalar(profile)
-    height, width = SCALAR_TILES.get(product.dtype, SCALAR_TILES[""]) if is_scalar else VECTOR_TILE
+    is_scalar, (height, width) = registers.is_scalar(profile), _largest_tile(profile, product.dtype)
     rows, vectors = rows or height, vectors or (width if n > 32 or ceil_div(n, WIDTH) % width == 0 else 1)
     panel, words = vectors * WIDTH, batch * ceil_div(m, rows) * ceil_div(n, WORD_BITS)
     span = WORD_BITS if words >= profile.compute_units * items_per_unit or runs * run <= SHORT_SUM else panel
-    tiling = Tiling(min(rows, m), vectors, band if m > (band - 1) * rows else 1, span)
+    tiling = _within(m, Tiling(rows, vectors, band, span))
     items = batch * ceil_div(m, tiling.rows) * ceil_div(n, panel)
     splits = min(profile.compute_units * items_per_unit // items, runs * run // 128)
     packs = not divides(panel, product.columns) or (product.transposed and (product.invariant or m > 16))
@@ -76,6 +75,29 @@ def schedule(
     unit = HALF_TERMS if product.dtype == SHORT_SUMS else LONGEST_TURN  # A split starts with a whole turn.
     chunk = chunk_for(product, splits, unit, 2)  # Launches are dear, so a sum may be twice the usual length.
     return Schedule(tiling, chunk, panel if packs else 0)
+
+
+def alternatives(body: Body) -> list[Tiling]:
+    """Return the usual tile and its neighbours. Each result's terms are added in order, whatever the tile."""
+    assert body.group.anchor
+    (a, b), params = body.group.anchor.inputs, body.group.anchor.params
+    own, (rows, vectors) = params["tiling"], _largest_tile(body.target.profile, params["format"])
+    tiles = [(rows, vectors), (2 * rows, vectors), (rows, 2 * vectors), (rows // 2, vectors), (rows, 1)]
+    if params["format"] == SHORT_SUMS:  # There the tile decides which terms are added up in float16.
+        tiles = [own[:2]]
+    tiles = [(r, v) for r, v in tiles if divides(v * WIDTH, b.shape[3])]  # No tile may read beyond b.
+    shapes = [(*tile, 4) for tile in tiles] + [(*tile, band) for tile in tiles[:1] for band in (16, 1)]
+    return [_within(nominal(a.shape[1]), Tiling(*shape, own.span)) for shape in shapes]
+
+
+def _largest_tile(profile: DeviceProfile, format: str) -> tuple[int, int]:
+    return SCALAR_TILES.get(format, SCALAR_TILES[""]) if registers.is_scalar(profile) else VECTOR_TILE
+
+
+def _within(m: int, tiling: Tiling) -> Tiling:
+    """Cut a tiling down for a product with few rows."""
+    rows, _, band, _ = tiling
+    return tiling._replace(rows=min(rows, m), band=band if m > (band - 1) * rows else 1)
 
 
 class Rows(NamedTuple):
@@ -258,4 +280,4 @@ def _finish(
                     body.line(f"if ({body.text(r)} == {i}) {word} += {bits};")
 
 
-SKELETON = ProductSkeleton(schedule, emit, CHOICES, alignment=WIDTH)
+SKELETON = ProductSkeleton(schedule, emit, CHOICES, alignment=WIDTH, alternatives=alternatives)

@@ -1,6 +1,10 @@
 """The `profile` and `tune` commands, and the tuning file."""
 
+import contextlib
+import itertools
 import json
+import subprocess
+import sys
 
 import keras
 import numpy as np
@@ -8,7 +12,7 @@ import pytest
 
 from keras_gpubackend import cli
 from keras_gpubackend.cli import tune
-from keras_gpubackend.compiler import compile, tuning
+from keras_gpubackend.compiler import compile, trials, tuning
 from keras_gpubackend.compiler.program import current_options
 from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.core import lax
@@ -84,31 +88,76 @@ def test_a_file_that_is_no_model_is_named(device, command, tmp_path, capsys):
         assert name in capsys.readouterr().err
 
 
-def test_tune_keeps_the_fastest_right_candidate_and_other_boards_entries(
-    device, model_file, tuning_file, monkeypatch
-):
-    """The clock is a script in which each new schedule beats the last, so that no test depends on speed."""
-    tuning_file.write_text(FORMAT_1)
-    times = (0.5**n for n in range(1000))
-    monkeypatch.setattr(tune, "seconds_for", lambda *_: next(times))
-    monkeypatch.setattr(tune, "search", lambda searches, _: [*zip(range(4), searches[0].steps())])
+def run_tune(monkeypatch, model_file, ratio, turns=2):
+    """The clock is a script in which each new schedule takes `ratio` of the last one's time."""
+    order = {}
+
+    def seconds_of(loaded, buffers):
+        return ratio ** order.setdefault(repr(loaded.executable.main.steps), len(order))
+
+    monkeypatch.setattr(trials, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(trials, "seconds_of", seconds_of)
+    monkeypatch.setattr(tune, "search", lambda searches, _: [*zip(range(turns), searches[0].steps())])
     assert cli.main(["tune", model_file, "--predict", "--length", "20"]) == 0
-    devices = tuning.read()
+
+
+def test_tune_keeps_the_fastest_right_candidate_and_other_boards_entries(
+    device, model_file, tuning_file, monkeypatch, capsys
+):
+    tuning_file.write_text(FORMAT_1)
+    run_tune(monkeypatch, model_file, ratio=0.5)
+    devices = tuning.read().products
     assert [*devices[tuning.section(BOARD)].values()] == [{"rows": 2}]
     [winner] = devices[tuning.section(device.profile)].values()
     assert winner and all(
         v in target_for(device.profile).product("float32").choices[k] for k, v in winner.items()
     )
+    assert "The winners are in" in capsys.readouterr().out
 
 
-def test_tune_never_keeps_a_schedule_that_differs_from_the_reference(
-    device, model_file, tuning_file, monkeypatch, capsys
-):
-    expected = tune.Search._expected
-    monkeypatch.setattr(tune.Search, "_expected", lambda *a: (expected(*a)[0], expected(*a)[1] + 1))
-    assert cli.main(["tune", model_file, "--predict", "--length", "20", "--seconds", "1"]) == 0
-    assert "differs from the reference" in capsys.readouterr().err
-    assert not any(tuning.read()[tuning.section(device.profile)].values())
+@pytest.mark.parametrize("turns", [0, 1])
+def test_tune_says_when_it_has_found_nothing(device, model_file, tuning_file, monkeypatch, capsys, turns):
+    run_tune(monkeypatch, model_file, ratio=1, turns=turns)
+    out = capsys.readouterr().out
+    assert f"Tried {turns} other" in out and "Found nothing" in out and "more --seconds" in out
+    assert "winners" not in out and not tuning_file.exists()
+
+
+def test_tune_never_keeps_a_schedule_with_other_results(device, model_file, tuning_file, monkeypatch, capsys):
+    results = itertools.count()
+    monkeypatch.setattr(trials, "_bytes", lambda *_: next(results))
+    run_tune(monkeypatch, model_file, ratio=0.5)
+    assert "gives other results" in capsys.readouterr().err and not tuning_file.exists()
+
+
+def test_processes_that_tune_at_once_lose_no_entry(tmp_path, monkeypatch):
+    program = """import sys
+from keras_gpubackend.compiler import tuning
+from keras_gpubackend.runtime.profile import DeviceProfile
+print(flush=True), sys.stdin.read()
+for n in range(1, 41):
+    key = tuning.Key(int(sys.argv[1]), n, 1, 1, "float32", False, False)
+    tuning.write(DeviceProfile(), {key: {}}, {str(key): tuning.Progress(1)})"""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with contextlib.ExitStack() as stack:
+        both = [
+            stack.enter_context(subprocess.Popen([sys.executable, "-c", program, n], **pipes)) for n in "12"
+        ]
+        for process in both:
+            process.stdout.readline()
+        for process in both:
+            process.stdin.close()
+    products, kernels = tuning.read()
+    assert len(products[tuning.section(DeviceProfile())]) == len(kernels) == 80
+
+
+def test_a_loss_does_not_replace_a_winner_and_the_oldest_kernels_go(tuning_file, monkeypatch):
+    monkeypatch.setattr(tuning, "MAX_KERNELS", 2)
+    winner, loss = tuning.Progress(1, 1, "Tiling()"), tuning.Progress(2)
+    for name, progress in (("a", winner), ("b", loss), ("a", loss), ("c", loss)):
+        tuning.write(BOARD, kernels={name: progress})
+    assert {name: x for (_, name), x in tuning.read().kernels.items()} == {"a": winner, "c": loss}
 
 
 def test_every_choice_computes_the_same_product(device):
@@ -129,7 +178,7 @@ def test_a_copied_file_changes_near_products_only(tuning_file):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(tuning_file, encoding):
     tuning_file.write_text(FORMAT_1, encoding=encoding, newline="\r\n")
-    assert [*tuning.read()[tuning.section(BOARD)].values()] == [{"rows": 2}]
+    assert [*tuning.read().products[tuning.section(BOARD)].values()] == [{"rows": 2}]
 
 
 @pytest.mark.parametrize("choice", ['"rows": 100000', '"unheard_of": 2'])
@@ -140,12 +189,24 @@ def test_a_value_that_the_skeleton_does_not_offer_is_not_used(tuning_file, choic
 
 
 @pytest.mark.parametrize(
-    "text", [FORMAT_1[:90], "[]", FORMAT_1.replace("1,", "2,", 1), FORMAT_1.replace("64", '"64"')]
+    ("reason", "text"),
+    [
+        ("line 3", FORMAT_1[:90]),
+        ("list", "[]"),
+        ("format 2", FORMAT_1.replace("1,", "2,", 1)),
+        ("wrong kind", FORMAT_1.replace("64", '"64"')),
+        ("impossible size", FORMAT_1.replace("64", "9" * 400)),
+        ("'device' is missing", FORMAT_1.replace("1,", '1, "kernels": [{}],', 1)),
+        ("nested more than 8", "[" * 10**6),
+        ("Unterminated", '"' + '\\"' * 10**6),
+        ("larger than 4 MiB", FORMAT_1 + " " * 2**22),
+    ],
+    ids=lambda text: text[:20],
 )
-def test_a_bad_file_warns_and_is_left_alone(tuning_file, text):
+def test_a_bad_file_warns_and_is_left_alone(tuning_file, reason, text):
     plain = kernel_on_the_board()
     tuning_file.write_text(text)
-    with pytest.warns(DeviceWarning, match="tuning.json"):
+    with pytest.warns(DeviceWarning, match=f"tuning.json.*{reason}"):
         assert kernel_on_the_board() == plain
     with pytest.raises(ValueError, match="Mend it"):
         tuning.write(BOARD, {})

@@ -1,7 +1,6 @@
 """The binary layers: exact on every kind of device, trained straight through, and the same on JAX."""
 
 import importlib
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from keras import ops
 
 import keras_gpubackend
 from keras_gpubackend import cli, reference
+from keras_gpubackend.cli import tune
 from keras_gpubackend.compiler import compile, tuning
 from keras_gpubackend.core import bind
 from keras_gpubackend.layers import BinaryConv2D, BinaryDense
@@ -143,14 +143,11 @@ np.save("y.npy", keras.saving.load_model("binary.keras")(np.load("x.npy")))"""
 def test_profile_and_tune_take_a_saved_binary_model(kernel_device, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tuning, "path", lambda: tmp_path / "tuning.json")
-    keras.Sequential([keras.Input((64,)), BinaryDense(8, name="signs")]).save("binary.keras")
-    assert (
-        cli.main(["profile", "binary.keras"]) == cli.main(["tune", "binary.keras", "--seconds", "0.3"]) == 0
-    )
+    keras.Sequential([keras.Input((2048,)), BinaryDense(256, name="signs")]).save("binary.keras")
+    monkeypatch.setattr(tune, "search", lambda searches, _: next(searches[0].steps()))
+    assert cli.main(["profile", "binary.keras"]) == cli.main(["tune", "binary.keras"]) == 0
     out, errors = capsys.readouterr()
-    assert "signs" in out and "differs" not in errors
-    [entries] = json.loads(tuning.path().read_text())["devices"].values()
-    assert [entry["dtype"] for entry in entries] == ["bits"]
+    assert "signs" in out and " bits " in out and "other results" not in errors
 
 
 def test_gradients_pass_straight_through_signs_from_minus_one_to_one():

@@ -98,6 +98,7 @@ def trained_weights(device):
 def python(*arguments, **variables):
     """Run Python with none of our settings but those given."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GPUBACKEND_")}
+    environment["GPUBACKEND_TUNE"] = "0"  # It goes by the clock.
     environment["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, *sys.path)))
     environment.update({name: str(value) for name, value in variables.items()})
     return subprocess.run(

@@ -1,0 +1,114 @@
+"""Every tiling that a long run may choose gives the very bits of the one in use."""
+
+import dataclasses
+import functools
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from keras_gpubackend.codegen.target import Options
+from keras_gpubackend.compiler import compile, retiling
+from keras_gpubackend.compiler.targets import opencl_kernels
+from keras_gpubackend.core import bind, lax
+from keras_gpubackend.runtime.loaded import Loaded
+from keras_gpubackend.skeletons import desktop_schedule
+from keras_gpubackend.skeletons.desktop_product import Tiling
+from tests.support.graphs import random, trace
+from tests.support.skeletons import imitating
+
+
+def dense(dtype="float32", m=37, k=700, n=48):
+    """On a CPU the sum takes several blocks."""
+    operands = (random(*shape, dtype=dtype) for shape in ((m, k), (k, n), (n,)))
+    return trace(lambda x, w, b: lax.tanh(lax.mul(lax.matmul(x, w), b)), *operands, tags=["batch"])
+
+
+def convolution():
+    geometry = {"strides": (1, 1), "padding": ((1, 1), (1, 0)), "dilations": (1, 1)}
+
+    def three(x, kernel):
+        y = bind("conv", x, kernel, **geometry)
+        back = bind("conv_input_gradient", y, kernel, shape=x.shape, **geometry)
+        return [y, back, bind("conv_kernel_gradient", x, y, shape=kernel.shape, **geometry)]
+
+    return trace(three, random(9, 17, 18, 20), random(3, 2, 20, 24), tags=["batch"])
+
+
+def with_column_sums():
+    def function(x, w):
+        return [y := lax.matmul(x, w), lax.sum(y, 0)]
+
+    return trace(function, random(150, 40), random(40, 72))
+
+
+def bits(device, executable, graph, arrays):
+    with device.running():
+        buffers = Loaded(executable, device, resident=False).run(list(map(device.upload, arrays)))
+    sizes = [int(y.nbytes) for y in graph.outputs]
+    return [device.download(y, (size,), np.dtype("uint8")).tobytes() for y, size in zip(buffers, sizes)]
+
+
+def check_alternatives(profile, graph, arrays, invariant=(), choices=None, most=None, math="default"):
+    """Return the executables that have other kernels than the first."""
+    device = imitating(profile)
+    options = Options(math, tuned=lambda *_: choices or {}, recipes=True)
+    executable = compile(graph, device.profile, invariant, options)
+    labels = {x.kernel.name: [*retiling.alternatives(x)] for x in executable.main.launches() if x.recipe}
+    others = [
+        retiling.retiled(executable, {name: own[turn] for name, own in labels.items() if turn < len(own)})
+        for turn in range(max(map(len, labels.values())))[:most]
+    ]
+    expected = bits(device, executable, graph, arrays)
+    for other in others:
+        assert bits(device, other, graph, arrays) == expected
+    return [other for other in others if other.kernels() != executable.kernels()]
+
+
+@pytest.mark.parametrize("profile", ["cpu-8", "mali-g610", "intel-hd630"])
+def test_the_first_alternatives_give_the_same_bits(profile):
+    case = dense() if profile == "cpu-8" else dense(m=137, k=70, n=160)
+    assert check_alternatives(profile, *case, most=2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("profile", ["cpu-4", "cpu-8", "cpu-16", "mali-t628", "mali-g610", "intel-hd630"])
+@pytest.mark.parametrize(
+    ("case", "invariant"),
+    [
+        (functools.partial(dense, m=301, k=203, n=77), ()),
+        (functools.partial(dense, "float16", 130, 150, 96), [1]),
+        (convolution, ()),
+    ],
+)
+def test_all_alternatives_give_the_same_bits(profile, case, invariant):
+    assert check_alternatives(profile, *case(), invariant)
+
+
+def test_short_sums_in_float16_keep_their_tile():
+    assert check_alternatives("mali-g610", *dense("float16", 40, 64, 16), math="fast", most=1)
+
+
+def test_a_wider_tile_reads_weights_that_were_packed_for_a_narrow_one_in_place():
+    [wider] = check_alternatives("cpu-16", *dense(n=128), [1], {"vectors": 1}, most=1)
+    [launch] = wider.main.launches()
+    assert "right" not in "".join(launch.kernel.helpers)
+
+
+def test_a_tile_that_sums_its_columns_changes_only_what_leaves_their_order():
+    own = Tiling(height=32, span=32, depth=16, rows=4, columns=4)
+    changes = {"span": 64, "depth": 8}, {"height": 64}, {"rows": 8}, {"columns": 8}, {"slices": 2}
+    tilings = [dataclasses.replace(own, **change) for change in changes]
+    skeleton = opencl_kernels.DESKTOP_PRODUCT._replace(
+        schedule=functools.partial(desktop_schedule.choose, [own]),
+        alternatives=functools.partial(desktop_schedule.alternatives, tilings),
+    )
+    with mock.patch.dict(opencl_kernels.PRODUCTS, desktop={"": skeleton}):
+        assert len(check_alternatives("intel-hd630", *with_column_sums())) == 1
+
+
+def test_a_tiling_that_is_no_alternative_is_ignored():
+    executable = compile(dense()[0], imitating("cpu-8").profile, (), Options(recipes=True))
+    [launch] = executable.main.launches()
+    other_blocks = next(iter(retiling.alternatives(launch).values()))._replace(depth=64)
+    assert retiling.retiled(executable, {launch.kernel.name: repr(other_blocks)}) == executable
