@@ -172,7 +172,7 @@ def _query(device: Any) -> tuple[limits.Report, tuple[str, ...]]:
 
 
 class OpenCL(Driver):
-    def __init__(self, platform: Any, device: Any, platform_number: int) -> None:
+    def __init__(self, platform: Any, device: Any, platform_number: int = 0) -> None:
         self.platform, self.device, self.platform_number = platform, device, platform_number
         report, self.doubts = _query(device)
         platform_version = _describe(platform)
