@@ -91,6 +91,7 @@ def _mistakes() -> list[str]:
         settings.sync,
         settings.check,
         settings.math,
+        settings.tune,
         lambda: settings.profile() and limits.known_device(settings.profile()),
     ):
         try:

@@ -23,8 +23,8 @@ REPEATS = 3
 # A work-item runs ROUNDS of UNROLLED multiply-adds on each of its sums. The sums are enough to hide the
 # latency of a multiply-add, and few enough to stay in registers.
 ROUNDS, UNROLLED, SUMS = 32, 16, {"cpu": 12, "mobile": 4, "desktop": 8}
-# The buffer that is swept is larger than the device's caches.
-SWEPT_BYTES = {"cpu": 2**28, "mobile": 2**24, "desktop": 2**28}
+# The buffer that is swept is larger than the device's caches, which are smaller where a GPU is integrated.
+SWEPT_BYTES = {"cpu": 2**28, "mobile": 2**24, "integrated": 2**26, "desktop": 2**28}
 SIMULATED_BYTES = 2**12
 WORD_BYTES = 16  # A work-item reads and writes a uint4.
 EMPTY_LAUNCHES = 128
@@ -58,7 +58,8 @@ def rates(device: Device, again: bool = False) -> Rates:
 def _measure(device: Device) -> Rates:
     profile = device.driver.profile
     target, room = target_for(profile), (device.pool.capacity - device.pool.live_bytes) // 8
-    size = min(SWEPT_BYTES[profile.family], device.profile.max_buffer_bytes, room)
+    kind = "integrated" if profile.family == "desktop" and profile.unified_memory else profile.family
+    size = min(SWEPT_BYTES[kind], device.profile.max_buffer_bytes, room)
     size = SIMULATED_BYTES if profile.exact_buffers else max(size, SIMULATED_BYTES)
     words = 1 << (size // WORD_BYTES).bit_length() - 1
     arithmetic, sweep = _arithmetic_kernel(target), _sweep_kernel(target)

@@ -48,7 +48,7 @@ def test_doctor_fails_with_a_remedy_where_no_driver_is_registered(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["GPUBACKEND_DEVICE", "GPUBACKEND_PROFILE", "GPUBACKEND_SYNC", "GPUBACKEND_CHECK", "GPUBACKEND_MATH"],
+    [f"GPUBACKEND_{name}" for name in ("DEVICE", "PROFILE", "SYNC", "CHECK", "MATH", "TUNE")],
 )
 def test_doctor_reports_a_bad_setting(name, monkeypatch, capsys):
     monkeypatch.setenv(name, "nonsense")
