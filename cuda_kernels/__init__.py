@@ -4,20 +4,39 @@ import dataclasses
 
 from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.runtime.profile import DeviceProfile
-from keras_gpubackend.skeletons import SHARED, attention, attention_tiles
+from keras_gpubackend.skeletons import SHARED, attention, attention_tiles, cases
 
 from . import attention_mma, product
 from .dialect import DIALECT
 
+MMA_CAPABILITY = 8, 0
+
+
+def has_mma(profile: DeviceProfile, form: str) -> bool:
+    """Say whether the card has matrix units, and `form` has not failed its self-test."""
+    return profile.compute_capability >= MMA_CAPABILITY and form not in profile.plain
+
 
 def attention_tilings(profile: DeviceProfile, dtype: str) -> attention.Candidates:
-    has_mma = profile.tensor_cores and dtype in attention_mma.DTYPES
-    return [(attention_mma.TILINGS if has_mma else (), 160), (attention_tiles.TILINGS, 96)]
+    takes_mma = has_mma(profile, "attention_mma") and dtype in attention_mma.DTYPES
+    return [(attention_mma.TILINGS if takes_mma else (), 160), (attention_tiles.TILINGS, 96)]
 
 
-SKELETONS = SHARED | attention.skeletons(attention_tilings)
+SKELETONS = (
+    SHARED
+    | cases.product_skeleton(
+        # The first split has more slabs than there are stages, so that each stage is filled again.
+        cases.product_case("matmul_mma", 136, 296, 72, chunk=256, height=128, span=64),
+        cases.product_case("matmul", 72, 104, 72, chunk=64, height=64, span=64),
+    )
+    | cases.tested_by(
+        cases.attention_cases("attention_mma", queries=200) | cases.ATTENTION,
+        attention.skeletons(attention_tilings),
+    )
+)
 
 
 def target(profile: DeviceProfile) -> Target:
     dialect = dataclasses.replace(DIALECT, subgroup=profile.subgroup)
+    profile = dataclasses.replace(profile, tensor_cores=has_mma(profile, "matmul_mma"))
     return Target(profile, dialect, SKELETONS, {"": product.SKELETON})

@@ -3,10 +3,17 @@
 import dataclasses
 import functools
 
-from keras_gpubackend.codegen.target import Dialect, ProductSkeleton, Target
+from keras_gpubackend.codegen.target import Case, Dialect, ProductSkeleton, Target
 from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS
 from keras_gpubackend.runtime.profile import DeviceProfile
-from keras_gpubackend.skeletons import SHARED, attention, attention_tiles, desktop_product, desktop_schedule
+from keras_gpubackend.skeletons import (
+    SHARED,
+    attention,
+    attention_tiles,
+    cases,
+    desktop_product,
+    desktop_schedule,
+)
 
 from .cpu import attention as cpu_attention
 from .cpu import depthwise as cpu_depthwise
@@ -106,10 +113,22 @@ PRODUCTS = {
 }
 # Of Intel's 128 registers, half may hold sums.
 ATTENTION = attention.skeletons(lambda profile, dtype: [(attention_tiles.TILINGS, 64)])
+CPU_ATTENTION_CASES = {
+    "attention": cases.ATTENTION["attention"],
+    "attention_gradients": cases.ATTENTION["attention_keys"],
+}
+REGISTER_PRODUCT = cases.product_skeleton(cases.product_case("matmul", 37, 168, 40, chunk=128))
 SKELETONS = {
-    "cpu": SHARED | cpu_attention.SKELETONS | cpu_depthwise.SKELETONS | fourier.SKELETONS | sort.SKELETONS,
-    "mobile": SHARED | depthwise.SKELETONS,
-    "desktop": SHARED | ATTENTION,
+    "cpu": SHARED
+    | REGISTER_PRODUCT
+    | cases.tested_by(CPU_ATTENTION_CASES, cpu_attention.SKELETONS)
+    | cases.tested_by(cases.depthwise_cases((3, 3)), cpu_depthwise.SKELETONS)
+    | cases.tested_by({"fourier": Case(cases.fourier, "fourier")}, fourier.SKELETONS)
+    | cases.tested_by({"sort": Case(cases.sort)}, sort.SKELETONS),
+    "mobile": SHARED | REGISTER_PRODUCT | cases.tested_by(cases.depthwise_cases((3, 3)), depthwise.SKELETONS),
+    "desktop": SHARED
+    | cases.product_skeleton(cases.product_case("matmul", 72, 104, 72, chunk=64, height=64, span=64))
+    | cases.tested_by(cases.ATTENTION, ATTENTION),
 }
 
 
@@ -120,7 +139,7 @@ def target(profile: DeviceProfile) -> Target:
     # Every desktop GPU converts halves, though NVIDIA's and Apple's drivers list no cl_khr_fp16.
     if profile.family == "desktop" or (profile.family == "mobile" and profile.half_arithmetic):
         dialect = dataclasses.replace(dialect, instructions=HALF_CONVERSIONS)
-    if profile.generation:
+    if profile.generation or "built-in logarithms" in profile.plain:
         dialect = dataclasses.replace(dialect, ops=functions.OPS)
     if profile.generation == "midgard":  # Mesa has no instruction from a condition to a byte, nor finds one.
         bit = "as_uint{width}({value} ? (float{width})(1.0f) : (float{width})(0.0f)) >> 29"

@@ -19,4 +19,4 @@ if __name__ == "__main__":
         product = ops.matmul(ops.cast(a, dtype), ops.cast(b, dtype))
         np.testing.assert_array_equal(ops.convert_to_numpy(ops.cast(product, "float32")), a @ b)
         print(f"{dtype}: ok")
-    print("tensor cores:", "on" if device and device.profile.tensor_cores else "off")
+    print("tensor cores:", "on" if device and device.profile.compute_capability >= (8, 0) else "off")

@@ -1,15 +1,16 @@
 """From groups to kernels: pick each group's skeleton, and put small ones side by side in one launch."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from keras_gpubackend.codegen.body import Body
+from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.source import storage_type
 from keras_gpubackend.codegen.target import Geometry, Target
-from keras_gpubackend.ir import Dim, Graph, Node, Value
+from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value
 from keras_gpubackend.ir.dim import divides, factors, spelt
 from keras_gpubackend.runtime.kernel import Kernel, Parameter
 
@@ -39,16 +40,40 @@ class Part(NamedTuple):
     geometry: Geometry
     graphs: tuple[Graph, ...]  # What it computes, from buffers to buffers.
     origins: tuple[str, ...]
+    uses: frozenset[str]  # As in `Kernel`.
     local_bytes: int = 0
 
 
 def generate(group: Group, target: Target, sliding: Collection[Value] = ()) -> Part:
     body = Body(_within_registers(group, target), group, sliding)
-    geometry = target.skeletons[group.anchor.op if group.anchor else "map"].emit(body, group)
+    skeleton = target.skeletons[group.anchor.op if group.anchor else "map"]
+    if (geometry := skeleton.emit(body, group)).kind not in skeleton.cases:
+        raise ValueError(
+            f"A kernel of the kind {geometry.kind!r} needs a self-test among its skeleton's `cases`."
+        )
     buffers = [_pointer(name, x, x in body.written, target) for x, name in body.buffers.items()]
     scalars = [Argument(name, SCALAR_TYPES[kind], kind, value) for name, kind, value in body.scalars.values()]
     text, graphs, origins = "\n".join(body.lines), (Graph(group.inputs, group.outputs),), _origins(group)
-    return Part(text, tuple(body.helpers), buffers, scalars, geometry, graphs, origins, body.local_bytes)
+    uses = frozenset(_uses(group, graphs[0], geometry.kind))
+    return Part(
+        text, tuple(body.helpers), buffers, scalars, geometry, graphs, origins, uses, body.local_bytes
+    )
+
+
+def _uses(group: Group, graph: Graph, kind: str) -> Iterator[str]:
+    """Yield "KIND:FORMAT" for the skeleton, "map:DTYPE" for what is moved, and "OP:FROM:TO" for each op."""
+    if anchor := group.anchor:
+        yield f"{kind}:{anchor.params.get('format') or (*anchor.inputs, *anchor.outputs)[0].dtype}"
+    yield from (f"map:{x.dtype}" for x in (*graph.inputs, *graph.outputs))
+    for node in graph.nodes:
+        if node.kind is Kind.ELEMENTWISE and not node.primitive.lowered:
+            types = [node.inputs[-1].dtype, node.outputs[0].dtype]
+            # A narrow float is computed as float32, and the case of its map tests the conversions.
+            yield from (f"map:{dtype}" for dtype in types if dtype in NARROW_FLOATS)
+            if node.op != "bitcast":
+                types = ["float32" if dtype in NARROW_FLOATS else dtype for dtype in types]
+            if node.op != "cast" or types[0] != types[1]:
+                yield ":".join([node.op, *types])
 
 
 def _within_registers(group: Group, target: Target) -> Target:
@@ -140,7 +165,8 @@ class Call:
         buffers, scalars = (list(named.values()) for named in arguments)
         graphs = tuple(graph for part in parts for graph in part.graphs)
         origins = tuple(origin for part in parts for origin in part.origins)
-        return Part(text, tuple(self._helpers), buffers, scalars, geometry, graphs, origins)
+        uses = frozenset(use for part in parts for use in part.uses)
+        return Part(text, tuple(self._helpers), buffers, scalars, geometry, graphs, origins, uses)
 
 
 def side_by_side(parts: Sequence[Part], target: Target) -> Part:
@@ -186,8 +212,8 @@ def assemble(part: Part, target: Target) -> Kernel:
     entry = dialect.workgroup_kernel.format(workgroup=group) if stated else dialect.kernel
     name = f"{part.geometry.kind}_{_digest(*helpers, text, entry if stated else str(group))}"
     parameters = tuple(argument.parameter for argument in part.buffers + part.scalars)
-    source = f"{entry} {name}{text}"
-    return Kernel(name, source, helpers, parameters, group, workgroup > 0, part.local_bytes, stated)
+    source, uses = f"{entry} {name}{text}", tuple(sorted(part.uses))
+    return Kernel(name, source, helpers, parameters, group, workgroup > 0, part.local_bytes, stated, uses)
 
 
 def _declared(leading: list[str], part: Part) -> str:

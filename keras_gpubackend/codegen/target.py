@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import divides, nominal
 from keras_gpubackend.runtime.profile import DeviceProfile
 
@@ -60,12 +61,25 @@ class Geometry(NamedTuple):
     workgroup: int = 0  # If not 0, the work-items that cooperate in each group.
 
 
+class Case(NamedTuple):
+    """The self-test of one kind of kernel: a small graph that reaches its real paths."""
+
+    results: Callable[..., Sequence[Value]]  # Of a dtype. They are computed from `skeletons.cases.sample`s.
+    form: str = ""  # What joins the profile's `plain` if this fails. Empty if there is nothing simpler.
+    by_dtype: bool = False  # It is run for each dtype of operand in use, and not just for float32.
+    choices: Mapping[str, int] = {}  # For a product's `schedule`, to force its tiling.
+    chunk: int = 0  # If not 0, a product's sum is split after so many terms.
+
+
 class Skeleton(NamedTuple):
     """How the kernel for one primitive is written."""
 
     emit: Callable[..., Geometry]  # Of a `Body` and its `Group`.
     # For a composite: given a `Lowering` and the node's arguments, returns the results, or None to decline.
     lower: Callable[..., Any] | None = None
+    # The self-test of each `Geometry.kind` that it writes; a target takes no skeleton without one. If it has
+    # several forms, the best comes first. Once the last is given up, the skeleton is no longer used.
+    cases: Mapping[str, Case] = {}
 
 
 class Product(NamedTuple):
@@ -112,6 +126,7 @@ class Options(NamedTuple):
     tuned: Callable[..., dict[str, int]] = lambda product, a, b: {}  # Choices for a product's `schedule`.
     observe: Callable[[str, Any], None] = lambda name, graph: None  # It is shown the graph after each pass.
     recipes: bool = False  # Matrix products keep what their kernels were generated from, for tuning.
+    chunk: int = 0  # As in `Case`.
 
 
 @dataclass(frozen=True)
@@ -121,6 +136,18 @@ class Target:
     skeletons: Mapping[str, Skeleton]  # By the name of a primitive or a composite; "map" where there is none.
     products: Mapping[str, ProductSkeleton]  # By the operands' format; "" for any other.
     options: Options = Options()  # noqa: RUF009 - It is immutable.
+
+    def __post_init__(self) -> None:
+        if untested := [name for name, skeleton in self.skeletons.items() if not skeleton.cases]:
+            raise ValueError(
+                f"The skeleton for {untested[0]} has no case for the self-test. Give it `cases`, as "
+                '"Adding a fused kernel" in docs/architecture.rst shows.'
+            )
+
+    def offers(self, op: str) -> bool:
+        """Say whether there is a skeleton for `op` that the self-test has not given up."""
+        skeleton = self.skeletons.get(op)
+        return skeleton is not None and [*skeleton.cases.values()][-1].form not in self.profile.plain
 
     def product(self, format: str) -> ProductSkeleton:
         return self.products.get(format) or self.products[""]
@@ -156,11 +183,13 @@ class Target:
         """
         if self.profile.family != "desktop":
             return self.profile.vector_width
-        return WIDE if divides(WIDE, row) and nominal(size) >= 2 * self.enough_items else 1
+        is_wide = divides(WIDE, row) and nominal(size) >= 2 * self.enough_items
+        return WIDE if is_wide and "vectors" not in self.profile.plain else 1
 
     def workgroup(self, length: int) -> int:
         """Return the work-items that share a reduction's row of `length`: a power of two."""
-        if self.profile.family != "desktop" or length < 64 or self.group < self.dialect.subgroup:
+        can_share = self.profile.family == "desktop" and "workgroup reductions" not in self.profile.plain
+        if not can_share or length < 64 or self.group < self.dialect.subgroup:
             return 1
         return 1 << min(self.group, max(length // 4, 32)).bit_length() - 1
 

@@ -23,7 +23,7 @@ def widest_window(build: Lowering) -> int:
 
 def is_available(build: Lowering, x: Value, kernel: Shape) -> bool:
     return (
-        "depthwise" not in build.target.profile.plain
+        build.target.offers("depthwise")
         and x.dtype in dtypes.FLOATS
         and not is_dynamic(*kernel)
         and (build.target.profile.family != "desktop" or math.prod(kernel[:-2]) > SMALL_WINDOW)

@@ -39,15 +39,15 @@ def contract(build: Lowering, a: Value, b: Value, format: str = "") -> Value:
 def wide_contract(build: Lowering, a: Value, b: Value, format: str = "") -> Value:
     """Multiply (batch, m, runs, run) by (batch, runs, run, n), into 32 bits."""
     (batch, m, runs, run), n = a.shape, b.shape[3]
-    is_plain = "products" in build.target.profile.plain
-    if not (format or is_plain) and is_one(runs):
+    if not format and is_one(runs) and build.target.offers("matvec"):
         operands = build.reshape(a, batch, m, run), build.reshape(b, batch, run, n)
         if streamed := few_rows.product(build, *operands):
             return streamed
     transposed = not are_neighbours(b, Index(), Index(1))
     is_tiny = nominal(m) * nominal(n) <= TINY and nominal(runs * run) <= TINY < nominal(batch)
-    if not format and (is_plain or is_tiny or n == 1 or runs * run == 1 or (m == 1 and transposed)):
-        return _streamed(build, a, b)
+    has_no_tile = is_tiny or n == 1 or runs * run == 1 or (m == 1 and transposed)
+    if (has_no_tile and not format) or not build.target.offers("contract"):
+        return _streamed(build, a, b, format)
     product = Product(batch, m, runs, run, n, format or a.dtype, b in build.invariant, transposed)
     product = product._replace(in_loop=build.in_loop, math=build.target.options.math)
     choices = build.target.options.tuned(product, a, b)
@@ -58,11 +58,12 @@ def wide_contract(build: Lowering, a: Value, b: Value, format: str = "") -> Valu
     )
     if panel:
         b = _packed(build, b if native == SHORT_SUMS else build.widened(b), panel)
+    chunk = build.target.options.chunk or chunk
     splits = build("contract", a, b, columns=n, chunk=chunk, tiling=tiling, format=product.dtype)
     return build.sum(splits, [0])
 
 
-def _streamed(build: Lowering, a: Value, b: Value) -> Value:
+def _streamed(build: Lowering, a: Value, b: Value, format: str) -> Value:
     """With no tile to fill, or a `b` that is used once, a reduction does best: it reads memory in order."""
     (batch, m, runs, run), n = a.shape, b.shape[3]
     left = build.reshape(build.widened(a), batch, m, runs * run, 1)
@@ -70,8 +71,17 @@ def _streamed(build: Lowering, a: Value, b: Value) -> Value:
     order = (0, 1, 3, 2)
     if n == 1 < m and are_neighbours(a, Index(), Index(runs * run)):
         order = (0, 2, 3, 1)
-    terms = build("mul", build.transpose(left, *order), build.transpose(right, *order))
+    pair = build.transpose(left, *order), build.transpose(right, *order)
+    terms = _count_bits(build, build("xor", *pair)) if format == BITS else build("mul", *pair)
     return build.reshape(build.sum(terms, [order.index(2)]), batch, m, n)
+
+
+def _count_bits(build: Lowering, x: Value) -> Value:
+    """Add neighbouring fields of 1, 2, 4, 8 and 16 bits."""
+    for bits in (1, 2, 4, 8, 16):
+        mask, shift = (build.full((), n, "uint32") for n in ((2**32 - 1) // (2**bits + 1), bits))
+        x = build("add", build("and", x, mask), build("and", build("shift_right", x, shift), mask))
+    return x
 
 
 def _in_native_form(build: Lowering, a: Value, b: Value, product: Product) -> tuple[Value, Value, str]:

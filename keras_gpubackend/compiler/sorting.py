@@ -18,7 +18,7 @@ def scatter(build: Lowering, x: Value, indices: Value, updates: Value, *, op: st
         wide = build("scatter", build.widened(x), indices, build.widened(updates), op=op)
         return build.cast(wide, x.dtype)
     count = nominal(indices.shape[1])
-    if build.target.is_cpu or count <= FEW_INDICES:
+    if build.target.is_cpu or count <= FEW_INDICES or not build.target.offers("segment_reduce"):
         return None
     keys, order = sort(build, indices)
     terms, totals = build("gather", updates, order), list[Value]()

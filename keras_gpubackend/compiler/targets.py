@@ -1,7 +1,9 @@
 """The target for a profile, from `opencl_kernels` or `cuda_kernels`; the other is never loaded."""
 
+import dataclasses
 import importlib
 from pathlib import Path
+from typing import Any
 
 from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.runtime.profile import DeviceProfile
@@ -10,6 +12,21 @@ from keras_gpubackend.runtime.profile import DeviceProfile
 # user's cuda_kernels.py would take their place.
 __path__ = [str(Path(__file__).parents[2])]
 
+# What kernels of any skeleton can do without. If a case that has no simpler form fails its self-test, these
+# are turned off in turn, the least loss first, until it passes. Each has what it changes in a dialect.
+FEATURES: dict[str, dict[str, Any]] = {
+    "half conversions": {"instructions": {}},
+    "built-in logarithms": {},  # See `opencl_kernels`.
+    "shuffles": {"subgroup": 1},
+    "vector loads": {"load": "", "store": "", "aligned": ""},
+    "vectors": {},  # See below, and `Target.width`.
+    "workgroup reductions": {},  # See `Target.workgroup`.
+}
+
 
 def target_for(profile: DeviceProfile) -> Target:
-    return importlib.import_module(f"{__name__}.{profile.api}_kernels").target(profile)
+    if "vectors" in profile.plain and profile.family != "desktop":
+        profile = dataclasses.replace(profile, family="mobile", vector_width=1)
+    target = importlib.import_module(f"{__name__}.{profile.api}_kernels").target(profile)
+    changes = {field: x for name in profile.plain for field, x in FEATURES.get(name, {}).items()}
+    return dataclasses.replace(target, dialect=dataclasses.replace(target.dialect, **changes))

@@ -24,6 +24,7 @@ class Kernel:
     cooperative: bool = False  # It uses barriers or shuffles; its launches are whole groups.
     local_bytes: int = 0
     states_group: bool = False  # Its source names the group, so a driver refuses any other.
+    uses: tuple[str, ...] = ()  # What must have passed the self-test, such as "matmul:float16".
 
 
 def program_source(kernels: Sequence[Kernel]) -> str:

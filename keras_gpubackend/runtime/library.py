@@ -1,6 +1,8 @@
 """A device's built kernels."""
 
 import dataclasses
+import os
+import re
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,12 @@ from keras_gpubackend.runtime.progress import Progress
 KERNELS_KEPT = 2048  # In memory. A launcher keeps its own kernel alive.
 KERNELS_PER_PROGRAM = 10  # Programs are built side by side, but each has an overhead, at every load too.
 SUFFIXES = {"opencl": ".cl", "cuda": ".cu"}
+# The environment variables that change what a driver's compiler makes of a source. Neither a cached image
+# nor a self-test's outcome may outlive a change in them.
+BUILD_VARIABLES = re.compile(
+    r"\w*(POCL|OCL|OPENCL|CLOVER)\w*_(BUILD|COMPILE|LINK)_(FLAGS|OPTIONS)\w*|POCL_WORK_GROUP_METHOD|IGC_\w+"
+    r"|RUSTICL_FEATURES|(ACO|NIR|BIFROST_MESA|MIDGARD_MESA)_DEBUG|OPENCL_LAYERS|LD_PRELOAD"
+)
 
 
 class Library:
@@ -24,7 +32,8 @@ class Library:
         self._driver, self._device = driver, device
         # Some drivers report the memory that happens to be free.
         limits = dataclasses.replace(driver.profile, memory_bytes=0, max_buffer_bytes=0)
-        self.cache = Cache(f"{driver.version} {limits}")
+        told = sorted(item for item in os.environ.items() if BUILD_VARIABLES.fullmatch(item[0]))
+        self.cache = Cache(f"{driver.version} {limits}{told or ''}")
         self._modules: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._progress = Progress(device)

@@ -30,7 +30,7 @@ class Lowering(Builder):
 
     def node(self, op: str, inputs: Sequence[Value], params: dict[str, Any]) -> Sequence[Value]:
         expand, decomposition = self._expansions.get(op), ir.PRIMITIVES[op].decomposition
-        if decomposition and op in self.target.skeletons and all(x.size for x in inputs):
+        if decomposition and self.target.offers(op) and all(x.size for x in inputs):
             expand = self.target.skeletons[op].lower or (
                 lambda build, *xs, **params: build.plain(op, *xs, **params)
             )

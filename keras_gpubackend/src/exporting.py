@@ -1,6 +1,5 @@
 """`export`: from a model or a compiled function to the file that `exported` runs."""
 
-import dataclasses
 import functools
 import hashlib
 import os
@@ -13,8 +12,9 @@ import numpy as np
 from keras.src import tree
 
 from keras_gpubackend import ir, reference
-from keras_gpubackend.compiler import compile, tensor_cores
+from keras_gpubackend.compiler import compile
 from keras_gpubackend.compiler.program import current_options
+from keras_gpubackend.compiler.self_test import compile_tested
 from keras_gpubackend.core import Cell, TracedValueError
 from keras_gpubackend.core.array import Array
 from keras_gpubackend.exported import container
@@ -32,6 +32,7 @@ from keras_gpubackend.src.trainer import Trainer
 from keras_gpubackend.transforms.compiled import Compiled
 
 BATCHES = (1, 2, 4, 8, 16, 32)  # A model is planned for each, and any number of rows is a sum of them.
+NEWEST_PTX = 8, 0  # The compute capability that has every instruction in the kernels' assembly.
 
 
 def export(what: Any, path: str | os.PathLike[str], *examples: Any, profile: str | None = None) -> None:
@@ -47,8 +48,8 @@ def export(what: Any, path: str | os.PathLike[str], *examples: Any, profile: str
     if not callable(what):
         raise TypeError(f"export needs a Keras model or a jit function, not {what!r}.")
     device = None if profile else selection.current_device()
-    if profile:  # Tensor cores wait for a self-test, which needs the card.
-        target = dataclasses.replace(limits.published(limits.known_device(profile)), tensor_cores=False)
+    if profile:
+        target = limits.published(limits.known_device(profile))
     elif device is None:
         raise ValueError("The reference device has no kernels. Give export a profile, such as 'mali-g610'.")
     writer = _Writer(device.profile if device else target, device)
@@ -93,7 +94,7 @@ def _add_model(writer: "_Writer", model: Any, examples: tuple[Any, ...]) -> None
 class _Writer:
     def __init__(self, profile: DeviceProfile, device: Device | None) -> None:
         self.profile, self.device = profile, device
-        about = {"device": profile.name, "api": profile.api}
+        about = {"device": profile.title, "api": profile.api}
         self.header: dict[str, Any] = about | {"variants": []}
         self.blobs: list[np.ndarray] = []
         self._numbers: dict[Cell | bytes, int] = {}
@@ -124,7 +125,7 @@ class _Writer:
         needs = _needs(executable, sizes, self.profile)
         if needs["memory_bytes"] > self.profile.memory_bytes:
             raise OutOfMemoryError(
-                f"This needs {needs['memory_bytes']:,} bytes of memory, and {self.profile.name} has "
+                f"This needs {needs['memory_bytes']:,} bytes of memory, and {self.profile.title} has "
                 f"{self.profile.memory_bytes:,}. Use a smaller batch or a smaller model."
             )
         text = self._blob(np.frombuffer(zlib.compress(executable.to_json().encode()), np.uint8))
@@ -146,13 +147,14 @@ class _Writer:
                 f"{name}{host.origin and f' in layer {host.origin!r}'} runs on the host, in Python, "
                 "and so cannot be exported. Compute it before or after the part that you export."
             )
-        if self.device:
-            with self.device.running():
-                tensor_cores.decide(self.device, graph)
-            self.profile = self.device.profile
         passes: dict[str, Graph] = {}
         options = current_options(self.profile)._replace(checks=False, observe=passes.__setitem__)
-        executable = compile(graph, self.profile, invariant, options)
+        if self.device:
+            with self.device.running():
+                executable = compile_tested(graph, self.device, invariant, options)
+            self.profile = self.device.profile
+        else:
+            executable = compile(graph, self.profile, invariant, options)
         folded = reference.run(passes["invariant"], [arrays[position] for position in executable.invariant])
         return executable._replace(invariant=[], before=Plan(0, [], [], [], [], [])), folded
 
@@ -189,5 +191,5 @@ def _needs(executable: Executable, inputs: list[int], profile: DeviceProfile) ->
     if profile.family == "cpu":  # Its work-items keep whole blocks on their stacks.
         needs["family"] = "cpu"
     if any("asm" in text for kernel in kernels for text in (kernel.source, *kernel.helpers)):
-        needs["compute_capability"] = min(profile.compute_capability, tensor_cores.FIRST_CAPABILITY)
+        needs["compute_capability"] = min(profile.compute_capability, NEWEST_PTX)
     return needs

@@ -7,6 +7,9 @@ import sys
 import pytest
 
 from keras_gpubackend.cli import doctor, main, self_test, set_up
+from keras_gpubackend.compiler.self_test import is_tested
+from keras_gpubackend.runtime import selection
+from keras_gpubackend.runtime.device import Device
 from tests.support.rig import python
 
 LOADABLE = "libm.so.6"
@@ -66,13 +69,18 @@ def test_doctor_outlives_a_driver_that_crashes(monkeypatch, capsys):
     assert "boom\n  FAILED: exit status -11" in capsys.readouterr().out
 
 
-def test_the_self_test_notices_wrong_results(device, monkeypatch, capsys):
-    monkeypatch.setattr(self_test, "CHECKS", {"matmul": self_test.CHECKS["matmul"]})
+def test_the_self_test_notices_wrong_results(kernel_device, monkeypatch, capsys, tmp_path):
+    device = selection.open_device(kernel_device.label)
+    monkeypatch.setattr(device.library.cache, "directory", tmp_path)
+    monkeypatch.setattr(self_test, "groups", lambda profile: [("matmul", ["matmul:float32"])])
     assert self_test.check(device.label)
-    download = device.download
-    monkeypatch.setattr(device, "download", lambda *arguments: download(*arguments) * 1.001)
+    fetch = device.fetch
+    monkeypatch.setattr(device, "fetch", lambda *arguments: [x * 1.001 for x in fetch(*arguments)])
     assert not self_test.check(device.label)
     assert "matmul: WRONG" in capsys.readouterr().out
+    assert is_tested(Device(device.label, device.driver)) == device.driver.is_gpu
+    (later := Device(device.label, device.driver)).library.cache.directory = tmp_path
+    assert is_tested(later)  # Even a CPU, from now on.
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from keras_gpubackend.runtime.driver import Driver, Entry
 from keras_gpubackend.runtime.kernel import program_source
 from keras_gpubackend.runtime.limits import CUDA_ARGUMENT_BYTES
 from tests.standin import build, harness
+from tests.support.skeletons import trusted
 from tests.support.spills import nvrtc, on_nvidia
 
 # The version of NVRTC, and the multiprocessors of a K80, a Jetson Nano, a T4 and an H100.
@@ -59,7 +60,6 @@ class Collector(Driver):
             denormals=True,
             compute_capability=divmod(int(card[3:]), 10),
             compute_units=CARDS[card][1],
-            tensor_cores=card >= "sm_80",
             async_copies=card >= "sm_80",
         )
 
@@ -81,7 +81,7 @@ def kernels_of(name, card, policy):
     collector = Collector(card)
     keras.config.set_dtype_policy(policy)
     try:
-        with selection.use_device(Device("cuda:0", collector)):
+        with selection.use_device(trusted(Device("cuda:0", collector))):
             workload = getattr(workloads, name)()
             batch = slice(workload.batch_size)
             if workload.y is None:

@@ -8,23 +8,22 @@ from unittest import mock
 
 import pytest
 
-import keras_gpubackend
 from keras_gpubackend.compiler.targets import cuda_kernels
-from keras_gpubackend.compiler.targets.cuda_kernels import tensor_product
+from keras_gpubackend.compiler.targets.cuda_kernels import attention_mma, tensor_product
 from keras_gpubackend.core import lax
 from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.errors import DeviceLostError, DeviceWarning
 from keras_gpubackend.skeletons import desktop_product
 from tests.standin.harness import on_standin
-from tests.support import skeletons
+from tests.support import attention, skeletons
 from tests.support.graphs import TOLERANCES, check, random
 
 
 def card(**fields):
-    """Open the card as a new process would."""
+    """Open the card with these limits, and without a self-test to hide a wrong kernel."""
     driver = selection.open_device("cuda:0").driver
-    return Device("cuda:0", driver, dataclasses.replace(driver.profile, **fields))
+    return skeletons.trusted(Device("cuda:0", driver, dataclasses.replace(driver.profile, **fields)))
 
 
 def uses_tensor_cores(program):
@@ -61,7 +60,7 @@ def test_each_tiling_in_float32_is_right():
 
 @on_standin()
 def test_each_tiling_and_convolutions_on_tensor_cores_are_right():
-    device = card(tensor_cores=True)
+    device = card()
     for tiling, dtype in zip(tensor_product.TILINGS, itertools.cycle(["float16", "bfloat16"])):
         with mock.patch.object(tensor_product, "TILINGS", [tiling]):
             assert uses_tensor_cores(check_tiling(device, tiling, dtype, tensor_product.MOST_STAGES))
@@ -76,18 +75,18 @@ def test_each_tiling_and_convolutions_on_tensor_cores_are_right():
 def test_slabs_are_copied_asynchronously_where_the_card_can_and_a_missing_wait_shows():
     tiling = tensor_product.TILINGS[3]
     for can in (True, False):
-        program = check_tiling(card(tensor_cores=True, async_copies=can), tiling, "float16")
+        program = check_tiling(card(async_copies=can), tiling, "float16")
         assert any("cp.async.cg" in kernel.source for kernel in products_of(program)) == can
     hasty = mock.patch.object(tensor_product.Writer, "wait", desktop_product.Writer.wait)
     with hasty, pytest.raises(AssertionError, match="nan"):
-        check_tiling(card(tensor_cores=True), tiling, "float16")
+        check_tiling(card(), tiling, "float16")
 
 
 @on_standin(GPUBACKEND_MATH="fast")
-def test_fast_math_multiplies_float32_as_tf32_once_the_self_test_has_passed():
+def test_fast_math_multiplies_float32_as_tf32():
     device = card()
     with mock.patch.dict(TOLERANCES, float32=1e-3):
-        assert multiply(device, "float32") and device.profile.tensor_cores
+        assert multiply(selection.current_device(), "float32")  # After its self-test.
         for tiling in (tensor_product.TILINGS[i] for i in (0, 4, 7)):
             with mock.patch.object(tensor_product, "TILINGS", [tiling]):
                 assert uses_tensor_cores(check_tiling(device, tiling, "float32"))
@@ -98,26 +97,20 @@ def test_an_older_card_multiplies_halves_without_tensor_cores():
     assert not multiply(card(), "float16")
 
 
+@pytest.mark.exhaustive
 @on_standin()
-def test_the_self_test_runs_at_the_first_product_of_halves_and_only_once():
-    with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
-        device = card()
-        assert not multiply(device, "float32") and device.profile.tensor_cores is None
-        launches = [keras_gpubackend.stats()["launches"]]
-        for opened in (device, card()):
-            assert multiply(opened, "bfloat16")
-            launches.append(keras_gpubackend.stats()["launches"])
-        assert launches[1] - launches[0] > launches[2] - launches[1] == 1
-
-
-@on_standin()
-def test_tensor_cores_that_give_wrong_results_stay_off():
-    piece = tensor_product.Slabs.piece
-    wrong = mock.patch.object(tensor_product.Slabs, "piece", lambda *arguments: piece(*arguments)[::-1])
-    with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"], wrong:
-        for _ in range(2):
-            with pytest.warns(DeviceWarning, match="stay off, because their self-test gave wrong results"):
-                assert not multiply(card(), "float16")
+def test_the_self_test_gives_up_wrong_forms_one_by_one():
+    piece, packed = tensor_product.Slabs.piece, attention_mma.Tiles._packed
+    reversed_ = mock.patch.object(tensor_product.Slabs, "piece", lambda *arguments: piece(*arguments)[::-1])
+    swapped = mock.patch.object(attention_mma.Tiles, "_packed", lambda self, a, b: packed(self, b, a))
+    with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"], reversed_, swapped:
+        device = selection.open_device("cuda:0")
+        with pytest.warns(DeviceWarning, match=r"matmul_mma \(float16\) gave wrong results"):
+            assert not multiply(device, "float16")
+        with pytest.warns(DeviceWarning, match=r"attention_mma \(float16\) gave wrong results"):
+            program = attention.check(device, *attention.case(9, 9, dtype="float16"))
+        assert attention.kinds(program.executable) == ["attention", "attention_keys", "attention_queries"]
+        assert device.profile.plain == ("attention_mma", "matmul_mma")
 
 
 @on_standin()
@@ -125,14 +118,14 @@ def multiply_with_misaligned_slabs(cache, first):
     os.environ["XDG_CACHE_HOME"], pointer = cache, tensor_product.Slabs._pointer
     tensor_product.Slabs._pointer = lambda *arguments: f"{pointer(*arguments)} + 2"
     if first:
-        with pytest.raises(DeviceLostError, match="the tensor cores' self-test"):
+        with pytest.raises(DeviceLostError, match="in the self-test"):
             multiply(selection.open_device("cuda:0"), "float16")
     else:
-        with pytest.warns(DeviceWarning, match="made the card fail"):
-            assert not multiply(card(), "float16")
+        with pytest.warns(DeviceWarning, match="matmul_mma .* made the device fail"):
+            assert not multiply(selection.open_device("cuda:0"), "float16")
 
 
-def test_a_self_test_that_loses_the_card_is_not_run_again(tmp_path):
+def test_a_form_that_loses_the_card_is_given_up_by_the_next_process(tmp_path):
     multiply_with_misaligned_slabs(cache=str(tmp_path), first=True)
     multiply_with_misaligned_slabs(cache=str(tmp_path), first=False)
 
@@ -147,6 +140,6 @@ def test_an_embedded_gpu_is_imitated_through_opencl_even_beside_a_card():
 @on_standin()
 def test_a_card_that_allows_only_small_groups_multiplies_and_sums():
     for group in (64, 32, 8):
-        device = card(tensor_cores=True, max_group=group)
+        device = card(max_group=group)
         assert not multiply(device, "float16")  # The tensor cores' tiles need 128.
         check(device, lambda x: lax.sum(x, 1), random(3, 200))

@@ -13,6 +13,7 @@ import pytest
 from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.device import Device
 from tests.standin import build
+from tests.support.skeletons import trusted
 
 
 def require_toolkit():
@@ -70,7 +71,7 @@ on_pycuda = functools.partial(on_standin, ["pycuda"])
 def pooled_device():
     """Return the card with its memory pooled, as on hardware; with exact buffers each release would wait."""
     driver = selection.current_device().driver
-    return Device("cuda:0", driver, dataclasses.replace(driver.profile, exact_buffers=False))
+    return trusted(Device("cuda:0", driver, dataclasses.replace(driver.profile, exact_buffers=False)))
 
 
 def kernels_run():

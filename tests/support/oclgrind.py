@@ -43,4 +43,4 @@ def simulated(profile):
     driver.open()
     # Oclgrind gives a new buffer the record of written bytes that a freed one had, so none is freed.
     driver.free = [].append
-    return Device("opencl:0", driver, skeletons.profile_like(driver.profile, profile))
+    return skeletons.trusted(Device("opencl:0", driver, skeletons.profile_like(driver.profile, profile)))

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from keras_gpubackend.codegen.target import Target
-from keras_gpubackend.compiler import few_rows
+from keras_gpubackend.compiler import few_rows, self_test
 from keras_gpubackend.compiler import sorting as sorting_rules
 from keras_gpubackend.core import Trace, bind, bind_many, lax
 from keras_gpubackend.ir import dtypes
@@ -30,9 +30,15 @@ def profile_like(real, name):
     return dataclasses.replace(real, family="cpu", vector_width=int(name[4:]), compute_units=2, local_bytes=0)
 
 
+def trusted(device):
+    """Leave out the device's self-test, which would put a simpler kernel in the place of a wrong one."""
+    self_test._is_tested[device] = False
+    return device
+
+
 def imitating(name):
     real = selection.open_device("opencl")
-    return Device(real.label, real.driver, profile_like(real.driver.profile, name))
+    return trusted(Device(real.label, real.driver, profile_like(real.driver.profile, name)))
 
 
 def maps(device):
