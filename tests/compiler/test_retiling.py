@@ -52,7 +52,8 @@ def bits(device, executable, graph, arrays):
 def check_alternatives(profile, graph, arrays, invariant=(), choices=None, most=None, math="default"):
     """Return the executables that have other kernels than the first."""
     device = imitating(profile)
-    options = Options(math, tuned=lambda *_: choices or {}, recipes=True)
+    unsliced = {"height": 64, "span": 64} if device.profile.family == "desktop" else {}
+    options = Options(math, tuned=lambda *_: choices or unsliced, recipes=True)
     executable = compile(graph, device.profile, invariant, options)
     labels = {x.kernel.name: [*retiling.alternatives(x)] for x in executable.main.launches() if x.recipe}
     others = [
@@ -67,8 +68,7 @@ def check_alternatives(profile, graph, arrays, invariant=(), choices=None, most=
 
 @pytest.mark.parametrize("profile", ["cpu-8", "mali-g610", "intel-hd630"])
 def test_the_first_alternatives_give_the_same_bits(profile):
-    case = dense() if profile == "cpu-8" else dense(m=137, k=70, n=160)
-    assert check_alternatives(profile, *case, most=2)
+    assert check_alternatives(profile, *dense(k=700 if profile == "cpu-8" else 70), most=2)
 
 
 @pytest.mark.exhaustive
