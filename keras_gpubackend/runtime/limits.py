@@ -35,7 +35,7 @@ CUDA_MOST_SHARED = {
     (9, 0): 227,
     (12, 0): 99,
 }
-DESKTOP_WATCHDOG_SECONDS = 2.0  # Windows's limit. Linux's drivers allow as much or more.
+DESKTOP_WATCHDOG_SECONDS = 2.0  # Windows's limit. It stands for every system's.
 USUAL_MEGAHERTZ = 1000  # For a desktop GPU that does not tell its clock.
 # OpenCL allows 128 arguments where they may take up to 1,024 bytes; else 255, all that SPIR-V promises.
 MOST_ARGUMENTS = 255
@@ -100,18 +100,15 @@ def _capability(report: Report) -> tuple[int, int]:
 def _peak(report: Report, is_desktop: bool) -> Rates:
     """An embedded GPU's clock and lanes cannot be queried, so only a published one has rates of its own."""
     name, units = report.get("name", SAFE.name), report.get("compute_units", SAFE.compute_units)
-    facts = (
-        units,
-        report.get("max_clock_frequency", USUAL_MEGAHERTZ),
-        1e9 * report.get("gbytes_per_second", 0),
-    )
+    megahertz = report.get("max_clock_frequency", USUAL_MEGAHERTZ)
+    bandwidth = 1e9 * report.get("gbytes_per_second", 0)
     if "gflops" in report:
-        return Rates(1e9 * report["gflops"], facts[-1])
+        return Rates(1e9 * report["gflops"], bandwidth)
     if "compute_capability" in report:
-        return peaks.of_nvidia(name, _capability(report), *facts)
+        return peaks.of_nvidia(name, _capability(report), units, megahertz, bandwidth)
     if not is_desktop:
         return SAFE.peak
-    rates = peaks.of_desktop(f"{report.get('vendor')} {name}", *facts)
+    rates = peaks.of_desktop(f"{report.get('vendor')} {name}", units, megahertz, bandwidth)
     return dataclasses.replace(rates, matrix_flops=1e9 * report.get("matrix_gflops", 0))
 
 
