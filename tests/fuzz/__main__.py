@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.fuzz.shrink import shrink
-from tests.fuzz.worker import FINDINGS, Worker
+from tests.fuzz.worker import FINDINGS, Worker, is_large
 
 
 def line(seed, outcome):
     program, verdict, reason, seconds = outcome
-    return f"{seed} {verdict} {program.kind} {program.family} {seconds:.2f}s {reason}".strip()
+    return f"{seed} {verdict} {program.kind} {program.family} {program.guard} {seconds:.2f}s {reason}".strip()
 
 
 def replay(seed, shrinks):
@@ -36,15 +36,16 @@ def replay(seed, shrinks):
     return outcome.verdict in FINDINGS
 
 
-def fuzz(first, count, minutes, workers, log):
-    seeds = itertools.islice(itertools.count(first), count)
+def fuzz(seeds, minutes, workers, log):
     deadline, lock, stop = time.monotonic() + 60 * minutes, threading.Lock(), threading.Event()
     verdicts, seconds = collections.Counter(), []
 
     def work(file):
         with Worker() as worker:
-            for seed in seeds:
-                if stop.is_set() or time.monotonic() > deadline:
+            while not stop.is_set() and time.monotonic() < deadline:
+                with lock:
+                    seed = next(seeds, None)
+                if seed is None:
                     break
                 outcome = worker.run(seed)
                 with lock:
@@ -55,7 +56,6 @@ def fuzz(first, count, minutes, workers, log):
                         print(line(seed, outcome), flush=True)
 
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    print(f"Fuzzing from seed {first}, with a line for each program in {log}", flush=True)
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a") as file, ThreadPoolExecutor(workers) as threads:
         try:
@@ -76,6 +76,7 @@ def main():
     parser.add_argument("--minutes", type=float, help="how long to run; 10 unless --count is given")
     parser.add_argument("--count", type=int, help="the most programs to run")
     parser.add_argument("--seed", type=int, help="the first seed; by default it comes from the clock")
+    parser.add_argument("--large", action="store_true", help="take only the seeds of large programs")
     parser.add_argument("--workers", type=int, default=2, help="the number of processes")
     parser.add_argument("--log", type=Path, default=Path("build/fuzz.log"), help="the file to append to")
     parser.add_argument("--replay", type=int, metavar="SEED", help="run one program, and print it")
@@ -85,7 +86,9 @@ def main():
         return replay(options.replay, options.shrink)
     first = 1000 * int(time.time()) if options.seed is None else options.seed
     minutes = options.minutes or (float("inf") if options.count else 10)
-    return fuzz(first, options.count, minutes, max(options.workers, 1), options.log)
+    seeds = filter(is_large, itertools.count(first)) if options.large else itertools.count(first)
+    print(f"Fuzzing from seed {first}, with a line for each program in {options.log}", flush=True)
+    return fuzz(itertools.islice(seeds, options.count), minutes, max(options.workers, 1), options.log)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 """Random functions of tensors for `jit`, with loops, branches, weights and gradients."""
 
+import math
 import re
 from functools import cached_property
 
 import numpy as np
 
-from tests.fuzz import prelude
-from tests.fuzz.steps import KINDS, SIZES
+from tests.fuzz import large, prelude
+from tests.fuzz.steps import KINDS, LONG_AXES, SIZES
 from tests.support import random_graphs
 
 NARROW = (1, 2, 3, 4, 5)
@@ -14,6 +15,7 @@ WIDTHS = (*NARROW, *NARROW, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33)
 LONG = (64, 67, 131, 260)  # Other skeletons take over at such sizes.
 DTYPES = ("float32", "float16", "bfloat16", "bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
 LAYOUTS = ("B, W", "B, T, W", "B, T, W", "B, T, W", "T, B, W", "B, T, H, W")
+LINE_BUDGET = 2**25  # As in `large.budget`.
 
 
 class Fields(random_graphs.Fields):
@@ -62,6 +64,8 @@ class Fields(random_graphs.Fields):
     def weight(self, shape):
         """Name a variable of that shape, which an earlier line may use too."""
         [shape] = {tuple(map(int, eval(shape, call))) for call in self.scope.calls}  # It can't vary.
+        if math.prod(shape) > large.MOST:
+            raise large.TooCostly
         dtype = self.dtype if "float" in self.dtype else "float32"
         seed = self.rng.choice((0, 0, 1))
         name = f"w{seed}_{'x'.join(map(str, shape))}_{dtype}"
@@ -95,7 +99,7 @@ class Scope(random_graphs.Scope):
 
     def body(self, **arguments):
         """Return the scope of an inner function, grown from expressions like its arguments, or None."""
-        inner = Scope(self.rng, [dict(call) for call in self.calls], self.names[-1:])
+        inner = type(self)(self.rng, [dict(call) for call in self.calls], self.names[-1:])
         inner.numbers, inner.weights = self.numbers, self.weights
         inner.steps += SIZES
         if not all(inner.attempt(f"{name} = {like}", name) for name, like in arguments.items()):
@@ -165,6 +169,35 @@ class Scope(random_graphs.Scope):
         any(kind() for _ in range(3))
 
 
+class LargeFields(Fields):
+    @cached_property
+    def width(self):
+        return self.rng.choice(WIDTHS) if self.rng.random() < 0.3 else large.extent(self.rng, 16, 1200)
+
+
+class LargeScope(Scope):
+    fields, largest = LargeFields, large.LARGEST
+
+    def __init__(self, rng, calls, names):
+        super().__init__(rng, calls, names)
+        self.steps += LONG_AXES
+
+    def subject(self):
+        """A reduction leaves little, and the steps after it would all be small."""
+        return max(super().subject(), super().subject(), key=lambda x: self[x].size >= large.FEWEST)
+
+    def attempt(self, source, *results):
+        with large.budget(LINE_BUDGET):
+            return super().attempt(source, *results)
+
+
+def large_sizes_of_calls(rng, axes):
+    """The first axis is tagged, and a second call has other remainders in the same kernels."""
+    batch, *others = large.shape(rng, len(axes))
+    batches = [batch, rng.randint(max(batch // 2, 2), batch + 1)][: 1 + (rng.random() < 0.4)]
+    return [(n, *others) for n in batches]
+
+
 def sizes_of_calls(rng, axes):
     """Return the sizes of `axes` in each call. They often coincide, and some change."""
     first = {axis: rng.choice(WIDTHS if axis in "BW" else (*NARROW, 7, 8)) for axis in axes}
@@ -183,10 +216,10 @@ def sizes_of_calls(rng, axes):
     return [tuple(call.values()) for call in calls]
 
 
-def program(rng, most_calls):
+def program(rng, most_calls, is_large):
     layout = rng.choice(LAYOUTS)
     axes = layout.split(", ")
-    sizes = sizes_of_calls(rng, axes)[:most_calls]
+    sizes = (large_sizes_of_calls if is_large else sizes_of_calls)(rng, axes)[:most_calls]
     dtype = rng.choice(DTYPES) if rng.random() < 0.35 else "float32"
     grid = ", grid=True" * (rng.random() < 0.2)
     third = rng.choice([layout, "W,", ", ".join([*axes[:-1], "1"])])
@@ -196,10 +229,10 @@ def program(rng, most_calls):
     for call in calls:
         exec(f"x, y, z = {', '.join(data)}", call)
 
-    scope = Scope(rng, calls, "zyx")
+    scope = (LargeScope if is_large else Scope)(rng, calls, "zyx")
     has_gradients = "float" in dtype and rng.random() < 0.2
-    scope.grow(scope.steps, rng.randint(0, 1 if has_gradients else 3))
-    if rng.random() < 0.3:
+    scope.grow(scope.steps, rng.randint(0, 1 if has_gradients or is_large else 3))
+    if rng.random() < (0.15 if is_large else 0.3):
         scope.control()
     scope.grow(scope.steps, rng.randint(1, 3 if has_gradients else 5))
     results = scope.unused(scope.names[3:])[-3:] or scope.names[-1:]

@@ -3,7 +3,7 @@
 import math
 from functools import cached_property
 
-from tests.fuzz import prelude
+from tests.fuzz import large, prelude
 from tests.fuzz.functions import NARROW
 from tests.support import random_graphs
 
@@ -82,7 +82,7 @@ class Scope(random_graphs.Scope):
         return self.names[-1]
 
     def suits(self, y):
-        return 0 < math.prod(3 if n is None else n for n in y.shape) <= 4 * random_graphs.LARGEST
+        return 0 < math.prod(3 if n is None else n for n in y.shape) <= 4 * self.largest
 
     def attempt(self, source, *results):
         try:
@@ -91,11 +91,24 @@ class Scope(random_graphs.Scope):
             return False
 
 
-def program(rng, most_calls):
+class LargeFields(Fields):
+    @property
+    def units(self):
+        return large.extent(self.rng, 2, 300)
+
+
+class LargeScope(Scope):
+    fields, largest = LargeFields, large.LARGEST // 16
+
+
+def program(rng, most_calls, is_large):
     rank = rng.choice((2, 3, 3, 3, 3, 4, 4, 4, 5))
     batch, length = rng.choice((*NARROW, 8, 16)), rng.choice((2, 3, 4, 5, 7, 8))
     rest = [*rng.choices((2, 3, 4, 6, 7, 8), k=max(rank - 3, 0)), rng.choice((*NARROW, 8, 17))]
-    if rng.random() < 0.25:
+    if is_large:
+        batch, *rest = large.shape(rng, rank, large.MOST // 8)
+        length = rest.pop(0) if rank > 2 else length
+    elif rng.random() < 0.25:
         batch = rest[-1] = length
     is_open = rank == 3 and rng.random() < 0.5
     source = rng.choice(["Embedding", "Masking", None]) if rank == 3 else None
@@ -103,16 +116,18 @@ def program(rng, most_calls):
     shape = (*[None if is_open else length] * (rank > 2), *rest)
     sizes = [(batch, length), (rng.randint(2, 6), rng.randint(3, 6) if is_open else length)]
 
-    scope = Scope(rng, [prelude.names()], [])
+    scope = (LargeScope if is_large else Scope)(rng, [prelude.names()], [])
     dtype = "int32" if source == "Embedding" else "float32"
     scope.attempt(f"x = keras.Input({shape}, {rng.choice([None, None, None, batch])}, {dtype!r})", "x")
     if scope["x"].shape[0]:
         sizes[1] = batch, sizes[1][1]
     if source == "Embedding":
         scope.step("layers.Embedding(10, {units}, mask_zero={True|True|False})({x})")
-        scope.names.remove("x")
+        del scope.names[:1]
     elif source:
         scope.step("layers.Masking()({x})")
+    if not scope.names:  # The input, or its embedding, is too large.
+        return program(rng, most_calls, is_large)
     trains = rng.random() < 0.45
     for _ in range(rng.randint(1, 2 if trains else 4)):
         scope.grow(ANY_RANK + BY_RANK[len(scope[scope.names[-1]].shape)], 1)

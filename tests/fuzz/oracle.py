@@ -20,6 +20,8 @@ SLACK = 4
 # The noise crosses a threshold that the device crossed about every other time. Few programs need a second.
 MOST_TRIALS = 64
 NEGLIGIBLE = 4e-6  # Relative to the element, so far below a half's ulp.
+# In a longer sum of like terms, one accumulator's roundings add up, though only until the sum becomes a tree.
+SHORT_SUM, LONG_SUM = 128, 1024
 SMALLEST = 1e-30  # A device may flush denormal numbers.
 
 # These are exact on every device if their result fits a float32. If not, they may be contracted.
@@ -36,6 +38,8 @@ def _error_scale(name, function, operands, y):
     if name not in SUMS + CONVOLUTIONS:
         return np.abs(y)
     terms = function(*(np.abs(x) if x.dtype in FLOATS else x for x in operands))
+    count = function(*(np.ones_like(x) if x.dtype in FLOATS else x for x in operands))
+    terms = terms + np.abs(y) * (np.clip(count, SHORT_SUM, LONG_SUM) / SHORT_SUM - 1)
     # Winograd's method mixes in the errors of a window's neighbours.
     return terms[np.isfinite(terms)].max(initial=0) if name in CONVOLUTIONS else terms
 

@@ -1,35 +1,71 @@
 """From a seed to a program, and from a program to its verdict."""
 
+import contextlib
 import functools
 import traceback
 from random import Random
 
-from keras_gpubackend.runtime.selection import use_device
-from tests.fuzz import functions, models, prelude
+from keras_gpubackend.runtime import settings
+from keras_gpubackend.runtime.selection import open_device, use_device
+from tests.fuzz import functions, large, models, prelude, worker
 from tests.fuzz.oracle import Oracle
-from tests.fuzz.worker import Program
-from tests.support import skeletons
+from tests.support import promises, skeletons
+from tests.support.poison import PoisonedDevice
 
 FAMILIES = ("cpu-4", "cpu-8", "cpu-16", "cpu-16", "mali-t628", "mali-g610", "intel-hd630", "intel-hd630")
 FAMILIES += ("cpu-8", "videocore-iv", "amd-rx5500xt")
 # A model has several times a function's kernels, and an eager run builds a program for each op and shape.
 MODELS, EAGER_FUNCTIONS, EAGER_MODELS = 0.06, 0.07, 0.03
+LARGE_MODELS = 0.15
+# Kernels and memory as users have them; those kernels among poison; kernels that also assert their promises.
+GUARDS = ("bare", "poison", "poison", "asserts", "asserts")
+BUDGET = 2**27  # For the reference's run of a whole program, as in `large.budget`.
 
-_device = functools.cache(skeletons.imitating)
+
+@functools.cache
+def _device(family, guard):
+    """Each guard has its own, since eager ops keep their programs by device."""
+    device = skeletons.imitating(family) if family in FAMILIES else open_device(family)
+    return skeletons.trusted(device if guard == "bare" else PoisonedDevice(device))
 
 
 def generate(seed):
-    rng = Random(seed)
-    family, is_model = rng.choice(FAMILIES), rng.random() < MODELS
+    rng, is_large = Random(seed), worker.is_large(seed)
+    family, guard = rng.choice(FAMILIES), rng.choice(GUARDS)
+    is_model = rng.random() < (LARGE_MODELS if is_large else MODELS)
     eager_too = rng.random() < (EAGER_MODELS if is_model else EAGER_FUNCTIONS)
-    with use_device(None):
-        source = (models if is_model else functions).program(rng, most_calls=1 if eager_too else 3)
-    return Program("model" if is_model else "function", family, eager_too, source)
+    while True:
+        with use_device(None):
+            source = (models if is_model else functions).program(rng, 1 if eager_too else 3, is_large)
+        if not is_large or _is_affordable(source):
+            break
+    kind = "large-" * is_large + ("model" if is_model else "function")
+    return worker.Program(kind, settings.device() or family, guard, eager_too, source)
+
+
+def _is_affordable(source):
+    try:
+        with large.budget(BUDGET):
+            prelude.run(source, None, eagerly=True)
+    except Exception as error:  # Any other is for `judge` to report.
+        return not isinstance(error, large.TooCostly)
+    return True
 
 
 def judge(program):
     """Return the verdict and its reason."""
-    source, device = program.source, _device(program.family)
+    device = _device(program.family, program.guard)
+    with promises.asserting() if program.guard == "asserts" else contextlib.nullcontext([]) as broken:
+        verdict = _compare(program, device)
+    if broken:
+        return "broken", "; ".join(broken)
+    if verdict[0] == "ok" and program.guard != "bare" and (sizes := device.overruns()):
+        return "broken", f"a kernel wrote past the end of buffers of {sizes} bytes"
+    return verdict
+
+
+def _compare(program, device):
+    source = program.source
     try:
         eager = Oracle(lambda: prelude.run(source, None, eagerly=True))
     except Exception as error:

@@ -4,7 +4,9 @@ import os
 import sys
 import warnings
 
-os.environ.update(KERAS_BACKEND="gpubackend", GPUBACKEND_STRICT="1", OPENBLAS_NUM_THREADS="1")
+os.environ.update(
+    KERAS_BACKEND="gpubackend", GPUBACKEND_STRICT="1", GPUBACKEND_TUNE="0", OPENBLAS_NUM_THREADS="1"
+)
 # Keras imports these if it can, which takes seconds.
 sys.modules.update(dict.fromkeys(["tensorflow", "jax", "torch", "matplotlib", "scipy", "pandas"]))
 warnings.simplefilter("ignore")

@@ -89,5 +89,19 @@ SIZES = [
     "ops.reshape({x}, {x}.shape[::-1])",
     "{x} + ops.swapaxes({same}, {any_axis}, {any_axis})",
 ]
+# Every large program may have these. They make the longest sums, and reach skeletons that small ones do not.
+LONG_AXES = [
+    "ops.{sum|mean|max|min|var|logsumexp}({x}, keepdims=True)",
+    "ops.{sum|mean|max|var}({x}{| * {z}}, {tuple(range({rank} - 1))|tuple(range(1, {rank}))}, keepdims=True)",
+    "{x} - ops.mean({x}{| * {y}})",
+    "ops.{argmax|argmin|cumsum|softmax|argsort}(ops.reshape({x}, ({1|{x}.shape[0]}, -1)), -1)",
+    "ops.top_k({x}, min({width}, {x}.shape[-1]))[{0|1}]",
+    "ops.segment_{sum|max}(ops.ravel({x}), ops.ravel(ops.cast({same} * 999, 'int32') % {width}), {width})",
+    "ops.reshape({x}, (-1, {x}.shape[-1]))[:{1|2|4}] @ {weight ({x}.shape[-1], {width})}",
+    "ops.reshape({x}, (-1, {x}.shape[-1]))[:{1|3}] @ ops.transpose({weight ({width}, {x}.shape[-1])})",
+    "ops.transpose(ops.reshape({x}, (-1, {x}.shape[-1]))) @ ops.reshape({same}, (-1, {x}.shape[-1]))",
+    "ops.dot_product_attention({x}{||[:, :1]}, {same}, {x}, is_causal={False|True})",
+    "ops.{rfft({x})|fft(({x}, {same}))}[{0|1}]",
+]
 
 KINDS = [PRIMITIVES, ELEMENTWISE, TYPES, MASKS, VIEWS, REDUCTIONS, INDEXING, PRODUCTS, SIZES]

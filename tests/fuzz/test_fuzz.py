@@ -7,11 +7,13 @@ import time
 import numpy as np
 import pytest
 
+from keras_gpubackend.codegen.index import Index
+from keras_gpubackend.codegen.source import Source
 from tests.fuzz import prelude, programs
 from tests.fuzz.__main__ import line
 from tests.fuzz.oracle import Oracle
 from tests.fuzz.shrink import shrink
-from tests.fuzz.worker import FINDINGS, UNKNOWN, Outcome, Worker
+from tests.fuzz.worker import FINDINGS, UNKNOWN, Outcome, Program, Worker
 
 SLICE = 15
 
@@ -61,6 +63,41 @@ def test_another_order_of_summation_is_no_fault_though_it_flips_signs():
     signs = np.sign(np.cumsum(x - x.mean(1, keepdims=True), 1)[:, -1])
     assert (signs != oracle.expected[0]).any()
     assert oracle.objection([signs]) is None
+
+
+def test_one_element_counted_twice_in_a_long_sum_is_noticed():
+    source = "report([ops.sum(data((7, 5000), 'float32', seed=0))])"
+    oracle = Oracle(lambda: prelude.run(source, None, eagerly=True))
+    assert "has 1 wrong" in oracle.objection([oracle.expected[0] + np.float32(0.5)])
+
+
+def judged(expression, guard):
+    source = f"report([jit(lambda x: {expression})(data((7, 5000), 'float32', seed=0))])"
+    return programs.judge(Program("function", "cpu-16", guard, False, source))
+
+
+def test_a_false_promise_is_reported_with_its_place(monkeypatch):
+    assert judged("ops.sum(x)", "asserts") == ("ok", "")
+    monkeypatch.setattr(Index, "gcd", lambda self, n: n)  # Every loop now claims an aligned start.
+    verdict, reason = judged("ops.sum(x)", "asserts")
+    assert verdict == "broken" and "the multiple of 16 at skeletons/reductions.py" in reason
+
+
+@pytest.mark.parametrize(
+    ("access", "verdict", "reason"),
+    [("read", "wrong", "nan at (6, 4999)"), ("write", "broken", "past the end")],
+)
+def test_an_access_past_a_buffer_meets_poison(monkeypatch, access, verdict, reason):
+    exact = getattr(Source, access)
+
+    def astray(self, memory, offset, *text):
+        if access == "write":  # Afterwards the results are all as they should be.
+            exact(self, memory, Index.lanes(offset.width) + 7 * 5000, *text)
+        return exact(self, memory, offset + (access == "read"), *text)
+
+    monkeypatch.setattr(Source, access, astray)
+    found = judged("-x", "poison")
+    assert found[0] == verdict and reason in found[1]
 
 
 def misbehave(connection):

@@ -9,17 +9,22 @@ from typing import NamedTuple
 
 TIMEOUT = 180  # Seconds for one program, on a busy machine.
 LIFETIME = 250  # In programs: a driver keeps all that it has built.
-FINDINGS = ("wrong", "error", "crash", "hang")  # The other verdicts are "ok" and "invalid".
+FINDINGS = ("wrong", "broken", "error", "crash", "hang")  # The other verdicts are "ok" and "invalid".
 
 
 class Program(NamedTuple):
     kind: str
     family: str
+    guard: str  # One of `programs.GUARDS`.
     eager_too: bool
     source: str
 
 
-UNKNOWN = Program("unknown", "unknown", False, "")
+def is_large(seed):
+    return seed % 4 == 3
+
+
+UNKNOWN = Program("unknown", "unknown", "unknown", False, "")
 
 
 class Outcome(NamedTuple):

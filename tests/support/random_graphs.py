@@ -131,7 +131,7 @@ def broadcasts(y, x):
 class Scope:
     """A function's lines so far, and the tensors that they name in each of its `calls`."""
 
-    fields = Fields
+    fields, largest = Fields, LARGEST
 
     def __init__(self, rng, calls, names):
         self.rng, self.calls, self.names = rng, calls, list(names)
@@ -147,7 +147,7 @@ class Scope:
         return self.names[-1] if self.rng.random() < 0.6 else self.rng.choice(self.names)
 
     def suits(self, y):
-        return 0 < y.size <= LARGEST and 0 < y.ndim <= 4
+        return 0 < y.size <= self.largest and 0 < y.ndim <= 4
 
     def attempt(self, source, *results):
         """Keep the statements in `source` if they give `results` that suit in every call."""
