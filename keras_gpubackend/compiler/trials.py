@@ -83,11 +83,10 @@ def _without_traces(device: Device) -> Iterator[None]:
 
 def _made_up(rng: np.random.Generator, x: Value, exact: bool) -> np.ndarray:
     """Inexact floats are small and positive, so that fused roots give no NaN and few activations saturate."""
-    if x.dtype in dtypes.FLOATS:
-        values = rng.integers(-1, 2, PERIOD) if exact else rng.uniform(0, 1 / 8, PERIOD)
-    else:
-        values = rng.integers(0, 2 if x.dtype == "bool" else 128, PERIOD)
-    return np.resize(values.astype("float32").astype(dtypes.NUMPY[x.dtype]), int(x.size))
+    low, high = (-1, 2) if exact else (0, 2 if x.dtype == "bool" else 128)  # Integers may be indices.
+    is_inexact = x.dtype in dtypes.FLOATS and not exact
+    values = rng.random(PERIOD, "float32") / 8 if is_inexact else rng.integers(low, high, PERIOD, "int8")
+    return np.resize(values.astype(dtypes.NUMPY[x.dtype]), int(x.size))
 
 
 def _bytes(device: Device, x: Value, buffer: Buffer) -> np.ndarray:

@@ -26,7 +26,7 @@ from keras_gpubackend.runtime.opencl import pocl_cache
 MOST = 4  # The first parses for all, which is a fifth of the work.
 KERNELS_PER_BUILDER = 5  # Fewer are built in the time that another takes to start.
 ROOM_BYTES = 2**29  # Spare, for each that starts. The first takes 200 MB, and the model is yet to run.
-IDLE_SECONDS = 15.0
+IDLE_SECONDS = 45.0  # Longer than the wait between the trials of a long run, whose time a restart doubles.
 BUILT, REFUSED = b"the builder has built it\n", b"the builder cannot build it\n"  # A driver may print too.
 START = f"import sys; sys.path[:] = sys.argv[1:]; import {__package__}.builder as b; b.serve()"
 LAST = (1,)  # It sorts after every kernel.
