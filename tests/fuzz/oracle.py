@@ -4,6 +4,9 @@ No one tolerance does: a sum may cancel, and a last bit may decide a comparison,
 half. So each element gets its own. The reference runs again with a few float32 ulps of noise in every op that
 a device may round differently, and an element may be off by a few times as much as that ever moves it. What
 the noise never moves, such as most integers and halves, has to be equal.
+
+Among many thousands of elements, each run of the noise moves a few that no earlier run has. A device
+is allowed as many such surprises as the last runs still gave, and of their size.
 """
 
 import functools
@@ -83,6 +86,7 @@ class Oracle:
         self._reference, self._trials = reference, 0
         self.expected = reference()
         self._allowed = [_negligible(y) for y in self.expected]
+        self._surprises = np.zeros((len(self.expected), 2))  # For each result: how many at once, and how far.
 
     def objection(self, results):
         """Return what is wrong with `results`, or None."""
@@ -93,7 +97,8 @@ class Oracle:
             distance = _distance(actual, expected)
             while (wrong := distance > self._allowed[number]).any() and self._trials < MOST_TRIALS:
                 self._try_noise()
-            if wrong.any():
+            count, size = SLACK * self._surprises[number]
+            if wrong.sum() > count or distance[wrong].max(initial=0) > size:
                 at = tuple(map(int, np.unravel_index(np.where(wrong, distance, 0).argmax(), wrong.shape)))
                 return (
                     f"result {number}, {got[number]}, has {wrong.sum()} wrong: {float(actual[at]):.8g} "
@@ -107,6 +112,9 @@ class Oracle:
             results = self._reference()
         for number, (noisy, expected) in enumerate(zip(results, self.expected, strict=True)):
             moved = _distance(noisy, expected)
+            if self._trials > MOST_TRIALS // 2:
+                new = moved[moved > self._allowed[number]]
+                self._surprises[number] = np.maximum(self._surprises[number], (new.size, new.max(initial=0)))
             # An index that moves at all may land anywhere.
             allowed = SLACK * moved if expected.dtype in FLOATS else np.where(moved, np.inf, 0)
             self._allowed[number] = np.maximum(self._allowed[number], allowed)
