@@ -16,8 +16,8 @@ from keras_gpubackend.ir.primitives import broadcast_shapes, infer
 
 # Constants that say something about the formula. Any other may be a batch size, and is an argument.
 BAKED = (0, 1, -1, 0.5, 2, np.inf, -np.inf)
-# x op value = x, on either side if the op commutes.
-NEUTRAL = {"add": 0, "mul": 1, "and": True, "or": False}
+# x op value = x, on either side if the op commutes. The sign of a zero counts, since -0.0 + 0.0 is 0.0.
+NEUTRAL = {"add": -0.0, "mul": 1, "and": True, "or": False}
 RIGHT_NEUTRAL = NEUTRAL | {"sub": 0, "div": 1}
 
 
@@ -37,6 +37,10 @@ def number(x: Value) -> Any:
     """Return the one number that fills `x`, if it is known, else None."""
     scalar = uniform(x)
     return scalar.known.item() if scalar and scalar.known is not None else None
+
+
+def _is_exactly(found: Any, wanted: float) -> bool:
+    return found == wanted and (type(found) is not float or np.signbit(found) == np.signbit(wanted))
 
 
 def without_reshapes(x: Value) -> Value:
@@ -156,9 +160,9 @@ class Builder:
         if op == "select" and numbers[0] is not None:
             return self.broadcast(inputs[1 if numbers[0] else 2], shape)
         if op in RIGHT_NEUTRAL and (dtype == "bool") == (op in ("and", "or")):
-            if numbers[1] == RIGHT_NEUTRAL[op]:
+            if _is_exactly(numbers[1], RIGHT_NEUTRAL[op]):
                 return self.broadcast(inputs[0], shape)
-            if op in NEUTRAL and numbers[0] == NEUTRAL[op]:
+            if op in NEUTRAL and _is_exactly(numbers[0], NEUTRAL[op]):
                 return self.broadcast(inputs[1], shape)
         # Compute on the smallest shape, and broadcast the result.
         cores = [x.node.inputs[0] if x.node and x.op == "broadcast" else x for x in inputs]

@@ -44,10 +44,7 @@ def foreign_call(error: BaseException) -> ForeignCallError | None:
     words = re.findall(r"[A-Za-z_]\w*", line)
     called = [*packages[own[-1] + 1 :][:1], *(_source(frame, word) for word in words)]
     library = next((LIBRARIES[name] for name in called if name in LIBRARIES), None)
-    if isinstance(error, AttributeError) and not library:
-        library = next(
-            (name for word, name in ATTRIBUTES.items() if f"attribute {word!r}" in str(error)), None
-        )
+    library = library or ATTRIBUTES.get(_missing_attribute(error))
     if not library:
         return None
     remedy = next(
@@ -57,6 +54,15 @@ def foreign_call(error: BaseException) -> ForeignCallError | None:
         f"This line calls {library}, which cannot compute with the gpubackend backend's tensors:\n"
         f"    {frame.f_code.co_filename}:{number}: {line}\nIn its place write {remedy}."
     )
+
+
+def _missing_attribute(error: BaseException | None) -> str:
+    """Return the attribute that `error` found missing, if it was asked of a tensor or a Keras object."""
+    while isinstance(error, AttributeError):
+        if {"keras", "keras_gpubackend"} & {_package(base.__module__) for base in type(error.obj).__mro__}:
+            return error.name or ""
+        error = error.__context__  # Keras raises a copy, with the layer's arguments in its message.
+    return ""
 
 
 def _source(frame: FrameType, name: str) -> str:

@@ -221,6 +221,57 @@ def resize_to_odd_sizes() -> None:
         assert_close(ops.image.resize(ops.ones((2, 6, 7, 3)), (11, 4), kind), np.ones((2, 11, 4, 3)))
 
 
+def logarithms_of_exact_powers() -> None:
+    """log2(32768) was just under 15, so its floor was 14."""
+    twos, tens = np.arange(-126, 128), np.arange(-37, 39)
+    powers = [np.float32(2.0**twos), np.float32([f"1e{n}" for n in tens])]
+    check(lambda x, y: [ops.log2(x), ops.log10(y)], powers, [twos, tens], 0)
+    x = np.float32([0, -0.0, -1e30, np.inf, np.nan, 0.9999, 1.0001, 3e38])
+    with np.errstate(all="ignore"):
+        for name in "log2", "log10":
+            np.testing.assert_allclose(getattr(ops, name)(x).numpy(), getattr(np, name)(x), rtol=1e-4)
+    slopes = ops.grad(lambda x: ops.log2(x[0]) + ops.log10(x[1]))(ops.array([8.0, 100.0]))
+    assert_close(slopes, [1 / (8 * np.log(2)), 1 / (100 * np.log(10))])
+
+
+def top_k_accuracy_of_nan() -> None:
+    """A diverged model, whose scores are all NaN, had a top-2 accuracy of 100%."""
+    scores = np.float32([[np.nan] * 3, [np.nan, 1, 2], [np.nan, 1, 2]])
+    assert ops.in_top_k([0, 0, 1], scores, 2).numpy().tolist() == [False, False, True]
+
+
+def segment_sum_of_many_terms() -> None:
+    """A CPU added a segment's terms one after another, so 300,000 tenths were out by a part in 300."""
+    ids = np.int32(np.arange(300_007) % 100 == 0) * 2
+    total = keras_gpubackend.jit(lambda x, ids: ops.segment_sum(x, ids, 3))
+    assert_close(total(np.full(len(ids), 0.1, "float32"), ids), np.bincount(ids) / 10)
+
+
+def adding_zero_clears_a_zeros_sign() -> None:
+    """`x + 0.0` was simplified to `x`, which kept a -0.0."""
+    function = keras_gpubackend.jit(lambda x: [x + 0.0, 0.0 + x, x - -0.0, x - 0.0, x + -0.0])
+    signs = [np.signbit(y.numpy()).item() for y in function(np.float32([-0.0]))]
+    assert signs == [False, False, False, True, True]
+
+
+def own_attribute_error() -> None:
+    """A missing attribute named `grad`, `to` or `cpu` on any object was reported as a call of PyTorch."""
+
+    class Mistaken(layers.Layer):
+        def call(self, x, training=False):
+            return x * owner(x).grad if training else x
+
+    for owner, is_pytorch in (lambda x: object(), False), (lambda x: x, True):  # noqa: B007 - `call` reads it.
+        model = keras.Sequential([keras.Input((3,)), Mistaken()])
+        model.compile("sgd", "mse")
+        try:
+            model.train_on_batch(normal(2, 3), normal(2, 3))
+        except (AttributeError, TypeError) as error:
+            assert ("calls PyTorch" in str(error)) == is_pytorch, error
+        else:
+            raise AssertionError("There was no error.")
+
+
 CASES = [
     bidirectional_with_few_units,
     small_unet,
@@ -237,4 +288,9 @@ CASES = [
     dlpack,
     signed_zero_as_a_static_argument,
     resize_to_odd_sizes,
+    logarithms_of_exact_powers,
+    top_k_accuracy_of_nan,
+    segment_sum_of_many_terms,
+    adding_zero_clears_a_zeros_sign,
+    own_attribute_error,
 ]

@@ -57,12 +57,13 @@ def top_k(x: Any, k: Any, sorted: bool = True, is_stable: bool = True) -> tuple[
 
 
 def in_top_k(targets: Any, predictions: Any, k: Any) -> Tensor:
-    """Ties count in the target's favour. A score of NaN, or a target out of range, ranks last."""
+    """Ties count in the target's favour. A target whose score is NaN is in no top k."""
     scores, targets = convert_to_tensor(predictions), convert_to_tensor(targets, "int32")
     targets = lax.select(lax.lt(targets, 0), targets + scores.shape[-1], targets)
     score = lax.take_along_axis(scores, lax.expand_dims(targets, -1), -1)
-    score = lax.select(lax.ne(score, score), dtypes.extremes(score.dtype)[0], score)
-    return lax.lt(lax.sum(lax.cast(lax.gt(scores, score), "int32"), -1), convert_to_tensor(k, "int32"))
+    is_ranked = lax.reshape(lax.eq(score, score), score.shape[:-1])
+    better = lax.sum(lax.cast(lax.gt(scores, score), "int32"), -1)
+    return lax.and_(is_ranked, lax.lt(better, convert_to_tensor(k, "int32")))
 
 
 def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:

@@ -4,9 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.src.convert import floating, promote
 from keras_gpubackend.src.ops.numpy.arguments import widened
+
+_LEAST_EXPONENT = -37
+_POWERS_OF_TEN = np.logspace(_LEAST_EXPONENT, 38, 39 - _LEAST_EXPONENT, dtype=np.float32)  # The normal ones.
 
 
 def _primitive(op: str) -> Callable[[Any], Tensor]:
@@ -28,13 +33,21 @@ def exp2(x: Any) -> Tensor:
 
 
 def log2(x: Any) -> Tensor:
+    """The nearest power of two is taken out first, which makes the result exact for such a power."""
     x = floating(x)
-    return lax.cast(lax.div(lax.log(widened(x)), math.log(2)), x.dtype)
+    bits = lax.bitcast(lax.abs(lax.stop_gradient(widened(x)) * math.sqrt(2)), "int32")
+    exponent = lax.minimum(lax.maximum(lax.shift_right(bits, 23) - 127, -126), 126)
+    rest = widened(x) * lax.bitcast(lax.shift_left(127 - exponent, 23), "float32")
+    return lax.cast(lax.cast(exponent, "float32") + lax.log(rest) * (1 / math.log(2)), x.dtype)
 
 
 def log10(x: Any) -> Tensor:
+    """The result is a whole number for the float32 that is nearest to a power of ten."""
     x = floating(x)
-    return lax.cast(lax.mul(lax.log(widened(x)), 1 / math.log(10)), x.dtype)
+    y = lax.log(widened(x)) * (1 / math.log(10))
+    whole = lax.round(fixed := lax.stop_gradient(y))
+    power = lax.take(Tensor.of(_POWERS_OF_TEN), lax.cast(whole, "int32") - _LEAST_EXPONENT)
+    return lax.cast(lax.select(lax.eq(widened(x), power), whole + (y - fixed), y), x.dtype)
 
 
 def _log_of_sum(x1: Any, x2: Any, log_base: float) -> Tensor:
