@@ -8,7 +8,7 @@ os.environ.update(KERAS_BACKEND="gpubackend", _GPUBACKEND_VERIFY="1", GPUBACKEND
 import keras_gpubackend  # noqa: F401 - It must come before Keras.
 from keras_gpubackend.runtime import selection, settings
 from keras_gpubackend.runtime.opencl import builders
-from tests.support import skeletons
+from tests.support import promises, skeletons
 
 pytest_plugins = ["tests.support.oclgrind"]
 builders.IDLE_SECONDS = 3600  # A later test will build again.
@@ -17,6 +17,7 @@ builders.IDLE_SECONDS = 3600  # A later test will build again.
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the tests marked exhaustive")
     parser.addoption("--like", help="run the `device` tests on OpenCL as this profile, or as cpu-WIDTH")
+    parser.addoption("--promises", action="store_true", help="have their kernels assert each promise")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -44,7 +45,10 @@ def device(request, monkeypatch):
     monkeypatch.setenv("GPUBACKEND_STRICT", "1")
     like = request.config.getoption("--like")
     with selection.use_device(skeletons.imitating(like)) if like else contextlib.nullcontext():
-        yield selection.current_device()
+        asserts = request.config.getoption("--promises")
+        with promises.asserting() if asserts else contextlib.nullcontext([]) as broken:
+            yield selection.current_device()
+    assert not broken, f"Kernels broke their promises: {broken}"
 
 
 @pytest.fixture

@@ -106,6 +106,13 @@ class AssertingBody(body.Body):
             self._assert([_assertion(f"{last} % {width} == 0", f"the end of the vectors at {_caller()}")])
         return super().sweep(start, stop, extent, width)
 
+    def cover(self, start, *arguments):
+        for plain, position in super().cover(start, *arguments):
+            if position != plain:
+                back = f"{self.text(position.first_lane)} >= {self.text(start)}"
+                self._assert([_assertion(back, f"the step back within a block at {_caller()}")])
+            yield plain, position
+
     def memory(self, value):
         return self._sized(super().memory(value), value.size)
 
