@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Iterator
 
-from keras_gpubackend.compiler import self_test
+from keras_gpubackend.compiler.self_test import Tester
 from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.ir.primitives.elementwise import COMPARISONS, ELEMENTWISE
-from keras_gpubackend.runtime import selection, settings
-from keras_gpubackend.runtime.errors import DeviceError
+from keras_gpubackend.runtime import known_answers, selection, settings
+from keras_gpubackend.runtime.errors import DeviceError, ProfileChanged
 from keras_gpubackend.runtime.profile import DeviceProfile
 
 HALVES = "float16", "bfloat16"
@@ -36,16 +36,17 @@ def check(name: str) -> bool:
     """Print the outcome of each group of tests on a device, and say whether all passed."""
     device = selection.open_device(name)
     assert device
-    session = self_test.Session(device, settings.math(), repeats=True)
+    tester = Tester(device, settings.math(), repeats=True)
     for title, uses in groups(device.profile):
-        failures = session.run(uses)
-        notes = [
-            f"{x}; {'turned off: ' + ', '.join(x.given_up) if x.given_up else 'no remedy'}" for x in failures
-        ]
-        print(f"{title}: {'WRONG: ' + '. '.join(notes) if failures else 'ok'}", flush=True)
-    if session.failures:
-        session.doubt()
-    return not session.failures
+        try:
+            failures = "; ".join(map(str, tester.run(uses)))
+        except ProfileChanged as error:
+            print(f"{error} The test starts again with smaller ones.", flush=True)
+            return check(name)
+        if failures:
+            known_answers.doubt(device)
+        print(f"{title}: {f'WRONG: {failures}' if failures else 'ok'}", flush=True)
+    return not tester.failures
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """The self-test: before a GPU first uses a kind of kernel or an elementwise op, it runs that one's case.
 
 Each kernel lists its `uses`. The cases of those not yet known to pass are joined into as few graphs as
-possible, since building them is what costs time. Only if one of those fails is it halved until the case at
-fault is found. What that case then gives up is added to the profile's `plain`, which the compiler obeys.
+possible, since building them is what costs time. Only a graph that fails is taken apart, to find the case at
+fault. What that case then gives up joins the profile's `plain`, which the compiler obeys.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import os
 import warnings
-import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
@@ -28,16 +27,14 @@ from keras_gpubackend.runtime.cache import digest
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.errors import DeviceError, DeviceWarning, ProfileChanged
 from keras_gpubackend.runtime.executable import Executable
+from keras_gpubackend.runtime.kernel import Kernel
+from keras_gpubackend.runtime.known_answers import PASSED, WRONG, KnownAnswers, Outcomes, is_tested, pass_key
 from keras_gpubackend.runtime.profile import DeviceProfile
-from keras_gpubackend.runtime.trial import PASSED, Outcomes, Trial
 from keras_gpubackend.skeletons import cases
 
-DOUBTED = "doubted"  # In the cache of a device in which `doctor` has found a fault.
+OP_TOLERANCES = 1e-4, 1e-6  # Relative and absolute, for each result of an elementwise op.
 NARROW_ULPS = 4  # The error allowed of a narrow float's sum, in units of the largest result's last place.
 REPORT = "`python -m keras_gpubackend doctor` repeats the test; please report this with what it prints."
-
-_passed: weakref.WeakKeyDictionary[Device, dict[str, set[str]]] = weakref.WeakKeyDictionary()
-_is_tested: weakref.WeakKeyDictionary[Device, bool] = weakref.WeakKeyDictionary()
 
 
 class Test(NamedTuple):
@@ -48,130 +45,115 @@ class Test(NamedTuple):
     arguments: tuple[str, ...]
     better: tuple[str, ...] = ()
 
+    def __str__(self) -> str:
+        return f"{self.name} ({' to '.join(dict.fromkeys(self.arguments[-2:]))})"
+
 
 class Failure(NamedTuple):
-    test: Test
+    subject: str
     outcome: str
-    given_up: tuple[str, ...]  # Empty if nothing helps.
+    given_up: tuple[str, ...] | None  # None if nothing helps, and empty if no one case is at fault.
 
     def __str__(self) -> str:
-        return f"{self.test.name} ({' to '.join(dict.fromkeys(self.test.arguments[-2:]))}) {self.outcome}"
+        if self.given_up is None:
+            return f"{self.subject} {self.outcome}, and there is no simpler kernel to use"
+        if not self.given_up:
+            remedy = "check your model with `python -m keras_gpubackend check`"
+            return f"{self.subject} {self.outcome} together but not apart, so {remedy}"
+        forms = " and ".join(self.given_up)
+        return f"{self.subject} {self.outcome}, so slower kernels take the place of {forms}"
 
 
 def compile_tested(graph: Graph, device: Device, invariant: Collection[int], options: Options) -> Executable:
     """Compile `graph` to kernels whose cases are right on `device`, or raise `DeviceError`."""
     if not is_tested(device):
         return compile(graph, device.profile, invariant, options)
-    session = Session(device, options.math)
+    tester = Tester(device, options.math)
     while True:
-        executable, passed = compile(graph, session.profile, invariant, options), session.passed()
-        new = {use for kernel in executable.kernels() for use in kernel.uses} - passed
-        if not new:
-            break
-        if not (failures := session.run(new)):
-            session.keep(passed | new)
-            break
-        if hopeless := [str(failure) for failure in failures if not failure.given_up]:
+        executable = compile(graph, profile := tester.profile, invariant, options)
+        with contextlib.suppress(ProfileChanged):  # The device has refused a workgroup, and now has less.
+            tester.run_new(executable.kernels())
+        if tester.failures and tester.failures[-1].given_up is None:
             raise DeviceError(
-                f"{device} cannot compute this correctly. In its self-test, {'; '.join(hopeless)}, and there "
-                "is no simpler kernel to use. Update its driver, or choose another device with "
-                f"GPUBACKEND_DEVICE. {REPORT}"
+                f"{device} cannot compute this correctly: in its self-test, {tester.failures[-1]}. Update "
+                f"its driver, or choose another device with GPUBACKEND_DEVICE. {REPORT}"
             )
-    if session.failures:
-        device.profile = session.profile
-        warnings.warn(
-            f"In the self-test of {device}, {'; '.join(map(str, session.failures))}. Simpler kernels are "
-            f"used, which are right but slower (turned off: {', '.join(session.given_up)}). {REPORT}",
-            DeviceWarning,
-            stacklevel=2,
-        )
+        if tester.profile == profile:
+            break
+    if tester.failures:
+        device.profile, failures = profile, "; ".join(map(str, tester.failures))
+        warnings.warn(f"In the self-test of {device}, {failures}. {REPORT}", DeviceWarning, stacklevel=2)
     return executable
 
 
-def is_tested(device: Device) -> bool:
-    """A CPU is trusted, unless it imitates another device or has failed under `doctor`."""
-    if device not in _is_tested:
-        imitates = device.profile.name != device.driver.profile.name
-        _is_tested[device] = device.driver.is_gpu or imitates or bool(_doubt(device))
-    return _is_tested[device]
-
-
-def _doubt(device: Device) -> bytes:
-    found = device.library.cache.find(DOUBTED)
-    return found[1] if found else b""
-
-
-class Session:
-    """Tests on one device, and what they have given up so far. For `repeats`, see `Outcomes`."""
+class Tester:
+    """Runs tests on one device, and collects what they give up. For `repeats`, see `Outcomes`."""
 
     def __init__(self, device: Device, math: str, repeats: bool = False) -> None:
         self._device, self._math, self._outcomes = device, math, Outcomes(device, repeats)
         self.failures: list[Failure] = []
 
     @property
-    def given_up(self) -> list[str]:
-        return [name for failure in self.failures for name in failure.given_up]
-
-    @property
     def profile(self) -> DeviceProfile:
-        return _without(self._device.profile, self.given_up)
+        return _without(self._device.profile, [name for x in self.failures for name in x.given_up or ()])
 
-    def passed(self) -> set[str]:
-        """Return the uses that have passed with this profile and this code. No case is generated for it."""
-        key, known = self._key(), _passed.setdefault(self._device, {})
-        if key not in known:
-            found = self._device.library.cache.find(key)
-            known[key] = set(found[1].decode().splitlines() if found else ())
-        return known[key]
-
-    def keep(self, uses: set[str]) -> None:
-        _passed[self._device][key := self._key()] = uses
-        self._device.library.cache.store([key], "\n".join(sorted(uses)).encode())
-
-    def doubt(self) -> None:
-        """Have later processes look up the outcome of each trial again, even on a CPU."""
-        self._device.library.cache.store([DOUBTED], os.urandom(8))
-
-    def _key(self) -> str:
+    def run_new(self, kernels: Sequence[Kernel]) -> None:
+        """Test those uses of `kernels` that have not passed with this profile and this code."""
         # Some drivers report the memory that happens to be free.
         profile = dataclasses.replace(self.profile, memory_bytes=0, max_buffer_bytes=0, measured=None)
-        return "passed_" + digest(
-            f"{_code_version()} {profile} {self._math} {_doubt(self._device)!r}".encode()
-        )
+        cache = self._device.library.cache
+        found = cache.find(key := pass_key(self._device, f"{_code_version()} {profile} {self._math}"))
+        passed, uses = set(found[1].decode().splitlines() if found else ()), uses_of(kernels)
+        if not uses <= passed and not self.run(uses - passed, kernels):
+            cache.store([key], "\n".join(sorted(uses | passed)).encode())
 
-    def run(self, uses: Iterable[str]) -> list[Failure]:
-        """Test `uses`, and return the new failures."""
-        before, tests = len(self.failures), tests_of(uses, self.profile)
-        while True:
-            with contextlib.suppress(ProfileChanged):  # The device has refused a workgroup, and now has less.
-                batches = _batches(tests)
-                outcomes = self._outcomes.of([trial(batch, self.profile, self._math) for batch in batches])
-                for batch, outcome in zip(batches, outcomes):
-                    if outcome != PASSED:
-                        self._search(batch)
-                return self.failures[before:]
+    def run(self, uses: Iterable[str], upcoming: Iterable[Kernel] = ()) -> list[Failure]:
+        """Test `uses` until one fails beyond help, and return the new failures."""
+        before, batches = len(self.failures), _batches(_tests(uses, self.profile))
+        tests = [_compiled(batch, self.profile, self._math) for batch in batches]
+        for batch, outcome in zip(batches, self._outcomes.of(tests, upcoming)):
+            if outcome != PASSED and not self._search(batch):
+                break
+        return self.failures[before:]
 
     def _outcome(self, tests: Sequence[Test], without: Sequence[str] = ()) -> str:
-        return self._outcomes.of([trial(tests, _without(self.profile, without), self._math)])[0]
+        return self._outcomes.of([_compiled(tests, _without(self.profile, without), self._math)])[0]
 
-    def _search(self, tests: Sequence[Test]) -> None:
-        """Find the tests that fail, in their order, and give up what each calls for before the next."""
+    def _search(self, tests: Sequence[Test]) -> bool:
+        """Find the tests that fail, and give up what each calls for before the next. Say if all could."""
         tests = [test for test in tests if test.case.form not in self.profile.plain]
         if not tests or (outcome := self._outcome(tests)) == PASSED:
-            return
-        if len(tests) > 1:
-            self._search(tests[: len(tests) // 2])
-            self._search(tests[len(tests) // 2 :])
-            return
-        [test], features = tests, tuple(name for name in FEATURES if name not in self.profile.plain)
+            return True
+        if len(tests) == 1:
+            self.failures.append(Failure(str(tests[0]), outcome, remedy := self._remedy(tests[0])))
+            return remedy is not None
+        before = len(self.failures)
+        if not all(map(self._search, _parts(tests))):
+            return False
+        if (
+            outcome == WRONG and len(self.failures) == before
+        ):  # A race, or a compiler that a long kernel upsets.
+            self.failures.append(Failure(", ".join(dict.fromkeys(test.name for test in tests)), outcome, ()))
+        return True
+
+    def _remedy(self, test: Test) -> tuple[str, ...] | None:
+        if test.case.form:
+            return (test.case.form,)
+        features = tuple(name for name in FEATURES if name not in self.profile.plain)
         choices = [*((name,) for name in features), features]
-        remedies = (names for names in choices if self._outcome(tests, names) == PASSED)
-        self.failures.append(
-            Failure(test, outcome, (test.case.form,) if test.case.form else next(remedies, ()))
-        )
+        return next((names for names in choices if self._outcome([test], names) == PASSED), None)
 
 
-def tests_of(uses: Iterable[str], profile: DeviceProfile) -> list[Test]:
+def uses_of(kernels: Iterable[Kernel]) -> set[str]:
+    return {use for kernel in kernels for use in kernel.uses}
+
+
+def known_answers(uses: Iterable[str], profile: DeviceProfile, math: str) -> list[KnownAnswers]:
+    """Return the tests of `uses` as data, for an exported file to carry."""
+    return [_compiled(batch, profile, math) for batch in _batches(_tests(uses, profile))]
+
+
+def _tests(uses: Iterable[str], profile: DeviceProfile) -> list[Test]:
     """Return the tests of `uses`, each after those that it relies on: maps, then ops, then the rest."""
     tables = {kind: row.cases for row in target_for(profile).skeletons.values() for kind in row.cases}
     tests: list[Test] = []
@@ -194,43 +176,45 @@ def _batches(tests: Sequence[Test]) -> list[list[Test]]:
         groups[test.better, test.case.chunk, *test.case.choices.items()].append(test)
     indifferent = groups.pop(((), 0), [])
     first, *others = list(groups.values()) or [[]]
-    return [indifferent + first, *others]
+    return [batch for batch in (indifferent + first, *others) if batch]
 
 
-def trials(uses: Iterable[str], profile: DeviceProfile, math: str) -> list[Trial]:
-    """Return the trials of `uses`, for an exported file to carry."""
-    return [trial(batch, profile, math) for batch in _batches(tests_of(uses, profile)) if batch]
+def _parts(tests: Sequence[Test]) -> list[Sequence[Test]]:
+    """Maps and ops are many and seldom wrong, so they are halved. Each other test goes by itself."""
+    count = sum(test.name == "map" or test.case.results is cases.elementwise for test in tests)
+    if count == len(tests):
+        return [tests[: count // 2], tests[count // 2 :]]
+    return [tests[:count], *([test] for test in tests[count:])]
 
 
-def trial(tests: Sequence[Test], profile: DeviceProfile, math: str) -> Trial:
+def _compiled(tests: Sequence[Test], profile: DeviceProfile, math: str) -> KnownAnswers:
     """Compile the cases of `tests` as one graph, and have the reference compute their answers."""
-    results = [y for test in tests for y in test.case.results(*test.arguments)]
+    # The heavy ones come first, so that the sum of a product's splits can share a kernel with the rest.
+    results = [y for test in reversed(tests) for y in test.case.results(*test.arguments)]
     inputs = list(dict.fromkeys(x for node in Graph([], results).nodes for x in node.inputs if not x.node))
     arrays = [x.array for x in inputs if isinstance(x, cases.Sample)]
     # Narrow floats come back as float32, because a loaded file has to do without ml_dtypes.
-    graph = Graph(
-        inputs, [apply("cast", y, dtype="float32") if y.dtype in dtypes.FLOATS else y for y in results]
-    )
-    last = tests[-1]  # If any test of a batch asks something of the compiler, this one does.
+    outputs = [apply("cast", y, dtype="float32") if y.dtype in dtypes.FLOATS else y for y in results]
+    graph, last = (
+        Graph(inputs, outputs),
+        tests[-1],
+    )  # If any test asks something of the compiler, that one does.
     options = Options(math, tuned=lambda product, a, b: dict(last.case.choices), chunk=last.case.chunk)
     profile = dataclasses.replace(_without(profile, last.better), compute_units=cases.COMPUTE_UNITS)
-    lows, highs = zip(*map(_bounds, results, reference.run(graph, arrays)))
     data = [np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in arrays]
-    return Trial(compile(graph, profile, (), options), data, list(lows), list(highs))
+    answers = reference.run(graph, arrays)
+    tolerances = np.array(list(map(_tolerances, results, answers)))
+    return KnownAnswers(compile(graph, profile, (), options), data, answers, tolerances)
 
 
-def _bounds(y: Value, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _tolerances(y: Value, answer: np.ndarray) -> tuple[float, float]:
     """An op may err by a share of each result, and a sum by a share of the largest."""
     if y.dtype not in dtypes.FLOATS or y.primitive.kind is Kind.VIEW or y.primitive.exact or y.op == "cast":
-        return expected, expected
+        return 0.0, 0.0
     if y.primitive.kind is Kind.ELEMENTWISE:
-        error = 1e-4 * (np.abs(expected) + 0.01)
-    else:
-        share = (
-            settings.tolerance() if y.dtype == "float32" else NARROW_ULPS * float(dtypes.finfo(y.dtype).eps)
-        )
-        error = max(share, settings.tolerance()) * np.abs(expected).max()
-    return (expected - error).astype(np.float32), (expected + error).astype(np.float32)
+        return OP_TOLERANCES
+    share = max(settings.tolerance(), NARROW_ULPS * float(dtypes.finfo(y.dtype).eps))
+    return 0.0, share * float(np.abs(answer).max())
 
 
 def _without(profile: DeviceProfile, names: Sequence[str]) -> DeviceProfile:

@@ -11,7 +11,8 @@ import numpy as np
 
 from keras_gpubackend.exported import container, structure
 from keras_gpubackend.ir import Type, dtypes
-from keras_gpubackend.runtime import selection, settings
+from keras_gpubackend.runtime import known_answers, selection, settings
+from keras_gpubackend.runtime.cache import digest
 from keras_gpubackend.runtime.device import Buffer, Device
 from keras_gpubackend.runtime.errors import DeviceError, ProfileChanged
 from keras_gpubackend.runtime.executable import Executable
@@ -151,11 +152,30 @@ class Function:
     def _prepare(self, variant: Variant) -> Loaded:
         self._check_unchanged()
         executable = Executable.from_json(zlib.decompress(self._blobs[variant.executable].data).decode())
+        if not self._loaded:
+            self._self_test(executable)
         for number in set(variant.inputs) - set(self._buffers):
             blob = np.empty(0, np.uint8) if number is None else self._blobs[number]
             self._buffers[number] = self._device.upload(blob if blob.size % 4 else blob.view(np.uint32))
         self._loaded[variant.executable] = loaded = Loaded(executable, self._device)
         return loaded
+
+    def _self_test(self, upcoming: Executable) -> None:
+        """Run the tests that the file carries, unless they have passed on this device before."""
+        device, blobs = self._device, [self._blobs[n].tobytes() for n in self._header.get("self_test", ())]
+        if not (blobs and known_answers.is_tested(device)):
+            return
+        cache, key = device.library.cache, known_answers.pass_key(device, digest(b"".join(blobs)))
+        if cache.find(key):
+            return
+        tests = [known_answers.KnownAnswers.from_bytes(zlib.decompress(blob)) for blob in blobs]
+        for outcome in known_answers.Outcomes(device).of(tests, upcoming.kernels()):
+            if outcome != known_answers.PASSED:
+                raise DeviceError(
+                    f"{device} cannot run {self._path} correctly: the file's self-test {outcome}. Update the "
+                    "driver, or export the file on this device, which then chooses kernels that are right."
+                )
+        cache.store([key], b"")
 
 
 def _device_for(path: Path, header: dict[str, Any]) -> Device:

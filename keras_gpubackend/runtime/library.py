@@ -49,17 +49,23 @@ class Library:
         except BuildFailed as error:
             raise self._build_error(program_source([kernel]), error) from None
 
-    def build(self, kernels: Iterable[Kernel]) -> None:
-        wanted = {kernel.name: kernel for kernel in kernels if kernel.name not in self._modules}
-        if not wanted:
+    def build(self, *groups: Iterable[Kernel]) -> None:
+        """Build all the kernels side by side. Those of different `groups` never share a program."""
+        wanted = [{x.name: x for x in kernels if x.name not in self._modules} for kernels in groups]
+        if not any(wanted):
             return
         with self._lock:
             for name in list(self._modules)[:-KERNELS_KEPT]:
                 del self._modules[name]
             self._driver.activate()
-            # In order of name, so that the same kernels make the same program for a driver's own cache.
-            if missing := [wanted[name] for name in sorted(wanted) if not self._load(name)]:
-                self._compile_all(missing)
+            programs = []
+            for kernels in wanted:
+                # In order of name, so that the same kernels make the same program for a driver's own cache.
+                missing = [kernels[name] for name in sorted(kernels) if not self._load(name)]
+                count = -(-len(missing) // KERNELS_PER_PROGRAM)
+                programs += [missing[i::count] for i in range(count)]
+            if programs:
+                self._compile_all(programs)
 
     def _load(self, name: str) -> bool:
         if not (name.isascii() and name.isidentifier()):
@@ -70,10 +76,9 @@ class Library:
                 self._modules.update(dict.fromkeys(names, self._driver.load(image)))
         return name in self._modules
 
-    def _compile_all(self, kernels: list[Kernel]) -> None:
-        count = -(-len(kernels) // KERNELS_PER_PROGRAM)
-        programs, threads = [kernels[i::count] for i in range(count)], min(self._driver.build_threads, count)
-        with self._progress.building(len(kernels)) as note, ExitStack() as stack:
+    def _compile_all(self, programs: list[list[Kernel]]) -> None:
+        threads = min(self._driver.build_threads, len(programs))
+        with self._progress.building(sum(map(len, programs))) as note, ExitStack() as stack:
             for name in stack.enter_context(closing(self._driver.prebuild(programs))):
                 note([name])
             each = stack.enter_context(ThreadPoolExecutor(threads)).map if threads > 1 else map

@@ -19,6 +19,7 @@ from keras_gpubackend.ir.primitives.elementwise import COMPARISONS
 from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS
 from keras_gpubackend.skeletons.product import emit
 
+PERIOD = 1021  # Data repeats after so many elements, a prime, so that it takes little room in exported files.
 COMPUTE_UNITS = 4  # Cases are compiled as if for so few, so that they are scheduled as large tensors are.
 VECTOR_SHAPE = 64, 128  # A desktop GPU then takes vectors from this size on.
 SCALAR_SIZE, VECTOR_SIZE = 64, 68  # Either side of where a mobile GPU starts to.
@@ -55,7 +56,8 @@ def sample(
     """Return a random input. Floats lie `within` a range, and integers anywhere in their type's."""
     low, high = within if dtype in dtypes.FLOATS else dtypes.extremes(dtype)
     # The legacy generator's numbers are the same in every version of NumPy.
-    numbers = np.random.RandomState(zlib.crc32(repr((shape, seed)).encode())).uniform(size=shape)
+    numbers = np.random.RandomState(zlib.crc32(repr((shape, seed)).encode())).uniform(size=PERIOD)
+    numbers = np.resize(numbers, shape)
     array = (
         low + (high - low) * numbers if dtype in dtypes.FLOATS else (low + (high - low + 1) * numbers) // 1
     )

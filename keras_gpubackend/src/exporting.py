@@ -12,16 +12,15 @@ import numpy as np
 from keras.src import tree
 
 from keras_gpubackend import ir, reference
-from keras_gpubackend.compiler import compile
+from keras_gpubackend.compiler import compile, self_test
 from keras_gpubackend.compiler.program import current_options
-from keras_gpubackend.compiler.self_test import compile_tested
 from keras_gpubackend.core import Cell, TracedValueError
 from keras_gpubackend.core.array import Array
 from keras_gpubackend.exported import container
 from keras_gpubackend.exported.function import Variant
 from keras_gpubackend.exported.structure import Position, describe
 from keras_gpubackend.ir import Graph, dtypes
-from keras_gpubackend.runtime import limits, selection
+from keras_gpubackend.runtime import limits, selection, settings
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.errors import OutOfMemoryError
 from keras_gpubackend.runtime.executable import Executable, Plan
@@ -32,7 +31,7 @@ from keras_gpubackend.src.trainer import Trainer
 from keras_gpubackend.transforms.compiled import Compiled
 
 BATCHES = (1, 2, 4, 8, 16, 32)  # A model is planned for each, and any number of rows is a sum of them.
-NEWEST_PTX = 8, 0  # The compute capability that has every instruction in the kernels' assembly.
+PTX = {"asm": (8, 0), "wgmma": (9, 0)}  # The compute capability that a kernel with such a word may need.
 
 
 def export(what: Any, path: str | os.PathLike[str], *examples: Any, profile: str | None = None) -> None:
@@ -58,6 +57,7 @@ def export(what: Any, path: str | os.PathLike[str], *examples: Any, profile: str
             (_add_model if isinstance(what, Trainer) else _add_function)(writer, what, examples)
     except TracedValueError as error:
         raise ValueError(f"This cannot be exported, because Python needs a tensor's value. {error}") from None
+    writer.add_self_test()
     container.write(path, writer.header, writer.blobs)
 
 
@@ -98,6 +98,7 @@ class _Writer:
         self.header: dict[str, Any] = about | {"variants": []}
         self.blobs: list[np.ndarray] = []
         self._numbers: dict[Cell | bytes, int] = {}
+        self._uses: set[str] = set()
 
     def add(
         self,
@@ -128,7 +129,8 @@ class _Writer:
                 f"This needs {needs['memory_bytes']:,} bytes of memory, and {self.profile.title} has "
                 f"{self.profile.memory_bytes:,}. Use a smaller batch or a smaller model."
             )
-        text = self._blob(np.frombuffer(zlib.compress(executable.to_json().encode()), np.uint8))
+        text = self._compressed(executable.to_json().encode())
+        self._uses |= self_test.uses_of(executable.kernels())
         takes, gives = (
             [ir.Type(ir.untagged(x.shape), x.dtype) for x in xs] for xs in (graph.inputs, graph.outputs)
         )
@@ -136,6 +138,12 @@ class _Writer:
         self.header["variants"].append(variant._asdict())
         self.header["arguments"] = describe(outline(examples, Position))
         self.header["results"] = describe(outline_of(*results, stand_in=Position))
+
+    def add_self_test(self) -> None:
+        """A loaded file has no compiler to make its self-test, so a file for a GPU carries it."""
+        if self.profile.family != "cpu":
+            tests = self_test.known_answers(self._uses, self.profile, settings.math())
+            self.header["self_test"] = [self._compressed(test.to_bytes()) for test in tests]
 
     def _compile(
         self, graph: Graph, invariant: list[int], arrays: dict[int, np.ndarray]
@@ -151,12 +159,15 @@ class _Writer:
         options = current_options(self.profile)._replace(checks=False, observe=passes.__setitem__)
         if self.device:
             with self.device.running():
-                executable = compile_tested(graph, self.device, invariant, options)
+                executable = self_test.compile_tested(graph, self.device, invariant, options)
             self.profile = self.device.profile
         else:
             executable = compile(graph, self.profile, invariant, options)
         folded = reference.run(passes["invariant"], [arrays[position] for position in executable.invariant])
         return executable._replace(invariant=[], before=Plan(0, [], [], [], [], [])), folded
+
+    def _compressed(self, data: bytes) -> int:
+        return self._blob(np.frombuffer(zlib.compress(data), np.uint8))
 
     def _blob(self, array: np.ndarray, variable: Cell | None = None) -> int:
         """Equal bytes are stored once, unless they are a variable that is written."""
@@ -190,6 +201,7 @@ def _needs(executable: Executable, inputs: list[int], profile: DeviceProfile) ->
     }
     if profile.family == "cpu":  # Its work-items keep whole blocks on their stacks.
         needs["family"] = "cpu"
-    if any("asm" in text for kernel in kernels for text in (kernel.source, *kernel.helpers)):
-        needs["compute_capability"] = min(profile.compute_capability, NEWEST_PTX)
+    texts = [text for kernel in kernels for text in (kernel.source, *kernel.helpers)]
+    if found := [capability for word, capability in PTX.items() if any(word in text for text in texts)]:
+        needs["compute_capability"] = min(profile.compute_capability, max(found))
     return needs

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from keras_gpubackend.cli import doctor, main, self_test, set_up
-from keras_gpubackend.compiler.self_test import is_tested
 from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.device import Device
+from keras_gpubackend.runtime.known_answers import is_tested
 from tests.support.rig import python
 
 LOADABLE = "libm.so.6"

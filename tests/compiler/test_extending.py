@@ -13,7 +13,7 @@ from keras_gpubackend.codegen import elementwise
 from keras_gpubackend.compiler import self_test, targets
 from keras_gpubackend.core import bind
 from keras_gpubackend.ir.primitives import base
-from keras_gpubackend.runtime.trial import PASSED
+from keras_gpubackend.runtime.known_answers import PASSED
 from keras_gpubackend.transforms import rules
 from tests.support import ROOT
 from tests.support.graphs import check, random
@@ -34,8 +34,8 @@ def test_a_fused_kernel_is_one_file_and_one_row(kernel_device, monkeypatch, axis
     kernels = program.executable.kernels()
     assert any("rms_" in kernel.source for kernel in kernels) == is_fused
     assert len(kernels) == 1 or not is_fused
-    [trial] = self_test.trials(["rms:float32"], kernel_device.profile, "default")
-    assert trial.run(kernel_device) == PASSED
+    [test] = self_test.known_answers(["rms:float32"], kernel_device.profile, "default")
+    assert test.run(kernel_device) == PASSED
 
 
 def test_a_primitive_is_three_files(device, monkeypatch):

@@ -1,26 +1,32 @@
 """A faulty driver gives the reference's results and one warning, or a clear error."""
 
 import dataclasses
-import os
+import itertools
 import re
-import tempfile
+import sys
 import warnings
+from pathlib import Path
 from unittest import mock
 
+import keras
 import numpy as np
 import pytest
-from keras import ops  # noqa: F401 - It defines attention.
 
 import keras_gpubackend
 from keras_gpubackend.codegen.target import Skeleton
 from keras_gpubackend.compiler import compile, self_test
-from keras_gpubackend.compiler.targets import target_for
-from keras_gpubackend.core import lax
-from keras_gpubackend.runtime import limits, selection
+from keras_gpubackend.compiler.targets import FEATURES, opencl_kernels, target_for
+from keras_gpubackend.core import bind, lax
+from keras_gpubackend.ir import dtypes
+from keras_gpubackend.ir.primitives.elementwise import COMPARISONS, ELEMENTWISE
+from keras_gpubackend.ir.primitives.lowered import ARITHMETIC
+from keras_gpubackend.runtime import known_answers, limits, selection, settings
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.runtime.errors import DeviceError, DeviceWarning
+from keras_gpubackend.runtime.errors import DeviceError, DeviceLostError, DeviceWarning
+from keras_gpubackend.runtime.opencl import pocl_cache
 from keras_gpubackend.skeletons import maps
 from tests.standin.harness import on_standin
+from tests.support import rig, skeletons
 from tests.support.graphs import check, random, trace
 from tests.support.skeletons import profile_like
 
@@ -50,8 +56,8 @@ def opened(name, fault=("$^", "")):
 
 @pytest.fixture(autouse=True)
 def own_outcomes(monkeypatch, tmp_path):
-    selection.open_device("opencl")  # PoCL's own cache stays where it is.
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    selection.open_device("opencl")  # This one keeps the usual cache.
+    monkeypatch.setattr(settings, "cache_directory", lambda: tmp_path)
 
 
 def loss(device):
@@ -74,59 +80,65 @@ def warning_of(function, *arguments):
     return "".join(messages)
 
 
-def meets_fault(name, pattern, replacement, expected):
+# A load through a pointer to a vector, from one vector too far back.
+ALIGNED_LOAD = r"= \(\*\(((?:__global )? *float4) \*\)\((b\d+) \+ ([^;]*)\)\);", r"= *(\1 *)(\2 + (\3 & ~4));"
+WRONG_ROOT = r"sqrt \(float32\) gave wrong results"
+# Each has a pattern and its replacement, and then a list of what is given up, or else the error.
+FAULTS = {
+    (DESKTOP, "barrier"): (r"\bbarrier\(", "mem_fence(", ["workgroup reductions", "matmul"]),
+    (DESKTOP, "vector load"): (*ALIGNED_LOAD, ["vector loads"]),
+    (DESKTOP, "rounding to half"): ("vstore_half_rte", "vstore_half_rtz", ["half conversions"]),
+    (DESKTOP, "log"): (r"\blog\(", "log2(", ["built-in logarithms"]),
+    (DESKTOP, "sqrt"): (r"\bsqrt\(", "1.001f * sqrt(", WRONG_ROOT),
+    (MALI, "vector load"): (r"vload4\(0, ([^;]*)\);", r"vload4(0, \1).s1023;", ["vector loads"]),
+    (MALI, "widening a half"): ("return vload_half", "return 2 * vload_half", ["half conversions"]),
+    (MALI, "sqrt"): (r"\bsqrt\(", "cbrt(", WRONG_ROOT),
+    (MALI, "swizzle"): (r"\.lo\b", ".none", ["vectors"]),
+    (MALI, "pointer step"): (r"(p\d+) \+= \d+;", r"\1 += 0;", ["matmul"]),
+    (CUDA, "barrier"): (r"__syncthreads\(\);", "", ["workgroup reductions", "matmul"]),
+    (CUDA, "vector load"): (*ALIGNED_LOAD, ["vector loads"]),
+    (CUDA, "rounding to half"): (r'("=h"\(y\) : "f"\(x)', r"\1 * 0.9998f", ["half conversions"]),
+    (CUDA, "shuffle"): ("__shfl_xor_sync", "__shfl_up_sync", ["shuffles"]),
+    (CUDA, "log"): (r"\blog\(", "log2(", r"log \(float32\) gave wrong results"),
+}
+MORE_FAULTS = {
+    (DESKTOP, "min"): (r"\bmin\(", "no_such(", "did not compile"),
+    (MALI, "vector store"): (r"vstore4\(", "no_such(", ["vector loads"]),
+    (MALI, "mul_hi"): (r"mul_hi\(", "min(", r"map \(float32\) gave wrong results"),
+    (MALI, "vector conversion"): (r"convert_uint4\(", "1 + convert_uint4(", ["vectors"]),
+    (CUDA, "mul_hi"): ("__umulhi", "min", "The next process will"),
+}
+
+
+def meet(name, fault):
+    pattern, replacement, expected = (FAULTS | MORE_FAULTS)[name, fault]
     device = opened(name, (pattern, replacement))
-    if expected.startswith("turned off"):
-        assert f"({expected})" in warning_of(loss, device)
+    if isinstance(expected, list):
+        assert re.findall("take the place of ([^;.]*)", warning_of(loss, device)) == expected
         assert not warning_of(loss, device)
     else:
-        with pytest.raises(DeviceError, match=f"cannot compute this correctly.*{expected}"):
+        with pytest.raises(DeviceError, match=f"self-test.*{expected}"):
             loss(device)
 
 
-# A load through a pointer to a vector, from one vector too far back.
-ALIGNED_LOAD = r"= \(\*\(((?:__global )? *float4) \*\)\((b\d+) \+ ([^;]*)\)\);", r"= *(\1 *)(\2 + (\3 & ~4));"
-OPENCL_FAULTS = [
-    (DESKTOP, r"\bbarrier\(", "mem_fence(", "turned off: workgroup reductions, matmul"),
-    (DESKTOP, *ALIGNED_LOAD, "turned off: vector loads"),
-    (DESKTOP, "vstore_half_rte", "vstore_half_rtz", "turned off: half conversions"),
-    (DESKTOP, r"\blog\(", "log2(", "turned off: built-in logarithms"),
-    (DESKTOP, r"\bsqrt\(", "1.001f * sqrt(", r"sqrt \(float32\) gave wrong results"),
-    (MALI, r"vload4\(0, ([^;]*)\);", r"vload4(0, \1).s1023;", "turned off: vector loads"),
-    (MALI, r"return vload_half", "return 2 * vload_half", "turned off: half conversions"),
-    (MALI, r"\bsqrt\(", "cbrt(", r"sqrt \(float32\) gave wrong results"),
-    (MALI, r"\.lo\b", ".none", "turned off: vectors"),
-    (MALI, r"(p\d+) \+= \d+;", r"\1 += 0;", "turned off: matmul"),
-    pytest.param(MALI, r"vstore4\(", "no_such(", "turned off: vector loads", marks=slow),
-    pytest.param(MALI, r"mul_hi\(", "min(", r"map \(float32\) gave wrong results", marks=slow),
-    pytest.param(MALI, r"convert_uint4\(", "1 + convert_uint4(", "turned off: vectors", marks=slow),
-    pytest.param(DESKTOP, r"\bmin\(", "no_such(", r"did not compile", marks=slow),
-]
-CUDA_FAULTS = [
-    (r"__syncthreads\(\);", "", "turned off: workgroup reductions, matmul"),
-    (*ALIGNED_LOAD, "turned off: vector loads"),
-    (r'("=h"\(y\) : "f"\(x)', r"\1 * 0.9998f", "turned off: half conversions"),
-    ("__shfl_xor_sync", "__shfl_up_sync", "turned off: shuffles"),
-    (r"\blog\(", "log2(", r"log \(float32\) gave wrong results"),
-]
-
-
-@pytest.mark.parametrize(("name", "pattern", "replacement", "expected"), OPENCL_FAULTS)
-def test_a_fault_of_an_opencl_driver_is_avoided_or_refused(name, pattern, replacement, expected):
-    meets_fault(name, pattern, replacement, expected)
-
-
-@pytest.mark.parametrize(("pattern", "replacement", "expected"), CUDA_FAULTS)
 @on_standin()
-def test_a_fault_of_a_cuda_driver_is_avoided_or_refused(pattern, replacement, expected):
-    with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
-        meets_fault(CUDA, pattern, replacement, expected)
+def meet_on_standin(fault, cache):
+    settings.cache_directory = lambda: Path(cache)
+    meet(CUDA, fault)
+
+
+@pytest.mark.parametrize(("name", "fault"), [*FAULTS, *(pytest.param(*x, marks=slow) for x in MORE_FAULTS)])
+def test_a_drivers_fault_is_avoided_or_refused(name, fault, tmp_path):
+    if name == CUDA:
+        meet_on_standin(fault=fault, cache=str(tmp_path))
+    else:
+        meet(name, fault)
 
 
 @pytest.mark.parametrize("name", [DESKTOP, MALI])
 def test_a_sound_driver_gives_no_warning_and_a_warm_start_generates_no_case(name, monkeypatch):
     assert not warning_of(loss, opened(name))
-    monkeypatch.setattr(self_test, "tests_of", None)
+    monkeypatch.setattr(self_test, "_tests", None)
     before = keras_gpubackend.stats()["launches"]
     program = loss(device := opened(name))
     assert keras_gpubackend.stats()["launches"] - before == len(program.executable.main.steps)
@@ -147,8 +159,8 @@ def test_each_case_reaches_the_kind_of_kernel_that_it_is_for(name):
     unused = {"generic", *(("merge", "segments") if is_cpu else ("heap",))}
     kinds = {kind for row in target_for(profile).skeletons.values() for kind in row.cases} - unused
     for kind in sorted(kinds):
-        [trial] = self_test.trials([f"{kind}:float16"], profile, "default")
-        assert kind in {use.split(":")[0] for kernel in trial.executable.kernels() for use in kernel.uses}
+        [test] = self_test.known_answers([f"{kind}:float16"], profile, "default")
+        assert kind in {use.split(":")[0] for use in self_test.uses_of(test.executable.kernels())}
 
 
 def test_a_skeleton_cannot_be_registered_without_a_case(monkeypatch):
@@ -158,3 +170,158 @@ def test_a_skeleton_cannot_be_registered_without_a_case(monkeypatch):
     monkeypatch.setitem(target.skeletons, "map", Skeleton(maps.emit, cases=target.skeletons["reduce"].cases))
     with pytest.raises(ValueError, match="kind 'map' needs a self-test"):
         compile(trace(lax.exp, np.ones(3, "float32"))[0], profile)
+
+
+def losses(device):
+    keras.utils.set_random_seed(0)
+    with selection.use_device(device):
+        x = keras.layers.Embedding(20, 32)(tokens := keras.Input((16,), dtype="int32"))
+        x = keras.layers.LayerNormalization()(x + keras.layers.MultiHeadAttention(1, 32)(x, x))
+        model = keras.Model(tokens, keras.layers.Dense(70, "softmax")(x))
+        model.compile("adam", "sparse_categorical_crossentropy")
+        batch = np.random.default_rng(0).integers(0, 20, (2, 4, 16))
+        return [model.train_on_batch(*batch) for _ in range(3)]
+
+
+def train(warning):
+    def run():
+        np.testing.assert_allclose(losses(selection.current_device()), losses(None), rtol=1e-4)
+
+    assert re.fullmatch(warning, warning_of(run))
+
+
+def in_new_process(function, *arguments, **variables):
+    usual = {
+        "XDG_CACHE_HOME": settings.cache_directory(),
+        "GPUBACKEND_PROFILE": DESKTOP,
+        "GPUBACKEND_DEVICE": "opencl",
+        "POCL_CACHE_DIR": pocl_cache.root(),
+    }
+    call = f"import {__name__} as tests; tests.{function.__name__}(*{arguments})"
+    done = rig.python("-c", call, **usual, **variables)
+    assert done.returncode <= 0, done.stderr
+    return done.returncode
+
+
+def sum_rows(device):
+    return check(device, lambda x: lax.sum(x, 1), random(3, 200))
+
+
+def sum_with(barrier, warning):
+    with barriers_as(barrier):
+        assert re.fullmatch(warning, warning_of(sum_rows, selection.current_device()))
+
+
+def barriers_as(text):
+    dialect = dataclasses.replace(opencl_kernels.DESKTOP_DIALECT, barrier=text)
+    return mock.patch.dict(opencl_kernels.DIALECTS, desktop=dialect)
+
+
+def test_a_transformer_trains_right_with_faulty_barriers_and_no_pass_outlives_the_build_flags():
+    assert in_new_process(sum_with, opencl_kernels.DIALECT.barrier, "") == 0
+    warning = ".*reduce.*attention.*matmul.*"
+    assert in_new_process(train, warning, POCL_EXTRA_BUILD_FLAGS="-Dbarrier=mem_fence") == 0
+
+
+def test_a_kernel_that_kills_the_process_is_given_up_by_the_next():
+    crash = "*(__global volatile int *)8 = 0;"
+    assert in_new_process(sum_with, crash, "") < 0
+    assert in_new_process(sum_with, crash, ".*reduce .* crashed.*workgroup reductions.*") == 0
+
+
+SPIN = "{ volatile int spins = 1; while (spins) {} }"
+
+
+def hang():
+    known_answers.RUN_SECONDS = 2
+    with pytest.raises(DeviceLostError, match=r"did not finish.*self-test"):
+        sum_with(SPIN, "")
+
+
+@slow
+def test_a_kernel_that_never_ends_is_an_error_and_is_given_up_by_the_next_process():
+    assert in_new_process(hang) == 0
+    assert in_new_process(sum_with, SPIN, ".*reduce .* hung.*workgroup reductions.*") == 0
+
+
+@pytest.mark.parametrize("has_child", [True, False])
+def test_an_attempt_that_is_interrupted_or_under_way_elsewhere_condemns_nothing(has_child, monkeypatch):
+    interrupt = mock.patch.object(known_answers.KnownAnswers, "run", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        sum_rows(opened(DESKTOP))
+    if not has_child:
+        monkeypatch.setattr(sys, "executable", "/no/such/python")
+    with mock.patch.object(known_answers, "_in_child", wraps=known_answers._in_child) as in_child:
+        assert not warning_of(sum_rows, opened(DESKTOP))
+    assert in_child.call_count == 1
+
+
+def test_a_pass_does_not_outlive_a_change_of_the_kernels(monkeypatch):
+    sum_rows(opened(DESKTOP))
+    monkeypatch.setattr(self_test, "_code_version", lambda: "another release")
+    with barriers_as(""):
+        assert "workgroup reductions" in warning_of(sum_rows, opened(DESKTOP))
+
+
+def test_an_exported_file_carries_its_self_test(tmp_path):
+    x, path = random(9, 12), tmp_path / "roots.kgpu"
+    keras_gpubackend.export(lambda x: keras.ops.sqrt(x * x), path, x, profile=MALI)
+    for launches in (2, 1):
+        with selection.use_device(opened(MALI)):
+            before = keras_gpubackend.stats()["launches"]
+            np.testing.assert_allclose(keras_gpubackend.load(path)(x), abs(x), rtol=1e-6)
+            assert keras_gpubackend.stats()["launches"] - before == launches
+    with selection.use_device(opened(MALI, (r"\bsqrt\(", "cbrt("))):
+        loaded = keras_gpubackend.load(path)
+        for _ in range(2):
+            with pytest.raises(DeviceError, match="self-test gave wrong results"):
+                loaded(x)
+
+
+def everything_but(device, *names):
+    forms = {
+        case.form for row in target_for(device.profile).skeletons.values() for case in row.cases.values()
+    }
+    plain = {*forms, *FEATURES} - {"", *names}
+    device.profile = dataclasses.replace(device.profile, plain=tuple(plain))
+    return device
+
+
+@slow
+@pytest.mark.parametrize("name", [DESKTOP, MALI, "cpu-8"])
+def test_the_simplest_kernels_are_right_and_need_no_barrier(name):
+    device = everything_but(skeletons.imitating(name))
+    cases = [
+        skeletons.row_reductions,
+        skeletons.long_running_totals,
+        skeletons.sorted_scatter,
+        skeletons.largest,
+    ]
+    cases += [skeletons.products, skeletons.convolutions, skeletons.wide_depthwise, skeletons.gated_loops]
+    cases += [skeletons.maps, skeletons.column_statistics, skeletons.fused_attention, skeletons.butterflies]
+    for kernel in (kernel for case in cases for kernel in case(device).executable.kernels()):
+        assert not kernel.cooperative and not kernel.name.startswith(("matmul", "attention", "depthwise"))
+
+
+def test_a_binary_product_has_a_simpler_form_too():
+    device = everything_but(skeletons.imitating(MALI))
+    words = (random(*shape).view("uint32") for shape in ((1, 5, 2, 3), (1, 2, 3, 7)))
+    [kernel] = check(device, lambda a, b: bind("hamming", a, b), *words).executable.kernels()
+    assert kernel.name.startswith("reduce")
+
+
+@slow
+@pytest.mark.parametrize("name", [DESKTOP, MALI, "mali-t628", "videocore-iv"])
+def test_a_sound_driver_passes_every_case_in_every_dtype(name):
+    device, computed = opened(name), ("float32", *dtypes.INTEGERS, "bool")
+    uses = [f"map:{dtype}" for dtype in dtypes.ALL] + [f"select:{dtype}:{dtype}" for dtype in computed]
+    for op, allowed in ELEMENTWISE.items():
+        uses += [f"{op}:{x}:{'bool' if op in COMPARISONS else x}" for x in computed if x in allowed]
+    uses += [f"cast:{a}:{b}" for a, b in itertools.permutations(computed, 2)]
+    for a, b in itertools.permutations(dtypes.FLOATS + dtypes.INTEGERS, 2):
+        uses += [f"bitcast:{a}:{b}"] * (dtypes.NUMPY[a].itemsize == dtypes.NUMPY[b].itemsize)
+    uses += [f"matmul:{format}" for format in ARITHMETIC]
+    uses += [f"{kind}:{dtype}" for kind in ("matvec", "depthwise") for dtype in dtypes.FLOATS]
+    uses += [f"matvec:{dtype}" for dtype in dtypes.INTEGERS]
+    uses += [f"attention{kind}:bfloat16" for kind in ("", "_keys", "_row") if name == DESKTOP]
+    assert not self_test.Tester(device, "default").run(uses)

@@ -118,10 +118,10 @@ def multiply_with_misaligned_slabs(cache, first):
     os.environ["XDG_CACHE_HOME"], pointer = cache, tensor_product.Slabs._pointer
     tensor_product.Slabs._pointer = lambda *arguments: f"{pointer(*arguments)} + 2"
     if first:
-        with pytest.raises(DeviceLostError, match="in the self-test"):
+        with pytest.raises(DeviceLostError, match="This was the self-test"):
             multiply(selection.open_device("cuda:0"), "float16")
     else:
-        with pytest.warns(DeviceWarning, match="matmul_mma .* made the device fail"):
+        with pytest.warns(DeviceWarning, match="matmul_mma .* made it fail"):
             assert not multiply(selection.open_device("cuda:0"), "float16")
 
 

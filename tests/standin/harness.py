@@ -28,7 +28,7 @@ def python(*arguments, **variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
     return subprocess.run(
         [build.HERE / "python", *map(str, arguments)],
-        env={**inherited, "PYTHON": sys.executable, **variables},
+        env={**inherited, "PYTHON": sys.executable, "GPUBACKEND_TUNE": "0", **variables},
         cwd=build.PROJECT,
         capture_output=True,
         text=True,

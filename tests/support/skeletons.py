@@ -7,11 +7,11 @@ from unittest import mock
 import numpy as np
 
 from keras_gpubackend.codegen.target import Target
-from keras_gpubackend.compiler import few_rows, self_test
+from keras_gpubackend.compiler import few_rows
 from keras_gpubackend.compiler import sorting as sorting_rules
 from keras_gpubackend.core import Trace, bind, bind_many, lax
 from keras_gpubackend.ir import dtypes
-from keras_gpubackend.runtime import limits, selection
+from keras_gpubackend.runtime import known_answers, limits, selection
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.skeletons import matvec, product, reductions, sweeps
 from keras_gpubackend.transforms.fourier import dft
@@ -32,7 +32,7 @@ def profile_like(real, name):
 
 def trusted(device):
     """Leave out the device's self-test, which would put a simpler kernel in the place of a wrong one."""
-    self_test._is_tested[device] = False
+    known_answers._is_tested[device] = False
     return device
 
 

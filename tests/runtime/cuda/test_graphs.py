@@ -12,6 +12,7 @@ from keras_gpubackend.runtime.errors import DeviceLostError, DeviceWarning
 from keras_gpubackend.runtime.series import in_series
 from tests.standin.harness import kernels_run, on_each_binding, on_standin, pooled_device
 from tests.support.rig import FLOAT, Growth
+from tests.support.skeletons import trusted
 from tests.support.steady import (
     Chain,
     addresses_in_fit,
@@ -54,7 +55,7 @@ def test_a_steady_step_is_one_graph_where_there_are_graphs_and_its_kernels_are_c
     assert grown.launches == kernels_run() == (STEADY + 5) * 301
     assert device.driver.has_graphs == (os.environ["STANDIN_BINDING"] == "nvidia")
     assert_control_flow_is_replayed_right(pooled_device())
-    assert_control_flow_is_replayed_right(selection.current_device())
+    assert_control_flow_is_replayed_right(trusted(selection.current_device()))
 
 
 @on_standin()
