@@ -9,24 +9,21 @@ from keras_gpubackend.skeletons import SHARED, attention, attention_tiles, cases
 from . import attention_mma, product
 from .dialect import DIALECT
 
-MMA_CAPABILITY = 8, 0
-
-
-def has_mma(profile: DeviceProfile, form: str) -> bool:
-    """Say whether the card has matrix units, and `form` has not failed its self-test."""
-    return profile.compute_capability >= MMA_CAPABILITY and form not in profile.plain
-
 
 def attention_tilings(profile: DeviceProfile, dtype: str) -> attention.Candidates:
-    takes_mma = has_mma(profile, "attention_mma") and dtype in attention_mma.DTYPES
-    return [(attention_mma.TILINGS if takes_mma else (), 160), (attention_tiles.TILINGS, 96)]
+    takes_mma = profile.compute_capability >= (8, 0) and "attention_mma" not in profile.plain
+    return [
+        (attention_mma.TILINGS if takes_mma and dtype in attention_mma.DTYPES else (), 160),
+        (attention_tiles.TILINGS, 96),
+    ]
 
 
 SKELETONS = (
     SHARED
     | cases.product_skeleton(
         # The first split has more slabs than there are stages, so that each stage is filled again.
-        cases.product_case("matmul_mma", 136, 296, 72, chunk=256, height=128, span=64),
+        cases.product_case("matmul_wgmma", 136, 392, 136, chunk=320, both_layouts=True, height=128, span=128),
+        cases.product_case("matmul_mma", 136, 296, 72, chunk=256, both_layouts=True, height=128, span=64),
         cases.product_case("matmul", 72, 104, 72, chunk=64, height=64, span=64),
     )
     | cases.tested_by(
@@ -38,5 +35,4 @@ SKELETONS = (
 
 def target(profile: DeviceProfile) -> Target:
     dialect = dataclasses.replace(DIALECT, subgroup=profile.subgroup)
-    profile = dataclasses.replace(profile, tensor_cores=has_mma(profile, "matmul_mma"))
     return Target(profile, dialect, SKELETONS, {"": product.SKELETON})

@@ -23,19 +23,32 @@ CONVERSIONS = {
   float y;
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"((ushort)x));
   return y;""",
+    # From compute capability 8.0, converting a pair is four times as fast as converting one number.
     "to_float16": """
+#if __CUDA_ARCH__ >= 800
+  uint y;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(0.0f), "f"(x));
+#else
   ushort y;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
+#endif
   return y;""",
     "to_bfloat16": """
 #if __CUDA_ARCH__ >= 800
-  ushort y;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  uint y;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(0.0f), "f"(x));
   return y;
 #else
   uint a = as_uint(x);
   return x != x ? 0x7fc0u : (a + 0x7fffu + (a >> 16 & 1u)) >> 16;
 #endif""",
+}
+# CUDA's own are within two units in the last place, and need no exact division.
+FUNCTIONS = {
+    "exp": "\n  return expf(x);",
+    "tanh": "\n  return tanhf(x);",
+    "erf": "\n  return erff(x);",
+    "logistic": "\n  return __fdividef(1.0f, 1.0f + expf(-x));",
 }
 
 DIALECT = Dialect(
@@ -54,7 +67,7 @@ DIALECT = Dialect(
     store="",
     aligned="(*({type}{width} *)({pointer}))",
     lanewise=True,
-    instructions=CONVERSIONS,
+    instructions=CONVERSIONS | FUNCTIONS,
     multiply="__fmul_rn({0}, {1})",
     shuffle="__shfl_xor_sync(0xffffffffu, {value}, {distance})",
     # Unless told that one block is enough, ptxas spills a few registers to fit another on a multiprocessor.

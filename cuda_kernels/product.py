@@ -1,12 +1,18 @@
 """The matrix product for NVIDIA cards: which of its kernels a product gets, and with which tiles."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.target import Geometry, Product, ProductSkeleton, Schedule
+from keras_gpubackend.ir import Value
+from keras_gpubackend.ir.primitives.lowered import THREE_PRODUCTS, TWO_PRODUCTS
 from keras_gpubackend.runtime.profile import DeviceProfile
 from keras_gpubackend.skeletons import desktop_product, desktop_schedule
+from keras_gpubackend.skeletons.lowering import Lowering
 
-from . import tensor_product
+from . import operands, tensor_product, warpgroup_product
 
 # With at most 128 threads, two blocks fit a multiprocessor whatever their registers, and one fits the limit
 # of a small Tegra. 256 threads with 8 x 8 sums take 147 registers each, and spill if held to 128.
@@ -17,19 +23,59 @@ TILINGS = (
     *desktop_schedule.SMALL_TILINGS,
     *desktop_schedule.SLICED_TILINGS,
 )
+WRITERS = {
+    desktop_product.Tiling: desktop_product.Writer,
+    tensor_product.Tiling: tensor_product.Writer,
+    warpgroup_product.Tiling: warpgroup_product.Writer,
+}
+SPLIT = (TWO_PRODUCTS, THREE_PRODUCTS)
+# The first compute capability whose `mma.sync` takes each format. Float32 goes as TF32.
+FIRST_CAPABILITY = {"float16": (7, 5), **dict.fromkeys(("bfloat16", "float32", *SPLIT), (8, 0))}
+HOPPER = (9, 0)
+
+
+def tensor_tilings(profile: DeviceProfile, format: str) -> Iterator[tensor_product.Tiling]:
+    """Yield the tilings of the card's tensor cores for operands of `format`, of the forms that work there."""
+    if format not in FIRST_CAPABILITY or profile.compute_capability < FIRST_CAPABILITY[format]:
+        return
+    tilings = [] if "matmul_mma" in profile.plain else list(tensor_product.TILINGS)
+    if profile.compute_capability == HOPPER and format != "float32" and "matmul_wgmma" not in profile.plain:
+        small = [t for t in tilings if min(t.height, t.span) < warpgroup_product.WARPGROUP_ROWS]
+        tilings = [*warpgroup_product.TILINGS, *small]
+    for tiling in tilings:
+        if format == "float32":  # A slab has the same bytes whatever its type.
+            tiling = replace(tiling, depth=tiling.depth // 2, itemsize=4)
+        elif format in SPLIT:
+            tiling = replace(tiling, depth=max(tiling.depth // 2, 32, 16 * tiling.slices), planes=2)
+        while tiling.stages > 2 and not (profile.async_copies and tiling.fits(profile)):
+            tiling = replace(tiling, stages=tiling.stages - 1)
+        if tiling.fits(profile) and tiling.ahead:
+            yield tiling
+
+
+def prepare(build: Lowering, a: Value, b: Value, product: Product) -> tuple[list[Value], str]:
+    return operands.for_tensor_cores(
+        build, a, b, product, lambda x: any(tensor_tilings(build.target.profile, x))
+    )
 
 
 def schedule(profile: DeviceProfile, product: Product, **choices: int) -> Schedule:
     is_allowed = product.dtype != "float32" or product.math == "fast"  # TF32 keeps 10 bits of 23.
-    has_mma = profile.tensor_cores and product.dtype in tensor_product.PTX_TYPES and is_allowed
-    tilings = tensor_product.tilings(profile, product.dtype) if has_mma else TILINGS
-    return desktop_schedule.choose(tilings, profile, product, **choices)
+    tilings = list(tensor_tilings(profile, product.dtype)) if is_allowed else []
+    return desktop_schedule.choose(tilings or TILINGS, profile, product, **choices)
+
+
+def alternatives(body: Body) -> list[desktop_product.Tiling]:
+    assert body.group.anchor
+    tilings = tensor_tilings(body.target.profile, body.group.anchor.params["format"])
+    return desktop_schedule.alternatives([*TILINGS, *tilings], body)
 
 
 def emit(body: Body, group: Group) -> Geometry:
     assert group.anchor
-    has_mma = isinstance(group.anchor.params["tiling"], tensor_product.Tiling)
-    return (tensor_product if has_mma else desktop_product).Writer(body, group).write()
+    return WRITERS[type(group.anchor.params["tiling"])](body, group).write()
 
 
-SKELETON = ProductSkeleton(schedule, emit, desktop_schedule.CHOICES, is_tiled=True)
+SKELETON = ProductSkeleton(
+    schedule, emit, desktop_schedule.CHOICES, is_tiled=True, alternatives=alternatives, prepare=prepare
+)

@@ -1,48 +1,53 @@
-"""The matrix product on tensor cores from sm_80, with sums in float32: halves, and float32 as TF32.
+"""The matrix product on tensor cores by `mma.sync`, with sums in float32: halves, and float32 as TF32.
 
 Layouts  As in `desktop_product`, whose loop this is. A slab keeps its operand's type and lies as that does;
-         `ldmatrix` transposes it where need be. Its rows have no padding. Instead their 16-byte chunks are
-         swizzled, so that the rows which are read together lie in different banks.
+         `ldmatrix` transposes it where need be. It is cut into panels whose lines have at most 128 bytes and
+         no padding. Instead their 16-byte chunks are swizzled, so that the lines which are read together lie
+         in different banks. Hopper's `wgmma` reads the same layout.
 Copies   With `async_copies`, `cp.async` brings slabs straight to shared memory, several steps ahead.
-Tile     A warp owns 8 * `rows` x 4 * `columns` results, as pieces of 16 x 8 for `mma.sync`. Within each
-         8 x 8 of them, lane l has row l / 4, and column l % 4 * 2 and the next.
+Tile     A warp owns 8 * `rows` x 4 * `columns` results, as pieces of 16 x 8 for `mma.sync`. The warps take
+         turns down the tile, 16 rows at a time. Within each 8 x 8, lane l has row l / 4, and column
+         l % 4 * 2 and the next.
 Edges    As in `desktop_product`.
 """
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, literal
 from keras_gpubackend.ir import dtypes
-from keras_gpubackend.runtime.profile import DeviceProfile
+from keras_gpubackend.runtime.profile import DeviceProfile, Rates
 from keras_gpubackend.skeletons import desktop_product, slabs
 
-PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
-MOVES = {16: "uint4", 8: "uint2", 4: "uint", 2: "ushort"}  # The type that moves so many bytes.
+from . import ptx
+from .ptx import MOVES, WARP
+
 CHUNK, BANKS = 16, 128  # In bytes: a row of one of `ldmatrix`'s matrices, and one word of every bank.
-WARP, PIECE = 32, 16
-MOST_STAGES = 4
+PIECE = 16
 
 
 @dataclass(frozen=True)
 class Tiling(desktop_product.Tiling):
     itemsize: int = 2
-    RATE: ClassVar[int] = 1024
+    planes: int = 1  # The slabs that each operand has in a stage: two where float32 is split.
+    ROW_RUN: ClassVar[int] = 2
+    COLUMN_RUN: ClassVar[int] = 2
+    PADDING: ClassVar[int] = 8
+
+    @property
+    def slab_bytes(self) -> int:
+        return 4 * self.slab_words(self.height + self.span)
+
+    def room(self, profile: DeviceProfile) -> int:
+        return profile.usable_local_bytes
+
+    def flops(self, peak: Rates) -> float:
+        return 0.6 * peak.matrix_flops * 2 / self.itemsize / (1 + 1 / self.rows + 2 / self.columns)
 
     def slab_words(self, size: int) -> int:
-        return size * self.depth * self.itemsize // 4
-
-
-def tilings(profile: DeviceProfile, dtype: str) -> list[Tiling]:
-    """A slab has the same bytes whatever its type, and there are as many stages as fit."""
-    size, found = dtypes.NUMPY[dtype].itemsize, []
-    for t in TILINGS:
-        room = profile.local_bytes // (4 * (t.slab_words(t.height) + t.slab_words(t.span)))
-        stages = max(min(room, MOST_STAGES), 2) if profile.async_copies else 2
-        found.append(replace(t, depth=t.depth * t.itemsize // size, itemsize=size, stages=stages))
-    return found
+        return self.planes * size * self.depth * self.itemsize // 4
 
 
 class Slabs(slabs.Slabs):
@@ -59,14 +64,34 @@ class Slabs(slabs.Slabs):
         """`cp.async` moves no less than a word."""
         return self.body.target.profile.async_copies and self.width * self.itemsize >= 4
 
-    def _pointer(self, side: Index, outer: Index, k: Index) -> str:
-        line, place, length = (outer, k, self.depth) if self.along_k else (k, outer, self.size)
-        offset, pitch = (line * length + place) * self.itemsize, length * self.itemsize
-        # Eight rows are read a chunk of each at once; or where TF32 is transposed, four rows and two chunks.
+    @property
+    def reads_past_ends(self) -> bool:
+        return self.is_async
+
+    @property
+    def pitch(self) -> int:
+        """The bytes in a panel's line."""
+        return min((self.depth if self.along_k else self.size) * self.itemsize, BANKS)
+
+    def offset(self, side: Index, outer: Index, k: Index, *, swizzled: bool = True) -> str:
+        """Return C for the byte of shared memory at which an element lies."""
+        line, place, lines = (outer, k, self.size) if self.along_k else (k, outer, self.depth)
+        pitch, text = self.pitch, self.body.text
+        panel, place = divmod(place * self.itemsize, pitch)
+        start = (
+            side * (self.size * self.depth * self.itemsize) + (panel * lines + line) * pitch + 4 * self.base
+        )
+        if not swizzled:
+            return text(start + place)
+        # A chunk of each of eight lines is read at once; where TF32 is transposed, two of each of four.
         unit = CHUNK if self.along_k or self.itemsize == 2 else 2 * CHUNK
-        swizzle = offset // max(pitch, BANKS) % (min(pitch, BANKS) // unit) * unit
-        start, text = side * (self.size * self.depth * self.itemsize) + 4 * self.base, self.body.text
-        return f"(uchar *){self.memory.pointer} + {text(start)} + ({text(offset)} ^ {text(swizzle)})"
+        return f"{text(start)} + ({text(place)} ^ {text(line // (BANKS // pitch) % (pitch // unit) * unit)})"
+
+    def _address(self, *place: Index) -> str:
+        return f"{ptx.shared_address(self.body, self.memory)} + {self.offset(*place)}"
+
+    def _element(self, ctype: str, *place: Index) -> str:
+        return f"*({ctype} *)((uchar *){self.memory.pointer} + {self.offset(*place)})"
 
     def registers(self) -> list[Expr]:
         if self.is_async:
@@ -75,48 +100,44 @@ class Slabs(slabs.Slabs):
         self.body.line(f"{MOVES[self.width * self.itemsize]} {name} = {{}};")
         return [Expr(name, "uint32")]
 
-    def request(
-        self, registers: list[Expr], memory: Memory, offset: Index, guard: str, place: tuple[Index, ...]
-    ) -> None:
-        body, size, first = self.body, self.width * self.itemsize, self.body.text(offset.first_lane)
+    def request(self, registers: list[Expr], read: slabs.Read, place: tuple[Index, ...]) -> None:
+        body, size, first = self.body, self.width * self.itemsize, self.body.text(read.offset.first_lane)
         if registers:
             body.line(f"{registers[0]} = {{}};")
-            body.line(f"if ({guard}) {registers[0]} = *(const {MOVES[size]} *)({memory.pointer} + {first});")
+            source = f"*(const {MOVES[size]} *)({read.memory.pointer} + {first})"
+            body.line(f"if ({read.guard}) {registers[0]} = {source};")
             return
-        # It reads as many bytes as its last operand says, and fills the rest with zeros.
-        inside = body.let(guard, "bool")
-        instruction = f"cp.async.{'cg' if size == CHUNK else 'ca'}.shared.global [%0], [%1], %2, %3;"
-        to = f"__cvta_generic_to_shared({self._pointer(*place)})"
-        source = f"__cvta_generic_to_global({memory.pointer} + ({inside} ? {first} : 0))"
-        operands = f'"l"({to}), "l"({source}), "n"({size}), "r"({inside} ? {size} : 0)'
-        body.line(f'asm volatile("{instruction}" : : {operands} : "memory");')
+        inside = body.let(read.guard, "bool")
+        source = f"{read.memory.pointer} + ({inside} ? {first} : 0)"
+        given = f"{inside} ? {read.length} * {self.itemsize} : 0"
+        ptx.copy_async(body, self._address(*place), source, size, given)
 
     def deposit(self, side: Index) -> None:
         if not self.is_async:
             super().deposit(side)
 
     def write(self, registers: list[Expr], place: tuple[Index, ...]) -> None:
-        self.body.line(f"*({MOVES[self.width * self.itemsize]} *)({self._pointer(*place)}) = {registers[0]};")
+        self.body.line(f"{self._element(MOVES[self.width * self.itemsize], *place)} = {registers[0]};")
 
-    def piece(self, side: Index, outer: Index, k: Index) -> list[Expr]:
-        """Read 16 rows or columns by two chunks of the sum, as four matrices, `outer` moving first."""
+    def piece(self, side: Index, outer: Index, k: Index, k_first: bool) -> list[Expr]:
+        """Read 16 rows or columns by two chunks of the sum, as four matrices.
+
+        They come in the order of the registers that `mma` takes, which is `k_first` for its right operand.
+        """
         body, lane = self.body, self.body.member(self.workgroup) % WARP
-        words = [body.variable(literal(0, "uint32")) for _ in range(4)]
+
+        def corner(matrix: Index) -> tuple[Index, Index]:
+            across, along = divmod(matrix, 2)[:: 1 if k_first else -1]
+            return outer + across * 8, k + along * self.widest
+
         if self.along_k or self.itemsize == 2:
-            matrix, line = divmod(lane, 8)  # Each lane points at one line.
-            outer, k = outer + matrix % 2 * 8, k + matrix // 2 * self.widest
-            pointer = self._pointer(side, *((outer + line, k) if self.along_k else (outer, k + line)))
-            instruction = f"ldmatrix.sync.aligned.m8n8.x4{'' if self.along_k else '.trans'}.shared.b16"
-            body.line(
-                f'asm volatile("{instruction} {{%0, %1, %2, %3}}, [%4];" '
-                f': {_operands("=r", words)} : "l"(__cvta_generic_to_shared({pointer})) : "memory");'
-            )
+            (top, start), line = corner(lane // 8), lane % 8
+            address = self._address(side, *((top + line, start) if self.along_k else (top, start + line)))
+            words = ptx.load_matrices(body, address, transposed=not self.along_k)
         else:  # `ldmatrix` transposes only halves.
-            for number, word in enumerate(words):
-                pointer = self._pointer(
-                    side, outer + number % 2 * 8 + lane // 4, k + number // 2 * 4 + lane % 4
-                )
-                body.line(f"{word} = *(uint *)({pointer});")
+            words = [body.variable(literal(0, "uint32")) for _ in range(4)]
+            for word, (top, start) in zip(words, (corner(Index(matrix)) for matrix in range(4))):
+                body.line(f"{word} = {self._element('uint', side, top + lane // 4, start + lane % 4)};")
         for word in words if self.itemsize == 4 else ():
             body.line(f'asm("cvt.rna.tf32.f32 %0, %1;" : "=r"({word}) : "f"(as_float({word})));')
         return words
@@ -124,21 +145,29 @@ class Slabs(slabs.Slabs):
 
 class Writer(desktop_product.Writer):
     kind, slabs = "matmul_mma", Slabs
-    a: Slabs
-    b: Slabs
+    operands: list[Slabs]  # type: ignore[assignment]
+
+    @property
+    def is_async(self) -> bool:
+        return any(x.is_async for x in self.operands)
+
+    def allocate(self) -> Memory:
+        return ptx.dynamic_shared(self.body, self.tiling.local_bytes)
 
     def fetch(self, side: Index, k: Index, stop: str) -> None:
         """No copy starts past the end, where it could land among the staged sums."""
-        body, is_async = self.body, self.a.is_async or self.b.is_async
-        with body.block(f"if ({body.text(k)} < {stop})") if is_async else contextlib.nullcontext():
+        body = self.body
+        with body.block(f"if ({body.text(k)} < {stop})") if self.is_async else contextlib.nullcontext():
             super().fetch(side, k, stop)
 
     def wait(self) -> None:
-        if self.a.is_async or self.b.is_async:
-            self.body.line('asm volatile("cp.async.commit_group;" : : : "memory");')
-            self.body.line(
-                f'asm volatile("cp.async.wait_group %0;" : : "n"({self.tiling.stages - 2}) : "memory");'
-            )
+        if self.is_async:
+            ptx.commit_copies(self.body)
+            ptx.wait_for_copies(self.body, self.tiling.ahead - 1)
+        self.publish()
+
+    def publish(self) -> None:
+        """Make what this thread has written to the slabs visible to the block."""
         super().wait()
 
     def seat(self, member: Index) -> tuple[Index, Index]:
@@ -147,44 +176,35 @@ class Writer(desktop_product.Writer):
         return down * 8 + lane // 4, across * 4 + lane % 4
 
     def row(self, y: Index, i: Index) -> Index:
-        return (y // 8 * self.tiling.rows + i) * 8 + y % 8
+        return i // 2 * (2 * self.tiling.seats) + y // 8 * PIECE + i % 2 * 8 + y % 8
 
     def column(self, x: Index, j: Index) -> Index:
         return x // 4 * (4 * self.tiling.columns) + j // 2 * 8 + x % 4 * 2 + j % 2
 
     def multiply(self, side: Index) -> None:
-        body, tiling, kind = self.body, self.tiling, PTX_TYPES[self.product.a.dtype]
-        top, left = self.y // 8 * (8 * tiling.rows), self.x // 4 * (4 * tiling.columns)
-        step, share = 2 * self.a.widest, tiling.depth // tiling.slices
-        instruction = (
-            f"mma.sync.aligned.m16n8k{step}.row.col.f32.{kind}.{kind}.f32 "
-            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        )
-        body.line("#pragma unroll")
-        with body.loop(0, share, share - step, step) as k:
-            k += self.slice * share
-            pieces = [self.b.piece(side, left + j, k) for j in range(0, 4 * tiling.columns, PIECE)]
-            rights = [piece[half::2] for piece in pieces for half in (0, 1)]
+        body, tiling, dtype = self.body, self.tiling, self.product.a.dtype
+        lefts, rights = self.operands[::2], self.operands[1::2]
+        left = self.x // 4 * (4 * tiling.columns)
+        step, share = 2 * lefts[0].widest, tiling.depth // tiling.slices
+        for k in (self.slice * share + k for k in range(0, share, step)):
+            columns = range(0, 4 * tiling.columns, PIECE)
+            b = [[word for j in columns for word in x.piece(side, left + j, k, True)] for x in rights]
             for i in range(0, tiling.rows, 2):
-                piece = self.a.piece(side, top + i * 8, k)
-                for j, right in enumerate(rights):
-                    sums = [total for line in self.sums[i : i + 2] for total in line[2 * j : 2 * j + 2]]
-                    operands = f"{_operands('+f', sums)} : {_operands('r', piece + right)}"
-                    body.line(f'asm volatile("{instruction}" : {operands});')
+                a = [x.piece(side, self.row(self.y // 8 * 8, Index(i)), k, False) for x in lefts]
+                for first, second in self.product.arithmetic.planes:
+                    for j in range(0, tiling.columns, 2):
+                        sums = [total for line in self.sums[i : i + 2] for total in line[j : j + 2]]
+                        ptx.mma(body, dtype, sums, a[first], b[second][j : j + 2])
 
 
-def _operands(constraint: str, values: list[Expr]) -> str:
-    return ", ".join(f'"{constraint}"({x})' for x in values)
-
-
-# Two blocks of 128 threads fit a multiprocessor whatever their registers. Of 256, often only one would.
+# For halves. Two blocks of 128 threads fit a multiprocessor whatever their registers.
 TILINGS = (
-    Tiling(height=128, span=128, depth=32, rows=8, columns=16),
-    Tiling(height=128, span=64, depth=32, rows=8, columns=8),
-    Tiling(height=64, span=64, depth=32, rows=4, columns=8),
-    Tiling(height=32, span=32, depth=32, rows=2, columns=4),
-    Tiling(height=64, span=16, depth=32, rows=2, columns=4),
-    Tiling(height=16, span=64, depth=32, rows=2, columns=4),
-    Tiling(height=32, span=32, depth=64, rows=2, columns=8, slices=4),
-    Tiling(height=32, span=16, depth=128, rows=4, columns=4, slices=8),
+    Tiling(height=128, span=128, depth=32, rows=8, columns=16, stages=4),
+    Tiling(height=128, span=64, depth=32, rows=8, columns=8, stages=4),
+    Tiling(height=64, span=64, depth=32, rows=4, columns=8, stages=4),
+    Tiling(height=32, span=32, depth=32, rows=2, columns=4, stages=4),
+    Tiling(height=64, span=16, depth=32, rows=2, columns=4, stages=4),
+    Tiling(height=16, span=64, depth=32, rows=2, columns=4, stages=4),
+    Tiling(height=32, span=32, depth=64, rows=2, columns=8, slices=4, stages=4),
+    Tiling(height=32, span=16, depth=128, rows=4, columns=4, slices=8, stages=4),
 )

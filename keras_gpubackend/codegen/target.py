@@ -112,6 +112,8 @@ class ProductSkeleton(NamedTuple):
     # A workgroup has each tile in local memory. So the product can read through padding with zeros, sum its
     # columns, and hand a map several gates of a recurrent step.
     is_tiled: bool = False
+    # Given a `Lowering`, both operands and the `Product`: the operands as it wants them, and their format.
+    prepare: Callable[..., tuple[list[Any], str]] = lambda build, a, b, product: ([a, b], product.dtype)
     alignment: int = 1  # It is faster if the left operand's rows are padded to multiples of this.
     # Given a product's `Body`: the tilings that give the very bits of its own, the most promising first.
     alternatives: Callable[..., Sequence[Any]] = lambda body: ()

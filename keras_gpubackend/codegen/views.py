@@ -2,6 +2,7 @@
 
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.ir import Kind, Node, Value
+from keras_gpubackend.ir.builder import number
 from keras_gpubackend.ir.dim import is_one
 
 
@@ -14,6 +15,16 @@ def viewed(x: Value) -> Value:
     """Return what `x` is a plain view of, or else `x`."""
     while x.node and is_plain_view(x):
         x = x.node.inputs[0]
+    return x
+
+
+def base_of(x: Value, pads: bool) -> Value:
+    """Return what a product reads for its operand `x`: many times, so that only plain views come along,
+    and padding with zeros if it `pads`."""
+    while (node := (x := viewed(x)).node) and node.op == "pad" and pads:
+        if number(node.inputs[1]) != 0 or set(node.params["steps"]) != {1}:
+            break
+        x = node.inputs[0]
     return x
 
 

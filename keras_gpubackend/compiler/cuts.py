@@ -8,9 +8,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from keras_gpubackend.codegen.target import Target
-from keras_gpubackend.codegen.views import viewed
+from keras_gpubackend.codegen.views import base_of
 from keras_gpubackend.ir import Graph, Kind, Node, Value, dtypes, nominal
-from keras_gpubackend.ir.builder import number, without_reshapes
+from keras_gpubackend.ir.builder import without_reshapes
 
 CHEAP = 6  # Operations that cost less than a load from a far cache.
 COSTLY = 16  # Operations that cost more than a store and a load.
@@ -108,16 +108,6 @@ def _widens(node: Node, target: Target) -> bool:
     return node.inputs[0].dtype in dtypes.FLOATS and node.outputs[0].dtype == "float32"
 
 
-def _operand(x: Value, pads: bool) -> Value:
-    """Return what a product reads for its operand `x`: many times, so that only plain views come along,
-    and padding with zeros if it `pads`."""
-    while (node := (x := viewed(x)).node) and node.op == "pad" and pads:
-        if number(node.inputs[1]) != 0 or set(node.params["steps"]) != {1}:
-            break
-        x = node.inputs[0]
-    return x
-
-
 def _required(graph: Graph, target: Target) -> set[Value]:
     """Return the values that something needs in a buffer."""
     required = set(map(without_reshapes, graph.outputs))
@@ -130,7 +120,7 @@ def _required(graph: Graph, target: Target) -> set[Value]:
             required.update(node.outputs)  # Never under a view's condition: see `Source.divided`.
         elif node.primitive.multiplies:
             pads = node.primitive.takes_maps and target.product("").is_tiled
-            required.update(_operand(x, pads) for x in node.inputs)
+            required.update(base_of(x, pads) for x in node.inputs)
     return required
 
 

@@ -53,13 +53,15 @@ def wide_contract(build: Lowering, a: Value, b: Value, format: str = "") -> Valu
     choices = build.target.options.tuned(product, a, b)
     a, b, native = _in_native_form(build, a, b, product)
     product = product._replace(run=a.shape[3], dtype=native)
+    (a, b, *planes), native = build.target.product(native).prepare(build, a, b, product)
+    product = product._replace(dtype=native)
     tiling, chunk, panel = build.target.product(product.dtype).schedule(
         build.target.profile, product, **choices
     )
     if panel:
         b = _packed(build, b if native == SHORT_SUMS else build.widened(b), panel)
     chunk = build.target.options.chunk or chunk
-    splits = build("contract", a, b, columns=n, chunk=chunk, tiling=tiling, format=product.dtype)
+    splits = build("contract", a, b, *planes, columns=n, chunk=chunk, tiling=tiling, format=product.dtype)
     return build.sum(splits, [0])
 
 

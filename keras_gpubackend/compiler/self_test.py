@@ -195,12 +195,14 @@ def _compiled(tests: Sequence[Test], profile: DeviceProfile, math: str) -> Known
     arrays = [x.array for x in inputs if isinstance(x, cases.Sample)]
     # Narrow floats come back as float32, because a loaded file has to do without ml_dtypes.
     outputs = [apply("cast", y, dtype="float32") if y.dtype in dtypes.FLOATS else y for y in results]
-    graph, last = (
-        Graph(inputs, outputs),
-        tests[-1],
-    )  # If any test asks something of the compiler, that one does.
+    graph = Graph(inputs, outputs)
+    last = tests[-1]  # If any test asks something of the compiler, this one does.
     options = Options(math, tuned=lambda product, a, b: dict(last.case.choices), chunk=last.case.chunk)
-    profile = dataclasses.replace(_without(profile, last.better), compute_units=cases.COMPUTE_UNITS)
+    # On a small device whose launches and copies cost nothing, small cases take the paths of large work.
+    free = dataclasses.replace(profile.peak, bandwidth=np.inf, launch_seconds=0)
+    profile = dataclasses.replace(
+        _without(profile, last.better), compute_units=cases.COMPUTE_UNITS, peak=free
+    )
     data = [np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in arrays]
     answers = reference.run(graph, arrays)
     tolerances = np.array(list(map(_tolerances, results, answers)))

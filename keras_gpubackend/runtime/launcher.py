@@ -60,7 +60,7 @@ class Gate:
     """A device's limits, and what its refusals have taught."""
 
     def __init__(self, queue: Queue, profile: DeviceProfile) -> None:
-        self.queue, self.profile, self.local_bytes = queue, profile, profile.local_bytes
+        self.queue, self.profile, self.local_bytes = queue, profile, profile.usable_local_bytes
         self.has_watchdog = queue.driver.has_watchdog or has_watchdog(profile)
         self.groups: dict[str, int] = {}  # By name, for the kernels whose own was refused.
 

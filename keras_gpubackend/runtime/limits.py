@@ -212,7 +212,6 @@ def published(key: str) -> DeviceProfile:
         compute_capability=capability,
         most_local_bytes=1024 * most_shared,
         kernel_timeout=report.get("kernel_timeout", False),
-        tensor_cores=capability >= (8, 0),
         subgroup=WARP,
         async_copies=capability >= CUDA_ASYNC_COPIES,
         half_arithmetic=capability >= CUDA_HALF_ARITHMETIC,

@@ -49,7 +49,6 @@ class DeviceProfile:
     half_arithmetic: bool = False  # The hardware has float16 as a type. In OpenCL, that is cl_khr_fp16.
     integer_dot: bool = False  # One instruction sums four products of int8.
     compute_capability: tuple[int, int] = (0, 0)  # CUDA only.
-    tensor_cores: bool | None = None  # Whether they have passed their self-test; None before it.
     async_copies: bool = False  # Local memory can be filled from a buffer without waiting, and no register.
     plain: tuple[str, ...] = ()  # The families of skeletons that have failed their self-test.
     watchdog_seconds: float = 0.5  # What the driver allows a job, if it has a watchdog; Panfrost's limit.
@@ -59,6 +58,10 @@ class DeviceProfile:
     # These vary from run to run. Nothing that changes a result's bits, such as a sum's order, may read them.
     measured: Rates | None = None
     exact_buffers: bool = False  # Under a memory checker: each value gets a buffer of its own, of its size.
+
+    @property
+    def usable_local_bytes(self) -> int:
+        return max(self.local_bytes, self.most_local_bytes)
 
     @property
     def title(self) -> str:

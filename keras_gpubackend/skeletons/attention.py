@@ -57,7 +57,7 @@ def _choose(
             t
             for t in candidates
             if t.workgroup <= profile.max_group
-            and t.local_bytes(own, other) + 4 * t.workgroup <= profile.local_bytes
+            and t.local_bytes(own, other) + 4 * t.workgroup <= t.room(profile)
             and t.rows * (sum(map(t.share, sums)) + len(own) * t.columns) <= registers
         ]:
             filled = (
@@ -192,11 +192,16 @@ class _Walk:
     def tile(self, start: object, stop: object, head: Index) -> Iterator[list[Lines]]:
         """Walk the other side for one `head` of the queries, from a multiple of the span. Gives its lines."""
         assert self.group.anchor
-        span, inputs = self.tiling.span, self.group.anchor.inputs
-        with self.body.loop(start, stop, (ceil_div(self.extent, span) - 1) * span, span) as self.first:
-            sides, theirs = ((0, 4), head) if self.for_keys else ((1, 2), head // self.repeats)
-            others = [Lines(inputs[side], self.batch, theirs, self.first) for side in sides]
-            self.query_head = head
+        body, span, inputs = self.body, self.tiling.span, self.group.anchor.inputs
+        sides, theirs = ((0, 4), head) if self.for_keys else ((1, 2), head // self.repeats)
+        last = (ceil_div(self.extent, span) - 1) * span
+
+        def lines_at(first: Index) -> list[Lines]:
+            return [Lines(inputs[side], self.batch, theirs, first) for side in sides]
+
+        self.tiles.begin(lines_at, start, stop)
+        with body.loop(start, stop, last, span) as self.first:
+            self.query_head, others = head, lines_at(self.first)
             self.tiles.advance(others)
             yield others
 

@@ -9,7 +9,7 @@ Edges    Beyond the last line and the depth, slabs hold zeros. Every work-item r
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from keras_gpubackend.codegen.body import Body
@@ -17,6 +17,7 @@ from keras_gpubackend.codegen.index import Index, flatten
 from keras_gpubackend.codegen.source import Expr, Memory, literal
 from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import ceil_div
+from keras_gpubackend.runtime.profile import DeviceProfile
 
 QUAD = 4  # The floats in 128 bits. Also the padding of a slab's lines, which spreads them over the banks.
 ROLLED = "#pragma unroll 2"  # Unrolled whole, a loop's reads all move to its top, and AMD's compiler spills.
@@ -66,6 +67,10 @@ class Tiling(NamedTuple):
     def local_bytes(self, own: Sequence[int], other: Sequence[int]) -> int:
         """Given the depths of each side's operands. At most."""
         return 4 * ((self.height + self.span) * (self.span + QUAD) + self.height * (self.across + 1))
+
+    def room(self, profile: DeviceProfile) -> int:
+        """Return the local memory that a group may have."""
+        return profile.local_bytes
 
     def tiles(self, body: Body, own: Sequence[Lines]) -> "Tiles":
         return Tiles(body, self, own)
@@ -119,8 +124,9 @@ class Tiles:
     def inside(self, lines: Lines, line: Index, d: Index, width: int = 1) -> Iterator[Index]:
         """A block for a piece that lies within the operand. Gives its position."""
         body, length = self.body, lines.x.shape[1]
-        at, deep = body.text(lines.first + line), f" && {body.text(d)} < {lines.depth}"
-        with body.block(f"if ({at} < {body.text(length)}{deep * (not d.is_below(lines.depth))})"):
+        at, limits = body.text(lines.first + line), ((lines.first + line, length), (d, lines.depth))
+        test = " && ".join(f"{body.text(i)} < {body.text(n)}" for i, n in limits if not i.is_below(n))
+        with body.block(f"if ({test or 1})"):
             place = d if d.is_below(lines.depth) else body.named(d, lines.depth - width, width)
             yield lines.position(body.named(at, length - 1), place + Index.lanes(width))
 
@@ -138,6 +144,9 @@ class Tiles:
             self.x * width + (j // width * width * across + j % width)
             for j in range(self.tiling.share(depth))
         ]
+
+    def begin(self, lines_at: Callable[[Index], list[Lines]], start: object, stop: object) -> None:
+        """Start a walk over the other side, whose lines from any position on are `lines_at` it."""
 
     def advance(self, others: Sequence[Lines]) -> None:
         """Start a tile, whose lines of the other side are `others`."""

@@ -16,7 +16,7 @@ from keras_gpubackend.ir import Dim, Shape, Type, Value, apply, apply_many, cons
 from keras_gpubackend.ir.primitives.attention import Pattern
 from keras_gpubackend.ir.primitives.control import UserKernel
 from keras_gpubackend.ir.primitives.elementwise import COMPARISONS
-from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS
+from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS, THREE_PRODUCTS, TWO_PRODUCTS
 from keras_gpubackend.skeletons.product import emit
 
 PERIOD = 1021  # Data repeats after so many elements, a prime, so that it takes little room in exported files.
@@ -40,6 +40,13 @@ HARD_TO_ROUND = [
     1 + odd * 2.0**-bits + nudge for bits in (3, 4, 8, 11) for odd in (1, 3) for nudge in (0, 1e-6)
 ]
 HARD_TO_ROUND += [2.0**-15, -(2.0**-24), 3e-6, 0.0, 65504.0, -1e5]
+OPERAND_TYPES = {
+    BITS: "uint32",
+    BYTES: "int8",
+    SHORT_SUMS: "float16",
+    TWO_PRODUCTS: "float32",
+    THREE_PRODUCTS: "float32",
+}
 
 
 class Sample(Value):
@@ -140,13 +147,15 @@ def top_k(dtype: str) -> list[Value]:
 
 def product(m: int, k: int, n: int, format: str, transposed: bool = False) -> list[Value]:
     """Multiply (m, k) by (k, n) in `format`. If `transposed`, both operands lie the other way round."""
-    dtype = {BITS: "uint32", BYTES: "int8", SHORT_SUMS: "float16"}.get(format, format)
+    dtype = OPERAND_TYPES.get(format, format)
     if format == BITS:
         return [apply("hamming", sample(1, m, 1, k, dtype=dtype), sample(1, 1, k, n, dtype=dtype))]
     if transposed:
         pair = [apply("transpose", sample(*x, dtype=dtype), permutation=(1, 0)) for x in ((k, m), (n, k))]
     else:
         pair = [sample(*x, dtype=dtype) for x in ((m, k), (k, n))]
+    if format == TWO_PRODUCTS:
+        pair[transposed] = apply("cast", apply("cast", pair[transposed], dtype="bfloat16"), dtype="float32")
     return [apply("matmul", *pair)]
 
 
@@ -191,9 +200,15 @@ def user_kernel(dtype: str) -> list[Value]:
     return [apply("user_kernel", sample(300), kernel=kernel, results=(Type((300,), "float32"),), items=None)]
 
 
-def product_case(form: str, m: int, k: int, n: int, chunk: int, **choices: int) -> dict[str, Case]:
+def product_case(
+    form: str, m: int, k: int, n: int, chunk: int, both_layouts: bool = False, **choices: int
+) -> dict[str, Case]:
     """Return the case of one form of the matrix product. The sizes should exceed the tile and the `chunk`."""
-    return {form: Case(functools.partial(product, m, k, n), form, True, choices, chunk)}
+
+    def results(format: str) -> list[Value]:
+        return product(m, k, n, format) + (product(m, k, n, format, transposed=True) if both_layouts else [])
+
+    return {form: Case(results, form, True, choices, chunk)}
 
 
 def product_skeleton(*forms: dict[str, Case]) -> dict[str, Skeleton]:

@@ -11,17 +11,22 @@ Edges    Rows beyond M and columns beyond N repeat the last ones, and are not st
          sum nothing is read, and the slabs hold zeros. Every work-item reaches every barrier.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import ClassVar
 
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
-from keras_gpubackend.codegen.source import ctype, literal
+from keras_gpubackend.codegen.source import Memory, ctype, literal
 from keras_gpubackend.codegen.target import Geometry
+from keras_gpubackend.ir import nominal
+from keras_gpubackend.runtime.profile import DeviceProfile, Rates
 from keras_gpubackend.skeletons.epilogue import Epilogue
 from keras_gpubackend.skeletons.product import Contraction, rounded
 from keras_gpubackend.skeletons.slabs import QUAD, Operand, Slabs
+
+BAND = 16  # Rows of tiles that are taken a column at a time, so that the tiles in flight share what L2 holds.
 
 
 @dataclass(frozen=True)
@@ -33,24 +38,52 @@ class Tiling:
     columns: int
     slices: int = 1
     stages: int = 2
-    RATE: ClassVar[int] = 128  # Multiply-adds in a cycle.
+    # A work-item's sums come in runs of so many rows, between the others' runs, and so many adjacent columns.
+    ROW_RUN: ClassVar[int] = QUAD
+    COLUMN_RUN: ClassVar[int] = QUAD
+    PADDING: ClassVar[int] = QUAD  # Of each row of staged sums, which spreads their stores over the banks.
+
+    @property
+    def seats(self) -> int:
+        """The work-items down a column of the tile."""
+        return self.height // self.rows
 
     @property
     def workgroup(self) -> int:
-        return self.height // self.rows * (self.span // self.columns) * self.slices
+        return self.seats * (self.span // self.columns) * self.slices
+
+    @property
+    def ahead(self) -> int:
+        """The slabs by which fetching runs ahead of multiplying."""
+        return self.stages - 1
+
+    @property
+    def slab_bytes(self) -> int:
+        """What a step reads from memory."""
+        return 4 * self.depth * (self.height + self.span)
+
+    def fits(self, profile: DeviceProfile) -> bool:
+        return self.workgroup <= profile.max_group and self.local_bytes <= self.room(profile)
+
+    def room(self, profile: DeviceProfile) -> int:
+        """Return the local memory that a group may have."""
+        return profile.local_bytes
+
+    def flops(self, peak: Rates) -> float:
+        """Return the rate of the innermost loop, which has its reads of local memory to issue too."""
+        return 0.85 * peak.flops / (1 + 1 / self.rows + 1 / self.columns)
 
     def slab_words(self, size: int) -> int:
         return self.depth * (size + QUAD)
 
-    @property
-    def staged_words(self) -> int:
-        """For one row of every work-item's sums."""
-        return self.slices * self.height // self.rows * (self.span + QUAD)
+    def staged_words(self, lines: int) -> int:
+        return self.slices * lines * (self.span + self.PADDING)
 
     @property
     def local_bytes(self) -> int:
         slabs = self.stages * (self.slab_words(self.height) + self.slab_words(self.span))
-        return 4 * max(slabs, self.staged_words, 3 * QUAD * self.workgroup)  # The last is for moments.
+        moments = 3 * QUAD * self.workgroup
+        return 4 * max(slabs, self.staged_words(self.ROW_RUN * self.seats), moments)
 
 
 class Writer:
@@ -65,7 +98,7 @@ class Writer:
         parts = group.anchor.params["columns"] // group.unit if group.unit else 1
         self.reach = reach = tiling.span >> (parts - 1).bit_length()
         self.product = product = Contraction(body, group, tiling.height, reach)
-        product.place(body.item(product.tiles * tiling.workgroup) // tiling.workgroup)
+        product.place(self._in_bands(body.item(product.tiles * tiling.workgroup) // tiling.workgroup))
         m, unit, run, height = product.m, product.unit, product.a.shape[3], tiling.height
         self.top = body.named(product.down * height, rounded(m, height) - height, height)
         self.left = body.named(product.across * reach, rounded(unit, reach) - reach, reach)
@@ -76,42 +109,67 @@ class Writer:
         def in_b(column: Index, k: Index) -> Index:
             return product.in_b(Index(), Index(), column) + k * product.b.shape[3]
 
-        self.memory = body.local_array(ctype(product.out.dtype), tiling.local_bytes // 4)
+        self.memory, inputs = self.allocate(), group.anchor.inputs
         a = Operand(product.a, in_a, m, self.top, height, height)
         b = Operand(product.b, in_b, unit, self.left, tiling.span, reach, parts)
-        self.a, self.b = (
-            self.slabs(product, operand, tiling.depth, tiling.workgroup, self.memory, base)
-            for operand, base in ((a, 0), (b, tiling.stages * tiling.slab_words(height)))
-        )
+        self.operands, base = [], 0  # Left and right in turn, of each plane.
+        for x, operand in zip(inputs, itertools.cycle([a, b])):
+            self.operands.append(
+                self.slabs(product, operand._replace(x=x), tiling.depth, tiling.workgroup, self.memory, base)
+            )
+            base += tiling.stages * tiling.slab_words(operand.size) // (len(inputs) // 2)
         self.chunk = product.chunk * (run if product.a.shape[2] != 1 else 1)
         self.slice, member = divmod(body.member(tiling.workgroup), tiling.workgroup // tiling.slices)
         self.y, self.x = self.seat(member)
         zero = literal(0, product.out.dtype)
         self.sums = [[body.variable(zero) for _ in range(tiling.columns)] for _ in range(tiling.rows)]
 
+    def _in_bands(self, number: Index) -> Index:
+        """Return the row-major number of the `number`th tile to start. A partial band goes by rows."""
+        body, (down, across) = self.body, self.product.counts
+        if nominal(across) <= BAND or nominal(down) < BAND:
+            return number
+        matrix, own = divmod(number, down * across)
+        band, within = divmod(own, BAND * across)
+        banded = (band * BAND + within % BAND) * across + within // BAND
+        choice = f"{body.text(band)} < {body.text(down // BAND)} ? {body.text(banded)} : {body.text(own)}"
+        return matrix * (down * across) + body.named(choice, down * across - 1)
+
     def write(self) -> Geometry:
-        body, depth, last, total = self.body, self.tiling.depth, self.tiling.stages - 1, self.a.total
+        body, tiling, total = self.body, self.tiling, self.operands[0].total
         start, stop = self.product.split * self.chunk, body.text(total)
         if self.chunk:
             stop = body.let(f"min({body.text(start + self.chunk)}, {stop})").text
-        side, lead = body.variable(literal(0, "int32")), last * depth
+        lead, last = tiling.ahead * tiling.depth, tiling.stages - 1
+        sides = [body.variable(literal(side, "int32")) for side in (0, tiling.stages - tiling.ahead)]
         # Each turn fetches one slab and multiplies the oldest, so there are more turns than slabs.
-        with body.loop(start, f"{stop} + {lead}", total + lead, depth) as turn:
-            k = body.named(turn, total + lead)  # A split need not start at a multiple of the depth.
-            newest = body.named(body.variable(side), last)
-            body.line(f"{side} = {side} == {last} ? 0 : {side} + 1;")
-            self.fetch(newest, k, stop)
-            with body.block(f"if ({body.text(k)} >= {body.text(start + lead)})"):
-                self.multiply(body.named(body.variable(side), last))
-            self.a.deposit(newest)
-            self.b.deposit(newest)
+        with body.loop(start, f"{stop} + {lead}", total + lead, tiling.depth) as k:
+            newest, oldest = (body.named(body.variable(side), last) for side in sides)
+            body.line(" ".join(f"{side} = {side} == {last} ? 0 : {side} + 1;" for side in sides))
+            self.step(newest, oldest, k, stop, f"{body.text(k)} >= {body.text(start + lead)}")
             self.wait()
-        Epilogue(self).write()
-        return self.product.geometry(self.tiling.workgroup)._replace(kind=self.kind)
+        self.finish()
+        return self.product.geometry(tiling.workgroup)._replace(kind=self.kind)
+
+    def allocate(self) -> Memory:
+        return self.body.local_array(ctype(self.product.out.dtype), self.tiling.local_bytes // 4)
+
+    def step(self, newest: Index, oldest: Index, k: Index, stop: str, has_oldest: str) -> None:
+        self.fetch(newest, k, stop)
+        with self.body.block(f"if ({has_oldest})"):
+            self.multiply(oldest)
+        self.deposit(newest)
 
     def fetch(self, side: Index, k: Index, stop: str) -> None:
-        self.a.fetch(side, k, stop)
-        self.b.fetch(side, k, stop)
+        for operand in self.operands:
+            operand.fetch(side, k, stop)
+
+    def deposit(self, side: Index) -> None:
+        for operand in self.operands:
+            operand.deposit(side)
+
+    def finish(self) -> None:
+        Epilogue(self).write()
 
     def wait(self) -> None:
         """Wait until the oldest slabs are whole."""
@@ -125,7 +183,7 @@ class Writer:
 
     def row(self, y: Index, i: Index) -> Index:
         """A work-item's rows and columns come in quads, between the others', to avoid bank conflicts."""
-        return i // QUAD * (self.tiling.height // self.tiling.rows * QUAD) + y * QUAD + i % QUAD
+        return i // QUAD * (self.tiling.seats * QUAD) + y * QUAD + i % QUAD
 
     def column(self, x: Index, j: Index) -> Index:
         return j // QUAD * (self.tiling.span // self.tiling.columns * QUAD) + x * QUAD + j % QUAD
@@ -140,8 +198,12 @@ class Writer:
 
         body.line("#pragma unroll")
         with body.loop(0, share, share - 1) as k:
-            lefts = fragment(self.a, [self.row(self.y, Index(i)) for i in range(0, tiling.rows, QUAD)])
-            rights = fragment(self.b, [self.column(self.x, Index(j)) for j in range(0, tiling.columns, QUAD)])
+            lefts = fragment(
+                self.operands[0], [self.row(self.y, Index(i)) for i in range(0, tiling.rows, QUAD)]
+            )
+            rights = fragment(
+                self.operands[1], [self.column(self.x, Index(j)) for j in range(0, tiling.columns, QUAD)]
+            )
             for x, line in zip(lefts, self.sums):
                 body.line(" ".join(self.product.add(total, x, y) for total, y in zip(line, rights)))
 

@@ -1,24 +1,27 @@
 """Choosing the tiles of a desktop GPU's matrix product, and how to split its sum."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.target import Product, Schedule
-from keras_gpubackend.ir import nominal
+from keras_gpubackend.ir import Dim, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.ir.primitives import WORD_BITS
-from keras_gpubackend.ir.primitives.lowered import BITS
+from keras_gpubackend.ir.primitives.lowered import ARITHMETIC, BITS
 from keras_gpubackend.runtime.profile import DeviceProfile
 from keras_gpubackend.skeletons.desktop_product import Tiling
-from keras_gpubackend.skeletons.product import chunk_for, rounded
+from keras_gpubackend.skeletons.product import LONGEST_SUM
 
-# Round figures for comparing schedules, in cycles of a compute unit. None has been measured.
-LAUNCH = 5000
-SLAB = 400  # The wait for one slab from memory.
-BYTES_PER_CYCLE = 10
-SHORTEST_SPLIT = 256  # Of the sum.
-
+SHORTEST_SPLIT = 128  # Of the sum.
+SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 44, 64, 88, 128, 256, 512)
+UNIT_FLOPS = 5e11  # The peak of one of the multiprocessors for which the figures below hold.
+UNIT_REGISTERS, UNIT_WORK_ITEMS = 2**16, 2048
+UNIT_BANDWIDTH = 7e10  # From the level 2 cache, in bytes a second.
+SLAB_SECONDS = 5e-7  # The wait for one slab from memory.
+TILE_SECONDS = 2e-6  # The latency of starting a tile and of finishing it.
+RESULT_SECONDS = 1e-10  # What a multiprocessor spends on each result after the sum.
 
 # These fit 64 work-items and 16 KiB, which is the least that makes a device a desktop one.
 SMALL_TILINGS = (
@@ -38,7 +41,7 @@ LAST_RESORTS = tuple(Tiling(height=side, span=side, depth=8, rows=4, columns=4) 
 
 CHOICES: dict[str, tuple[int, ...]] = {
     "height": (16, 32, 64, 128),
-    "span": (16, 32, 64, 128),
+    "span": (16, 32, 64, 128, 256),
     "groups_per_unit": (1, 2, 4, 8),
 }
 
@@ -58,29 +61,38 @@ def choose(
     usable = _fitting(tilings, profile) or _fitting(SMALL_TILINGS, profile) or _fitting(LAST_RESORTS, profile)
     if product.dtype == BITS and nominal(product.columns) % WORD_BITS == 0:
         usable = [t for t in usable if t.span % WORD_BITS == 0] or usable  # It can pack its signs into words.
-    busy = 128 * groups_per_unit * profile.compute_units  # The work-items that fill the device.
+    typical = _sized(product, nominal)
 
-    def splits(t: Tiling) -> set[int]:
-        k = nominal(product.runs) * nominal(product.run)
-        filling = min(busy // (t.workgroup * _tiles(t, product)), k // SHORTEST_SPLIT)
-        return {1, max(filling // 2, 1), max(filling, 1)}
+    def fastest(t: Tiling, sizes: Product) -> tuple[float, int]:
+        length = sizes.runs * sizes.run
+        least = ceil_div(length, LONGEST_SUM * t.slices)
+        # Beyond the groups that fill the device a few times over, a split only adds work.
+        most = min(length // SHORTEST_SPLIT, 4 * groups_per_unit * _units(profile) // _tiles(t, sizes))
+        counts = [least, *(count for count in SPLITS if least < count <= most)]
+        return min((_seconds(t, count, profile, sizes), count) for count in counts)
 
-    def rank(pair: tuple[Tiling, int]) -> tuple[int, float]:
-        t, count = pair
-        return (t.height != height) + (t.span != span), _cycles(t, count, profile, product, busy)
+    best = min(usable, key=lambda t: ((t.height != height) + (t.span != span), fastest(t, typical)))
+    if fastest(best, typical)[1] == 1:
+        return Schedule(best)
+    unit, axis = (best.depth, "run") if product.runs == 1 else (1, "runs")
 
-    best, count = min(((t, count) for t in usable for count in sorted(splits(t))), key=rank)
-    return Schedule(best, chunk_for(product, count, best.depth, best.slices))
+    def steps(sizes: Product) -> int:
+        return ceil_div(getattr(sizes, axis), fastest(best, sizes)[1] * unit)
+
+    if not is_dynamic(*product[:5]):
+        return Schedule(best, steps(typical) * unit)
+    # The chunk is then an argument, so it can suit today's sizes, and the kernel still serves their class.
+    return Schedule(best, Dim.like(steps(typical), steps(_sized(product, int))) * unit)
 
 
 def alternatives(tilings: Sequence[Tiling], body: Body) -> list[Tiling]:
     """Return those of `tilings` that give the same bits as the one in use, in the order of their cost."""
     group, profile = body.group, body.target.profile
     assert group.anchor
-    params, (a, _), [result] = group.anchor.params, group.anchor.inputs, group.anchor.outputs
+    params, (a, *_), [result] = group.anchor.params, group.anchor.inputs, group.anchor.outputs
     own, (splits, batch, m, n) = params["tiling"], result.shape
     # Each result's terms are added one after another, whatever these are. Any other field may decide bits.
-    free = {"height", "span", "depth", "rows", "columns", "stages"}
+    free = {"height", "span", "depth", "rows", "columns", "stages", "pending"} & vars(own).keys()
     if own.slices > 1:  # Each slice takes its share of every slab.
         free -= {"depth"}
     reductions = [x for x in group.members if x.primitive.reduces]
@@ -90,31 +102,48 @@ def alternatives(tilings: Sequence[Tiling], body: Body) -> list[Tiling]:
 
     def is_alike(t: Tiling) -> bool:
         fits = t.workgroup % t.span == 0 if sums_columns else not reductions or t.span % WORD_BITS == 0
-        return fits and replace(t, **{name: getattr(own, name) for name in free}) == own
+        return (
+            fits and type(t) is type(own) and replace(t, **{name: getattr(own, name) for name in free}) == own
+        )
 
-    product = Product(batch, m, *a.shape[2:], n, params["format"], invariant=False, transposed=False)
+    batch, m, runs, run, n = map(nominal, (batch, m, *a.shape[2:], n))
+    product = Product(batch, m, runs, run, n, params["format"], invariant=False, transposed=False)
     return sorted(
         filter(is_alike, _fitting(tilings, profile)),
-        key=lambda t: _cycles(t, nominal(splits), profile, product, 256 * profile.compute_units),
+        key=lambda t: _seconds(t, nominal(splits), profile, product),
     )
 
 
 def _fitting(tilings: Sequence[Tiling], profile: DeviceProfile) -> list[Tiling]:
-    return [t for t in tilings if t.workgroup <= profile.max_group and t.local_bytes <= profile.local_bytes]
+    return [t for t in tilings if t.fits(profile)]
+
+
+def _sized(product: Product, size: Callable[[int], int]) -> Product:
+    batch, rows, runs, run, columns = map(size, product[:5])
+    return product._replace(batch=batch, rows=rows, runs=runs, run=run, columns=columns)
 
 
 def _tiles(t: Tiling, product: Product) -> int:
-    batch, m, _, _, n = map(nominal, product[:5])
-    return batch * ceil_div(m, t.height) * ceil_div(n, t.span)
+    return product.batch * ceil_div(product.rows, t.height) * ceil_div(product.columns, t.span)
 
 
-def _cycles(t: Tiling, splits: int, profile: DeviceProfile, product: Product, busy: int) -> float:
-    batch, m, runs, run, n = map(nominal, product[:5])
-    k, units, tiles = runs * run, profile.compute_units, _tiles(t, product)
-    loads = 8 / t.height + 8 / t.span + 1 / t.rows + 1 / t.columns  # Beside each multiply-add.
-    idle = max(busy / (tiles * splits * t.workgroup), 1)
-    work = tiles * t.height * t.span * rounded(k, t.depth) * (1 + 2 * loads) * idle / (units * t.RATE)
-    waits = ceil_div(k, splits * t.depth) * SLAB / (t.stages - 1)
-    # In a loop a split also costs the step its fusion, and the host its time for more launches.
-    summing = LAUNCH * (8 if product.in_loop else 1) + 8 * splits * batch * m * n / (units * BYTES_PER_CYCLE)
-    return max(work, waits) + (splits > 1) * summing
+def _units(profile: DeviceProfile) -> int:
+    """Return the device's multiprocessors. What OpenCL's drivers count as compute units differs too much."""
+    return profile.compute_units if profile.api == "cuda" else math.ceil(profile.peak.flops / UNIT_FLOPS)
+
+
+def _seconds(t: Tiling, splits: int, profile: DeviceProfile, product: Product) -> float:
+    """Estimate the time of a product whose sizes have no tags."""
+    peak, units, results = profile.peak, _units(profile), product.batch * product.rows * product.columns
+    slabs, groups = ceil_div(product.runs * product.run, splits * t.depth), _tiles(t, product) * splits
+    operations = 2 * t.height * t.span * t.depth * len(ARITHMETIC[product.dtype].planes)
+    step = max(operations * units / t.flops(peak), t.slab_bytes / UNIT_BANDWIDTH)
+    busy = slabs * step + t.height * t.span * t.slices * RESULT_SECONDS
+    alone = TILE_SECONDS + busy + slabs * max(SLAB_SECONDS / t.ahead - step, 0)
+    registers = t.workgroup * (t.rows * t.columns + 64)
+    resident = min(UNIT_REGISTERS // registers, UNIT_WORK_ITEMS // t.workgroup)
+    resident = max(min(resident, profile.usable_local_bytes // t.local_bytes), 1)
+    each = ceil_div(groups, units)
+    # In a loop a split also costs the step its fusion.
+    summing = peak.launch_seconds * (16 if product.in_loop else 2) + 8 * splits * results / peak.bandwidth
+    return max(each * busy, ceil_div(each, resident) * alone) + (splits > 1) * summing

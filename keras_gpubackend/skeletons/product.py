@@ -44,11 +44,11 @@ class Contraction:
     def __init__(self, body: Body, group: Group, height: int, span: int) -> None:
         assert group.anchor
         self.body, self.group, self.chunk = body, group, group.anchor.params["chunk"]
-        (self.a, self.b), [self.out] = group.anchor.inputs, group.anchor.outputs
+        (self.a, self.b), [self.out] = group.anchor.inputs[:2], group.anchor.outputs
         splits, batch, self.m, self.n = self.out.shape
         self.unit = group.unit or self.n
-        self._counts = ceil_div(self.m, height), ceil_div(self.unit, span)
-        self.tiles = splits * batch * self._counts[0] * self._counts[1]
+        self.counts = ceil_div(self.m, height), ceil_div(self.unit, span)
+        self.tiles = splits * batch * self.counts[0] * self.counts[1]
         self.format = group.anchor.params["format"]
         self.arithmetic = ARITHMETIC[self.format]
         reductions = [x for x in group.members if x.primitive.reduces]
@@ -59,8 +59,8 @@ class Contraction:
 
     def place(self, tile: Index) -> None:
         """Set `split`, `batch`, and the tile's numbers `down` and `across`."""
-        rest, self.across = divmod(tile, self._counts[1])
-        self._matrix, self.down = divmod(rest, self._counts[0])
+        rest, self.across = divmod(tile, self.counts[1])
+        self._matrix, self.down = divmod(rest, self.counts[0])
         batch = self.out.shape[1]
         self.split, self.batch = divmod(self._matrix, batch) if self.chunk else (Index(), self._matrix)
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from keras_gpubackend.codegen.functions import NARROW_FLOATS
-from keras_gpubackend.codegen.index import Index, flatten, unflatten
+from keras_gpubackend.codegen.index import LANE, Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, Memory, literal
 from keras_gpubackend.codegen.views import is_plain_view, source_position
 from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import are_same, ceil_div, divides
-from keras_gpubackend.skeletons.product import Contraction
+from keras_gpubackend.skeletons.product import Contraction, rounded
 
 QUAD = 4  # The floats in 128 bits. Also the padding of a slab's rows, which spreads them over the banks.
 
@@ -34,6 +34,15 @@ class Address(NamedTuple):
     stored: Value
     offset: Index
     bounds: list[tuple[Index, int]]
+
+
+class Read(NamedTuple):
+    """A vector at `offset` of `memory`, if `guard` holds. Its first `length` elements lie within the sum."""
+
+    memory: Memory
+    offset: Index
+    guard: str
+    length: object
 
 
 class Slabs:
@@ -69,29 +78,40 @@ class Slabs:
             x = node.inputs[0]
         return Address(x, position, bounds)
 
-    def _address(self, outer: Index, k: Index) -> Address:
-        lanes, position = Index.lanes(self.width), self.operand.position
+    def _source(self, outer: Index, k: Index) -> Address:
+        """A vector that may run past the operand's end is known by its first element."""
+        lanes, position = Index() if self._is_ragged else Index.lanes(self.width), self.operand.position
         return self._locate(position(outer, k + lanes) if self.along_k else position(outer + lanes, k))
 
     @property
     def _read_shape(self) -> tuple[int, int]:
         return (1, self.width) if self.along_k else (self.width, 1)
 
+    @property
+    def _is_ragged(self) -> bool:
+        return not divides(self.width, self.total if self.along_k else self.operand.extent)
+
+    def _last_start(self, extent: int, width: int) -> int:
+        """Return a bound on where a vector starts along an axis."""
+        return extent - (1 if self._is_ragged else width)
+
     def _is_aligned(self, product: Contraction) -> bool:
         (wide, deep), (runs, run), operand = self._read_shape, product.a.shape[2:], self.operand
         in_step = not product.chunk or runs == 1 or divides(deep, run)
-        fits = divides(wide, operand.extent) and divides(wide, operand.reach) and divides(deep, self.total)
-        if not (in_step and fits):
+        if self._is_ragged and not (self.reads_past_ends and operand.parts == 1):
             return False
-        stored, offset, bounds = self._address(
-            Index.variable("outer", operand.parts * operand.extent - wide, wide),
-            Index.variable("k", self.total - deep, deep),
+        if not (in_step and divides(wide, operand.reach)):
+            return False
+        stored, offset, bounds = self._source(
+            Index.variable("outer", self._last_start(operand.parts * operand.extent, wide), wide),
+            Index.variable("k", self._last_start(self.total, deep), deep),
         )
+        along = LANE if not self._is_ragged else "k" if self.along_k else "outer"
         return (
             divides(self.width, stored.size)  # It may be one of the rows that a loop has stacked.
-            and offset.lane_stride == 1
+            and offset.stride(along) == 1
             and offset.first_lane.is_multiple_of(self.width)
-            and all(i.width == 1 for i, _ in bounds)
+            and not any(i.depends_on(along) for i, _ in bounds)
         )
 
     def _shares(self) -> Iterator[tuple[list[Expr], Index, Index]]:
@@ -113,21 +133,23 @@ class Slabs:
         part, outer = divmod(outer, operand.reach) if operand.parts > 1 else (Index(), outer)
         text = body.text(operand.first + outer)
         if not divides(operand.reach, operand.extent):
-            text = f"min({text}, {body.text(operand.extent - wide)})"
+            text = f"min({text}, {body.text(rounded(operand.extent, wide) - wide)})"
         if operand.parts > 1:
             text += f" + min({body.text(part)}, {operand.parts - 1}) * {operand.extent}"
-        return body.named(text, operand.parts * operand.extent - wide, wide)
+        return body.named(text, self._last_start(operand.parts * operand.extent, wide), wide)
 
     def fetch(self, side: Index, start: Index, stop: str) -> None:
         """Start reading the slab at `start` of the sum, for `side`. Nothing here waits for a read."""
         body, deep = self.body, self._read_shape[1]
         for registers, outer, k in self._shares():
-            place = body.named(start + k, self.total - deep, deep)
+            place = body.named(start + k, self._last_start(self.total, deep), deep)
             # The offset is worked out before the guard, where reads can share its divisions.
-            stored, offset, bounds = self._address(self._clamped(outer), place)
+            stored, offset, bounds = self._source(self._clamped(outer), place)
             inside = [f"(uint){body.text(i)} < {body.text(n)}" for i, n in bounds]
             guard = " && ".join([f"{body.text(place)} < {stop}", *inside])
-            self.request(registers, body.memory(stored), offset, guard, (side, outer, k))
+            is_cut = self.along_k and self._is_ragged
+            count = f"min({stop} - {body.text(place)}, {deep})" if is_cut else self.width
+            self.request(registers, Read(body.memory(stored), offset, guard, count), (side, outer, k))
 
     def deposit(self, side: Index) -> None:
         for registers, outer, k in self._shares():
@@ -140,6 +162,11 @@ class Slabs:
         """The elements in one read."""
         return QUAD
 
+    @property
+    def reads_past_ends(self) -> bool:
+        """Whether `request` can cut a vector short, so that rows of any length are read in vectors."""
+        return False
+
     def at(self, side: Index, outer: Index, k: Index) -> Index:
         return (side * self.depth + k) * (self.size + QUAD) + outer + self.base
 
@@ -148,17 +175,15 @@ class Slabs:
         dtype = "uint32" if self.x.dtype in NARROW_FLOATS else self.dtype
         return [self.body.variable(literal(0, dtype)) for _ in range(self.width)]
 
-    def request(
-        self, registers: list[Expr], memory: Memory, offset: Index, guard: str, place: tuple[Index, ...]
-    ) -> None:
-        """Read what is bound for `place`, a (side, outer, k), if `guard` holds; else take zeros."""
-        body, read = self.body, self.body.read(memory, offset)
-        statement = f"{registers[0]} = {read};"
+    def request(self, registers: list[Expr], read: Read, place: tuple[Index, ...]) -> None:
+        """Read what is bound for `place`, a (side, outer, k), or take zeros."""
+        body, memory, text = self.body, read.memory, self.body.read(read.memory, read.offset)
+        statement = f"{registers[0]} = {text};"
         if self.width > 1:
             parts = " ".join(f"{register} = read.{lane};" for register, lane in zip(registers, "xyzw"))
-            statement = f"{memory.element}{self.width} read = {read}; {parts}"
+            statement = f"{memory.element}{self.width} read = {text}; {parts}"
         body.line(" ".join(f"{register} = 0;" for register in registers))
-        body.line(f"if ({guard}) {{ {statement} }}")
+        body.line(f"if ({read.guard}) {{ {statement} }}")
 
     def write(self, registers: list[Expr], place: tuple[Index, ...]) -> None:
         for lane, x in enumerate(registers):

@@ -196,7 +196,7 @@ def _needs(executable: Executable, inputs: list[int], profile: DeviceProfile) ->
         "memory_bytes": sum(buffers),
         "max_buffer_bytes": max(buffers, default=0),
         "max_group": max((x.group for x in kernels if x.cooperative or x.states_group), default=1),
-        "local_bytes": max((kernel.local_bytes for kernel in kernels), default=0),
+        "usable_local_bytes": max((kernel.local_bytes for kernel in kernels), default=0),
         "max_arguments": max((len(kernel.parameters) + 2 for kernel in kernels), default=0),
     }
     if profile.family == "cpu":  # Its work-items keep whole blocks on their stacks.

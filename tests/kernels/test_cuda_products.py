@@ -6,18 +6,28 @@ import os
 import tempfile
 from unittest import mock
 
+import numpy as np
 import pytest
 
+from keras_gpubackend import ir
+from keras_gpubackend.codegen.target import Options
+from keras_gpubackend.compiler import Program, compile
 from keras_gpubackend.compiler.targets import cuda_kernels
-from keras_gpubackend.compiler.targets.cuda_kernels import attention_mma, tensor_product
+from keras_gpubackend.compiler.targets.cuda_kernels import (
+    attention_mma,
+    operands,
+    tensor_product,
+    warpgroup_product,
+)
 from keras_gpubackend.core import lax
-from keras_gpubackend.runtime import selection
+from keras_gpubackend.ir import dtypes
+from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.errors import DeviceLostError, DeviceWarning
 from keras_gpubackend.skeletons import desktop_product
 from tests.standin.harness import on_standin
 from tests.support import attention, skeletons
-from tests.support.graphs import TOLERANCES, check, random
+from tests.support.graphs import TOLERANCES, check, random, run, trace
 
 
 def card(**fields):
@@ -27,7 +37,7 @@ def card(**fields):
 
 
 def uses_tensor_cores(program):
-    return any(launch.kernel.name.startswith("matmul_mma") for launch in program.executable.main.launches())
+    return any("mma" in kernel.name for kernel in products_of(program))
 
 
 def products_of(program):
@@ -54,7 +64,7 @@ def check_tiling(device, tiling, dtype, slabs=2):
 @on_standin()
 def test_each_tiling_in_float32_is_right():
     for tiling in cuda_kernels.product.TILINGS:
-        with mock.patch.object(cuda_kernels, "TILINGS", [tiling]):
+        with mock.patch.object(cuda_kernels.product, "TILINGS", [tiling]):
             check_tiling(card(), tiling, "float32")
 
 
@@ -63,7 +73,7 @@ def test_each_tiling_and_convolutions_on_tensor_cores_are_right():
     device = card()
     for tiling, dtype in zip(tensor_product.TILINGS, itertools.cycle(["float16", "bfloat16"])):
         with mock.patch.object(tensor_product, "TILINGS", [tiling]):
-            assert uses_tensor_cores(check_tiling(device, tiling, dtype, tensor_product.MOST_STAGES))
+            assert uses_tensor_cores(check_tiling(device, tiling, dtype, tiling.stages))
     for channels, stride in ((8, 1), (3, 2)):
         program = skeletons.convolve(device, (2, 7, 6, channels), (3, 3, channels, 12), stride, "float16")
         assert [kernel.name[:10] for kernel in products_of(program)] == 3 * ["matmul_mma"]
@@ -93,8 +103,98 @@ def test_fast_math_multiplies_float32_as_tf32():
 
 
 @on_standin(STANDIN_CARDS="7.5")
-def test_an_older_card_multiplies_halves_without_tensor_cores():
-    assert not multiply(card(), "float16")
+def test_turing_multiplies_float16_on_its_tensor_cores_and_bfloat16_without():
+    assert uses_tensor_cores(check_tiling(card(), tensor_product.TILINGS[2], "float16"))
+    assert not multiply(card(), "bfloat16")
+
+
+@on_standin(STANDIN_CARDS="9.0")
+def test_each_of_hoppers_tilings_is_right_and_a_missing_wait_shows():
+    def forced(tiling):
+        return mock.patch.object(cuda_kernels.product, "tensor_tilings", lambda *_: [tiling])
+
+    for tiling, dtype in zip(warpgroup_product.TILINGS, itertools.cycle(["bfloat16", "float16"])):
+        with forced(tiling):
+            program = check_tiling(card(), tiling, dtype, tiling.stages)
+        assert all(kernel.name.startswith("matmul_wgmma") for kernel in products_of(program))
+    hasty = mock.patch.object(warpgroup_product.Writer, "_wait_for_sums", lambda *_: None)
+    with forced(tiling), hasty, pytest.raises(AssertionError):
+        check_tiling(card(), tiling, "float16")
+
+
+def always_splitting():
+    return mock.patch.object(operands, "_splitting_pays", lambda *_: True)
+
+
+def formats(program):
+    uses = (use for kernel in products_of(program) for use in kernel.uses)
+    return {use.partition(":")[2] for use in uses if use.startswith("matmul")}
+
+
+@pytest.mark.parametrize("capability", ["8.0", "9.0"])
+def test_float32_is_split_into_bfloat16_with_little_error(capability):
+    split_float32(capability=capability)
+
+
+@on_standin()
+def split_float32(capability):
+    os.environ["STANDIN_CARDS"] = capability
+
+    def function(a, b, half):
+        wide = lax.cast(half, "float32")
+        turned = lax.transpose(wide, (1, 0))
+        return [lax.matmul(*pair) for pair in ((a, b), (wide, b), (a, turned), (wide, turned))]
+
+    with always_splitting(), mock.patch.dict(TOLERANCES, float32=2e-5):
+        program = check(card(), function, random(72, 136), random(136, 72), random(72, 136, dtype="bfloat16"))
+        assert formats(program) == {"three products", "two products", "bfloat16"}
+        assert formats(skeletons.convolve(card(), (2, 7, 6, 8), (3, 3, 8, 12), 1)) == {"three products"}
+
+
+@on_standin(STANDIN_CARDS="8.0")
+def test_a_split_product_has_the_infinities_and_nans_of_float32():
+    numbers = [np.inf, -np.inf, np.nan, 0, 1, -1.7, 3.4028e38, 1e-30, 700.3]
+    a = np.zeros((len(numbers), 8), "float32")
+    a[:, 3] = numbers
+
+    def function(a, half):
+        return [lax.matmul(x, lax.transpose(a, (1, 0))) for x in (a, lax.cast(half, "float32"))]
+
+    graph, arrays = trace(function, a, a.astype(dtypes.NUMPY["bfloat16"]))
+    with always_splitting(), np.errstate(all="ignore"):
+        results = run(program := Program(graph, card()), arrays)
+        for actual, left in zip(results, arrays):
+            np.testing.assert_allclose(actual, np.outer(left[:, 3].astype("float32"), a[:, 3]), rtol=3e-5)
+    assert formats(program) == {"three products", "two products"}
+
+
+@pytest.mark.parametrize(
+    "card_id, math, size, splits",
+    [
+        ("h100", "default", 2048, True),
+        ("a100", "default", 2048, True),
+        ("h100", "exact", 2048, False),
+        ("h100", "default", 64, False),  # It would take longer to split than to multiply.
+        ("rtx-4060", "default", 2048, False),  # Its tensor cores are only twice as fast.
+        ("tesla-t4", "default", 2048, False),
+    ],
+)
+def test_float32_takes_the_tensor_cores_only_where_that_pays(card_id, math, size, splits):
+    pair = [ir.Value((size, size), "float32") for _ in range(2)]
+    executable = compile(
+        ir.Graph(pair, [ir.apply("matmul", *pair)]), limits.published(card_id), (), Options(math)
+    )
+    assert any("mma" in kernel.name for kernel in executable.kernels()) == splits
+
+
+@on_standin()
+def test_rows_of_odd_length_are_copied_to_an_aligned_pitch_and_read_in_vectors():
+    def function(a, b):
+        return [lax.matmul(a, b), lax.matmul(lax.transpose(a, (1, 0)), a)]
+
+    with mock.patch.object(operands, "WORTH_ALIGNING", 0):
+        program = check(card(), function, random(37, 75, dtype="float16"), random(75, 29, dtype="float16"))
+    assert all("cp.async.cg" in x.source and "cp.async.ca" not in x.source for x in products_of(program))
 
 
 @pytest.mark.exhaustive
@@ -115,8 +215,8 @@ def test_the_self_test_gives_up_wrong_forms_one_by_one():
 
 @on_standin()
 def multiply_with_misaligned_slabs(cache, first):
-    os.environ["XDG_CACHE_HOME"], pointer = cache, tensor_product.Slabs._pointer
-    tensor_product.Slabs._pointer = lambda *arguments: f"{pointer(*arguments)} + 2"
+    os.environ["XDG_CACHE_HOME"], pointer = cache, tensor_product.Slabs._address
+    tensor_product.Slabs._address = lambda *arguments: f"{pointer(*arguments)} + 2"
     if first:
         with pytest.raises(DeviceLostError, match="This was the self-test"):
             multiply(selection.open_device("cuda:0"), "float16")

@@ -67,6 +67,7 @@ struct CUevent_st {
 struct CUfunc_st {
     std::string name;
     const Entry* entry;
+    int allowed_shared_bytes = (48 << 10) - entry->shared_bytes;  // Dynamic ones.
 };
 struct CUgraphNode_st {
     CUfunction function;
@@ -125,6 +126,11 @@ int driver_version() {
 bool is_jetson(const CUctx_st& card) { return std::set{53, 62, 72, 87}.count(card.architecture); }
 int registers_per_block(const CUctx_st& card) {
     return card.architecture == 53 || card.architecture == 62 ? 32768 : 65536;
+}
+
+int most_shared_bytes(const CUctx_st& card) {
+    static const std::map<int, int> kibibytes = {{0, 48}, {70, 96}, {75, 64}, {80, 163}, {86, 99}, {90, 227}, {120, 99}};
+    return std::prev(kibibytes.upper_bound(card.architecture))->second << 10;
 }
 
 std::vector<std::string> split(const std::string& text) {
@@ -323,6 +329,11 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
         ANSWER(MAX_GRID_DIM_Y, 65535);
         ANSWER(MAX_GRID_DIM_Z, 65535);
         ANSWER(MAX_SHARED_MEMORY_PER_BLOCK, 48 << 10);
+        ANSWER(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, most_shared_bytes(card));
+        ANSWER(MEMORY_CLOCK_RATE, 1000000);
+        ANSWER(GLOBAL_MEMORY_BUS_WIDTH, 1024);
+        ANSWER(PCI_DOMAIN_ID, 0);
+        ANSWER(PCI_DEVICE_ID, 0);
         ANSWER(MAX_REGISTERS_PER_BLOCK, registers_per_block(card));
         ANSWER(WARP_SIZE, 32);
         ANSWER(INTEGRATED, is_jetson(card));
@@ -575,6 +586,14 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfuncti
     }
 }
 
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    IN_CONTEXT;
+    OWNED(function);
+    REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, INVALID_VALUE);
+    REQUIRE(value >= 0 && value + function->entry->shared_bytes <= most_shared_bytes(*context), INVALID_VALUE);
+    return function->allowed_shared_bytes = value, CUDA_SUCCESS;
+}
+
 // Checks a launch and copies its arguments, for a stream or for a graph.
 static CUresult prepare(CUcontext context, const CUDA_KERNEL_NODE_PARAMS& launch, std::function<int()>& run) {
     CUfunction function = launch.func;
@@ -592,7 +611,7 @@ static CUresult prepare(CUcontext context, const CUDA_KERNEL_NODE_PARAMS& launch
             INVALID_VALUE);
     REQUIRE(int(block_x * block_y * block_z) <= entry.launch_bound, INVALID_VALUE);
     REQUIRE(int(block_x * block_y * block_z) <= max_threads(*context, entry), LAUNCH_OUT_OF_RESOURCES);
-    REQUIRE(size_t(shared_bytes) + entry.shared_bytes <= 48 << 10, INVALID_VALUE);
+    REQUIRE(shared_bytes <= unsigned(function->allowed_shared_bytes), INVALID_VALUE);
     REQUIRE(!parameters || !extra, INVALID_VALUE);
     REQUIRE(!parameters, NOT_SUPPORTED);  // The runtime always packs them.
 
@@ -616,7 +635,7 @@ static CUresult prepare(CUcontext context, const CUDA_KERNEL_NODE_PARAMS& launch
             buffers.push_back(find(context->memory, *reinterpret_cast<char* const*>(&arguments[*offset]), 0));
         uint3 grid = {grid_x, grid_y, grid_z}, block = {block_x, block_y, block_z};
         return execute(
-            {function->name.c_str(), &entry, arguments.data(), grid, block, buffers.data(), buffers.size()});
+            {function->name.c_str(), &entry, arguments.data(), grid, block, buffers.data(), buffers.size(), shared_bytes});
     };
     return CUDA_SUCCESS;
 }
@@ -734,7 +753,8 @@ CUresult cuGetProcAddress(const char* name, void** address, int version, cuuint6
         NAMED(cuStreamSynchronize), NAMED(cuStreamWaitEvent), NAMED(cuEventCreate), NAMED(cuEventDestroy),
         NAMED(cuEventRecord), NAMED(cuEventSynchronize), NAMED(cuEventQuery), NAMED(cuEventElapsedTime),
         NAMED(cuModuleLoadData), NAMED(cuModuleLoadDataEx), NAMED(cuModuleUnload), NAMED(cuModuleGetFunction),
-        NAMED(cuFuncGetAttribute), NAMED(cuLaunchKernel), NAMED(cuGraphCreate), NAMED(cuGraphDestroy),
+        NAMED(cuFuncGetAttribute), NAMED(cuFuncSetAttribute),
+        NAMED(cuLaunchKernel), NAMED(cuGraphCreate), NAMED(cuGraphDestroy),
         NAMED(cuGraphAddKernelNode), NAMED(cuGraphInstantiateWithFlags), NAMED(cuGraphExecDestroy),
         NAMED(cuGraphExecKernelNodeSetParams), NAMED(cuGraphLaunch), NAMED(cuGetProcAddress)};
     REQUIRE(name && address && flags <= CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM, INVALID_VALUE);

@@ -24,7 +24,8 @@ namespace {
 
 constexpr int MAX_THREADS = 1024, WARP = 32;
 constexpr size_t STACK_BYTES = 576 << 10;  // A thread may have 512 KiB of local memory.
-constexpr size_t MAX_SHARED_BYTES = 48 << 10, GAP_BYTES = 256;
+constexpr size_t MAX_SHARED_BYTES = 48 << 10, GAP_BYTES = 256;  // Of static arrays.
+constexpr size_t DYNAMIC_START = 1024, MAX_DYNAMIC_BYTES = 227 << 10;
 constexpr unsigned UNDEFINED = ~0u;  // A NaN, as a float.
 
 using Words = std::array<unsigned, 6>;
@@ -35,6 +36,13 @@ struct Copy {
     int bytes, given, group;
 };
 
+struct Product {  // One wgmma.
+    bool bfloat, transposed[2];
+    unsigned long descriptors[2];
+    std::vector<float*> sums;
+    int group;
+};
+
 struct Thread {
     State state;
     unsigned awaited;  // The barrier's line, or the mask of lanes.
@@ -42,6 +50,8 @@ struct Thread {
     unsigned partners;  // The lanes that took part in its last exchange.
     std::vector<Copy> copies;  // Those of cp.async that it has not waited for.
     int groups;                // Of copies, committed so far.
+    std::vector<Product> products;  // Likewise, of wgmma.
+    int product_groups;
     jmp_buf resume;
 };
 
@@ -64,7 +74,8 @@ size_t fibers_in_use;
 jmp_buf scheduler;
 sigjmp_buf faulted;
 
-alignas(256) char shared_memory[4 * MAX_SHARED_BYTES];
+alignas(1024) char shared_memory[DYNAMIC_START + MAX_DYNAMIC_BYTES + 4 * MAX_SHARED_BYTES];
+Range dynamic_shared;
 std::vector<SharedArray> shared_arrays;
 std::vector<Range> ranges;  // All that the kernel may touch.
 Range last_hit[512];        // By the address of the instruction.
@@ -119,7 +130,7 @@ void run_fiber(int fiber) {
     for (;;) {
         while (started < thread_count) {
             current = in_order(started++);
-            threads[current].copies.clear();
+            threads[current].copies.clear(), threads[current].products.clear();
             launch->entry->run(launch->arguments);
             threads[current].state = EXITED;
         }
@@ -182,6 +193,7 @@ bool release_barrier() {
 
 void run_block() {
     for (const SharedArray& array : shared_arrays) poison(array.range);
+    poison(dynamic_shared);
     started = fibers_in_use = 0;
     while (started < thread_count) start_fiber();
     while (release_warps() || release_barrier())
@@ -220,6 +232,8 @@ int execute(const Launch& given) {
     ranges.assign(given.buffers, given.buffers + given.buffer_count);
     ranges.push_back({stacks, stacks + MAX_THREADS * STACK_BYTES});
     shared_arrays.clear();
+    dynamic_shared = {shared_memory + DYNAMIC_START, shared_memory + DYNAMIC_START + given.dynamic_shared_bytes};
+    ranges.push_back(dynamic_shared);
     memset(last_hit, 0, sizeof last_hit);
     backwards = launches++ % 2;
 
@@ -278,13 +292,16 @@ void* standin_shared(int id, const char* name, size_t bytes, size_t alignment) {
         total += array.range.end - array.range.start;
     }
     if (total > MAX_SHARED_BYTES) fault(CUDA_ERROR_LAUNCH_FAILED, "has %zu bytes of shared memory", total);
-    size_t used = shared_arrays.empty() ? 0 : shared_arrays.back().range.end - shared_memory;
+    size_t used = (shared_arrays.empty() ? dynamic_shared : shared_arrays.back().range).end - shared_memory;
     char* start = shared_memory + (used / GAP_BYTES + 2) * GAP_BYTES + alignment % GAP_BYTES;
     shared_arrays.push_back({id, name, {start, start + bytes}});
     ranges.push_back({start, start + bytes});
     poison(ranges.back());
     return start;
 }
+
+char* standin_shared_window() { return shared_memory; }
+unsigned char* standin_dynamic_shared() { return reinterpret_cast<unsigned char*>(dynamic_shared.start); }
 
 void standin_barrier(int line) { wait(AT_BARRIER, line); }
 
@@ -351,6 +368,45 @@ void standin_wait_for_copies(int pending_groups) {
     copies.erase(copies.begin(), copy);
 }
 
+// wgmma.mma_async.m64nNk16. A card may read the operands at any time up to the wait for the group, so here it
+// reads them only then.
+void standin_wgmma(bool bfloat, int columns, float** sums, unsigned long a, unsigned long b, bool a_transposed,
+                   bool b_transposed) {
+    Thread& thread = threads[current];
+    thread.products.push_back(
+        {bfloat, {a_transposed, b_transposed}, {a, b}, {sums, sums + columns / 2}, thread.product_groups});
+}
+
+void standin_commit_products() { threads[current].product_groups++; }
+
+// The descriptors and the swizzled layouts are those of "Shared Memory Matrix Layout" in the PTX manual. Warp
+// w of the four has rows 16 * w on, and each 8 columns lie in four sums as those of mma.sync do.
+void standin_wait_for_products(int pending_groups) {
+    std::vector<Product>& products = threads[current].products;
+    auto product = products.begin();
+    for (; product != products.end() && product->group < threads[current].product_groups - pending_groups; product++) {
+        auto element = [&](int operand, int outer, int k) {
+            unsigned long descriptor = product->descriptors[operand];
+            auto field = [&](int shift) { return unsigned(descriptor >> shift & 0x3fff) * 16; };
+            if (!(descriptor >> 62)) fault(CUDA_ERROR_ILLEGAL_INSTRUCTION, "runs wgmma without a swizzle");
+            unsigned pitch = 256 >> (descriptor >> 62), line = outer, place = 2 * k;
+            if (product->transposed[operand]) line = k, place = 2 * outer;
+            unsigned address = field(0) + line / 8 * field(32) + line % 8 * pitch + place / pitch * field(16) + place % pitch;
+            char* at = shared_memory + (address ^ (address >> 7) % (pitch / 16) * 16);
+            check(at, 2, 2, "reads", nullptr);
+            unsigned short bits = *reinterpret_cast<unsigned short*>(at);
+            return product->bfloat ? from_bits(unsigned(bits) << 16) : standin_half_to_float(bits);
+        };
+        int lane = current % WARP, top = current / WARP % 4 * 16 + lane / 4;
+        for (int k = 0; k < 16; k++) {
+            float left[] = {element(0, top, k), element(0, top + 8, k)};
+            for (size_t i = 0; i < product->sums.size(); i++)
+                *product->sums[i] += double(left[i / 2 % 2]) * element(1, i / 4 * 8 + lane % 4 * 2 + i % 2, k);
+        }
+    }
+    products.erase(products.begin(), product);
+}
+
 // mma.sync.aligned.m16n8k8.row.col.f32.tf32, which ignores the low 13 bits. With group and pair as below,
 //     A (16 x 8)  register r: row group + 8 * (r % 2), column pair + 4 * (r / 2)
 //     B (8 x 8)   register r: column group, row pair + 4 * r
@@ -390,6 +446,7 @@ void standin_ldmatrix(bool transposed, unsigned* words) {
 //     B (16 x 8)   register r: column group, rows 2 * pair + 8 * r and the next
 //     C, D         element i: row group + 8 * (i / 2), column 2 * pair + i % 2
 // The manual leaves the order and rounding of the sum open, so a card may differ in the last bits.
+// Products are exact, and only their sum can overflow.
 void standin_mma(bool bfloat, float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
                  unsigned b1) {
     const Thread* warp = exchange(~0u, {a0, a1, a2, a3, b0, b1});
@@ -402,6 +459,6 @@ void standin_mma(bool bfloat, float* sums, unsigned a0, unsigned a1, unsigned a2
     int lane = current % WARP;
     for (int i = 0; i < 4; i++)
         for (int k = 0; k < 16; k++)
-            sums[i] += element(lane / 4, k, i / 2 + k / 8 * 2) * element(lane % 4 * 2 + i % 2, k, 4 + k / 8);
+            sums[i] += double(element(lane / 4, k, i / 2 + k / 8 * 2)) * element(lane % 4 * 2 + i % 2, k, 4 + k / 8);
 }
 }

@@ -17,6 +17,8 @@ enum Shuffle { SHUFFLE_INDEX, SHUFFLE_UP, SHUFFLE_DOWN, SHUFFLE_XOR };
 extern "C" {  // Called by kernels.
 __attribute__((const)) uint3 standin_thread(), standin_block(), standin_block_size(), standin_grid_size();
 void* standin_shared(int id, const char* name, unsigned long bytes, unsigned long alignment);
+__attribute__((const)) char* standin_shared_window();  // What 32-bit shared addresses count from.
+__attribute__((const)) unsigned char* standin_dynamic_shared();
 void standin_barrier(int line);
 unsigned standin_shuffle(unsigned mask, unsigned value, Shuffle kind, int operand, int width);
 unsigned standin_ballot(unsigned mask, bool vote);
@@ -28,6 +30,10 @@ void standin_mma_tf32(float* sums, unsigned a0, unsigned a1, unsigned a2, unsign
 void standin_copy_async(char* to, char* from, int bytes, int given);
 void standin_commit_copies();
 void standin_wait_for_copies(int pending_groups);
+void standin_wgmma(bool bfloat, int columns, float** sums, unsigned long a, unsigned long b, bool a_transposed,
+                   bool b_transposed);
+void standin_commit_products();
+void standin_wait_for_products(int pending_groups);
 void standin_ldmatrix(bool transposed, unsigned* words);
 }
 
@@ -42,6 +48,7 @@ struct Launch {
     uint3 grid, block;
     const Range* buffers;  // Those that its arguments point into. It may touch no others.
     unsigned long buffer_count;
+    unsigned dynamic_shared_bytes;
 };
 
 int execute(const Launch& launch);  // Returns a CUresult. One at a time.

@@ -90,6 +90,7 @@ __attribute__((noipa)) inline float __fmul_rn(float a, float b) { return a * b; 
 __attribute__((noipa)) inline float __fadd_rn(float a, float b) { return a + b; }
 __attribute__((noipa)) inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __fdividef(float a, float b) { return fabsf(b) > 0x1p126f ? a * 0 : a / b; }
 inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline int __float2int_rz(float x) {
     return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x < -0x1p31f ? -0x7fffffff - 1 : int(x);
@@ -117,6 +118,7 @@ inline void ptx_cvt_rn_bf16_f32(unsigned short& out, float value) {
     unsigned bits = __float_as_uint(value), kept = bits >> 16, dropped = bits & 0xffff;
     out = value != value ? 0x7fff : kept + (dropped > 0x8000 || (dropped == 0x8000 && kept % 2));
 }
+inline void ptx_ex2_approx_ftz_f32(float& out, float value) { out = value < -126 ? 0 : exp2f(value); }
 #define PAIR(type)                                                                                          \
     inline void ptx_cvt_rn_##type##x2_f32(unsigned& out, float upper, float lower) {                        \
         unsigned short high, low;                                                                           \
@@ -133,7 +135,16 @@ PAIR(f16) PAIR(bf16)
         d0 = sums[0], d1 = sums[1], d2 = sums[2], d3 = sums[3];                                             \
     }
 MMA(f16, false) MMA(bf16, true)
-inline size_t __cvta_generic_to_shared(const void* pointer) { return (size_t)pointer; }
+inline void ptx_mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32(  // The first half of m16n8k16.
+    float& d0, float& d1, float& d2, float& d3, unsigned a0, unsigned a1, unsigned b0, float c0, float c1, float c2,
+    float c3) {
+    ptx_mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(d0, d1, d2, d3, a0, a1, 0, 0, b0, 0, c0, c1, c2, c3);
+}
+inline void ptx_wgmma_fence_sync_aligned() {}
+inline void ptx_fence_proxy_async_shared_cta() {}
+#define ptx_wgmma_commit_group_sync_aligned standin_commit_products
+#define ptx_wgmma_wait_group_sync_aligned standin_wait_for_products
+inline size_t __cvta_generic_to_shared(const void* pointer) { return (const char*)pointer - standin_shared_window(); }
 inline size_t __cvta_generic_to_global(const void* pointer) { return (size_t)pointer; }
 inline void ptx_cvt_rna_tf32_f32(unsigned& out, float value) {  // Ties go away from zero.
     out = value != value ? 0x7fffe000 : (__float_as_uint(value) + 0x1000) & ~0x1fffu;
@@ -145,16 +156,16 @@ inline void ptx_mma_sync_aligned_m16n8k8_row_col_f32_tf32_tf32_f32(
     standin_mma_tf32(sums, a0, a1, a2, a3, b0, b1);
     d0 = sums[0], d1 = sums[1], d2 = sums[2], d3 = sums[3];
 }
-inline void ptx_cp_async_ca_shared_global(size_t to, size_t from, int bytes, int given) {
-    standin_copy_async((char*)to, (char*)from, bytes, given);
+inline void ptx_cp_async_ca_shared_global(unsigned to, size_t from, int bytes, int given) {
+    standin_copy_async(standin_shared_window() + to, (char*)from, bytes, given);
 }
 #define ptx_cp_async_cg_shared_global ptx_cp_async_ca_shared_global
 #define ptx_cp_async_commit_group standin_commit_copies
 #define ptx_cp_async_wait_group standin_wait_for_copies
 #define LDMATRIX(name, transposed)                                                                          \
     inline void ptx_ldmatrix_sync_aligned_m8n8_##name##_shared_b16(                                         \
-        unsigned& r0, unsigned& r1, unsigned& r2, unsigned& r3, size_t address) {                           \
-        uint4 row = *(const uint4*)address;                                                                 \
+        unsigned& r0, unsigned& r1, unsigned& r2, unsigned& r3, unsigned address) {                         \
+        uint4 row = *(const uint4*)(standin_shared_window() + address);                                       \
         standin_ldmatrix(transposed, &row.x);                                                               \
         r0 = row.x, r1 = row.y, r2 = row.z, r3 = row.w;                                                     \
     }

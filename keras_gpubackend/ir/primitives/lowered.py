@@ -1,6 +1,7 @@
 """The primitives that only the compiler makes."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from keras_gpubackend.ir.dim import Shape, ceil_div, untagged
 from keras_gpubackend.ir.dtypes import widened
 from keras_gpubackend.ir.primitives.base import (
     Kind,
+    Link,
     Type,
     Typed,
     linked,
@@ -23,6 +25,9 @@ from keras_gpubackend.ir.primitives.reductions import reduced, reduction_links, 
 BITS = "bits"
 BYTES = "bytes"  # int8, four to a word along the sum.
 SHORT_SUMS = "short sums"  # float16, of which a few terms at a time may be summed in float16.
+# A float32 product as a sum of products of bfloat16. Each operand comes as two planes.
+THREE_PRODUCTS = "three products"  # The planes are a number's high and low parts. Low times low is left out.
+TWO_PRODUCTS = "two products"  # One operand was a bfloat16 to begin with.
 _lowered = functools.partial(primitive, lowered=True)
 
 
@@ -36,6 +41,7 @@ class Arithmetic(NamedTuple):
     reference: Callable[..., Any] = lambda a, b: multiplied(
         widened(a).reshape(*a.shape[:2], -1), widened(b).reshape(len(b), -1, b.shape[3])
     )
+    planes: tuple[tuple[int, int], ...] = ((0, 0),)  # Of the left and the right operand, in each product.
 
 
 def _byte_dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -47,6 +53,9 @@ ARITHMETIC = {
     BYTES: Arithmetic("int32", "BYTE_DOTS({0}, {1})", operations=8, reference=_byte_dots),
     **dict.fromkeys((*dtypes.FLOATS, SHORT_SUMS), Arithmetic("float32")),
     **dict.fromkeys(dtypes.INTEGERS, Arithmetic("int32")),
+    # The largest term goes first, so that a product which overflows does so with its own sign.
+    THREE_PRODUCTS: Arithmetic("float32", planes=((0, 0), (1, 0), (0, 1))),
+    TWO_PRODUCTS: Arithmetic("float32", planes=((0, 0), (1, 1))),
     "uint32": Arithmetic("uint32"),
     BITS: Arithmetic("uint32", "{0} ^ {1}", "count_bits", 8, differing_bits),  # Signs, 32 to a word.
 }
@@ -112,24 +121,31 @@ def partial_reduce(x: Typed, *, op: str, axes: Shape, chunk: int) -> Type:
     return Type((chunks, *(n for axis, n in enumerate(x.shape) if axis not in axes)), x.dtype)
 
 
-def _contract(a: np.ndarray, b: np.ndarray, *, columns: int, chunk: int, tiling: Any, format: str) -> Any:
+def _contract(*planes: np.ndarray, columns: int, chunk: int, tiling: Any, format: str) -> Any:
     """A skeleton may cut the sum anywhere, so here the first split has all of it."""
-    runs, run = a.shape[2:]
-    total = ARITHMETIC[format].reference(a, b[..., :columns])
+    (runs, run), arithmetic = planes[0].shape[2:], ARITHMETIC[format]
+    pairs = ((planes[2 * left], planes[2 * right + 1][..., :columns]) for left, right in arithmetic.planes)
+    total = functools.reduce(np.add, itertools.starmap(arithmetic.reference, pairs))
     splits = -(-(run if runs == 1 else runs) // chunk) if chunk else 1
     return np.concatenate([total[None], np.zeros((splits - 1, *total.shape), total.dtype)])
 
 
-@_lowered(
-    Kind.HEAVY, reference=_contract, links=linked((0, 0, 1), (1, None, 2)), multiplies=True, takes_maps=True
-)
-def contract(a: Typed, b: Typed, *, columns: int, chunk: int, tiling: Any, format: str) -> Type:
+def _contract_links(*planes: Typed, **_: Any) -> list[Link]:
+    count = len(planes) // 2
+    return [(*(0, 0) * count, 1), (*(1, None) * count, 2)]
+
+
+@_lowered(Kind.HEAVY, reference=_contract, links=_contract_links, multiplies=True, takes_maps=True)
+def contract(
+    a: Typed, b: Typed, *second_planes: Typed, columns: int, chunk: int, tiling: Any, format: str
+) -> Type:
     """(batch, m, runs, run) times (batch, runs, run, n or more) is (splits, batch, m, n), in 32 bits.
 
     Every matrix product and convolution ends as this. The sum is over `runs` stretches of `run` elements,
     so that a skeleton's innermost loop has constant strides. If `chunk` is not 0, the sum is cut into
     splits of at most `chunk` runs (or elements, where there is one run). `b` may be padded with zeros
-    beyond its n `columns`. `tiling` belongs to the device's skeleton. `format` picks the `ARITHMETIC`.
+    beyond its n `columns`. `tiling` belongs to the device's skeleton. `format` picks the `ARITHMETIC`,
+    which may want a second plane of `a` and of `b`.
     """
     batch, rows, runs, run = a.shape
     splits = ceil_div(run if runs == 1 else runs, chunk) if chunk else 1

@@ -19,6 +19,8 @@ from keras_gpubackend.runtime.driver import Replay, Whole
 LIBRARY = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 NON_BLOCKING = 1  # A stream that other libraries' work on the default stream does not hold up.
 DISABLE_TIMING = 2  # The cheapest kind of event.
+# A kernel with this among its helpers is launched with its `local_bytes` of dynamic shared memory.
+DYNAMIC_SHARED = "extern __shared__ __align__(1024) uchar dynamic_shared[];"
 
 
 @functools.cache
@@ -102,8 +104,11 @@ class Card(ABC):
     def unload(self, module: Any) -> None: ...
 
     @abstractmethod
-    def function(self, module: Any, name: str, arguments: bytearray) -> tuple[Any, int]:
-        """Return a kernel that is launched with `arguments` as they then are, and its largest block."""
+    def function(self, module: Any, name: str, arguments: bytearray, shared_bytes: int) -> tuple[Any, int]:
+        """Return a kernel and its largest block.
+
+        It is launched with `arguments` as they then are, and with `shared_bytes` of dynamic shared memory.
+        """
 
     @abstractmethod
     def launch(self, function: Any, groups: int, group: int, stream: Any) -> None: ...

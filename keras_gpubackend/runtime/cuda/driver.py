@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import itertools
 import os
 import struct
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_gpubackend.runtime import peaks
 from keras_gpubackend.runtime.cuda import binding, nvrtc
 from keras_gpubackend.runtime.cuda.binding import Card, CardWithGraphs, CardWithoutGraphs
 from keras_gpubackend.runtime.cuda.graphs import Graphs
@@ -32,13 +34,14 @@ from keras_gpubackend.runtime.limits import (
     CUDA_ARGUMENT_BYTES,
     CUDA_ASYNC_COPIES,
     CUDA_HALF_ARITHMETIC,
+    DESKTOP_WATCHDOG_SECONDS,
     UNIFIED_SHARE,
     WARP,
 )
 from keras_gpubackend.runtime.profile import DeviceProfile
 
 BINDINGS = {"cuda-bindings": "nvidia_binding", "PyCUDA": "pycuda_binding"}  # The preferred one first.
-STAGE_BYTES = 2**21  # An upload goes in pieces, so that filling one overlaps with sending another.
+STAGE_BYTES = 2**21  # A copy goes in pieces, so that the host handles one while another travels.
 MAX_STAGES = 32
 POINTER = struct.Struct("P")
 
@@ -96,16 +99,19 @@ def _profile_of(card: Card) -> DeviceProfile:
     query = card.attribute
     memory = int(card.memory_bytes * (UNIFIED_SHARE if query("INTEGRATED") else 1))
     capability = query("COMPUTE_CAPABILITY_MAJOR"), query("COMPUTE_CAPABILITY_MINOR")
+    units = query("MULTIPROCESSOR_COUNT")
+    bandwidth = 2e3 * query("MEMORY_CLOCK_RATE") * query("GLOBAL_MEMORY_BUS_WIDTH") / 8  # Clocks are in kHz.
     is_sanitized = any(name.startswith("NV_SANITIZER_INJECTION") for name in os.environ)
     return DeviceProfile(
         name=card.name,
         vendor="NVIDIA",
         api="cuda",
         family="desktop",
-        compute_units=query("MULTIPROCESSOR_COUNT"),
+        compute_units=units,
         vector_width=1,
         max_group=min(query("MAX_THREADS_PER_BLOCK"), query("MAX_BLOCK_DIM_X")),
         local_bytes=query("MAX_SHARED_MEMORY_PER_BLOCK"),
+        most_local_bytes=query("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         argument_bytes=CUDA_ARGUMENT_BYTES,
         max_arguments=CUDA_ARGUMENT_BYTES // 4,  # CUDA limits only their bytes.
         pointer_bytes=POINTER.size,
@@ -118,6 +124,9 @@ def _profile_of(card: Card) -> DeviceProfile:
         half_arithmetic=capability >= CUDA_HALF_ARITHMETIC,
         compute_capability=capability,
         async_copies=capability >= CUDA_ASYNC_COPIES,
+        kernel_timeout=bool(query("KERNEL_EXEC_TIMEOUT")),
+        watchdog_seconds=DESKTOP_WATCHDOG_SECONDS,
+        peak=peaks.of_nvidia(card.name, capability, units, query("CLOCK_RATE") / 1e3, bandwidth),
         exact_buffers=is_sanitized or "stand-in" in card.name,
     )
 
@@ -141,7 +150,8 @@ class CudaEntry(Entry):
             self._offsets.append(end)
             end += size
         self.arguments = bytearray(end)
-        self.function, self.max_group = card.function(module.item, kernel.name, self.arguments)
+        shared_bytes = kernel.local_bytes if binding.DYNAMIC_SHARED in kernel.helpers else 0
+        self.function, self.max_group = card.function(module.item, kernel.name, self.arguments, shared_bytes)
         self._card, self._module, self._stream = card, module, stream
 
     def set_memory(self, index: int, memory: int, /) -> None:
@@ -167,10 +177,13 @@ class CudaDriver(Driver):
         self.version = f"CUDA {nvrtc.dotted(binding.driver_version())}"
         self.max_groups = card.attribute("MAX_GRID_DIM_X")
         self.has_watchdog = bool(card.attribute("KERNEL_EXEC_TIMEOUT"))
+        domain, bus, slot = map(card.attribute, ("PCI_DOMAIN_ID", "PCI_BUS_ID", "PCI_DEVICE_ID"))
+        self.pci_address = domain, bus, slot
         self._graphs = Graphs(card) if isinstance(card, CardWithGraphs) else None
         self.has_graphs = self._graphs is not None
         self._stream: Any = None
         self._stages: deque[tuple[np.ndarray, Any]] = deque()  # Pinned memory and its last copy, by age.
+        self._read_stages: list[tuple[np.ndarray, Any]] = []  # Those that no download is using.
         self._spare_events: list[Any] = []
         self._dropped_modules: list[Any] = []
         self._loading = threading.Lock()
@@ -228,18 +241,48 @@ class CudaDriver(Driver):
         """Return pinned memory that no copy is reading, and the event to record after the next one."""
         card, stages = self.card, self._stages
         if not stages or (len(stages) < MAX_STAGES and not card.is_done(stages[0][1])):
-            try:
-                stage = card.pinned(STAGE_BYTES)
-            except AllocationFailed:  # Pageable memory is as correct, only slower.
-                stage = np.empty(STAGE_BYTES, np.uint8)
-            stages.appendleft((stage, card.event()))
+            stages.appendleft(self._new_stage())
         card.wait(stages[0][1])
         stages.rotate(-1)
         return stages[-1]
 
+    def _new_stage(self) -> tuple[np.ndarray, Any]:
+        try:
+            memory = self.card.pinned(STAGE_BYTES)
+        except AllocationFailed:  # Pageable memory is as correct, only slower.
+            memory = np.empty(STAGE_BYTES, np.uint8)
+        return memory, self.card.event()
+
     def read(self, memory: int, data: np.ndarray) -> None:
-        self.card.download(memory, data, self._stream)
-        self.card.synchronize(self._stream)
+        """A copy to pageable memory would wait inside the driver, where it holds up other threads' launches.
+
+        So it goes to pinned memory, and this thread waits for an event and not for later launches.
+        """
+        card, starts, stages = self.card, range(0, data.size, STAGE_BYTES), []
+        travelling: deque[tuple[np.ndarray, np.ndarray, Any]] = deque()
+
+        def receive() -> None:
+            piece, stage, arrived = travelling.popleft()
+            card.wait(arrived)
+            piece[:] = stage[: piece.size]
+
+        try:
+            for _ in starts[:2]:
+                try:
+                    stages.append(self._read_stages.pop())
+                except IndexError:
+                    stages.append(self._new_stage())
+            for start, (stage, arrived) in zip(starts, itertools.cycle(stages)):
+                if len(travelling) == len(stages):
+                    receive()
+                piece = data[start : start + STAGE_BYTES]
+                card.download(memory + start, stage[: piece.size], self._stream)
+                card.record(arrived, self._stream)
+                travelling.append((piece, stage, arrived))
+            while travelling:
+                receive()
+        finally:  # A copy that Ctrl-C has left on its way ends before the stage's next one starts.
+            self._read_stages += stages
 
     def mark(self) -> Loan:
         event = self._spare_events.pop() if self._spare_events else self.card.event()

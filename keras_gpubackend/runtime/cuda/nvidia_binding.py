@@ -105,14 +105,18 @@ class NvidiaCard(CardWithGraphs):
     def unload(self, module: Any) -> None:
         _call(cuda.cuModuleUnload, module)
 
-    def function(self, module: Any, name: str, arguments: bytearray) -> tuple[Any, int]:
+    def function(self, module: Any, name: str, arguments: bytearray, shared_bytes: int) -> tuple[Any, int]:
         handle = _call(cuda.cuModuleGetFunction, module, name.encode())
-        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-        return _Function(handle, arguments), _call(cuda.cuFuncGetAttribute, limit, handle)
+        attributes = cuda.CUfunction_attribute
+        if shared_bytes:
+            allowed = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call(cuda.cuFuncSetAttribute, handle, allowed, shared_bytes)
+        limit = _call(cuda.cuFuncGetAttribute, attributes.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle)
+        return _Function(handle, arguments, shared_bytes), limit
 
     def launch(self, function: Any, groups: int, group: int, stream: Any) -> None:
         [status] = cuda.cuLaunchKernel(
-            function.handle, groups, 1, 1, group, 1, 1, 0, stream, 0, function.extra
+            function.handle, groups, 1, 1, group, 1, 1, function.shared_bytes, stream, 0, function.extra
         )
         if status:
             raise _error(cuda.cuLaunchKernel, status)
@@ -142,6 +146,7 @@ class NvidiaCard(CardWithGraphs):
 def _node(launch: Whole) -> Any:
     node = cuda.CUDA_KERNEL_NODE_PARAMS()  # All zeros.
     node.func, node.extra = launch.entry.handle, launch.entry.extra
+    node.sharedMemBytes = launch.entry.shared_bytes
     node.gridDimX, node.gridDimY, node.gridDimZ = launch.groups, 1, 1
     node.blockDimX, node.blockDimY, node.blockDimZ = launch.group, 1, 1
     return node
@@ -150,8 +155,8 @@ def _node(launch: Whole) -> Any:
 class _Function:
     """A kernel with the `extra` of its launches, which gives all the arguments as one buffer."""
 
-    def __init__(self, handle: Any, arguments: bytearray) -> None:
-        self.handle = handle
+    def __init__(self, handle: Any, arguments: bytearray, shared_bytes: int) -> None:
+        self.handle, self.shared_bytes = handle, shared_bytes
         self._data, self._size = ctypes.c_char.from_buffer(arguments), ctypes.c_size_t(len(arguments))
         data, size = ctypes.addressof(self._data), ctypes.addressof(self._size)
         self._extra = (ctypes.c_void_p * 5)(BUFFER_POINTER, data, BUFFER_SIZE, size, END)

@@ -158,20 +158,22 @@ class PycudaCard(CardWithoutGraphs):
         self._destroy(module)
 
     @_translated
-    def function(self, module: int, name: str, arguments: bytearray) -> tuple[Any, int]:
+    def function(self, module: int, name: str, arguments: bytearray, shared_bytes: int) -> tuple[Any, int]:
         function = self._owned[module].get_function(name)
+        if shared_bytes:
+            function.set_attribute(cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
         limit = function.get_attribute(cuda.function_attribute.MAX_THREADS_PER_BLOCK)
-        return (function._launch_kernel, arguments), limit
+        return (function._launch_kernel, arguments, shared_bytes), limit
 
     def launch(self, function: Any, groups: int, group: int, stream: Any) -> None:
-        launch, arguments = function
+        launch, *arguments = function
         try:
-            launch((groups,), (group,), arguments, 0, stream)
+            launch((groups,), (group,), *arguments, stream)
         except cuda.Error as error:
             raise _translate(error) from None
 
     def replay(self, launches: Sequence[Whole], stream: Any) -> Replay:
-        calls = [(launch, (groups,), (group,), data, 0, stream) for (launch, data), groups, group in launches]
+        calls = [(launch, (groups,), (group,), *rest, stream) for (launch, *rest), groups, group in launches]
 
         def enqueue() -> tuple[int, DriverError | None]:
             done: list[None] = []

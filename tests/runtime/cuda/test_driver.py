@@ -407,6 +407,23 @@ def test_no_wait_for_the_card_holds_the_gil():
 
 
 @on_each_binding()
+def test_a_download_comes_through_pinned_memory_and_waits_for_no_later_launch():
+    device, size = pooled_device(), 5 * cuda.STAGE_BYTES // 8
+    card, x = device.driver.card, device.upload(np.arange(size, dtype=FLOAT))
+    np.testing.assert_array_equal(device.download(x, (size,), FLOAT), np.arange(size))
+    y, before, wait = enqueue(device, SCALE, x, 64), kernels_run(), card.wait
+
+    def launch_and_wait(event):  # As the training thread does while the progress bar's thread reads.
+        assert kernels_run() == before  # A copy to pageable memory would have waited already.
+        enqueue(device, SCALE, x, 64)
+        wait(event)
+
+    card.wait = launch_and_wait
+    np.testing.assert_array_equal(device.download(y, (64,), FLOAT), 2 * np.arange(64))
+    assert kernels_run() == before + 1
+
+
+@on_each_binding()
 def test_a_forked_child_gets_an_error_and_the_parent_goes_on():
     device = selection.current_device()
     assert_doubles(device)
