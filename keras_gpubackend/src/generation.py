@@ -7,7 +7,6 @@ from typing import Any
 from keras_gpubackend import ir
 from keras_gpubackend.core import Tensor
 from keras_gpubackend.runtime.selection import current_device
-from keras_gpubackend.src.guards import key_of
 from keras_gpubackend.src.jit import Jit
 from keras_gpubackend.transforms.compiled import Compiled
 
@@ -27,8 +26,6 @@ def compiling(make: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def make_generate_function(model: Any) -> Any:
         if make(model) == model.generate_step and not model.run_eagerly:
             model.generate_function = _Generation(model.generate_step)
-        if isinstance(function := model.generate_function, _Generation):  # People change these between calls.
-            function.context = [key_of(x) for x in vars(model.sampler).values()]
-        return function
+        return model.generate_function
 
     return make_generate_function

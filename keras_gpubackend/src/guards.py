@@ -1,28 +1,31 @@
 """The Python state that a trace depends on, so that its program is used only while that state holds.
 
-Static arguments are told apart by `key_of`. Layers, optimizers, losses, metrics and variables are mostly
-reached through closures, so a trace notes which of their attributes it reads. Only those can make it stale.
+Static arguments are told apart by `key_of`. All other state is a list of reads, which `recording.py` makes.
+A read of one of Keras's objects is checked only after an assignment to such an object. Any other is polled
+at each call, by identity and in one loop in C.
 """
 
 import dataclasses
-import functools
-import threading
+import itertools
+import operator
 import types
 import weakref
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_gpubackend.core import current_trace
-from keras_gpubackend.src.variable import Variable
-
 _PLAIN = frozenset({type(None), bool, int, str, bytes, range})
-# Keras's record of the call in progress, which a trace reads and an eager call changes.
-_BOOKKEEPING = frozenset({"_called", "_losses", "_loss_ids", "_losses_override", "_inbound_nodes"})
-_MISSING = object()
+MISSING = object()
+
+Reference = Callable[[], Any]
+Getter = Callable[[Any, Any, Any], Any]  # Of an owner, a name and a default, as `getattr` and `dict.get` are.
+
+
+class _Unhashed(list[Any]):
+    """A part of a key that is compared but not hashed, since its item may have no hash."""
+
+    __hash__ = list.__len__  # type: ignore[assignment]
 
 
 def key_of(x: Any) -> Any:
@@ -56,136 +59,95 @@ def key_of(x: Any) -> Any:
     if has_value and isinstance(x, Hashable):
         return kind, x
     try:
-        return id(x), weakref.ref(x)
+        return id(x), _Unhashed([weakref.ref(x)])
     except TypeError:
-        return id(x), x
+        return id(x), _Unhashed([x])
 
 
-class _Read(NamedTuple):
-    owner: "weakref.ref[Any]"
-    name: str
+def is_value(x: Any) -> bool:
+    """Say whether `x` can never change, so that an equal object is as good as itself."""
+    if isinstance(x, tuple | frozenset):
+        return all(map(is_value, x))
+    return type(x) in _PLAIN or isinstance(x, float | complex | np.generic)
+
+
+def reference(x: Any, on_death: Callable[[Any], None] | None = None) -> Reference:
+    """Return a weak reference where `x` allows one, so that a program does not keep its model alive."""
+    try:
+        return weakref.ref(x, on_death)
+    except TypeError:
+        return itertools.repeat(x).__next__
+
+
+def _is_dead(held: Reference) -> bool:
+    return type(held) is weakref.ref and held() is None
+
+
+class Read(NamedTuple):
+    """`get(owner(), name, MISSING)` gave `value()`, or if there is a `key`, something with that `key_of`."""
+
+    label: str  # For people, such as "Dropout.rate".
+    get: Getter
+    owner: Reference
+    name: Any
+    value: Reference
     key: Any
 
+    def now(self) -> Any:
+        return self.get(self.owner(), self.name, MISSING)
+
     def holds(self) -> bool:
-        owner = self.owner()
-        return owner is None or key_of(vars(owner).get(self.name, _MISSING)) == self.key
+        if _is_dead(self.owner):  # It was a temporary, or else the read that led to it has changed.
+            return True
+        try:
+            if self.key is not None:
+                return bool(key_of(self.now()) == self.key)
+            return self.now() is self.value() and not _is_dead(self.value)
+        except Exception:  # The state is no longer of the kind that can be read in this way.
+            return False
 
 
 class Guards:
-    """The attributes that one trace has read, with the values that they had."""
+    """The reads of one trace."""
 
-    assignments = 0  # To Keras's objects, so far. While it stands still, few attributes need a look.
-    names: set[str] = set()  # noqa: RUF012 - Of all that any trace has read; no other assignment counts.
+    assignments = 0  # To Keras's objects, so far. While it stands still, the announced reads need no look.
+    names: set[str] = set()  # noqa: RUF012 - Of all announced reads; no other assignment counts.
 
     def __init__(self) -> None:
-        self._seen: dict[tuple[int, str], tuple[Any, _Read | None]] = {}
-        self._reads: list[_Read] = []
-        self._unannounced: list[_Read] = []  # Those that can change with no assignment that we hear of.
-        self._checked_at = -1
+        self.deaths: list[Any] = []  # Of the polled reads' objects. A dead reference would pass for None.
+        self.nbytes = 0
+        self.keep([], [])
 
-    def changed(self) -> tuple[Any, str] | None:
-        """Return an object and the name of an attribute that is no longer what the trace read."""
-        now = Guards.assignments
-        for read in self._unannounced if now == self._checked_at else self._reads:
-            if not read.holds():
-                return read.owner(), read.name
-        self._checked_at = now
+    def keep(self, announced: Sequence[Read], polled: Sequence[Read]) -> None:
+        self._announced, self._checked_at = announced, -1
+        self._poll(polled)
+
+    def changed(self) -> Read | None:
+        """Return a read that no longer gives what the trace saw."""
+        if (now := Guards.assignments) != self._checked_at:
+            if read := _first_broken(self._announced):
+                return read
+            self._checked_at = now
+        getters, owners, names, defaults, values = self._columns
+        try:
+            found = map(operator.call, getters, map(operator.call, owners), names, defaults)
+            if all(map(operator.is_, found, map(operator.call, values))) and not self.deaths:
+                return None
+        except Exception:  # `holds` meets it too.
+            pass
+        self.deaths.clear()
+        if read := _first_broken(self._polled):
+            self.deaths.append(None)
+            return read
+        # A number has been replaced by an equal one, or a temporary has died.
+        alive = [read for read in self._polled if not _is_dead(read.owner)]
+        self._poll([read._replace(value=reference(read.now())) if read.key else read for read in alive])
         return None
 
-    @contextmanager
-    def recording(self, arguments: Iterable[Any]) -> Iterator[None]:
-        """Note this thread's reads of Keras's objects, and of objects of the classes of `arguments`."""
-        classes = {*_keras_classes(), *(type(x) for x in arguments if hasattr(x, "__dict__"))}
-        outer, _thread.guards = _thread.guards, self
-        try:
-            with _hearing_reads(classes):
-                yield
-        finally:
-            _thread.guards = outer
-        # What the trace itself changes, such as a count of calls, would make every trace stale at once.
-        self._reads = [read for _, read in self._seen.values() if read and read.holds()]
-        self._unannounced = [read for read in self._reads if _is_unannounced(read)]
-        self._seen = {}
-
-    def _read(self, owner: Any, name: str) -> None:
-        if (id(owner), name) in self._seen or not current_trace():
-            return
-        self._seen[id(owner), name] = owner, None
-        own = object.__getattribute__(owner, "__dict__")
-        is_state = name in own or not hasattr(getattr(type(owner), name, None), "__get__")
-        if is_state and name not in _BOOKKEEPING and not name.startswith("__"):
-            with suppress(TypeError, RecursionError):  # It takes no weak reference, or holds itself.
-                read = _Read(weakref.ref(owner), name, key_of(own.get(name, _MISSING)))
-                self._seen[id(owner), name] = owner, read
-                Guards.names.add(name)
-
-    def _assigned(self, owner: Any, name: str) -> None:
-        if current_trace():
-            self._seen[id(owner), name] = owner, None
-        else:  # A layer is being built. What it makes is state like any other.
-            self._seen.pop((id(owner), name), None)
+    def _poll(self, reads: Sequence[Read]) -> None:
+        _, getters, owners, names, values, _ = zip(*reads) if reads else [()] * len(Read._fields)
+        self._polled, self._columns = reads, (getters, owners, names, itertools.repeat(MISSING), values)
 
 
-def _is_unannounced(read: _Read) -> bool:
-    """A container can be changed in place. Keras's own classes keep their private ones as they are."""
-    owner = read.owner()
-    if not isinstance(owner, _keras_classes()):
-        return True
-    value = vars(owner).get(read.name)
-    # Keras gives a type of its own to each list, dict and set that a user's class assigns.
-    is_container = isinstance(value, list | dict | set) and type(value) not in (list, dict, set)
-    is_keras = read.name.startswith("_") and type(owner).__module__.startswith("keras")
-    return isinstance(value, types.SimpleNamespace) or (is_container and not is_keras)
-
-
-class _Thread(threading.local):
-    guards: Guards | None = None
-
-
-_thread, _lock = _Thread(), threading.Lock()
-_listeners: Counter[type] = Counter()
-
-
-@functools.cache
-def _keras_classes() -> tuple[type, ...]:
-    """Return the bases of all of Keras's objects that have state, and from now on hear their assignments."""
-    from keras.src.saving.keras_saveable import KerasSaveable  # Not there yet when Keras loads us.
-
-    def assign(owner: Any, name: str, value: Any) -> None:
-        object.__setattr__(owner, name, value)
-        if name in Guards.names or isinstance(value, classes):
-            Guards.assignments += 1
-        if guards := _thread.guards:
-            guards._assigned(owner, name)
-
-    classes = KerasSaveable, Variable
-    for kind in classes:
-        kind.__setattr__ = assign  # type: ignore[method-assign]
-    return classes
-
-
-def _get(owner: Any, name: str) -> Any:
-    if guards := _thread.guards:
-        guards._read(owner, name)
-    return object.__getattribute__(owner, name)
-
-
-@contextmanager
-def _hearing_reads(classes: Iterable[Any]) -> Iterator[None]:
-    """Only during a trace, since it slows every read of an attribute."""
-    heard = []
-    try:
-        with _lock:
-            for kind in classes:
-                if kind in _listeners or kind.__getattribute__ in (object.__getattribute__, _get):
-                    with suppress(TypeError):  # A built-in class.
-                        kind.__getattribute__ = _get
-                        _listeners[kind] += 1
-                        heard.append(kind)
-        yield
-    finally:
-        with _lock:
-            for kind in heard:
-                _listeners[kind] -= 1
-                if not _listeners[kind]:
-                    del _listeners[kind], kind.__getattribute__
+def _first_broken(reads: Sequence[Read]) -> Read | None:
+    return next(itertools.filterfalse(Read.holds, reads), None)

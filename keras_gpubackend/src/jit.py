@@ -34,9 +34,11 @@ from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.selection import current_device
 from keras_gpubackend.src.convert import convert_to_tensor, is_array, to_device
 from keras_gpubackend.src.guards import Guards, key_of
+from keras_gpubackend.src.programs import Programs
+from keras_gpubackend.src.recording import recording
 from keras_gpubackend.transforms.compiled import Compiled, Place, Tagger
 
-PROGRAMS_KEPT = 64  # For each function; the one that was used longest ago goes first.
+NODE_BYTES = 2**11  # The host's memory for each node of a graph, with its share of the plan and launchers.
 PATIENCE = 8  # Traces for changes of one attribute, after which the user is told.
 
 _NOT_ARRAYS = (KerasVariable, KerasTensor, type, str, bytes)  # Though they have an `__array__`.
@@ -102,11 +104,12 @@ def _global_seed() -> Cell | None:
 class _Entry:
     """One compiled program, with what must hold for it to be reused."""
 
-    def __init__(
-        self, key: Any, compiled: Compiled, results: Any, guards: Guards, objects: list[Any]
-    ) -> None:
-        self.key, self.compiled, self.results, self.guards = key, compiled, results, guards
+    def __init__(self, compiled: Compiled, results: Any, guards: Guards, objects: list[Any]) -> None:
+        self.compiled, self.results, self.guards = compiled, results, guards
         self.objects = objects  # References to the static arguments, with which the entry goes.
+        nodes = sum(1 for _ in compiled.program.graph.walk()) if compiled.program else 0
+        captured = compiled.inputs([])[: -len(compiled.reads) or None]
+        self.nbytes = NODE_BYTES * (nodes + 8) + guards.nbytes + sum(4 * x.size for x in captured)
         self._trainable = [cell.trainable for cell in compiled.reads]
         self._seed = seed if (seed := _global_seed()) in compiled.writes else None
 
@@ -127,8 +130,8 @@ class Jit:
         self.context: Any = None  # Whatever else the trace depends on, for the owner to set.
         self.open_axes: Collection[Place] = ()
         self.is_traceable = True
-        self._entries: list[_Entry] = []
-        self._changes: Counter[tuple[int, str]] = Counter()
+        self._entries: Programs[_Entry] = Programs()
+        self._changes: Counter[str] = Counter()
         self._tagger = Tagger()
         self._lock = threading.RLock()
 
@@ -155,15 +158,15 @@ class Jit:
     def trace(self, /, *args: Any, **kwargs: Any) -> tuple[Compiled, list[Array], Any]:
         """Return what a call would run, its arguments, and the structure of its results. Nothing runs."""
         tensors, leaves, tree = _split((args, kwargs), to_device)
-        entry = self._compile(None, tensors, leaves, tree)
+        entry = self._compile(tensors, leaves, tree)
         return entry.compiled, [x.array for x in tensors], entry.results
 
     @filter_traceback
     def _entry(self, tensors: list[Tensor], leaves: list[Any], tree: Any) -> _Entry | None:
         autocast = get_autocast_scope()
         key = (
-            [(x.shape, x.dtype) for x in tensors],
-            [x if type(x) is _Slot else key_of(x) for x in leaves],
+            *[(x.shape, x.dtype) for x in tensors],
+            *[x if type(x) is _Slot else key_of(x) for x in leaves],
             tree,
             self.context,
             current_device(),
@@ -176,20 +179,21 @@ class Jit:
             autocast and autocast.dtype,
             getattr(global_state.get_global_attribute("current_call_ctx"), "training", None),
         )
-        entry = next((entry for entry in self._entries if entry.key == key and entry.is_current()), None)
+        if entry := self._entries.find(key):
+            return entry
         try:
-            entry = entry or self._compile(key, tensors, leaves, tree)
+            self._count_change(key)
+            entry = self._compile(tensors, leaves, tree)
         except TracedValueError as error:
             if settings.strict():
                 raise
             self.is_traceable = False
             _warn_of_fallback(error, getattr(self, "__name__", "The function"))
             return None
-        if not self._entries or self._entries[0] is not entry:
-            self._entries = [entry, *(other for other in self._entries if other is not entry)][:PROGRAMS_KEPT]
+        self._entries.add(key, entry)
         return entry
 
-    def _compile(self, key: Any, tensors: list[Tensor], leaves: list[Any], tree: Any) -> _Entry:
+    def _compile(self, tensors: list[Tensor], leaves: list[Any], tree: Any) -> _Entry:
         results: list[Any] = []
 
         def on_flat(arguments: list[Tensor]) -> list[Tensor]:
@@ -199,22 +203,19 @@ class Jit:
             results.extend(structure)
             return outputs
 
-        self._count_change(key)
-        with (guards := Guards()).recording(leaves):
+        with recording(self.function, leaves) as guards:
             compiled = self._build(on_flat, tensors)
         by_identity = [x for x in leaves if key_of(x)[0] == id(x)]
-        return _Entry(key, compiled, results, guards, list(map(self._watch, by_identity)))
+        return _Entry(compiled, results, guards, list(map(self._watch, by_identity)))
 
     def _count_change(self, key: Any) -> None:
-        if change := next((entry.guards.changed() for entry in self._entries if entry.key == key), None):
-            owner, name = change
-            self._changes[id(owner), name] += 1
-            if self._changes[id(owner), name] == PATIENCE:
+        if read := next((entry.guards.changed() for entry in self._entries.under(key)), None):
+            self._changes[read.label] += 1
+            if self._changes[read.label] == PATIENCE:
                 warnings.warn(
-                    f"{getattr(self, '__name__', 'A function')} is traced again each time that "
-                    f"{type(owner).__name__}.{name} changes, which is slow. Keep that value in a "
-                    "keras.Variable, and assign to it.",
-                    stacklevel=6,
+                    f"{getattr(self, '__name__', 'A function')} is traced again each time that {read.label} "
+                    "changes, which is slow. Keep that value in a keras.Variable, and assign to it.",
+                    stacklevel=5,
                 )
 
     def _build(self, function: Callable[[list[Tensor]], list[Tensor]], tensors: list[Tensor]) -> Compiled:
@@ -224,7 +225,7 @@ class Jit:
         """Drop the programs for `x` when it goes, so that a compiled method does not keep its object."""
 
         def forget(gone: weakref.ref[Any]) -> None:
-            self._entries = [e for e in self._entries if not any(held is gone for held in e.objects)]
+            self._entries.drop(lambda entry: any(held is gone for held in entry.objects))
 
         try:
             return weakref.ref(x, forget)

@@ -222,12 +222,12 @@ def test_a_steady_call_looks_at_no_attribute_of_each_layer(monkeypatch):
     inputs = keras.Input((4,))
     model = keras.Model(inputs, layers.BatchNormalization()(layers.Dense(4)(inputs)) + inputs)
     model.compile("adam", "mse")
-    looks, holds = [], guards._Read.holds
+    looks, holds = [], guards.Read.holds
     for step in range(4):
         if step == 3:
-            monkeypatch.setattr(guards._Read, "holds", lambda read: looks.append(read.name) or holds(read))
+            monkeypatch.setattr(guards.Read, "holds", lambda read: looks.append(read.name) or holds(read))
         model.train_on_batch(X, Y), model.predict_on_batch(X)
-    assert set(looks) <= {"output_names"}
+    assert not looks
 
 
 def test_switching_between_two_states_keeps_both_programs_and_endless_change_is_named():

@@ -14,7 +14,7 @@ from keras import layers, ops
 import keras_gpubackend
 from keras_gpubackend import GradientTape, ir, jit
 from keras_gpubackend.core import TracedValueError
-from keras_gpubackend.src import jit as jit_module
+from keras_gpubackend.src import programs
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 rng = np.random.default_rng(0)
@@ -76,14 +76,20 @@ def test_the_body_runs_once_for_each_shape_dtype_and_static_value():
     assert len(runs) == len(calls)
 
 
-def test_the_cache_forgets_the_program_used_longest_ago(monkeypatch):
-    monkeypatch.setattr(jit_module, "PROGRAMS_KEPT", 2)
-    function, runs = counted(ops.sum)
-    for size in (2, 3, 2, 4, 2):
-        function(normal(size))
-    assert len(runs) == 3
-    function(normal(3))
-    assert len(runs) == 4
+def test_the_cache_is_bounded_by_memory_and_one_shape_too_many_is_no_cliff(on_reference, monkeypatch):
+    def traces_in_the_third_epoch(shapes):
+        function, runs = counted(ops.sum)
+        for _ in range(3):
+            before = len(runs)
+            for size in range(2, 2 + shapes):
+                function(normal(size))
+        return len(runs) - before, sum(entry.nbytes for entry in function._entries._used_at)
+
+    traces, nbytes = traces_in_the_third_epoch(100)
+    assert traces == 0
+    monkeypatch.setattr(programs, "MAX_BYTES", nbytes)
+    traces, bounded = traces_in_the_third_epoch(105)
+    assert 5 <= traces < 40 and bounded <= nbytes
 
 
 def test_variables_are_read_anew_and_assigned_together(device):

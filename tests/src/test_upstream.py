@@ -55,7 +55,7 @@ NAMES = [
     (
         "layers.layer",
         "_called _losses _loss_ids _losses_override",
-        "guards.py",
+        "recording.py",
         "an eager call changes them, which must not make a program stale",
     ),
     *(
@@ -168,7 +168,7 @@ def test_masks_the_global_seed_and_training_are_where_jit_looks_for_them():
 
 
 def test_assignments_to_objects_with_state_reach_the_base_class_that_we_hook():
-    """`guards.py` gives `KerasSaveable` a `__setattr__`, and during a trace a `__getattribute__`."""
+    """`recording.py` gives `KerasSaveable` a `__setattr__`, and during a trace a `__getattribute__`."""
     heard = []
     for x in (layers.ReLU(), keras.optimizers.SGD(), keras.losses.Huber(), keras.metrics.Mean()):
         x.factor = 2
@@ -177,13 +177,6 @@ def test_assignments_to_objects_with_state_reach_the_base_class_that_we_hook():
         x.factor = 3
         heard.append(read())
     assert heard == [2, 3] * 4
-
-
-def test_a_layers_containers_have_types_of_their_own():
-    """By that `guards.py` tells a user's containers, which may change in place, from Keras's."""
-    layer = layers.Layer()
-    layer.a, layer.b, layer.c = [], {}, set()
-    assert not {type(layer.a), type(layer.b), type(layer.c)} & {list, dict, set}
 
 
 def test_a_recurrent_layers_step_closes_over_the_layer(monkeypatch):

@@ -1,0 +1,435 @@
+"""Finding the Python state that a trace reads, without touching any class of the user's.
+
+Keras's base classes report each read of an attribute while a trace runs, and each assignment. Nothing else
+can report, so from the function, its arguments and those attributes, a search follows every global, closure
+cell and attribute that the user's code names, and every item of a container.
+"""
+
+import functools
+import marshal
+import sys
+import threading
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from keras_gpubackend.core import Tensor, current_trace
+from keras_gpubackend.src.bytecode import names_in
+from keras_gpubackend.src.guards import MISSING, Getter, Guards, Read, is_value, key_of, reference
+from keras_gpubackend.src.variable import Variable
+
+_KERAS = frozenset({"keras", "keras_hub"})
+# The search does not enter the code of these packages.
+_LIBRARIES = (_KERAS | sys.stdlib_module_names) - {"__main__"} | {
+    *("keras_gpubackend", "numpy", "scipy", "pandas", "optree", "tensorflow", "jax", "jaxlib", "torch")
+}
+# Keras's record of the call in progress, which a trace reads and an eager call changes.
+_BOOKKEEPING = frozenset({"_called", "_losses", "_loss_ids", "_losses_override", "_inbound_nodes"})
+# Keras's descriptions of a model, which are many and which no result depends on the changes of.
+_STRUCTURE = frozenset({"KerasTensor", "KerasHistory", "Tracker", "InputSpec", "DTypePolicy"})
+# The special methods that Python calls without naming them, as far as they can give a trace a value.
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or"
+_IMPLICIT = frozenset(
+    f"__{name}__"
+    for name in (
+        "call get getattr getattribute getitem missing iter next len contains bool int float index array "
+        f"enter exit neg lt le gt ge {_OPERATORS} r{_OPERATORS.replace(' ', ' r')}"
+    ).split()
+)
+LONG = 32  # A container of more items is compared in one piece, if they are plain.
+READ_BYTES = 500  # The memory of one read, roughly.
+
+
+@contextmanager
+def recording(function: Callable[..., Any], arguments: Iterable[Any]) -> Iterator[Guards]:
+    """Yield guards that afterwards hold what `function`, traced by this thread meanwhile, has read."""
+    recorder, outer = _Recorder(), _thread.recorder
+    try:
+        _thread.recorder = None
+        recorder.search(function, *arguments)
+        with _hearing_reads():
+            _thread.recorder = recorder
+            yield recorder.guards
+        _thread.recorder = None
+        recorder.finish()
+    finally:
+        _thread.recorder = outer
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.guards = Guards()
+        self.heard: dict[tuple[int, str], Read | None] = {}  # By the id of one of Keras's objects, and name.
+        self._polled: dict[tuple[int, Any], Read] = {}
+        self._pending: list[tuple[Any, str, bool]] = []
+        self._visited: dict[tuple[int, bool], Any] = {}  # It keeps them alive, and so their ids apart.
+        self._namespaces: list[tuple[Any, str]] = []  # The objects that are searched by `_names`.
+        self._names = set(_IMPLICIT)
+        self._used: set[str] = set()
+        self._measured: dict[str, list[tuple[Any, str]]] = {}  # What is followed once its name is used.
+        self._is_reflective = False
+
+    def search(self, *roots: Any) -> None:
+        self._pending += [(x, type(x).__name__, False) for x in roots]
+        while self._pending:
+            x, label, is_private = self._pending.pop()
+            if not is_value(x) and (id(x), is_private) not in self._visited:
+                self._visited[id(x), is_private] = x
+                with suppress(Exception):  # Such as from a proxy whose object has gone.
+                    self._visit(x, label, is_private)
+
+    def hear(self, owner: Any, name: str) -> None:
+        """Note the first read of an attribute of one of Keras's objects."""
+        self.heard[id(owner), name] = None
+        if (id(owner), False) not in self._visited:
+            self.search(owner)
+        if name == "__dict__" and not _is_library(type(owner)) and self._used & {"vars", "__dict__"}:
+            self._open(owner, type(owner).__name__)
+            self.search()
+        if name in _BOOKKEEPING or name.startswith("__"):
+            return
+        kind, value = type(owner), _own(owner, name, MISSING)
+        label, is_users = f"{kind.__name__}.{name}", not _is_library(kind)
+        with suppress(RecursionError):  # It holds itself.
+            read = Read(label, _own, reference(owner), name, reference(None), key_of(value))
+            self.heard[id(owner), name] = read
+            Guards.names.add(name)
+        if is_users and name in self._names and not callable(getattr(kind, name, None)):
+            self._poll_attribute(owner, name, label)  # It may be written through `__dict__`.
+        elif not is_value(value):
+            self._follow(value, name, label, is_private=name.startswith("_") and name not in self._names)
+        if value is MISSING:
+            self._hear_class(kind, name, label)
+        self.search()
+
+    def finish(self) -> None:
+        # What the trace itself changes, such as a count of calls, would make every trace stale at once. But
+        # an object that it has made for later calls, such as a cached mask, is state like any other.
+        for place, read in list(self._polled.items()):
+            if not read.holds():
+                del self._polled[place]
+                with suppress(Exception):
+                    if read.value() in (None, MISSING) and _is_lasting(read.now()):
+                        self._poll(read.get, read.owner(), read.name, read.label)
+        for owner, label in self._namespaces:
+            for name in self._named(owner, self._names):
+                if _is_lasting(vars(owner)[name]) and (id(owner), name) not in self._visited:
+                    self._poll_attribute(owner, name, f"{label}.{name}")
+        self.search()
+        names = frozenset(self._names)
+        for owner, label in self._namespaces:  # An attribute may be added, or come to hide another.
+            self._poll_summary(owner, lambda x: names.intersection(vars(x)), f"an attribute of {label}")
+        announced = [read for read in self.heard.values() if read and read.holds()]
+        self.guards.keep(announced, list(self._polled.values()))
+        self.guards.nbytes += READ_BYTES * (len(announced) + len(self._polled))
+
+    # Reads.
+
+    def _poll(self, get: Getter, owner: Any, name: Any, label: str, follows: bool = True) -> None:
+        if (place := (id(owner), name)) not in self._polled:
+            value, note_death = get(owner, name, MISSING), self.guards.deaths.append
+            key = key_of(value) if is_value(value) else None
+            held = reference(owner, note_death), name, reference(value, note_death)
+            self._polled[place] = Read(label, get, *held, key)
+            self._visited[place] = owner
+            if follows:
+                self._follow(value, name, label)
+
+    def _poll_attribute(self, owner: Any, name: str, label: str) -> None:
+        is_plain = not isinstance(owner, type) and not hasattr(getattr(type(owner), name, None), "__get__")
+        self._poll(getattr if is_plain and name in vars(owner) else _own, owner, name, label)
+
+    def _poll_summary(self, owner: Any, summary: Callable[[Any], Any], label: str) -> None:
+        expected = summary(owner)
+        self._poll(lambda x, *_: summary(x) == expected, owner, summary, label)
+
+    def _follow(self, x: Any, name: Any, label: str, is_private: bool = False) -> None:
+        """Code that takes only the length of a data set does not depend on its elements."""
+        if name in self._measured and name not in self._used and isinstance(x, np.ndarray | list | dict):
+            self._measured[name].append((x, label))
+            self._poll_summary(x, _form if isinstance(x, np.ndarray) else len, label)
+        else:
+            self._pending.append((x, label, is_private))
+
+    def _hear_class(self, kind: type, name: str, label: str) -> None:
+        for base in kind.__mro__:
+            if name in vars(base) and not _is_library(base):
+                self._poll(_own, base, name, label)
+        inherited = getattr(kind, name, MISSING)
+        is_method = isinstance(inherited, types.FunctionType)
+        if (is_method and not _is_library(inherited)) or (not name.startswith("_") and (
+            (is_method and (name == "call" or not _is_library(kind)))
+            or not (callable(inherited) or hasattr(inherited, "__get__"))
+        )):  # The user may have put it into one of Keras's classes.
+            self._poll(getattr, kind, name, label)
+
+    # The search.
+
+    def _visit(self, x: Any, label: str, is_private: bool) -> None:
+        """Keras does not change its private containers in place, but may keep a user's objects there."""
+        kind = type(x)
+        if isinstance(x, Tensor) or (_package(kind) in _KERAS and kind.__name__ in _STRUCTURE):
+            return
+        if not _is_library(kind):
+            self._pending += [(base, base.__name__, False) for base in kind.__mro__]
+        if isinstance(x, np.ndarray) or (_package(kind) == "pandas" and hasattr(kind, "__array__")):
+            self._visit_array(x, label)
+        elif isinstance(x, tuple | frozenset) or (is_private and isinstance(x, list | set | dict)):
+            self._pending += [
+                (item, label, is_private) for item in (x.values() if isinstance(x, dict) else x)
+            ]
+        elif isinstance(x, dict | types.MappingProxyType | list | deque | set | bytearray):
+            self._visit_container(x, label)
+        elif isinstance(x, types.FunctionType):
+            self._visit_function(x)
+        elif isinstance(x, _keras_classes()):
+            if any("__getattribute__" in vars(base) and not _is_library(base) for base in kind.__mro__):
+                self._open(x, kind.__name__)  # It may keep its reads from Keras's base class.
+        elif isinstance(x, type):
+            self._pending += [(base, base.__name__, False) for base in x.__bases__]
+            if not _is_library(x):
+                self._open(x, x.__name__)
+        elif isinstance(x, types.ModuleType):
+            if not _is_library(x) and "-packages" not in str(vars(x).get("__file__")):
+                self._open(x, x.__name__)
+        else:
+            self._visit_object(x, label, is_private)
+        if isinstance(x, dict | list | tuple) and not _is_library(kind) and hasattr(x, "__dict__"):
+            self._open(x, kind.__name__)
+
+    def _visit_object(self, x: Any, label: str, is_private: bool) -> None:
+        kind, package = type(x), _package(type(x))
+        own = vars(x) if kind.__dictoffset__ else {}
+        if parts := next((names for wrapper, names in _WRAPPERS.items() if isinstance(x, wrapper)), None):
+            self._pending += [(getattr(x, name), label, False) for name in parts]
+        elif package in _KERAS and kind.__name__ == "Node":  # One call in a functional model.
+            self._pending.append(((x.arguments.args, x.arguments.kwargs), label, True))
+        elif package == "keras_gpubackend" or (_is_library(kind) and "__wrapped__" in own):
+            self._pending += [(item, label, False) for item in own.values() if callable(item)]
+        elif any(_package(base) in _KERAS for base in kind.__mro__):  # Such as a regularizer or a schedule.
+            for name in own if _is_library(kind) else filter(_is_public, own):
+                self._poll_attribute(x, name, f"{kind.__name__}.{name}")
+            if not _is_library(kind):
+                self._open(x, kind.__name__)
+                for base in filter(_is_library, kind.__mro__):  # Keras may call any method that it overrides.
+                    methods = filter(_is_public, vars(base).keys() - {"get_config", "from_config"})
+                    self._pending += [(getattr(kind, name), label, False) for name in methods]
+        elif isinstance(x, weakref.ref):
+            self._pending.append((x(), label, is_private))
+        elif not (is_private and _is_library(kind)):
+            for base in kind.__mro__:
+                for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+                    if isinstance(slot, types.MemberDescriptorType):
+                        self._poll(getattr, x, name, f"{kind.__name__}.{name}")
+            if isinstance(x, Mapping) and package == "collections":
+                self._pending += [(item, label, False) for item in own.values()]
+            if kind.__dictoffset__:
+                self._open(x, kind.__name__)
+
+    def _visit_array(self, x: Any, label: str) -> None:
+        if isinstance(x, np.ndarray) and _is_frozen(x):
+            return
+        form, data = _form(x), bytes(_bytes_of(x))
+        self.guards.nbytes += len(data)
+        # Unlike `==`, `startswith` takes an array's memory as it is.
+        self._poll(lambda x, *_: _form(x) == form and data.startswith(_bytes_of(x)), x, _bytes_of, label)
+
+    def _visit_container(self, x: Any, label: str) -> None:
+        is_mapping = isinstance(x, Mapping)
+        if len(x) > LONG and not any(isinstance(y, np.ndarray) for y in (x.values() if is_mapping else x)):
+            with suppress(ValueError):  # It holds objects.
+                self.guards.nbytes += len(_dumped(x))
+                return self._poll_summary(x, _dumped, label)
+        if isinstance(x, set | bytearray):
+            self._pending += [(item, label, False) for item in x]
+            return self._poll_summary(x, key_of, label)
+        self._poll_summary(x, list if is_mapping else len, label)
+        get: Getter = _item if not is_mapping else dict.get if isinstance(x, dict) else type(x).get
+        for place in list(x) if is_mapping else range(len(x)):
+            self._poll(get, x, place, f"{label}[{place!r}]")
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        code, label = function.__code__, function.__name__
+        cells = dict(enumerate(code.co_freevars))
+        # A decorator copies `__module__` from the function that it wraps.
+        if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
+            self._pending += [(_cell(function, position, None), label, True) for position in cells]
+            return
+        names = names_in(code)
+        self._used |= names.used
+        for name in names.measured:
+            self._measured.setdefault(name, [])
+        for name in names.used & self._measured.keys():
+            self._pending += [(x, where, False) for x, where in self._measured.pop(name)]
+        for name in names.globals & function.__globals__.keys():
+            self._poll(dict.get, function.__globals__, name, f"the global {name}")
+        for position, name in cells.items():
+            self._poll(_cell, function, position, f"the variable {name}", follows=False)
+            self._follow(_cell(function, position, None), name, name)
+        self._poll(getattr, function, "__code__", f"the code of {label}", follows=False)
+        self._pending += [(x, label, False) for x in (function.__defaults__, function.__kwdefaults__)]
+        self._pending += [(sys.modules.get(name), name, False) for name in names.modules]
+        new = names.attributes - self._names
+        self._names |= new
+        turns_reflective = names.is_reflective and not self._is_reflective
+        self._is_reflective |= names.is_reflective
+        for owner, where in self._namespaces if new or turns_reflective else ():
+            self._poll_named(owner, where, new)
+        if vars(function):
+            self._open(function, label)
+
+    def _open(self, owner: Any, label: str) -> None:
+        """From now on, poll each attribute of `owner` that any of the user's code names."""
+        self._namespaces.append((owner, label))
+        self._poll_named(owner, label, self._names)
+
+    def _poll_named(self, owner: Any, label: str, names: Iterable[str]) -> None:
+        for name in self._named(owner, names):
+            self._poll_attribute(owner, name, f"{label}.{name}")
+
+    def _named(self, owner: Any, names: Iterable[str]) -> list[str]:
+        own = vars(owner).keys()
+        if self._is_reflective and not isinstance(owner, (type, types.ModuleType, *_keras_classes())):
+            return list(own)
+        return list(own & names)
+
+
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+
+
+def _package(x: Any) -> str:
+    """Return the package of a class, a function or a module."""
+    return str(x.__name__ if isinstance(x, types.ModuleType) else x.__module__).partition(".")[0]
+
+
+def _is_library(x: Any) -> bool:
+    return _package(x) in _LIBRARIES
+
+
+def _is_public(name: str) -> bool:
+    return not name.startswith("_")
+
+
+def _is_lasting(x: Any) -> bool:
+    """Say whether `x` is an object that a trace may have made for later calls too."""
+    if isinstance(x, list | tuple | dict):
+        return bool(x) and all(map(_is_lasting, x.values() if isinstance(x, dict) else x))
+    return not (is_value(x) or isinstance(x, Tensor | int) or x is MISSING)
+
+
+def _is_frozen(x: Any) -> bool:
+    return not isinstance(x, np.ndarray) or (not x.flags.writeable and _is_frozen(x.base))
+
+
+def _form(x: Any) -> Any:
+    return x.shape, getattr(x, "dtype", None)
+
+
+def _bytes_of(x: Any) -> Any:
+    flat = np.asarray(x).ravel()
+    return repr(flat.tolist()).encode() if flat.dtype.hasobject else flat.view(np.uint8).data
+
+
+def _dumped(x: Any) -> bytes:
+    """Later versions of the format depend on the counts of references."""
+    return marshal.dumps(dict(x) if isinstance(x, Mapping) else list(x), 2)
+
+
+def _own(owner: Any, name: str, default: Any) -> Any:
+    return vars(owner).get(name, default)
+
+
+def _item(owner: Any, position: int, default: Any) -> Any:
+    return owner[position]
+
+
+def _cell(function: Any, position: int, default: Any) -> Any:
+    try:
+        return function.__closure__[position].cell_contents
+    except ValueError:  # The variable has no value yet.
+        return default
+
+
+# What Keras's base classes report. Each method passes the call on, to a mixin that may come after the base.
+
+
+class _Thread(threading.local):
+    recorder: _Recorder | None = None
+
+
+_thread, _lock = _Thread(), threading.RLock()
+_traces: list[None] = []  # One for each that is running, in any thread.
+
+
+@functools.cache
+def _keras_classes() -> tuple[Any, ...]:
+    """Return the bases of all of Keras's objects that have state, and from now on hear their assignments."""
+    from keras.src.saving.keras_saveable import KerasSaveable  # Not there yet when Keras loads us.
+
+    def announcing(base: Any, method: str) -> Callable[..., None]:
+        def change(owner: Any, name: str, *value: Any) -> None:
+            getattr(super(base, owner), method)(name, *value)
+            if name in Guards.names or (value and isinstance(value[0], classes)):
+                Guards.assignments += 1
+            if recorder := _thread.recorder:
+                if current_trace() and not (value and _is_lasting(value[0]) and _was_unset(owner, name)):
+                    recorder.heard[id(owner), name] = None
+                else:  # A layer is being built, or fills a cache. What it makes is state like any other.
+                    recorder.heard.pop((id(owner), name), None)
+
+        return change
+
+    classes = KerasSaveable, Variable
+    for base in classes:
+        for method in ("__setattr__", "__delattr__"):
+            setattr(base, method, announcing(base, method))
+    return classes
+
+
+def _was_unset(owner: Any, name: str) -> bool:
+    read = _thread.recorder and _thread.recorder.heard.get((id(owner), name))
+    return bool(read and read.key in (key_of(None), key_of(MISSING)))
+
+
+def _reporting(base: Any) -> Callable[[Any, str], Any]:
+    def get(owner: Any, name: str) -> Any:
+        recorder = _thread.recorder
+        if recorder and (id(owner), name) not in recorder.heard and current_trace():
+            _thread.recorder = None  # The recorder's own reads do not count.
+            try:
+                recorder.hear(owner, name)
+            finally:
+                _thread.recorder = recorder
+        return super(base, owner).__getattribute__(name)
+
+    return get
+
+
+@contextmanager
+def _hearing_reads() -> Iterator[None]:
+    """Only during a trace, since it slows every read of an attribute."""
+    with _lock:
+        _traces.append(None)
+        for base in _keras_classes():
+            base.__getattribute__ = _reporting(base)
+    try:
+        yield
+    finally:
+        with _lock:
+            _traces.pop()
+            for base in () if _traces else _keras_classes():
+                del base.__getattribute__
