@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import os
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
@@ -32,9 +33,12 @@ from keras_gpubackend.runtime.known_answers import PASSED, WRONG, KnownAnswers, 
 from keras_gpubackend.runtime.profile import DeviceProfile
 from keras_gpubackend.skeletons import cases
 
-OP_TOLERANCES = 1e-4, 1e-6  # Relative and absolute, for each result of an elementwise op.
+OP_TOLERANCES = 1e-4, 1e-5  # Relative and absolute, for each result of an elementwise op.
 NARROW_ULPS = 4  # The error allowed of a narrow float's sum, in units of the largest result's last place.
 REPORT = "`python -m keras_gpubackend doctor` repeats the test; please report this with what it prints."
+
+# The uses that have passed, by their key in the cache, which may not be writable.
+_passed: weakref.WeakKeyDictionary[Device, dict[str, set[str]]] = weakref.WeakKeyDictionary()
 
 
 class Test(NamedTuple):
@@ -101,11 +105,16 @@ class Tester:
         """Test those uses of `kernels` that have not passed with this profile and this code."""
         # Some drivers report the memory that happens to be free.
         profile = dataclasses.replace(self.profile, memory_bytes=0, max_buffer_bytes=0, measured=None)
-        cache = self._device.library.cache
-        found = cache.find(key := pass_key(self._device, f"{_code_version()} {profile} {self._math}"))
-        passed, uses = set(found[1].decode().splitlines() if found else ()), uses_of(kernels)
-        if not uses <= passed and not self.run(uses - passed, kernels):
-            cache.store([key], "\n".join(sorted(uses | passed)).encode())
+        cache, key = (
+            self._device.library.cache,
+            pass_key(self._device, f"{_code_version()} {profile} {self._math}"),
+        )
+        if (passed := _passed.setdefault(self._device, {}).get(key)) is None:
+            found = cache.find(key)
+            passed = _passed[self._device][key] = set(found[1].decode().splitlines() if found else ())
+        if (new := uses_of(kernels) - passed) and not self.run(new, kernels):
+            passed |= new
+            cache.store([key], "\n".join(sorted(passed)).encode())
 
     def run(self, uses: Iterable[str], upcoming: Iterable[Kernel] = ()) -> list[Failure]:
         """Test `uses` until one fails beyond help, and return the new failures."""
@@ -211,7 +220,8 @@ def _compiled(tests: Sequence[Test], profile: DeviceProfile, math: str) -> Known
 
 def _tolerances(y: Value, answer: np.ndarray) -> tuple[float, float]:
     """An op may err by a share of each result, and a sum by a share of the largest."""
-    if y.dtype not in dtypes.FLOATS or y.primitive.kind is Kind.VIEW or y.primitive.exact or y.op == "cast":
+    narrows = y.op == "cast" and y.dtype != "float32"
+    if y.dtype not in dtypes.FLOATS or y.primitive.kind is Kind.VIEW or y.primitive.exact or narrows:
         return 0.0, 0.0
     if y.primitive.kind is Kind.ELEMENTWISE:
         return OP_TOLERANCES

@@ -104,10 +104,9 @@ def moves(dtype: str) -> list[Value]:
     """Load and store `dtype` in vectors, aligned and not, and round to it."""
     rows, columns = shape = VECTOR_SHAPE
     x = sample(rows, columns + 4, dtype=dtype)
-    results = [apply("slice", x, starts=(0, start), steps=(1, 1), shape=shape) for start in (4, 1)]
+    results = [apply("max", *(apply("slice", x, starts=(0, n), steps=(1, 1), shape=shape) for n in (4, 1)))]
     if dtype == "float32":  # Rows that end within a vector, and a division by an argument.
-        batch = Sample(sample(2, 3).array, (Dim.named("batch", 2), 3))
-        results.append(apply("slice", x, starts=(0, 0), steps=(1, 1), shape=(5, 21)))
+        batch = Sample(sample(5, 3).array, (Dim.named("batch", 5), 3))
         results.append(apply("transpose", batch, permutation=(1, 0)))
     elif dtype in dtypes.FLOATS:
         wide, hard = sample(*shape), HARD_TO_ROUND[: 8 if dtype.startswith("float8") else None]

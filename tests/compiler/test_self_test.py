@@ -19,7 +19,7 @@ from keras_gpubackend.compiler.targets import FEATURES, opencl_kernels, target_f
 from keras_gpubackend.core import bind, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.primitives.elementwise import COMPARISONS, ELEMENTWISE
-from keras_gpubackend.ir.primitives.lowered import ARITHMETIC
+from keras_gpubackend.ir.primitives.lowered import ARITHMETIC, SHORT_SUMS
 from keras_gpubackend.runtime import known_answers, limits, selection, settings
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.errors import DeviceError, DeviceLostError, DeviceWarning
@@ -143,6 +143,13 @@ def test_a_sound_driver_gives_no_warning_and_a_warm_start_generates_no_case(name
     program = loss(device := opened(name))
     assert keras_gpubackend.stats()["launches"] - before == len(program.executable.main.steps)
     assert not device.profile.plain
+
+
+def test_without_a_cache_a_process_still_tests_only_once(monkeypatch):
+    monkeypatch.setattr(settings, "cache_directory", lambda: Path(__file__, "no folder"))
+    check(device := opened(MALI), lax.exp, random(99))
+    monkeypatch.setattr(self_test, "_tests", None)
+    check(device, lax.exp, random(7, 5))
 
 
 def test_only_what_is_used_is_tested():
@@ -312,7 +319,7 @@ def test_a_binary_product_has_a_simpler_form_too():
 
 @slow
 @pytest.mark.parametrize("name", [DESKTOP, MALI, "mali-t628", "videocore-iv"])
-def test_a_sound_driver_passes_every_case_in_every_dtype(name):
+def test_a_sound_driver_passes_every_case_in_every_dtype(name, monkeypatch):
     device, computed = opened(name), ("float32", *dtypes.INTEGERS, "bool")
     uses = [f"map:{dtype}" for dtype in dtypes.ALL] + [f"select:{dtype}:{dtype}" for dtype in computed]
     for op, allowed in ELEMENTWISE.items():
@@ -325,3 +332,5 @@ def test_a_sound_driver_passes_every_case_in_every_dtype(name):
     uses += [f"matvec:{dtype}" for dtype in dtypes.INTEGERS]
     uses += [f"attention{kind}:bfloat16" for kind in ("", "_keys", "_row") if name == DESKTOP]
     assert not self_test.Tester(device, "default").run(uses)
+    monkeypatch.setenv("GPUBACKEND_MATH", "fast")
+    assert not self_test.Tester(device, "fast").run([f"matmul:{SHORT_SUMS}"])
