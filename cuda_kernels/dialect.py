@@ -18,6 +18,19 @@ __device__ __forceinline__ uint as_uint(int x) { return (uint)x; }
 __device__ __forceinline__ int as_int(uint x) { return (int)x; }
 __device__ __forceinline__ int as_int(int x) { return x; }"""
 
+INT64_PREAMBLE = """typedef long long i64;
+typedef unsigned long long u64;
+__device__ __forceinline__ i64 as_i64(i64 x) { return x; }
+__device__ __forceinline__ i64 as_i64(u64 x) { return (i64)x; }
+__device__ __forceinline__ u64 as_u64(i64 x) { return (u64)x; }
+__device__ __forceinline__ u64 as_u64(u64 x) { return x; }"""
+FLOAT64_PREAMBLE = """__device__ __forceinline__ i64 as_i64(double x) { return __double_as_longlong(x); }
+__device__ __forceinline__ u64 as_u64(double x) { return (u64)__double_as_longlong(x); }
+__device__ __forceinline__ double as_double(double x) { return x; }
+__device__ __forceinline__ double as_double(i64 x) { return __longlong_as_double(x); }
+__device__ __forceinline__ double as_double(u64 x) { return __longlong_as_double((i64)x); }
+__device__ __forceinline__ double multiply_doubles(double a, double b) { return __dmul_rn(a, b); }"""
+
 CONVERSIONS = {
     "from_float16": """
   float y;
@@ -61,6 +74,8 @@ DIALECT = Dialect(
     global_id="(int)(blockIdx.x * blockDim.x + threadIdx.x)",
     local_id="(int)threadIdx.x",
     barrier="__syncthreads();",
+    int64_preamble=INT64_PREAMBLE,
+    float64_preamble=FLOAT64_PREAMBLE,
     vector="make_{type}{width}({lanes})",
     lane="{value}.{letter}",
     load="",

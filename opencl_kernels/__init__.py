@@ -38,6 +38,15 @@ DIALECT = Dialect(
     global_id="(int)get_global_id(0)",
     local_id="(int)get_local_id(0)",
     barrier="barrier(CLK_LOCAL_MEM_FENCE);",
+    int64_preamble="""typedef long i64;
+typedef ulong u64;
+#define as_i64 as_long
+#define as_u64 as_ulong""",
+    float64_preamble="""#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+double multiply_doubles(double a, double b) {
+#pragma OPENCL FP_CONTRACT OFF
+  return a * b;
+}""",
     workgroup_kernel="__kernel __attribute__((reqd_work_group_size({workgroup}, 1, 1))) void",
     aligned="(*({space} {type}{width} *)({pointer}))",  # Compilers split a vloadn, which need not be aligned.
 )

@@ -45,9 +45,12 @@ def device(request, monkeypatch):
     monkeypatch.setenv("GPUBACKEND_STRICT", "1")
     like = request.config.getoption("--like")
     with selection.use_device(skeletons.imitating(like)) if like else contextlib.nullcontext():
+        device, parameters = selection.current_device(), request.node.callspec.params
+        if device and (dtype := str(parameters.get("dtype"))) in device.profile.missing_types:
+            pytest.skip(f"{device} has no {dtype}.")
         asserts = request.config.getoption("--promises")
         with promises.asserting() if asserts else contextlib.nullcontext([]) as broken:
-            yield selection.current_device()
+            yield device
     assert not broken, f"Kernels broke their promises: {broken}"
 
 

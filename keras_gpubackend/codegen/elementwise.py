@@ -4,7 +4,7 @@ from keras_gpubackend.codegen import functions
 from keras_gpubackend.codegen.source import Expr, Source, ctype, literal, splat
 from keras_gpubackend.ir import PRIMITIVES, dtypes
 
-# {0} and {1} are the operands, {t} their type and {u} the unsigned type of that width.
+# {0} and {1} are the operands, {t} their type, {u} the unsigned type of that width and {top} its top bit.
 COMMON = {
     "store": "{0}",
     "eq": "{0} == {1}",
@@ -28,6 +28,12 @@ FLOAT = COMMON | {
     "max": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",  # fmax would lose a NaN.
     "min": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
 }
+DOUBLE = FLOAT | {
+    "abs": "fabs({0})",
+    "mul": "multiply_doubles({0}, {1})",
+    "logistic": "1.0 / (1.0 + exp(-{0}))",
+    "lgamma": "lgamma({0} < -1.7e308 ? -{0} : {0})",
+}
 INTEGER = COMMON | {  # Signed overflow is undefined in C, so arithmetic is unsigned.
     "neg": "as_{t}(0u - as_{u}({0}))",
     "abs": "{0} < ({t})(0) ? as_{t}(0u - as_{u}({0})) : {0}",
@@ -37,8 +43,8 @@ INTEGER = COMMON | {  # Signed overflow is undefined in C, so arithmetic is unsi
     "max": "{0} > {1} ? {0} : {1}",
     "min": "{0} < {1} ? {0} : {1}",
     "not": "~{0}",
-    "shift_left": "as_{u}({1}) > 31u ? ({t})(0) : as_{t}(as_{u}({0}) << (as_{u}({1}) & 31u))",
-    "shift_right": "as_{u}({1}) > 31u ? {0} >> 31 >> 1 : {0} >> ({1} & ({t})(31))",
+    "shift_left": "as_{u}({1}) > {top}u ? ({t})(0) : as_{t}(as_{u}({0}) << (as_{u}({1}) & {top}u))",
+    "shift_right": "as_{u}({1}) > {top}u ? {0} >> {top} >> 1 : {0} >> ({1} & ({t})({top}))",
 }
 BOOL = COMMON | {
     "not": "!{0}",
@@ -71,6 +77,8 @@ def emit(source: Source, op: str, dtype: str, *operands: Expr) -> Expr:
     x = operands[0]
     if op in ("cast", "bitcast"):
         return (_cast if op == "cast" else _bitcast)(source, x, dtype)
+    if x.dtype == "float64":  # The driver's own functions serve, since ours have only float32's digits.
+        return source.let(_spelt(DOUBLE, op, operands), dtype)
     if op in functions.NAMES:
         return rounded(source, source.call(op, dtype, x))
     if op in source.dialect.ops and dtype in dtypes.FLOATS:
@@ -89,10 +97,16 @@ def emit(source: Source, op: str, dtype: str, *operands: Expr) -> Expr:
         text = source.dialect.multiply.format(*operands)
     else:
         table = FLOAT if x.dtype in dtypes.FLOATS else BOOL if x.dtype == "bool" else INTEGER
-        template = table.get(op) or f"{op}({', '.join(['{}'] * len(operands))})"
-        text = template.format(*operands, t=x.ctype, u=ctype("uint32", width))
+        text = _spelt(table, op, operands)
     result = source.let(_wrapped(text, dtype, width), dtype, width)
     return result if PRIMITIVES[op].exact else rounded(source, result)
+
+
+def _spelt(table: dict[str, str], op: str, operands: tuple[Expr, ...]) -> str:
+    """An op that is not in the table is a built-in function."""
+    x, template = operands[0], table.get(op) or f"{op}({', '.join(['{}'] * len(operands))})"
+    bits = 64 if x.dtype in dtypes.WIDE else 32
+    return template.format(*operands, t=x.ctype, u=ctype(f"uint{bits}", x.width), top=bits - 1)
 
 
 def rounded(source: Source, x: Expr) -> Expr:
@@ -110,7 +124,7 @@ def rounded(source: Source, x: Expr) -> Expr:
 def _wrapped(text: str, dtype: str, width: int) -> str:
     """Bring a 32-bit result into the range of a narrower integer type."""
     spare = 32 - 8 * dtypes.NUMPY[dtype].itemsize
-    if dtype not in dtypes.INTEGERS or not spare:
+    if dtype not in dtypes.INTEGERS or spare <= 0:
         return text
     return f"as_{ctype(dtype, width)}(as_{ctype('uint32', width)}({text}) << {spare}) >> {spare}"
 
@@ -131,13 +145,11 @@ def _cast(source: Source, x: Expr, dtype: str) -> Expr:
     if dtype == "bool":
         return source.let(f"{x} != {literal(0, x.dtype, width)}", dtype, width)
     if x.dtype in dtypes.FLOATS and dtype in dtypes.INTEGERS:
-        low, high = dtypes.extremes(dtype)
-        top = literal(high + 1, "float32")  # A power of two, so exact.
-        inside = f"({x} > {literal(low, 'float32')}) & ({x} < {top}) ? {x} : {literal(0, 'float32', width)}"
+        (low, high), real = dtypes.extremes(dtype), dtypes.working_float(x.dtype)
+        bottom, top = literal(float(low), real), literal(float(high + 1), real)  # Both are exact.
+        inside = f"({x} > {bottom}) & ({x} < {top}) ? {x} : {literal(0, real, width)}"
         text = f"{x} >= {top} ? {literal(high, dtype, width)} : {source.convert(inside, element, width)}"
-        return source.let(
-            f"{x} <= {literal(low, 'float32')} ? {literal(low, dtype, width)} : {text}", dtype, width
-        )
+        return source.let(f"{x} <= {bottom} ? {literal(low, dtype, width)} : {text}", dtype, width)
     text = f"-{x}" if x.dtype == "bool" and width > 1 else x.text
     text = text if ctype(x.dtype) == element else source.convert(text, element, width)
     return rounded(source, source.let(_wrapped(text, dtype, width), dtype, width))

@@ -45,7 +45,12 @@ class Part(NamedTuple):
 
 
 def generate(group: Group, target: Target, sliding: Collection[Value] = ()) -> Part:
-    body = Body(_within_registers(group, target), group, sliding)
+    graph, is_wide = Graph(group.inputs, group.outputs), any(x.node and x.node.is_wide for x in group.members)
+    body = Body(target.for_64_bits if is_wide else _within_registers(group, target), group, sliding)
+    if is_wide:
+        body.helpers[target.dialect.int64_preamble] = None
+        if any(x.dtype == "float64" for node in graph.nodes for x in node.inputs + node.outputs):
+            body.helpers[target.dialect.float64_preamble] = None
     skeleton = target.skeletons[group.anchor.op if group.anchor else "map"]
     if (geometry := skeleton.emit(body, group)).kind not in skeleton.cases:
         raise ValueError(
@@ -53,8 +58,8 @@ def generate(group: Group, target: Target, sliding: Collection[Value] = ()) -> P
         )
     buffers = [_pointer(name, x, x in body.written, target) for x, name in body.buffers.items()]
     scalars = [Argument(name, SCALAR_TYPES[kind], kind, value) for name, kind, value in body.scalars.values()]
-    text, graphs, origins = "\n".join(body.lines), (Graph(group.inputs, group.outputs),), _origins(group)
-    uses = frozenset(_uses(group, graphs[0], geometry.kind))
+    text, graphs, origins = "\n".join(body.lines), (graph,), _origins(group)
+    uses = frozenset(_uses(group, graph, geometry.kind))
     return Part(
         text, tuple(body.helpers), buffers, scalars, geometry, graphs, origins, uses, body.local_bytes
     )

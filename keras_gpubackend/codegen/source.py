@@ -20,7 +20,10 @@ from keras_gpubackend.runtime.executable import STEP
 from keras_gpubackend.runtime.kernel import Parameter
 from keras_gpubackend.runtime.launcher import MAX_INDEX
 
+# A dialect defines i64 and u64, because CUDA's `long` has 32 bits on Windows.
+WIDE_TYPES = {"float64": "double", "int64": "i64", "uint64": "u64"}
 STORAGE = {"float32": "float", "int32": "int", "uint32": "uint", "int16": "short", "int8": "char"}
+STORAGE |= WIDE_TYPES
 UNSIGNED_STORAGE = {1: "uchar", 2: "ushort"}
 
 ALIGNMENT = 4  # Every buffer and local array starts at a whole vector of so many elements.
@@ -29,7 +32,7 @@ OVERSHOOT = 2**22  # How far past its end a loop may count, by its last step or 
 
 
 class Expr(NamedTuple):
-    """A C expression. Every float is computed as float and every integer in 32 bits.
+    """A C expression. A narrow float is computed as float, and a narrow integer in 32 bits.
 
     A bool is an int: 0 or 1 alone, and 0 or -1 in a vector, as OpenCL's comparisons give them.
     """
@@ -61,7 +64,7 @@ class Memory(NamedTuple):
 
 def ctype(dtype: str, width: int = 1) -> str:
     scalar = "float" if dtype in dtypes.FLOATS else "uint" if dtype in dtypes.UNSIGNED else "int"
-    return scalar + functions.suffix(width)
+    return WIDE_TYPES.get(dtype, scalar) + functions.suffix(width)
 
 
 def storage_type(dtype: str) -> str:
@@ -69,13 +72,21 @@ def storage_type(dtype: str) -> str:
 
 
 def literal(value: Any, dtype: str, width: int = 1) -> Expr:
-    if dtype not in dtypes.FLOATS:
+    if dtype == "float64" and np.isfinite(value):
+        text = np.format_float_scientific(float(value), trim="0")
+    elif dtype in dtypes.WIDE:
+        text = f"as_{ctype(dtype)}((u64){_bits(value, dtype):#x}ul)"
+    elif dtype not in dtypes.FLOATS:
         text = "(-2147483647 - 1)" if value == -(2**31) else f"{int(value)}{'u' * (dtype in dtypes.UNSIGNED)}"
     elif np.isfinite(value):
         text = np.format_float_scientific(np.float32(value), trim="0") + "f"
     else:
         text = f"as_float({np.float32(value).view(np.uint32):#x}u)"
     return splat(Expr(f"({text})" if text[0] == "-" else text, dtype), width)
+
+
+def _bits(value: Any, wide: str) -> int:
+    return int(np.array(value, wide).view(np.uint64))
 
 
 def splat(x: Expr, width: int) -> Expr:
@@ -261,11 +272,19 @@ class Source:
         number = value.node.params["value"].item()
         result = literal(number, value.dtype)
         if not is_baked(value.node.params["value"]) and number == number:
-            parameter: Any = f"{ctype(value.dtype)}32"
-            result = Expr(self._scalar(value, parameter, number) or result.text, value.dtype)
+            result = Expr(self._argument(value, number) or result.text, value.dtype)
         if number < 0 or number > 0:
             self.bounds.add(result)
         return result
+
+    def _argument(self, value: Value, number: Any) -> str | None:
+        """Return C for a constant that is passed to the kernel. One of 64 bits comes as two words."""
+        if value.dtype not in dtypes.WIDE:
+            parameter: Any = f"{ctype(value.dtype)}32"
+            return self._scalar(value, parameter, number)
+        words = enumerate(divmod(_bits(number, value.dtype), 2**32))
+        high, low = (self._scalar((value, place), "uint32", word) for place, word in words)
+        return high and low and f"as_{ctype(value.dtype)}((u64){high} << 32 | {low})"
 
     def _scalar(self, key: Any, parameter: Parameter, argument: Any) -> str | None:
         """Return the name of a scalar argument, or None where the device allows no more of them."""
@@ -290,12 +309,12 @@ class Source:
         return Memory(name, element, "")
 
     def local_array(self, element: str, size: int) -> Memory:
-        """Declare an array of 32-bit elements that the group shares. It must be at the kernel's top."""
+        """Declare an array that the group shares. It must be at the kernel's top."""
         name = self.name("shared")
         self.lines.insert(
             0, f"  {self.dialect.local_memory} {element} {name}[{size}] __attribute__((aligned(16)));"
         )
-        self.local_bytes += 4 * size
+        self.local_bytes += (8 if element in WIDE_TYPES.values() else 4) * size
         return Memory(name, element, self.dialect.local_memory, ALIGNMENT)
 
     def advanced(self, memory: Memory, offset: Index) -> Memory:

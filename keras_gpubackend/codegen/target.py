@@ -29,6 +29,10 @@ class Dialect:
     global_id: str
     local_id: str
     barrier: str
+    # What a kernel with such values needs first: the types i64 and u64 with their as_TYPE; and beside those,
+    # `double` with as_double and multiply_doubles, which is as `multiply`.
+    int64_preamble: str
+    float64_preamble: str
     # Vectors of {width} of {type}. In memory they are at a {pointer} into {space}, aligned as an element is.
     vector: str = "({type}{width})({lanes})"  # From one value for each lane.
     lane: str = "{value}.s{lane:x}"  # The first four also have a {letter}.
@@ -80,6 +84,7 @@ class Skeleton(NamedTuple):
     # The self-test of each `Geometry.kind` that it writes; a target takes no skeleton without one. If it has
     # several forms, the best comes first. Once the last is given up, the skeleton is no longer used.
     cases: Mapping[str, Case] = {}
+    is_general: bool = False  # It assumes nothing of an element's size, so it also takes the 64-bit types.
 
 
 class Product(NamedTuple):
@@ -161,6 +166,17 @@ class Target:
     @property
     def on_one_core(self) -> Target:
         return replace(self, profile=replace(self.profile, compute_units=1))
+
+    @cached_property
+    def for_64_bits(self) -> Target:
+        """The target of a node that `is_wide`: the general skeletons alone, with one lane and no shuffles."""
+        return replace(
+            self,
+            profile=replace(self.profile, vector_width=1, plain=(*self.profile.plain, "vectors")),
+            dialect=replace(self.dialect, subgroup=1),
+            skeletons={name: skeleton for name, skeleton in self.skeletons.items() if skeleton.is_general},
+            products={"": self.product("")._replace(is_tiled=False, alignment=1)},
+        )
 
     def room_for_scalars(self, buffers: int) -> int:
         """Return how many scalars a kernel may take beside so many buffers, counting its range."""

@@ -121,6 +121,8 @@ def _required(graph: Graph, target: Target) -> set[Value]:
         elif node.primitive.multiplies:
             pads = node.primitive.takes_maps and target.product("").is_tiled
             required.update(base_of(x, pads) for x in node.inputs)
+        elif node.is_wide:  # So no other kernel's expression holds a 64-bit value.
+            required.update(y for y in node.outputs if y.dtype not in dtypes.WIDE)
     return required
 
 

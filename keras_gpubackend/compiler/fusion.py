@@ -151,6 +151,8 @@ class Fusion:
         for one, other in ((a, b), (b, a)):
             if any(between.ancestors & one.bit for between in other.needs):
                 return "other work must run between them"
+        if a.nodes[0].is_wide != b.nodes[0].is_wide:
+            return "64-bit values take kernels of their own"
         nodes = sorted(a.nodes + b.nodes, key=lambda node: node.serial)
         if (reason := self._conflict(nodes)) and not self._unit(nodes):
             return reason

@@ -13,6 +13,7 @@ from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import size_classes
 from keras_gpubackend.runtime.executable import Executable
 from keras_gpubackend.runtime.profile import DeviceProfile
+from keras_gpubackend.runtime.sizes import check_dtype
 
 
 def compile(
@@ -24,11 +25,20 @@ def compile(
         return _compiled(graph, target, invariant)
 
 
+def _check_dtypes(graph: Graph, profile: DeviceProfile) -> None:
+    """Casts come last, since a layer's caller makes those for it, and the error should name the layer."""
+    for node in sorted((node for node in graph.walk() if node.is_wide), key=lambda node: node.op == "cast"):
+        for x in node.inputs + node.outputs:
+            check_dtype(profile, x.dtype, node.origin)
+
+
 def _compiled(graph: Graph, target: Target, invariant: Collection[int]) -> Executable:
     # A `while` takes most of the time, so to keep a second form of its weights is not worth the memory.
     streamed = {x for node in graph.nodes if node.op == "while" for x in node.inputs}
     invariant = [position for position in invariant if graph.inputs[position] not in streamed]
     lowered = verified("lowered", lower(verified("traced", graph, target), target, invariant), target)
+    if target.profile.missing_types:
+        _check_dtypes(lowered, target.profile)
     before, main = (
         verified(*named, target) for named in zip(("invariant", "varying"), split(lowered, invariant))
     )

@@ -13,6 +13,7 @@ from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS
 from keras_gpubackend.skeletons.lowering import Lowering
 
 WORTH_A_COPY = 2**22  # Multiply-adds that make up for the launch of a copy, on an embedded GPU.
+MOST_TERMS = 2**30  # Of a product that is one reduction. They are never stored, but an int32 counts them.
 TINY = 16  # The results, and the terms, of matrices that would be lost in a tile.
 
 
@@ -24,7 +25,7 @@ def matmul(build: Lowering, a: Value, b: Value) -> Value:
 
 
 def narrowed(build: Lowering, total: Value, operand: Value) -> Value:
-    """Return a 32-bit sum of products of `operand`'s type as the type that the primitives promise."""
+    """Return a wide sum of products of `operand`'s type as the type that the primitives promise."""
     return build.cast(total, operand.dtype) if operand.dtype in dtypes.FLOATS else total
 
 
@@ -37,7 +38,7 @@ def contract(build: Lowering, a: Value, b: Value, format: str = "") -> Value:
 
 
 def wide_contract(build: Lowering, a: Value, b: Value, format: str = "") -> Value:
-    """Multiply (batch, m, runs, run) by (batch, runs, run, n), into 32 bits."""
+    """Multiply (batch, m, runs, run) by (batch, runs, run, n), into 32 bits or more."""
     (batch, m, runs, run), n = a.shape, b.shape[3]
     if not format and is_one(runs) and build.target.offers("matvec"):
         operands = build.reshape(a, batch, m, run), build.reshape(b, batch, run, n)
@@ -68,14 +69,33 @@ def wide_contract(build: Lowering, a: Value, b: Value, format: str = "") -> Valu
 def _streamed(build: Lowering, a: Value, b: Value, format: str) -> Value:
     """With no tile to fill, or a `b` that is used once, a reduction does best: it reads memory in order."""
     (batch, m, runs, run), n = a.shape, b.shape[3]
+    if batch * m * runs * run * n > MOST_TERMS and max(batch, m, n) > 1:
+        return _in_halves(build, a, b, format)
     left = build.reshape(build.widened(a), batch, m, runs * run, 1)
     right = build.reshape(build.widened(b), batch, 1, runs * run, n)
     order = (0, 1, 3, 2)
     if n == 1 < m and are_neighbours(a, Index(), Index(runs * run)):
         order = (0, 2, 3, 1)
+    elif a.dtype in dtypes.WIDE and are_neighbours(b, Index(), Index(1)):
+        order = (0, 1, 2, 3)
     pair = build.transpose(left, *order), build.transpose(right, *order)
     terms = _count_bits(build, build("xor", *pair)) if format == BITS else build("mul", *pair)
     return build.reshape(build.sum(terms, [order.index(2)]), batch, m, n)
+
+
+def _in_halves(build: Lowering, a: Value, b: Value, format: str) -> Value:
+    """Stream each half of the result's longest axis by itself."""
+    sizes = (*a.shape[:2], b.shape[3])
+    axis = sizes.index(length := max(sizes))
+
+    def part(x: Value, own_axis: int | None, start: int, count: int) -> Value:
+        shape = [count if each == own_axis else n for each, n in enumerate(x.shape)]
+        return build.slice(x, [start if each == own_axis else 0 for each in range(4)], shape)
+
+    in_a, in_b = ((0, 0), (1, None), (None, 3))[axis]
+    spans = (0, length // 2), (length // 2, length - length // 2)
+    halves = [_streamed(build, part(a, in_a, *span), part(b, in_b, *span), format) for span in spans]
+    return build("concatenate", *halves, axis=axis)
 
 
 def _count_bits(build: Lowering, x: Value) -> Value:

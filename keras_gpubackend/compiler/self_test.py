@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_gpubackend import reference
+from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.codegen.target import Case, Options
 from keras_gpubackend.compiler.passes import compile
 from keras_gpubackend.compiler.targets import FEATURES, target_for
@@ -34,6 +35,7 @@ from keras_gpubackend.runtime.profile import DeviceProfile
 from keras_gpubackend.skeletons import cases
 
 OP_TOLERANCES = 1e-4, 1e-5  # Relative and absolute, for each result of an elementwise op.
+FLOAT64_TOLERANCE = 1e-12  # As a share of the largest result.
 NARROW_ULPS = 4  # The error allowed of a narrow float's sum, in units of the largest result's last place.
 REPORT = "`python -m keras_gpubackend doctor` repeats the test; please report this with what it prints."
 
@@ -170,7 +172,8 @@ def _tests(uses: Iterable[str], profile: DeviceProfile) -> list[Test]:
         if name in tables:
             case, forms = tables[name][name], [each.form for each in tables[name].values()]
             better = tuple(dict.fromkeys(forms[: forms.index(case.form)]))
-            test = Test(name, case, (types[0] if case.by_dtype else "float32",), better)
+            is_own = case.by_dtype or types[0] in dtypes.WIDE
+            test = Test(name, case, (types[0] if is_own else "float32",), better)
         else:
             test = Test(name, Case(cases.elementwise), (name, *types))
         if all(test[1:] != other[1:] for other in tests):
@@ -200,10 +203,12 @@ def _compiled(tests: Sequence[Test], profile: DeviceProfile, math: str) -> Known
     """Compile the cases of `tests` as one graph, and have the reference compute their answers."""
     # The heavy ones come first, so that the sum of a product's splits can share a kernel with the rest.
     results = [y for test in reversed(tests) for y in test.case.results(*test.arguments)]
+    # Results are compared as floats, which would hide a 64-bit integer's low bits.
+    results += [apply("cast", y, dtype="uint32") for y in results if y.dtype in ("int64", "uint64")]
     inputs = list(dict.fromkeys(x for node in Graph([], results).nodes for x in node.inputs if not x.node))
     arrays = [x.array for x in inputs if isinstance(x, cases.Sample)]
     # Narrow floats come back as float32, because a loaded file has to do without ml_dtypes.
-    outputs = [apply("cast", y, dtype="float32") if y.dtype in dtypes.FLOATS else y for y in results]
+    outputs = [apply("cast", y, dtype="float32") if y.dtype in NARROW_FLOATS else y for y in results]
     graph = Graph(inputs, outputs)
     last = tests[-1]  # If any test asks something of the compiler, this one does.
     options = Options(math, tuned=lambda product, a, b: dict(last.case.choices), chunk=last.case.chunk)
@@ -223,6 +228,8 @@ def _tolerances(y: Value, answer: np.ndarray) -> tuple[float, float]:
     narrows = y.op == "cast" and y.dtype != "float32"
     if y.dtype not in dtypes.FLOATS or y.primitive.kind is Kind.VIEW or y.primitive.exact or narrows:
         return 0.0, 0.0
+    if y.dtype == "float64":
+        return 0.0, FLOAT64_TOLERANCE * float(np.abs(answer).max())
     if y.primitive.kind is Kind.ELEMENTWISE:
         return OP_TOLERANCES
     share = max(settings.tolerance(), NARROW_ULPS * float(dtypes.finfo(y.dtype).eps))

@@ -1,6 +1,7 @@
 """Lowering what needs its elements in order: sorts and scatters."""
 
-from keras_gpubackend.ir import Value, dtypes, nominal
+from keras_gpubackend.codegen.functions import NARROW_FLOATS
+from keras_gpubackend.ir import Value, nominal
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.merge import ascending, sort, sort_keys
@@ -16,7 +17,7 @@ def argsort(build: Lowering, x: Value) -> Value:
 
 
 def scatter(build: Lowering, x: Value, indices: Value, updates: Value, *, op: str) -> Value | None:
-    if x.dtype in dtypes.FLOATS and x.dtype != "float32" and op in ("sum", "prod"):
+    if x.dtype in NARROW_FLOATS and op in ("sum", "prod"):
         wide = build("scatter", build.widened(x), indices, build.widened(updates), op=op)
         return build.cast(wide, x.dtype)
     count = nominal(indices.shape[1])

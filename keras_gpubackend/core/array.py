@@ -14,6 +14,7 @@ from keras_gpubackend.compiler import Program
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.graph import graphs_of
 from keras_gpubackend.ir.primitives import infer
+from keras_gpubackend.ir.primitives.elementwise import COMPARISONS
 from keras_gpubackend.reference import check
 from keras_gpubackend.reference.interpreter import Step
 from keras_gpubackend.runtime import settings
@@ -21,6 +22,7 @@ from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.device import Buffer, Device
 from keras_gpubackend.runtime.launcher import MAX_INDEX
 from keras_gpubackend.runtime.selection import current_device
+from keras_gpubackend.runtime.sizes import check_dtype
 
 # NumPy is done with this many elements in about the time of one launch, and needs no kernel built.
 HOST_ELEMENTS = 2**14
@@ -63,6 +65,12 @@ class Array:
         result = Array(ir.untagged(shape), dtype)
         result._resident = device, buffer
         return result
+
+    @staticmethod
+    def of_batch(device: Device, array: np.ndarray) -> Array:
+        """Upload data that one step will read, and keep no copy on the host."""
+        buffer = device.upload(array, is_batch=True)
+        return Array.on_device(device, buffer, array.shape, dtypes.canonical(array.dtype))
 
     @property
     def size(self) -> int:
@@ -114,6 +122,11 @@ def execute(op: str, operands: Sequence[Array], params: dict[str, Any]) -> list[
     ):
         counters.host_ops += 1
         return evaluate_on_host(op, operands, params)
+    if not dtypes.WIDE.keys().isdisjoint([x.dtype for x in operands]):
+        if _converts_data(op, operands):
+            return evaluate_on_host(op, operands, params)
+        for x in operands:  # Not the result, which may be a cast that a layer's caller makes for it.
+            check_dtype(device.profile, x.dtype, ir.origin.get())
     waits, size = kind in (ir.Kind.ELEMENTWISE, ir.Kind.VIEW), math.prod(types[0].shape) if types else 0
     # What waits may never exist in memory, as a pooling's windows and the pairs of a broadcast don't.
     if not waits or (size > MAX_INDEX and not (primitive.repeats or primitive.permutes)):
@@ -133,6 +146,19 @@ def execute(op: str, operands: Sequence[Array], params: dict[str, Any]) -> list[
     result = Array(ir.untagged(types[0].shape), types[0].dtype)
     result._deferred = deferred
     return [result]
+
+
+def is_conversion(op: str) -> bool:
+    """Say whether `op` is among those by which 64-bit data is cut up, bounded, masked and narrowed."""
+    primitive = ir.PRIMITIVES[op]
+    is_plain_view = primitive.kind is ir.Kind.VIEW and (primitive.permutes or op == "slice")
+    return is_plain_view or primitive.kind is ir.Kind.MARKER or op in ("cast", "max", "min", *COMPARISONS)
+
+
+def _converts_data(op: str, operands: Sequence[Array]) -> bool:
+    """64-bit data that is still on the host is converted there, so that the device need not have its type."""
+    are_data = all(x.is_on_host and x.dtype in dtypes.WIDE for x in operands)
+    return are_data and is_conversion(op) and sum(x.size > 1 for x in operands) <= 1
 
 
 def _waiting(arrays: Sequence[Array]) -> set[Array]:

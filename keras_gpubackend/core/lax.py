@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from keras_gpubackend.core.tensor import Tensor
 from keras_gpubackend.core.trace import bind
-from keras_gpubackend.ir import Dim, Shape
+from keras_gpubackend.ir import Dim, Shape, dtypes
 from keras_gpubackend.ir.dim import is_one
 from keras_gpubackend.ir.primitives import broadcast_shapes
 
@@ -59,6 +59,11 @@ def stop_gradient(x: Tensor) -> Tensor:
 def cast(x: Tensor, dtype: str) -> Tensor:
     """Returns `x` itself if it has that dtype."""
     return x if x.dtype == dtype else bind("cast", x, dtype=dtype)
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    """Formulas of several steps run in this type, so that a narrow one neither overflows nor rounds twice."""
+    return cast(x, dtypes.working_float(x.dtype))
 
 
 def bitcast(x: Tensor, dtype: str) -> Tensor:

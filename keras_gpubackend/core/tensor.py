@@ -46,9 +46,9 @@ class Tensor:
 
     @staticmethod
     def of(data: Any, dtype: str | None = None) -> Tensor:
-        """Copy a number, a nested list or a NumPy array into a tensor."""
+        """Copy a number, a nested list or a NumPy array into a tensor. Only `dtype` makes it 64-bit."""
         array = np.asarray(data)
-        target = dtypes.NUMPY[dtypes.canonical(dtype or array.dtype)]
+        target = dtypes.NUMPY[dtype or dtypes.narrowed(dtypes.canonical(array.dtype))]
         with np.errstate(all="ignore"):
             return Tensor(Array.on_host(array.astype(target, order="C")))
 
@@ -116,7 +116,7 @@ class Tensor:
         return id(self)
 
     def __reduce__(self) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
-        return Tensor.of, (self.numpy(),)
+        return Tensor.of, (self.numpy(), self.dtype)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)

@@ -147,7 +147,7 @@ class _Writer:
             return Piece(
                 x.shape, x.dtype, Rows(self._around(x, place)[0], self.layout.rows, self.first, self.count)
             )
-        if place == SUMMED and x.dtype in dtypes.FLOATS:
+        if place == SUMMED and x.dtype in dtypes.FLOATS and x.dtype != "float64":  # Those sums are float32.
             return Piece(x.shape, x.dtype)
         # MPI's other reductions treat NaN and overflow in ways of their own, so each rank's term is sent.
         ranks = len(self.counts)

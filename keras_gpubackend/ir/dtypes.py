@@ -1,16 +1,16 @@
-"""The element types. They are named by strings, as in Keras; none is wider than 32 bits."""
+"""The element types. They are named by strings, as in Keras."""
 
 import functools
 import importlib
 
 import numpy as np
 
-FLOATS = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
-SIGNED = ("int32", "int16", "int8")
-UNSIGNED = ("uint32", "uint16", "uint8")
+FLOATS = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float64")
+SIGNED = ("int32", "int16", "int8", "int64")
+UNSIGNED = ("uint32", "uint16", "uint8", "uint64")
 INTEGERS = SIGNED + UNSIGNED
 ALL = (*FLOATS, *INTEGERS, "bool")
-_NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
+WIDE = {"float64": "float32", "int64": "int32", "uint64": "uint32"}  # Each with its 32-bit counterpart.
 
 
 class _NumPyTypes(dict[str, np.dtype]):
@@ -35,15 +35,29 @@ def finfo(dtype: str) -> np.finfo:
 
 
 def canonical(dtype: str | np.dtype) -> str:
-    """Return the name of the type that stands for `dtype`; the 64-bit types are narrowed."""
+    """Return the name of `dtype`, if tensors can have it."""
     name = dtype if isinstance(dtype, str) else _name(dtype)
-    name = _NARROWED.get(name, name)
     if name not in ALL:
         remedy = "a pair of real tensors" if name.startswith("complex") else f"one of {', '.join(ALL)}"
         raise TypeError(f"The gpubackend backend has no tensors of dtype {name}. Use {remedy}.")
     return name
 
 
+def narrowed(dtype: str) -> str:
+    return WIDE.get(dtype, dtype)
+
+
+def accumulator(dtype: str) -> str:
+    """Return the type of 32 bits or more in which values of `dtype` are multiplied and summed."""
+    return dtype if dtype in WIDE or dtype == "uint32" else "float32" if dtype in FLOATS else "int32"
+
+
+def working_float(*dtypes: str) -> str:
+    """Return the type for a formula of several steps, so that a narrow result is rounded only once."""
+    return "float64" if "float64" in dtypes else "float32"
+
+
+@functools.cache
 def extremes(dtype: str) -> tuple[float, float]:
     """Return the lowest and the highest value of `dtype`."""
     if dtype in FLOATS:
@@ -51,6 +65,18 @@ def extremes(dtype: str) -> tuple[float, float]:
     if dtype == "bool":
         return False, True
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def check_fit(integers: np.ndarray, dtype: str) -> None:
+    """Raise if `dtype` is an integer type that cannot hold all the `integers`."""
+    if dtype in INTEGERS and integers.size:
+        low, high = extremes(dtype)
+        for n in (int(integers.min()), int(integers.max())):
+            if not low <= n <= high:
+                raise OverflowError(
+                    f"{n} does not fit {dtype}. Give the tensor or the model's input a wider dtype (64 bits "
+                    "need Keras's x64 mode 'explicit_x64'), or wrap the values with keras.ops.cast."
+                )
 
 
 def identity(op: str, dtype: str) -> float:
@@ -71,4 +97,4 @@ def is_float(x: np.ndarray) -> bool:
 
 def widened(x: np.ndarray) -> np.ndarray:
     """NumPy computes with narrow floats badly or not at all."""
-    return x.astype(np.float32, copy=False) if is_float(x) else x
+    return x.astype(np.float32, copy=False) if x.itemsize < 4 and is_float(x) else x

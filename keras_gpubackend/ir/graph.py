@@ -72,6 +72,11 @@ class Node:
     def graphs(self) -> list[Graph]:
         return graphs_of(self.primitive, self.inputs, self.params)
 
+    @property
+    def is_wide(self) -> bool:
+        """Say whether it takes or gives a 64-bit value."""
+        return any(x.dtype in dtypes.WIDE for x in self.inputs + self.outputs)
+
 
 def graphs_of(primitive: Primitive, operands: Sequence[Typed], params: dict[str, Any]) -> list[Graph]:
     """Return the bodies of a loop or a branch, or the decomposition of a composite."""

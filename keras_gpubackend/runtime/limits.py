@@ -64,6 +64,7 @@ PLAUSIBLE: dict[str, Callable[[Any], bool]] = {
     "vendor": _is_text,
     "version": _is_text,
     "driver_version": _is_text,
+    "profile": _is_text,
     "extensions": lambda value: isinstance(value, str),
     "type": lambda value: value in ("cpu", "gpu", "other"),
     "address_bits": lambda value: value in (32, 64),
@@ -90,6 +91,14 @@ def _watchdog_seconds(report: Report) -> float:
 
 def _is_mali(name: str, model: str) -> bool:
     return bool(re.search(rf"(mali|immortalis)-({model})(?!\d)", name, re.I))
+
+
+def _missing_types(report: Report) -> tuple[str, ...]:
+    """In OpenCL `double` is an extension, and so is `long` in the embedded profile. CUDA has both."""
+    extensions = report.get("extensions", "").split()
+    if report.get("profile") == "EMBEDDED_PROFILE" and "cles_khr_int64" not in extensions:
+        return "float64", "int64", "uint64"  # Our kernels pass a double's bits as an integer.
+    return () if "cl_khr_fp64" in extensions or "compute_capability" in report else ("float64",)
 
 
 def _capability(report: Report) -> tuple[int, int]:
@@ -158,6 +167,7 @@ def profile_of(report: Report) -> DeviceProfile:
         exact_division=bool(floats & EXACT_DIVISION),
         denormals=bool(floats & DENORMALS),
         subgroup=INTEL_SUBGROUP if "cl_intel_subgroups" in extensions else 1,
+        missing_types=_missing_types(report),
         half_arithmetic="cl_khr_fp16" in extensions,
         watchdog_seconds=DESKTOP_WATCHDOG_SECONDS if is_desktop else _watchdog_seconds(report),
         peak=_peak(report, is_desktop),
@@ -244,6 +254,7 @@ def imitate(real: DeviceProfile, key: str) -> DeviceProfile:
         denormals=wanted.denormals and real.denormals,
         subgroup=real.subgroup if real.api == "cuda" else min(wanted.subgroup, real.subgroup),
         half_arithmetic=wanted.half_arithmetic,  # Kernels that need the type ask for it by `#ifdef`.
+        missing_types=tuple(sorted({*wanted.missing_types, *real.missing_types})),
         compute_capability=min(wanted.compute_capability, real.compute_capability),
         async_copies=wanted.async_copies and real.async_copies,
         exact_buffers=real.exact_buffers,

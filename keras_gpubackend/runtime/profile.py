@@ -47,6 +47,7 @@ class DeviceProfile:
     denormals: bool = False  # float32 keeps them; else they may be flushed to zero.
     subgroup: int = 1  # So many neighbouring work-items, at least, can swap values without local memory.
     half_arithmetic: bool = False  # The hardware has float16 as a type. In OpenCL, that is cl_khr_fp16.
+    missing_types: tuple[str, ...] = ()  # The 64-bit types that it lacks.
     integer_dot: bool = False  # One instruction sums four products of int8.
     compute_capability: tuple[int, int] = (0, 0)  # CUDA only.
     async_copies: bool = False  # Local memory can be filled from a buffer without waiting, and no register.

@@ -1,4 +1,4 @@
-"""The largest tensor that a device takes."""
+"""The tensors that a device takes: how large, and of which types."""
 
 import math
 
@@ -17,6 +17,15 @@ def check_size(profile: DeviceProfile, shape: Shape, dtype: str) -> None:
         raise OutOfMemoryError(
             f"A tensor of shape {shape} has {size} elements, above the limit of {MAX_INDEX} that 32-bit "
             "indices set. Lower the batch size, or split the tensor."
+        )
+
+
+def check_dtype(profile: DeviceProfile, dtype: str, layer: str) -> None:
+    if dtype in profile.missing_types:
+        raise ValueError(
+            f"{f'Layer {layer!r}' if layer else 'An op'} needs {dtype}, which {profile.title} does not have. "
+            f"Give the layer or its data the dtype {dtypes.narrowed(dtype)}, narrow every 64-bit type with "
+            'keras.config.set_x64_mode("off"), or choose another device with GPUBACKEND_DEVICE.'
         )
 
 

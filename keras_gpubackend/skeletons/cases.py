@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.codegen.target import Case, Skeleton
 from keras_gpubackend.ir import Dim, Shape, Type, Value, apply, apply_many, constant, dtypes
 from keras_gpubackend.ir.primitives.attention import Pattern
@@ -68,7 +69,8 @@ def sample(
     array = (
         low + (high - low) * numbers if dtype in dtypes.FLOATS else (low + (high - low + 1) * numbers) // 1
     )
-    return Sample(array.astype(dtypes.NUMPY[dtype]))
+    typed = array.astype(dtypes.NUMPY[dtype])
+    return Sample(typed ^ typed >> 32 if dtype in ("int64", "uint64") else typed)  # A float has no low bits.
 
 
 def indices(*shape: int, below: int) -> Sample:
@@ -108,7 +110,7 @@ def moves(dtype: str) -> list[Value]:
     if dtype == "float32":  # Rows that end within a vector, and a division by an argument.
         batch = Sample(sample(5, 3).array, (Dim.named("batch", 5), 3))
         results.append(apply("transpose", batch, permutation=(1, 0)))
-    elif dtype in dtypes.FLOATS:
+    elif dtype in NARROW_FLOATS:
         wide, hard = sample(*shape), HARD_TO_ROUND[: 8 if dtype.startswith("float8") else None]
         wide.array[0, : len(hard)] = hard
         narrow = apply("cast", wide, dtype=dtype)
@@ -119,17 +121,21 @@ def moves(dtype: str) -> list[Value]:
 def reductions(dtype: str) -> list[Value]:
     """Long rows, each of which a workgroup of several subgroups shares; short rows; and columns."""
     return [
-        apply("reduce", sample(*shape), op=op, axes=(axis,))
+        apply("reduce", sample(*shape, dtype=dtype), op=op, axes=(axis,))
         for op, shape, axis in (("sum", (5, 600), 1), ("argmax", (5, 12), 1), ("max", (19, 36), 0))
     ]
 
 
 def running_totals(dtype: str) -> list[Value]:
-    return [apply("cumulate", sample(3, 150), op="sum", axis=axis, reverse=not axis) for axis in (0, 1)]
+    return [
+        apply("cumulate", sample(3, 150, dtype=dtype), op="sum", axis=axis, reverse=not axis)
+        for axis in (0, 1)
+    ]
 
 
 def scatter(dtype: str, count: int = 19) -> list[Value]:
-    return [apply("scatter", sample(1, 7, 6), indices(1, count, below=7), sample(1, count, 6), op="sum")]
+    x, updates = sample(1, 7, 6, dtype=dtype), sample(1, count, 6, dtype=dtype)
+    return [apply("scatter", x, indices(1, count, below=7), updates, op="sum")]
 
 
 def sorted_scatter(dtype: str) -> list[Value]:
@@ -137,7 +143,7 @@ def sorted_scatter(dtype: str) -> list[Value]:
 
 
 def sort(dtype: str) -> list[Value]:
-    return [apply("argsort", sample(2, length)) for length in (13, 301)]
+    return [apply("argsort", sample(2, length, dtype=dtype)) for length in (13, 301)]
 
 
 def top_k(dtype: str) -> list[Value]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_gpubackend import ir
 from keras_gpubackend.codegen.target import Target
-from keras_gpubackend.ir import Value, dtypes
+from keras_gpubackend.ir import Kind, Value, dtypes
 from keras_gpubackend.ir.builder import Builder, without_reshapes
 
 
@@ -26,9 +26,17 @@ class Lowering(Builder):
     ) -> None:
         super().__init__()
         self.target, self._expansions, self.invariant, self.predicts = target, expansions, invariant, predicts
-        self.in_loop = in_loop
+        self.in_loop, self._whole_target = in_loop, target
 
     def node(self, op: str, inputs: Sequence[Value], params: dict[str, Any]) -> Sequence[Value]:
+        """While a node of 64-bit operands is expanded, `target` offers only what suits those."""
+        is_wide = any(x.dtype in dtypes.WIDE for x in inputs) and ir.PRIMITIVES[op].kind is not Kind.CONTROL
+        outer, self.target = self.target, self._whole_target.for_64_bits if is_wide else self._whole_target
+        outputs = self._expanded(op, inputs, params)
+        self.target = outer
+        return outputs
+
+    def _expanded(self, op: str, inputs: Sequence[Value], params: dict[str, Any]) -> Sequence[Value]:
         expand, decomposition = self._expansions.get(op), ir.PRIMITIVES[op].decomposition
         if decomposition and self.target.offers(op) and all(x.size for x in inputs):
             expand = self.target.skeletons[op].lower or (
@@ -52,10 +60,8 @@ class Lowering(Builder):
         return x if without_reshapes(x).op in ("input", "store", "merge") else self("store", x)
 
     def widened(self, x: Value) -> Value:
-        """Return `x` in a type of 32 bits."""
-        return self.cast(
-            x, "float32" if x.dtype in dtypes.FLOATS else "uint32" if x.dtype == "uint32" else "int32"
-        )
+        """Return `x` in a type of 32 bits or more."""
+        return self.cast(x, dtypes.accumulator(x.dtype))
 
     def sum(self, x: Value, axes: Collection[int]) -> Value:
         return self("reduce", x, op="sum", axes=tuple(axes))

@@ -11,7 +11,7 @@ from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr
 from keras_gpubackend.codegen.target import Geometry, Target
-from keras_gpubackend.ir import Dim, Value, is_dynamic, nominal
+from keras_gpubackend.ir import Dim, Value, dtypes, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.maps import Tiles
@@ -22,11 +22,12 @@ IDLE_BITS, BUSY_BITS = 8, 2  # A GPU's pass has 2 to this many ways at most, by 
 def sort_keys(build: Lowering, x: Value) -> Value:
     """Return integers in the order of `x`, with -0 as 0 and every NaN last."""
     keys = build.widened(x)
-    if keys.dtype != "float32":
+    if keys.dtype not in dtypes.FLOATS:
         return keys
-    bits = build("bitcast", build("abs", keys), dtype="int32")
-    signed = build("select", build("lt", keys, build.full((), 0, "float32")), build("neg", bits), bits)
-    return build("select", build("ne", keys, keys), build.full((), 2**31 - 1, "int32"), signed)
+    bits = build("bitcast", build("abs", keys), dtype=keys.dtype.replace("float", "int"))
+    signed = build("select", build("lt", keys, build.full((), 0, keys.dtype)), build("neg", bits), bits)
+    last = build.full((), dtypes.extremes(bits.dtype)[1], bits.dtype)
+    return build("select", build("ne", keys, keys), last, signed)
 
 
 def ascending(build: Lowering, keys: Value) -> Value:

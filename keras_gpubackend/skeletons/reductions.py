@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from keras_gpubackend.codegen import elementwise
 from keras_gpubackend.codegen.body import Body
+from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.codegen.group import Domain, Group
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal
@@ -41,7 +42,7 @@ class Reduction:
         self.op, self.operand = member.node.params["op"], member.node.inputs[0]
         self.finds_index = self.op.startswith("arg")
         # A narrow float is rounded once, at the end.
-        self.dtype = "float32" if self.operand.dtype in dtypes.FLOATS else self.operand.dtype
+        self.dtype = "float32" if self.operand.dtype in NARROW_FLOATS else self.operand.dtype
 
     def identity(self, width: int) -> State:
         dtype = self.dtype

@@ -1,14 +1,16 @@
 """Turning what users pass into tensors, and Keras's dtype promotion."""
 
 import functools
+import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from keras.src.backend import config
 from keras.src.backend.common import KerasTensor, KerasVariable, result_type, standardize_dtype
 
-from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.core.array import Array
 from keras_gpubackend.core.tensor import DLPACK_HOST
 from keras_gpubackend.ir import Dim, dtypes
@@ -17,6 +19,8 @@ from keras_gpubackend.runtime.selection import current_device
 # Python numbers take the dtype of the tensor beside them. NumPy's scalars have a dtype of their own.
 _WEAK: dict[type, Any] = {bool: "bool", int: int, Dim: int, float: float}
 _INT32_LIMIT = 2**31
+_LONGS = "int64", "uint64"
+_HOLDERS = "int16", "int32", "int64", "uint64"  # For Python's integers that outgrow a tensor's type.
 
 
 def is_tensor(x: Any) -> bool:
@@ -31,17 +35,24 @@ def is_array(x: Any) -> bool:
 def to_dtype(dtype: Any) -> str:
     """Return the name of the supported type for any spelling that Keras accepts; None is `floatx`."""
     if type(dtype) is str and dtype in dtypes.ALL:
-        return dtype
+        return _allowed(dtype)
     name = standardize_dtype(dtype)
     if name == "string":
         raise _no_strings()
-    return dtypes.canonical(name)
+    return _allowed(dtypes.canonical(name))
+
+
+def _allowed(dtype: str) -> str:
+    return dtypes.narrowed(dtype) if config.x64_mode() == "off" else dtype
 
 
 def convert_to_tensor(
     x: Any, dtype: Any = None, sparse: bool | None = None, ragged: bool | None = None
 ) -> Tensor:
-    """Returns `x` itself if it is a tensor of that dtype, so that it keeps its mask. `sparse` is ignored."""
+    """Returns `x` itself if it is a tensor of that dtype, so that it keeps its mask. `sparse` is ignored.
+
+    Unlike `cast`, this refuses to wrap the values of 64-bit integer data.
+    """
     if ragged:
         raise no_ragged()
     dtype = None if dtype is None else to_dtype(dtype)
@@ -50,19 +61,38 @@ def convert_to_tensor(
         if isinstance(x, Tensor):
             x.variable = None  # One read, which unlike `x.value` does not stand for the variable.
     if isinstance(x, Tensor):
+        if x.dtype in _LONGS and dtype in dtypes.INTEGERS and dtype != x.dtype:
+            return bind("cast", x, dtype=dtype, checked=True)
         return x if dtype is None else lax.cast(x, dtype)
     if type(x) in _WEAK:
-        return _scalar(x, dtype or _common_dtype((_WEAK[type(x)],), config.floatx()))
+        return _scalar(x, dtype) if dtype else promote(x)[0]
     if isinstance(x, list | tuple) and _holds_tensors(x):
         return lax.stack([convert_to_tensor(item, dtype) for item in x] if dtype else promote(*x))
     array = to_host(x)
-    if dtype is None and array.dtype == np.float64 and not hasattr(x, "dtype") and not is_array(x):
-        dtype = to_dtype(None)
+    if dtype is None and not hasattr(x, "dtype") and not is_array(x):  # A list of Python's numbers.
+        if array.dtype == np.float64:
+            dtype = to_dtype(None)
+        elif array.dtype == np.int64:
+            dtype = _holding("int32", [int(array.min(initial=0)), int(array.max(initial=0))])
+    dtype = dtype or _allowed(dtypes.canonical(array.dtype))
+    if array.dtype.kind in "iu" and array.itemsize == 8 and array.dtype != dtypes.NUMPY[dtype]:
+        dtypes.check_fit(array, dtype)
     return Tensor.of(array, dtype)
 
 
 def cast(x: Any, dtype: Any) -> Tensor:
-    return convert_to_tensor(x, dtype)
+    if dtype is not None and isinstance(x, np.ndarray | np.generic):
+        return Tensor.of(to_host(x), to_dtype(dtype))
+    is_tensor = isinstance(x, Tensor | KerasVariable) and dtype is not None
+    return lax.cast(convert_to_tensor(x), to_dtype(dtype)) if is_tensor else convert_to_tensor(x, dtype)
+
+
+def as_indices(x: Any) -> Tensor:
+    """Return `x` as int32. A 64-bit integer saturates, so that one out of range stays out of range."""
+    x = convert_to_tensor(x, None if is_array(x) else "int32")
+    if x.dtype in _LONGS:
+        x = lax.minimum(lax.maximum(x, -_INT32_LIMIT) if x.dtype == "int64" else x, _INT32_LIMIT - 1)
+    return lax.cast(x, "int32")
 
 
 def convert_to_numpy(x: Any) -> np.ndarray:
@@ -74,11 +104,39 @@ def convert_to_numpy(x: Any) -> np.ndarray:
 
 
 def promote(*operands: Any, also: Any = None) -> list[Tensor]:
-    """Convert the operands to their common dtype. `also` joins in: `float` lifts integers to a float."""
-    values = [x if type(x) is Tensor or type(x) in _WEAK else convert_to_tensor(x) for x in operands]
-    types = [_WEAK.get(type(x)) or x.dtype for x in values]
-    dtype = _common_dtype((*types, also) if also else tuple(types), config.floatx())
+    """Convert the operands to their common dtype. `also` joins in: `float` lifts integers to a float.
+
+    NumPy makes float64 unasked, so beside tensors of 32 bits or fewer, its float64 counts as float32.
+    """
+    values = [x if type(x) is Tensor or type(x) in _WEAK else _operand(x, operands, also) for x in operands]
+    types, settings = [_WEAK.get(type(x)) or x.dtype for x in values], (config.floatx(), config.x64_mode())
+    dtype = _common_dtype(tuple(types), *settings)
+    if also:  # As in Keras, 64-bit integers are lifted to float64.
+        dtype = "float64" if dtype in _LONGS else _common_dtype((*types, also), *settings)
+    elif dtype in dtypes.INTEGERS:
+        dtype = _holding(dtype, [x for x in values if not isinstance(x, Tensor)])
     return [lax.cast(x, dtype) if isinstance(x, Tensor) else _scalar(x, dtype) for x in values]
+
+
+def _operand(x: Any, operands: Sequence[Any], also: Any) -> Tensor:
+    if isinstance(x, np.ndarray | np.generic) and (x.dtype == np.float64 or (also and x.dtype == np.int64)):
+        beside = {y.dtype for y in operands if isinstance(y, Tensor | KerasVariable)}
+        if beside and beside.isdisjoint(dtypes.WIDE) and also != "float64":
+            return Tensor.of(x, "float32")
+    return convert_to_tensor(x)
+
+
+def _holding(dtype: str, integers: Sequence[int]) -> str:
+    """Return `dtype` if it holds the `integers`, and else the narrowest type that holds those and `dtype`."""
+    low, high = dtypes.extremes(dtype)
+    if all(low <= n <= high for n in integers):
+        return dtype
+    least, most = min(low, *integers), max(high, *integers)
+    for holder in map(_allowed, _HOLDERS):
+        low, high = dtypes.extremes(holder)
+        if low <= least and most <= high:
+            return holder
+    return dtype  # The conversion will refuse them.
 
 
 def floating(x: Any) -> Tensor:
@@ -86,15 +144,21 @@ def floating(x: Any) -> Tensor:
 
 
 def to_device(x: Any, dtype: str | None = None) -> Tensor:
-    """Convert data that a program is about to read, without keeping a copy on the host."""
+    """Convert data that a program is about to read, without keeping a copy on the host.
+
+    64-bit data waits on the host, because the program may have it narrowed there.
+    """
     device = current_device()
     if device is None or isinstance(x, Tensor):
         return convert_to_tensor(x, dtype)
     array = to_host(x)
-    dtype = dtype or dtypes.canonical(array.dtype)
+    dtype = dtype or _allowed(dtypes.canonical(array.dtype))
+    if dtype in dtypes.WIDE:
+        return Tensor.of(array, dtype)
     device.check_size(array.shape, dtype)
-    buffer = device.upload(array.astype(dtypes.NUMPY[dtype], copy=False), is_batch=True)
-    return Tensor(Array.on_device(device, buffer, array.shape, dtype))
+    if array.dtype.kind in "iu" and array.itemsize == 8:
+        dtypes.check_fit(array, dtype)
+    return Tensor(Array.of_batch(device, array.astype(dtypes.NUMPY[dtype], copy=False)))
 
 
 def to_host(x: Any) -> np.ndarray:
@@ -163,18 +227,20 @@ def _holds_tensors(items: list[Any] | tuple[Any, ...]) -> bool:
 def _scalar(x: float, dtype: str) -> Tensor:
     if dtype in ("float32", "int32") and -_INT32_LIMIT <= x < _INT32_LIMIT:
         return Tensor(Array.on_host(np.array(x, dtypes.NUMPY[dtype])))
-    if dtype == "int32" and isinstance(x, int):
-        raise OverflowError(f"{x} does not fit int32, the widest integer here. Write it as a float.")
+    if dtype in dtypes.INTEGERS and (isinstance(x, int) or math.isfinite(x)):
+        dtypes.check_fit(np.array(int(x), object), dtype)
     return Tensor.of(float(x) if dtype in dtypes.FLOATS else x, dtype)
 
 
 @functools.cache
-def _common_dtype(types: tuple[Any, ...], floatx: str) -> str:
-    """`floatx` is an argument because Keras's answer depends on it."""
+def _common_dtype(types: tuple[Any, ...], floatx: str, x64_mode: str) -> str:
+    """Keras's answer depends on the two settings, so they are part of the cache's key."""
     strong = {dtype for dtype in types if dtype is not int and dtype is not float}
-    if len(strong) == 1 and (dtype := strong.pop()) in dtypes.FLOATS:
-        return dtype  # Keras refuses float8 even beside itself.
+    if len(strong) == 1 and (dtype := next(iter(strong))) in dtypes.FLOATS:
+        return _allowed(dtype)  # Keras refuses float8 even beside itself.
     dtype = dtypes.canonical(result_type(*types))
+    if dtype == "float32" and floatx == "float64" and set(types).isdisjoint(dtypes.FLOATS):
+        return _allowed(floatx)  # Keras would round Python's floats to float32, whatever `floatx` is.
     # Under a 16-bit floatx Keras would make Python's integers int16, too narrow for a size.
     return "int32" if dtype == "int16" and set(types) <= {int, "bool"} else dtype
 

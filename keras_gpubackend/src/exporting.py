@@ -182,7 +182,7 @@ def _with_plain_types(graph: Graph, arguments: int, results: int) -> Graph:
     """Arguments and results of a float type that NumPy lacks travel as float32."""
 
     def plain(x: ir.Value) -> str:
-        return "float32" if x.dtype in dtypes.FLOATS and x.dtype != "float16" else x.dtype
+        return "float32" if x.dtype in dtypes.FLOATS and x.dtype not in ("float16", "float64") else x.dtype
 
     inputs = [ir.Value(x.shape, plain(x) if i < arguments else x.dtype) for i, x in enumerate(graph.inputs)]
     outputs = graph.inline([ir.apply("cast", x, dtype=own.dtype) for x, own in zip(inputs, graph.inputs)])

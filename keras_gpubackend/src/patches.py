@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from keras.src.backend import config
 from keras.src.backend.common import standardization
 from keras.src.utils import jax_utils, traceback_utils
 from keras.src.utils.module_utils import tensorflow
@@ -63,6 +64,15 @@ def patch_layer(cls: Any) -> None:
         cls.make_generate_function = generation.compiling(cls.make_generate_function)
 
 
+def _allow_64_bits() -> None:
+    """Keras keeps its x64 modes from plugins. Ours is TensorFlow's, unless the user has chosen another."""
+    config._X64_BACKENDS |= {"gpubackend"}
+    is_chosen = os.environ.get("KERAS_X64_MODE") or vars(config).get("_x64_mode_config")
+    if not is_chosen:
+        config.set_x64_mode("explicit_x64")
+
+
+_allow_64_bits()
 standardization.tf = _OnceImported()
 _is_traced_by_jax, jax_utils.is_in_jax_tracing_scope = jax_utils.is_in_jax_tracing_scope, _is_traced
 # Keras leaves its own frames out of a traceback, so that it ends at the user's line.

@@ -162,10 +162,13 @@ class _Recorder:
                 self._poll(_own, base, name, label)
         inherited = getattr(kind, name, MISSING)
         is_method = isinstance(inherited, types.FunctionType)
-        if (is_method and not _is_library(inherited)) or (not name.startswith("_") and (
-            (is_method and (name == "call" or not _is_library(kind)))
-            or not (callable(inherited) or hasattr(inherited, "__get__"))
-        )):  # The user may have put it into one of Keras's classes.
+        if (is_method and not _is_library(inherited)) or (
+            not name.startswith("_")
+            and (
+                (is_method and (name == "call" or not _is_library(kind)))
+                or not (callable(inherited) or hasattr(inherited, "__get__"))
+            )
+        ):  # The user may have put it into one of Keras's classes.
             self._poll(getattr, kind, name, label)
 
     # The search.

@@ -76,7 +76,7 @@ def kernel(
 
 def _in_c(dtype: str) -> str:
     """Not every device has a type for a narrow float."""
-    return "float32" if dtype in dtypes.FLOATS else dtype
+    return dtypes.working_float(dtype) if dtype in dtypes.FLOATS else dtype
 
 
 def _no_gradient(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradients:

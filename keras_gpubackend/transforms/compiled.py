@@ -11,6 +11,7 @@ from keras_gpubackend.compiler import Program
 from keras_gpubackend.core import Tensor, Trace
 from keras_gpubackend.core.array import Array, run
 from keras_gpubackend.runtime.device import Device
+from keras_gpubackend.transforms.narrowing import Narrowed, conversions
 from keras_gpubackend.transforms.prune import pruned
 
 Place = tuple[int, int]  # The position of an argument, and one of its axes.
@@ -42,6 +43,9 @@ class Compiled:
             array.realize()
         self._result_count = len(results)
         self._has_run = False
+        given = len(types) + len(captures)
+        self.conversions = conversions(self.program.graph, given) if self.program else {}
+        self._narrowed: dict[tuple[int, ...], Narrowed] = {}
 
     def _rewritten(self, graph: ir.Graph) -> ir.Graph:
         """Return the graph to compile. Outputs beyond those of `graph` are ignored."""
@@ -60,7 +64,7 @@ class Compiled:
 
     def __call__(self, arguments: Sequence[Array]) -> list[Tensor]:
         with nullcontext() if self._has_run else _without_collections():  # The first run compiles.
-            outputs = run(self.program, self.inputs(arguments)) if self.program else []
+            outputs = self._run(arguments)
         self._has_run = True
         for position, array in self._known:
             outputs.insert(position, array)
@@ -69,6 +73,18 @@ class Compiled:
             map(setattr, self.writes, itertools.repeat("array"), outputs[self._result_count :]), maxlen=0
         )
         return [Tensor(y) for y in outputs[: self._result_count]]
+
+    def _run(self, arguments: Sequence[Array]) -> list[Array]:
+        if self.program is None:
+            return []
+        inputs = self.inputs(arguments)
+        on_host = tuple(position for position in self.conversions if inputs[position].is_on_host)
+        if not (on_host and self.program.device):
+            return run(self.program, inputs)
+        if on_host not in self._narrowed:
+            chosen = {position: self.conversions[position] for position in on_host}
+            self._narrowed[on_host] = Narrowed(self.program, chosen, fixed=self.invariant)
+        return self._narrowed[on_host].run(inputs)
 
 
 class Tagger:

@@ -157,13 +157,16 @@ def remat_map(function: Callable[..., Tensors], sequences: Tensors) -> list[Tens
 
     def rule(upstreams: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
         wanted = [x.dtype in dtypes.FLOATS for x in inputs]
-        zeros = [lax.full(x.shape, 0, "float32") for x in itertools.compress(inputs[count:], wanted[count:])]
+        zeros = [
+            lax.full(x.shape, 0, dtypes.working_float(x.dtype))
+            for x in itertools.compress(inputs[count:], wanted[count:])
+        ]
 
         def step(*arguments: Tensor) -> list[Tensor]:
             totals, rows = arguments[: len(zeros)], arguments[len(zeros) :]
             found = _pull_back(graph, [*rows[:count], *inputs[count:]], rows[count:], wanted)
             own, shared = found[: sum(wanted[:count])], found[sum(wanted[:count]) :]
-            return [*(lax.add(total, lax.cast(x, "float32")) for total, x in zip(totals, shared)), *own]
+            return [*(lax.add(total, lax.cast(x, total.dtype)) for total, x in zip(totals, shared)), *own]
 
         body, backward_operands, backward_counts = loop(step, zeros, [*inputs[:count], *upstreams])
         results = bind_many("scan", *backward_operands, body=body, **backward_counts)

@@ -21,7 +21,7 @@ from keras_gpubackend.transforms.composite import composite
 from keras_gpubackend.transforms.gradient import or_zeros
 from keras_gpubackend.transforms.rules import RULES, Gradients
 
-Parts = Sequence[Tensor]  # A real part in float32, and perhaps an imaginary one.
+Parts = Sequence[Tensor]  # A real part in float32 or float64, and perhaps an imaginary one.
 
 # Up to this length one product is cheaper than two and the pass over memory between them.
 MAX_DIRECT = 128
@@ -65,7 +65,7 @@ RULES["dft"] = _gradient
 def _direct(z: Parts, n: int, bins: int, parts: int) -> Parts:
     roots = roots_of_unity(np.outer(np.arange(z[0].shape[1]), np.arange(bins)), n)
     blocks = [[roots.real, roots.imag][:parts], [-roots.imag, roots.real][:parts]][: len(z)]
-    both = lax.matmul(lax.concatenate(z, 1), _table(np.block(blocks)))
+    both = lax.matmul(lax.concatenate(z, 1), _table(np.block(blocks), z[0].dtype))
     return [lax.slice_axis(both, 1, part * bins, bins) for part in range(parts)]
 
 
@@ -103,11 +103,11 @@ def _conjugate(z: Parts) -> Parts:
 
 
 def _times(z: Parts, factors: np.ndarray) -> Parts:
-    c, s = _table(factors.real), _table(factors.imag)
+    c, s = _table(factors.real, z[0].dtype), _table(factors.imag, z[0].dtype)
     real, imag = lax.mul(z[0], c), lax.mul(z[0], s)
     return [lax.sub(real, lax.mul(z[1], s)), lax.add(imag, lax.mul(z[1], c))] if z[1:] else [real, imag]
 
 
-def _table(values: np.ndarray) -> Tensor:
+def _table(values: np.ndarray, dtype: str) -> Tensor:
     """A constant of the graph, since a decomposition captures nothing."""
-    return Tensor(ir.constant(values, "float32"), current_trace())
+    return Tensor(ir.constant(values, dtype), current_trace())

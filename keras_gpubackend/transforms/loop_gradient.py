@@ -158,10 +158,10 @@ def _total(value: Value, loop: Loop, limit: int) -> Callable[[Tensors, Tensors],
         if elements(operands := [node.inputs[position] for position in axes]) <= limit:
             loop.rows.extend(operands)
             return lambda finals, stacks: _over_all_steps(node, link, stacks)
-    carry = Value(value.shape, "float32")
-    term = value if value.dtype == "float32" else ir.apply("cast", value, dtype="float32")
+    carry = Value(value.shape, dtypes.working_float(value.dtype))
+    term = value if value.dtype == carry.dtype else ir.apply("cast", value, dtype=carry.dtype)
     loop.carries[carry], loop.updates[carry] = (
-        lax.full(value.shape, 0, "float32"),
+        lax.full(value.shape, 0, carry.dtype),
         ir.apply("add", carry, term),
     )
     return lambda finals, stacks: lax.cast(finals[carry], value.dtype)

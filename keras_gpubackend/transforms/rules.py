@@ -48,13 +48,14 @@ def _gaussian(x: Tensor) -> Tensor:
 
 
 def _digamma(x: Tensor) -> Tensor:
-    """The asymptotic series at x + 6, brought back by the recurrence, and reflected below a half."""
+    """The asymptotic series at a larger x, brought back by the recurrence, and reflected below a half."""
     reflects = lax.lt(x, 0.5)
     positive = select(reflects, sub(1, x), x)
-    z = add(positive, 6)
+    shifts = 24 if x.dtype == "float64" else 6
+    z = add(positive, shifts)
     w = div(1, _square(z))
     result = sub(sub(lax.log(z), div(0.5, z)), mul(w, sub(1 / 12, mul(w, sub(1 / 120, div(w, 252))))))
-    for shift in range(6):
+    for shift in range(shifts):
         result = sub(result, div(1, add(positive, shift)))
     angle = mul(select(reflects, sub(x, lax.round(x)), 0.25), math.pi)
     return select(reflects, sub(result, div(mul(lax.cos(angle), math.pi), lax.sin(angle))), result)
@@ -226,7 +227,7 @@ _PARTIALS: dict[str, list[Partial]] = {
     "logistic": [lambda g, y, x: mul(g, mul(y, sub(1, y)))],
     "erf": [lambda g, y, x: mul(g, _gaussian(x))],
     "erfc": [lambda g, y, x: neg(mul(g, _gaussian(x)))],
-    "lgamma": [lambda g, y, x: mul(g, lax.cast(_digamma(lax.cast(x, "float32")), g.dtype))],
+    "lgamma": [lambda g, y, x: mul(g, lax.cast(_digamma(lax.at_least_float32(x)), g.dtype))],
     "sin": [lambda g, y, x: mul(g, lax.cos(x))],
     "cos": [lambda g, y, x: neg(mul(g, lax.sin(x)))],
     "tan": [lambda g, y, x: mul(g, add(1, _square(y)))],

@@ -14,6 +14,7 @@ NARROW = (1, 2, 3, 4, 5)
 WIDTHS = (*NARROW, *NARROW, 7, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33)
 LONG = (64, 67, 131, 260)  # Other skeletons take over at such sizes.
 DTYPES = ("float32", "float16", "bfloat16", "bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
+DTYPES += ("float64", "float64", "int64", "uint64")
 LAYOUTS = ("B, W", "B, T, W", "B, T, W", "B, T, W", "T, B, W", "B, T, H, W")
 LINE_BUDGET = 2**25  # As in `large.budget`.
 

@@ -132,7 +132,7 @@ def program(rng, most_calls, is_large):
     for _ in range(rng.randint(1, 2 if trains else 4)):
         scope.grow(ANY_RANK + BY_RANK[len(scope[scope.names[-1]].shape)], 1)
 
-    policy = rng.choice(["mixed_float16", "mixed_bfloat16", *["float32"] * 8])
+    policy = rng.choice(["mixed_float16", "mixed_bfloat16", "float64", *["float32"] * 8])
     extents = ", ".join(["B", *"T" * (rank > 2), *map(str, rest)])
     lines = ["\n    ".join(["def build():", *scope.lines, f"return keras.Model(x, {scope.names[-1]})"])]
     optimizer = f"keras.optimizers.{rng.choice(OPTIMIZERS)}"

@@ -1,7 +1,7 @@
 """Telling a wrong element from a rounding error.
 
 No one tolerance does: a sum may cancel, and a last bit may decide a comparison, a sort or the rounding of a
-half. So each element gets its own. The reference runs again with a few float32 ulps of noise in every op that
+half. So each element gets its own. The reference runs again with a few ulps of noise in every op that
 a device may round differently, and an element may be off by a few times as much as that ever moves it. What
 the noise never moves, such as most integers and halves, has to be equal.
 
@@ -34,10 +34,15 @@ SUMS = ("reduce", "cumulate", "scatter", "fold", "matmul")
 CONVOLUTIONS = ("conv", "conv_input_gradient", "conv_kernel_gradient")
 
 
+def _fineness(y):
+    """Return the ulp of `y`'s arithmetic, in float32's."""
+    return 2.0**-29 if y.dtype == "float64" else 1.0
+
+
 def _error_scale(name, function, operands, y):
     """Return the size, for each element of `y`, that its rounding error is a few ulps of."""
     if name in ROUNDED:
-        return np.abs(y) * (function(*(x.astype("float64") for x in operands)) != y)
+        return np.abs(y) * (function(*(x.astype("longdouble") for x in operands)) != y)
     if name not in SUMS + CONVOLUTIONS:
         return np.abs(y)
     terms = function(*(np.abs(x) if x.dtype in FLOATS else x for x in operands))
@@ -53,8 +58,8 @@ def _noisy(name, exact, rng, /, *operands, **params):
     function, wide = functools.partial(exact, **params), [dtypes.widened(x) for x in operands]
     y = np.asarray(function(*wide))
     noise = rng.uniform(0.5, 1, y.shape) * rng.choice((-NOISE, NOISE), y.shape)
-    moved = y + noise * _error_scale(name, function, wide, y)
-    return np.where(np.isfinite(moved), moved, y).astype("float32").astype(operands[0].dtype)
+    moved = y + noise * _fineness(y) * _error_scale(name, function, wide, y)
+    return np.where(np.isfinite(moved), moved, y).astype(y.dtype).astype(operands[0].dtype)
 
 
 def with_noise(seed):
@@ -67,6 +72,8 @@ def with_noise(seed):
 
 def _distance(a, b):
     """NaN is equal to NaN, and infinitely far from any number."""
+    if a.dtype.kind in "iu":  # Neighbours of 64 bits may be one float.
+        return np.maximum(np.abs(a.astype("float64") - b), a != b)
     a, b = a.astype("float64"), b.astype("float64")
     with np.errstate(invalid="ignore"):
         distance = np.abs(a - b)
@@ -76,7 +83,9 @@ def _distance(a, b):
 def _negligible(y):
     if y.dtype not in FLOATS:
         return np.zeros(y.shape)
-    return SMALLEST + NEGLIGIBLE * np.abs(np.nan_to_num(y.astype("float64"), posinf=0, neginf=0))
+    return SMALLEST + NEGLIGIBLE * _fineness(y) * np.abs(
+        np.nan_to_num(y.astype("float64"), posinf=0, neginf=0)
+    )
 
 
 class Oracle:

@@ -25,7 +25,7 @@ def padded(shape, dtype, seed):
     x = data(shape, dtype, seed).numpy()
     x = np.abs(x) if dtype == "int32" else x
     x[random(*shape[:2], seed=seed + 1) > 0.43] = 0
-    return Tensor.of(x)
+    return Tensor.of(x, dtype)
 
 
 def _weights(shape, seed):

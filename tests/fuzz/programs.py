@@ -1,6 +1,7 @@
 """From a seed to a program, and from a program to its verdict."""
 
 import contextlib
+import dataclasses
 import functools
 import traceback
 from random import Random
@@ -26,6 +27,8 @@ BUDGET = 2**27  # For the reference's run of a whole program, as in `large.budge
 def _device(family, guard):
     """Each guard has its own, since eager ops keep their programs by device."""
     device = skeletons.imitating(family) if family in FAMILIES else open_device(family)
+    if family in FAMILIES:  # Each family's skeletons must be right on a device that has the 64-bit types.
+        device.profile = dataclasses.replace(device.profile, missing_types=())
     return skeletons.trusted(device if guard == "bare" else PoisonedDevice(device))
 
 

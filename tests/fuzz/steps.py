@@ -18,6 +18,8 @@ TYPES = [
     "ops.cast({x}, '{float16|bfloat16}') * {0.3|3|ops.cast({z}, 'float16')}",
     "ops.cast({x}, 'float32') {+|*} {z}",
     "ops.{isinf|isfinite}(ops.square(ops.cast({x}, 'float16') * 200))",
+    "ops.cast({x}, '{int64|uint64}') * (2**{33|50} + 1)",
+    "ops.cast({x}, 'float64') {+|*} {0.3|{z}}",
     "ops.bitwise_{and|or|xor}({x}, {{y}|5})",
     "ops.{left|right}_shift({x}, {1|3})",
 ]

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from keras_gpubackend import ir
+from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.compiler import Program
 from keras_gpubackend.core import bind, bind_many, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.primitives import COMPARISONS, ELEMENTWISE
-from tests.support.graphs import check, check_each, random, run, trace
+from tests.support.graphs import TOLERANCES, check, check_each, random, run, trace
 
 SIZES = (0, 1, 7, 63, 64, 65, 131)
 BINARY = ("add", "sub", "mul", "div", "rem", "pow", "atan2", "max", "min", "and", "or", "xor", *COMPARISONS)
@@ -24,11 +25,13 @@ def operands(dtype):
         values = EDGES.astype(dtypes.NUMPY[dtype])
     else:
         low, high = dtypes.extremes(dtype)
-        values = np.array([0, 1, -1, 2, 3, 7, -5, 31, 32, low, high]).astype(dtype)
+        values = np.append(
+            np.array([0, 1, -1, 2, 3, 7, -5, 31, 32, 63, 64]).astype(dtype), np.array([low, high], dtype)
+        )
     return [x.ravel() for x in np.meshgrid(values, values)]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int32", "uint32", "int8", "uint16", "bool"])
+@pytest.mark.parametrize("dtype", ["float32", "int32", "uint32", "int8", "uint16", "bool", "int64", "uint64"])
 def test_elementwise_primitives_agree_on_every_pair_of_awkward_values(device, dtype):
     def everything(a, b):
         counts = {name: 3 if "threefry" in name else 1 + (name in BINARY) for name in ELEMENTWISE}
@@ -38,8 +41,9 @@ def test_elementwise_primitives_agree_on_every_pair_of_awkward_values(device, dt
     graph, arrays = trace(everything, *operands(dtype))
     results = zip(graph.outputs, run(Program(graph, device), arrays), run(Program(graph, None), arrays))
     for value, actual, expected in results:
-        if dtype == "float32":
-            np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-36, err_msg=value.op)
+        if dtype in dtypes.FLOATS:
+            rtol = TOLERANCES[dtype]
+            np.testing.assert_allclose(actual, expected, rtol=rtol, atol=1e-36, err_msg=value.op)
         else:
             np.testing.assert_array_equal(actual, expected, err_msg=value.op)
 
@@ -54,18 +58,27 @@ def test_our_own_functions_are_accurate_over_their_whole_range(device, op):
     np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=2e-38)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int32", "uint32", "uint8", "float16", "bool"])
+@pytest.mark.parametrize(
+    "dtype", ["float32", "int32", "uint32", "uint8", "float16", "bool", "int64", "uint64"]
+)
 def test_casts_saturate_wrap_and_round_as_the_reference_does(device, dtype):
     x = operands(dtype)[0]
-    x = np.float32([*x, 3e9, -3e9, 5e9, 2**31, 255.9, -0.9]) if dtype == "float32" else x
-    graph, arrays = trace(lambda x: [bind("cast", x, dtype=other) for other in dtypes.ALL], x)
+    x = (
+        np.array([*x, 3e9, -3e9, 5e9, 2**31, 255.9, -0.9, 2.0**63, 2.0**64], dtype)
+        if dtype in ("float32", "float64")
+        else x
+    )
+    others = [
+        other
+        for other in dtypes.ALL
+        if other != "float64" and not (device and other in device.profile.missing_types)
+    ]
+    graph, arrays = trace(lambda x: [bind("cast", x, dtype=other) for other in others], x)
     for actual, expected in zip(run(Program(graph, device), arrays), run(Program(graph, None), arrays)):
-        np.testing.assert_array_equal(
-            actual.astype("float64"), expected.astype("float64"), str(expected.dtype)
-        )
+        np.testing.assert_array_equal(*map(dtypes.widened, (actual, expected)), str(expected.dtype))
 
 
-@pytest.mark.parametrize("dtype", dtypes.FLOATS[1:])
+@pytest.mark.parametrize("dtype", NARROW_FLOATS)
 def test_narrow_floats_convert_exactly_with_subnormals_and_ties(device, dtype):
     kind = dtypes.NUMPY[dtype]
     narrow = np.arange(0, 2 ** (8 * kind.itemsize), 61 if kind.itemsize == 2 else 1).astype(

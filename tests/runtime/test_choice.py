@@ -227,7 +227,7 @@ def test_no_imitated_limit_is_above_the_real_one(real):
 
 
 def test_a_device_that_answers_nothing_or_is_unknown_gets_the_safe_profile():
-    assert limits.profile_of({}) == DeviceProfile()
+    assert limits.profile_of({}) == DeviceProfile(missing_types=("float64",))
     profile = limits.profile_of({**KNOWN["amd-rx5500xt"], "name": "Novel 9000", "vendor": "Newcomer"})
     assert (profile.family, profile.local_bytes, profile.max_group) == ("mobile", 0, 64)
 

@@ -28,20 +28,21 @@ output_spec = keras.src.backend.compute_output_spec
         ([[1, 2.5]], "float32"),
         ([], "float32"),
         (range(3), "int32"),
-        (np.arange(3), "int32"),
-        (np.ones(2, "uint64"), "uint32"),
-        (np.float64(2), "float32"),
+        (np.arange(3), "int64"),
+        (np.ones(2, "uint64"), "uint64"),
+        (np.float64(2), "float64"),
+        (2**40, "int64"),
         (np.ones(2, "float16"), "float16"),
         (np.arange(3, dtype=">i4"), "int32"),
-        (np.array([1, 2.5], object), "float32"),
+        (np.array([1, 2.5], object), "float64"),
         (ir.Dim.named("batch", 7), "int32"),
     ],
 )
-def test_values_become_tensors_of_at_most_32_bits(value, dtype):
+def test_arrays_keep_their_type_and_pythons_numbers_take_32_bits(value, dtype):
     tensor = ops.convert_to_tensor(value)
     assert tensor.dtype == dtype
     np.testing.assert_array_equal(tensor, np.asarray(value))
-    assert ops.cast(value, "float64").dtype == "float32"
+    assert ops.cast(value, "float64").dtype == "float64"
 
 
 def test_a_tensor_shares_no_memory_with_the_arrays_around_it():
@@ -74,7 +75,7 @@ def test_python_numbers_are_weak_and_numpy_scalars_are_not():
         ([[1], [1, 2]], {}, ValueError, "pad_sequences"),
         ([1], {"ragged": True}, ValueError, "pad_sequences"),
         (None, {}, ValueError, "Pass numbers"),
-        (2**40, {}, OverflowError, "float"),
+        (2**40, {"dtype": "int32"}, OverflowError, "wider dtype"),
     ],
 )
 def test_what_cannot_be_a_tensor_is_refused_with_the_way_round(value, options, error, remedy):

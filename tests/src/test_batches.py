@@ -13,15 +13,15 @@ from tests.support.rig import small_model
 @pytest.fixture
 def gathered(kernel_device, monkeypatch):
     """Take the device for a GPU and any batch for large. Return the thread that gathers each array's rows."""
-    threads, rows = [], batches._rows
+    threads, rows = [], batches.Batches._rows
 
-    def note(array, indices):
+    def note(self, array, indices):
         threads.append(threading.current_thread())
-        return rows(array, indices)
+        return rows(self, array, indices)
 
     monkeypatch.setattr(kernel_device.driver, "is_gpu", True)
     monkeypatch.setattr(batches, "AHEAD_BYTES", 1)
-    monkeypatch.setattr(batches, "_rows", note)
+    monkeypatch.setattr(batches.Batches, "_rows", note)
     return threads
 
 
@@ -57,14 +57,14 @@ def test_arrays_that_change_between_epochs_are_seen_as_they_then_are(gathered):
 def test_an_error_in_gathering_comes_after_the_steps_before_it_and_leaves_no_thread(
     gathered, error, monkeypatch
 ):
-    rows = batches._rows
+    rows = batches.Batches._rows
 
-    def fail(array, indices):
+    def fail(self, array, indices):
         if indices.start == 6:
             raise error
-        return rows(array, indices)
+        return rows(self, array, indices)
 
-    monkeypatch.setattr(batches, "_rows", fail)
+    monkeypatch.setattr(batches.Batches, "_rows", fail)
     model, x, y = small_model()
     with pytest.raises(error):
         model.fit(x, y, batch_size=2, shuffle=False, verbose=0)

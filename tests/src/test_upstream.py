@@ -38,6 +38,18 @@ NAMES = [
         "trainer/steps.py",
         "a step builds its model ahead, and drops the losses that belong to a trace",
     ),
+    (
+        "backend.config",
+        "_X64_BACKENDS _x64_mode_config",
+        "patches.py",
+        "Keras refuses its x64 modes to plugins",
+    ),
+    (
+        "layers.layer",
+        "_flatten_layers",
+        "trainer/batches.py",
+        "float64 data is kept if a layer has that type",
+    ),
     ("layers.layer", "_call_has_training_arg", "trainer/stateless.py", "not every `call` takes `training`"),
     (
         "trainers.trainer",

@@ -8,7 +8,7 @@ from keras_gpubackend.core import Trace, array
 from keras_gpubackend.ir import dtypes
 
 # A narrow float's sum may round to the neighbour of the reference's: one unit in the last place.
-TOLERANCES = {"float32": 1e-5, "float16": 2**-10, "bfloat16": 2**-7}
+TOLERANCES = {"float64": 1e-13, "float32": 1e-5, "float16": 2**-10, "bfloat16": 2**-7}
 
 
 def random(*shape, dtype="float32", seed=0):

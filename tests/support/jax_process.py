@@ -21,6 +21,15 @@ ENVIRONMENT = {
 }
 
 
+def enable_x64():
+    """Put a JAX process into JAX's x64 mode, and have Keras keep 64-bit types."""
+    import jax
+    import keras
+
+    keras.config.set_x64_mode("explicit_x64")
+    jax.config.update("jax_enable_x64", True)
+
+
 def on_jax(function, *arguments):
     """`function` must be at the top level of a module."""
     with tempfile.TemporaryDirectory() as folder:

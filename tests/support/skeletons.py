@@ -276,6 +276,27 @@ def attention_of_one_query(device):
     return program
 
 
+def general_skeletons(device, dtype="float64"):
+    """Those that take the 64-bit types. The integers have bits in both of their words."""
+
+    def function(x, column, image, kernel, indices):
+        top = lax.reduce("max", x, 1, keepdims=True)
+        maps = lax.select(
+            lax.lt(x, top),
+            lax.add(lax.mul(x, 3), top),
+            lax.pad(lax.slice_axis(x, 1, 1, 130), [(0, 0), (1, 0)], 7),
+        )
+        sums = lax.sum(column, 0), lax.reduce("argmax", x, 1), lax.cumulate("sum", x, 1)
+        moved = lax.take(x, indices, 1), lax.scatter("sum", lax.transpose(x, (1, 0)), indices, column)
+        conv = bind("conv", image, kernel, strides=(1,), padding=((1, 1),), dilations=(1,))
+        product = lax.matmul(lax.transpose(x, (1, 0)), x)
+        return [maps, lax.cast(maps, "float32"), *sums, *moved, lax.argsort(x), conv, product]
+
+    factor = np.array(1 if dtype == "float64" else 2**40 + 1, dtype)
+    arrays = [random(*shape, dtype=dtype) * factor for shape in ((2, 131), (1031, 2), (2, 9, 4), (3, 1, 4))]
+    return check(device, function, *arrays, np.arange(1031, dtype="int32") * 7 % 133, tags=["batch"])
+
+
 CASES = [maps, row_reductions, column_reductions, running_totals, scatter, sorting, sorted_scatter, largest]
 CASES += [long_running_totals, wide_loads]
 CASES += [products, split_products, few_row_products, convolutions, depthwise, loops]
@@ -289,4 +310,5 @@ def run_all(device):
         "desktop": [column_statistics, gated_loops, fused_attention, attention_of_one_query, wide_depthwise],
     }
     cases = CASES + own[device.profile.family]
+    cases += [general_skeletons] * (not device.profile.missing_types)
     return [kernel for case in cases for kernel in case(device).executable.kernels()]

@@ -99,18 +99,26 @@ def select(condition: Typed, on_true: Typed, on_false: Typed) -> Type:
     return Type(shape, same_dtype(on_true, on_false))
 
 
-def _cast(x: np.ndarray, *, dtype: str) -> np.ndarray:
+def _cast(x: np.ndarray, *, dtype: str, checked: bool = False) -> np.ndarray:
+    if checked:
+        dtypes.check_fit(x, dtype)
     x = widened(x)  # ml_dtypes has no casts between some of its types.
     if is_float(x) and dtype in dtypes.INTEGERS:
-        x = np.clip(np.where(np.isnan(x), 0, x.astype(np.float64)), *dtypes.extremes(dtype))
-    elif dtype in dtypes.FLOATS:
-        x = x.astype(np.float32, copy=False)
+        x, (low, high) = x.astype(np.float64), dtypes.extremes(dtype)
+        # No float is the highest 64-bit integer, so that bound is put in afterwards.
+        inside = np.where(x < float(high + 1), np.maximum(x, float(low)), 0).astype(dtype)
+        return np.where(x >= float(high + 1), np.array(high, dtype), inside)
+    if dtype in dtypes.FLOATS:
+        x = x.astype(dtypes.working_float(dtype), copy=False)
     return x.astype(dtypes.NUMPY[dtype], copy=False)
 
 
 @primitive(Kind.ELEMENTWISE, reference=_cast, linear=True)
-def cast(x: Typed, *, dtype: str) -> Type:
-    """Floats become integers by truncating and saturating, with NaN as 0. Integers wrap."""
+def cast(x: Typed, *, dtype: str, checked: bool = False) -> Type:
+    """Floats become integers by truncating and saturating, with NaN as 0. Integers wrap.
+
+    If it is `checked`, an integer that would wrap raises an error on the host, where users' data is cast.
+    """
     return Type(x.shape, dtype)
 
 

@@ -34,18 +34,18 @@ _product = functools.partial(primitive, Kind.HEAVY, multiplies=True)
 def product_dtype(a: Typed, b: Typed) -> str:
     need(a.dtype != "bool", "Cast bool to a number first.")
     dtype = same_dtype(a, b)
-    return dtype if dtype in (*dtypes.FLOATS, "uint32") else "int32"
+    return dtype if dtype in dtypes.FLOATS else dtypes.accumulator(dtype)
 
 
 def _operand(x: np.ndarray) -> np.ndarray:
-    """Sums of 8-bit products are exact in float64, which BLAS has; wider integers wrap in 32 bits."""
+    """Sums of 8-bit products are exact in float64, which BLAS has; those of wider integers wrap."""
     if is_float(x):
         return widened(x)
     return x.astype(np.float64 if x.itemsize == 1 else np.int32 if x.itemsize == 2 else x.dtype, copy=False)
 
 
 def _result(product: np.ndarray, operand: np.ndarray) -> np.ndarray:
-    if is_float(operand) or operand.itemsize == 4:
+    if is_float(operand) or operand.itemsize >= 4:
         return product.astype(operand.dtype, copy=False)
     return product.astype(np.int64).astype(np.int32)
 
@@ -61,7 +61,7 @@ def _matmul_links(a: Typed, b: Typed) -> list[Link]:
 
 @_product(reference=multiplied, links=_matmul_links, any_rank=True)
 def matmul(a: Typed, b: Typed) -> Type:
-    """(*batch, m, k) times (*batch, k, n). Sums run in 32 bits, and narrow integers give int32."""
+    """(*batch, m, k) times (*batch, k, n). Sums run in 32 bits or more; narrow integers give int32."""
     fits = len(a.shape) == len(b.shape) >= 2 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     need(fits, "Needs shapes (..., m, k) and (..., k, n). Reshape or transpose so that they agree on k.")
     return Type(

@@ -1,11 +1,19 @@
-"""The special functions that NumPy lacks. They work in float64, so that float32 results are rounded well."""
+"""The special functions that NumPy lacks. They work in float64, so that float32 results are rounded well.
+
+float64 operands need more digits than these formulas have, and take the standard library's functions.
+"""
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 _ERFC_VANISHES = 11.0  # From here on erfc is 0 in float32.
+
+
+def _one_by_one(function: Callable[[float], float], x: np.ndarray) -> np.ndarray:
+    return np.vectorize(function, otypes=[np.float64])(x)
 
 
 @functools.cache
@@ -28,16 +36,29 @@ def _log_erfc_of_abs(x: np.ndarray) -> np.ndarray:
 
 
 def erf(x: np.ndarray) -> np.ndarray:
+    if x.dtype == np.float64:
+        return _one_by_one(math.erf, x)
     return np.copysign(np.expm1(_log_erfc_of_abs(x)), x).astype(np.float32)
 
 
 def erfc(x: np.ndarray) -> np.ndarray:
+    if x.dtype == np.float64:
+        return _one_by_one(math.erfc, x)
     tail = np.exp(_log_erfc_of_abs(x))
     return np.where(x < 0, 2 - tail, tail).astype(np.float32)
 
 
+def _lgamma_or_infinity(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):  # A pole, or a result beyond float64.
+        return math.inf
+
+
 def lgamma(x: np.ndarray) -> np.ndarray:
     """Stirling's series at x + 8, brought back by the recurrence, and reflected for negative x."""
+    if x.dtype == np.float64:
+        return _one_by_one(_lgamma_or_infinity, x)
     x = x.astype(np.float64)
     positive = np.where(x < 0, 1 - x, x)
     z = positive + 8

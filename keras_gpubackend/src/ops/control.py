@@ -9,7 +9,7 @@ from keras.src.backend.common.backend_utils import standardize_argnums
 
 from keras_gpubackend.core import Tensor, TracedValueError, bind, current_trace, lax
 from keras_gpubackend.ir import dtypes
-from keras_gpubackend.src.convert import convert_to_tensor, promote
+from keras_gpubackend.src.convert import as_indices, convert_to_tensor, promote
 from keras_gpubackend.transforms import control
 from keras_gpubackend.transforms.gradient import vjp
 from keras_gpubackend.transforms.vectorize import leading_size, vmap
@@ -104,7 +104,7 @@ def switch(index: Any, branches: Sequence[Function], *operands: Any) -> Any:
             )
         return outputs
 
-    index = _scalar("switch", "index", index, "int32")
+    index = _scalar("switch", "index", as_indices(index), "int32")
     return results.pack(control.cond(index, [functools.partial(flat, branch) for branch in branches]))
 
 

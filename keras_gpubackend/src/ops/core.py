@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir import Shape, nominal
-from keras_gpubackend.src.convert import cast, convert_to_numpy, convert_to_tensor, is_tensor
+from keras_gpubackend.src.convert import as_indices, cast, convert_to_numpy, convert_to_tensor, is_tensor
 from keras_gpubackend.src.ops.control import (
     associative_scan,
     cond,
@@ -140,7 +140,7 @@ def scatter_update(inputs: Any, indices: Any, updates: Any, reduction: str | Non
         raise ValueError(
             f"[scatter_update] Unsupported reduction {reduction!r}. Use one of {[*_REDUCTIONS]}."
         )
-    x, indices = convert_to_tensor(inputs), convert_to_tensor(indices, "int32")
+    x, indices = convert_to_tensor(inputs), as_indices(indices)
     if not indices.ndim or indices.shape[-1] > x.ndim:
         raise ValueError(
             f"[scatter_update] The last axis of indices holds a position in the inputs, so it needs at most "
@@ -165,11 +165,7 @@ def _per_axis(op: str, values: Any, x: Tensor) -> list[Any]:
     if len(entries) != x.ndim:
         raise ValueError(f"[{op}] Needs one start and size for each axis of {x.shape}, got {len(entries)}.")
     return [
-        n
-        if isinstance(n, int)
-        else int(n)
-        if isinstance(n, np.generic)
-        else lax.reshape(cast(n, "int32"), ())
+        n if isinstance(n, int) else int(n) if isinstance(n, np.generic) else lax.reshape(as_indices(n), ())
         for n in entries
     ]
 

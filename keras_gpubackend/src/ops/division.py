@@ -4,7 +4,9 @@ from keras_gpubackend.core import Tensor, lax
 
 
 def nearest_quotient(a: Tensor | float, b: Tensor | float) -> Tensor:
-    """Return the float32 nearest to a / b, however the device divides: a whole quotient comes out whole."""
+    """Return the float nearest to a / b, however the device divides: a whole quotient comes out whole."""
+    if any(isinstance(x, Tensor) and x.dtype == "float64" for x in (a, b)):  # Every device rounds it right.
+        return lax.div(*(lax.cast(x, "float64") if isinstance(x, Tensor) else x for x in (a, b)))
     a, b = (lax.cast(x, "float32") if isinstance(x, Tensor) else Tensor.of(x, "float32") for x in (a, b))
     quotient = lax.div(a, b)
     remainder, b, q = map(lax.stop_gradient, (a, b, quotient))

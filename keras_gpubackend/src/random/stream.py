@@ -12,8 +12,6 @@ from keras_gpubackend.ir import Shape, dtypes
 from keras_gpubackend.src.convert import cast, to_dtype
 from keras_gpubackend.src.ops.math import erfinv
 
-_ABOVE_MINUS_ONE = -1 + 2.0**-24
-
 
 def seed_dtype() -> str:
     return "uint32"
@@ -53,8 +51,16 @@ class Stream(NamedTuple):
     def bits(self, size: int) -> Tensor:
         return lax.threefry(*self, lax.cast(lax.iota(size), "uint32"))
 
+    def wide_bits(self, size: int) -> Tensor:
+        """Both words of the cipher's block, as JAX makes 64 bits."""
+        left = lax.threefry_left(*self, lax.cast(lax.iota(size), "uint32"))
+        high, low = (lax.cast(word, "uint64") for word in (left, lax.xor(left, self.bits(size))))
+        return lax.or_(lax.shift_left(high, 32), low)
+
     def uniform(self, size: int, dtype: str = "float32") -> Tensor:
-        """float32 values in [0, 1), on a grid that `dtype` holds exactly, so that none rounds up to 1."""
+        """Values in [0, 1), on a grid that `dtype` holds exactly, so that none rounds up to 1."""
+        if dtype == "float64":
+            return lax.cast(lax.shift_right(self.wide_bits(size), 12), dtype) * 2.0**-52
         digits = dtypes.finfo(dtype).nmant
         bits = self.bits(size)
         if dtype != "float32":  # JAX takes these from the low end.
@@ -65,11 +71,11 @@ class Stream(NamedTuple):
         """Values in (0, 1), whose logarithm is finite."""
         return self.uniform(size) + 2.0**-24
 
-    def normal(self, size: int, bound: float = math.inf) -> Tensor:
+    def normal(self, size: int, bound: float = math.inf, dtype: str = "float32") -> Tensor:
         """Standard normal values, conditioned to lie within `bound` of zero."""
-        lowest = max(-math.erf(bound / math.sqrt(2)), _ABOVE_MINUS_ONE)
+        lowest = max(-math.erf(bound / math.sqrt(2)), float(dtypes.finfo(dtype).epsneg) - 1)
         width = 2 * math.erf(bound / math.sqrt(2))
-        return erfinv(self.uniform(size) * width + lowest) * math.sqrt(2)
+        return erfinv(self.uniform(size, dtype) * width + lowest) * math.sqrt(2)
 
 
 def shape_of(shape: Any) -> Shape:

@@ -17,7 +17,7 @@ from keras.src.trainers.epoch_iterator import EpochIterator
 from keras_gpubackend.core import Tensor
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.runtime.selection import current_device
-from keras_gpubackend.src.convert import to_device, to_dtype
+from keras_gpubackend.src.convert import to_device, to_dtype, to_host
 
 AHEAD_BYTES = 2**20  # A smaller batch is gathered in about the time that a thread takes to start.
 
@@ -39,20 +39,30 @@ def is_text(x: Any) -> bool:
     return x.dtype.kind != "O" or (x.size > 0 and isinstance(x.flat[0], str | bytes))
 
 
-def upload(batch: Any) -> Any:
-    return map_leaves(_upload, batch)
+def upload(batch: Any, model: Any = None) -> Any:
+    return map_leaves(functools.partial(_upload, takes_float64=lambda: _takes_float64(model)), batch)
 
 
-def _upload(x: Any) -> Any:
-    return x if is_text(x) else to_device(x)
+def _upload(x: Any, takes_float64: Callable[[], bool]) -> Any:
+    if isinstance(x, Tensor) or is_text(x):
+        return x
+    array = to_host(x)
+    return to_device(array, "float32" if array.dtype == np.float64 and not takes_float64() else None)
+
+
+def _takes_float64(model: Any) -> bool:
+    """NumPy makes float64 unasked, so a step gets it only if one of the model's layers or inputs has it."""
+    layers = model._flatten_layers() if model is not None else ()
+    return config.floatx() == "float64" or any(layer.dtype == "float64" for layer in layers)
 
 
 class Batches(EpochIterator):
     """Each epoch yields (first step, last step, batches) with up to `steps_per_execution` batches."""
 
-    _convert = staticmethod(_upload)
-
-    def __init__(self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> None:
+    def __init__(
+        self, x: Any, y: Any = None, sample_weight: Any = None, model: Any = None, **options: Any
+    ) -> None:
+        self._model, self._takes_float64 = model, functools.cache(functools.partial(_takes_float64, model))
         super().__init__(on_host(x), on_host(y), on_host(sample_weight), **options)
         self._groups: Iterator[list[Any]] = iter(())
         self._last_step = 0
@@ -81,7 +91,7 @@ class Batches(EpochIterator):
     def peek(self) -> Any:
         """Return the first batch without using it up. An empty array is its own first batch."""
         if self.num_batches == 0 and isinstance(self.data_adapter, ArrayDataAdapter):
-            return upload(self.data_adapter._inputs)
+            return upload(self.data_adapter._inputs, self._model)
         for batch in self._uploaded(ahead=False):
             return batch
         raise no_data()
@@ -97,22 +107,24 @@ class Batches(EpochIterator):
         adapter, device = self.data_adapter, current_device()
         are_arrays = type(adapter) is ArrayDataAdapter
         if are_arrays and all(map(_is_numeric, optree.tree_leaves(adapter._inputs, namespace="keras"))):
-            batches = adapter._get_iterator(_rows, adapter._inputs)
+            batches = adapter._get_iterator(self._rows, adapter._inputs)
         else:
             batches = adapter.get_numpy_iterator()
         if ahead and are_arrays and device and device.driver.is_gpu:
             batches = _one_ahead(batches, self.steps_per_epoch)
         return map(functools.partial(map_leaves, self._convert), batches)
 
+    def _convert(self, x: Any) -> Any:
+        return _upload(x, self._takes_float64)
+
+    def _rows(self, array: np.ndarray, indices: Any) -> np.ndarray:
+        """Return rows to upload. Keras would first copy the whole array to `floatx`, each epoch."""
+        is_kept = array.dtype.kind != "f" or (array.dtype == np.float64 and self._takes_float64())
+        return np.ascontiguousarray(array[indices], None if is_kept else dtypes.NUMPY[to_dtype(None)])
+
 
 def _is_numeric(x: Any) -> bool:
     return isinstance(x, np.ndarray) and x.dtype.kind in "biuf"
-
-
-def _rows(array: np.ndarray, indices: Any) -> np.ndarray:
-    """Return rows as they are uploaded. Keras would first copy the whole array to `floatx`, in each epoch."""
-    dtype = to_dtype(config.floatx()) if array.dtype.kind == "f" else dtypes.canonical(array.dtype)
-    return np.ascontiguousarray(array[indices], dtypes.NUMPY[dtype])
 
 
 def _one_ahead(batches: Iterator[Any], epoch_steps: int | None) -> Iterator[Any]:

@@ -14,6 +14,7 @@ from keras.src.utils.python_utils import pythonify_logs
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import Type, dtypes, untagged
 from keras_gpubackend.src.convert import convert_to_tensor
+from keras_gpubackend.src.ops.numpy.shapes import view
 
 
 @dataclasses.dataclass
@@ -32,10 +33,8 @@ def pack(logs: Any) -> tuple[Tensor | None, Layout]:
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor | KerasVariable):
             x = convert_to_tensor(leaf)
-            x = lax.cast(
-                x, "float32" if x.dtype in dtypes.FLOATS else "uint32" if x.dtype == "uint32" else "int32"
-            )
-            words.append(lax.reshape(lax.bitcast(x, "int32"), (x.size,)))
+            x = lax.cast(x, dtypes.accumulator(x.dtype))
+            words.append(view(lax.reshape(x, (x.size,)), "int32"))
             leaves[position] = Type(untagged(x.shape), x.dtype)
     return lax.concatenate(words, 0) if words else None, Layout(tree, leaves)
 
@@ -53,7 +52,7 @@ class Logs(Mapping[str, Any]):
         leaves = []
         for leaf in self._layout.leaves:
             if isinstance(leaf, Type):
-                size = math.prod(leaf.shape)
+                size = math.prod(leaf.shape) * dtypes.NUMPY[leaf.dtype].itemsize // words.itemsize
                 leaf, words = words[:size].view(leaf.dtype).reshape(leaf.shape), words[size:]
             leaves.append(leaf)
         return pythonify_logs(self._layout.tree.unflatten(leaves))

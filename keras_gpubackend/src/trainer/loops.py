@@ -155,7 +155,7 @@ class Trainer(Steps):
         return self._on_batch("test", (x, y, sample_weight), return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
-        batch = upload(data_adapter_utils.pack_x_y_sample_weight(x))
+        batch = upload(data_adapter_utils.pack_x_y_sample_weight(x), self)
         self._prepare("predict", lambda: batch)
         return map_leaves(convert_to_numpy, self._step("predict")(batch))
 
@@ -163,7 +163,7 @@ class Trainer(Steps):
         """Return `Jit.trace` of the step that `train_on_batch` takes, or without `y` of a prediction."""
         phase, batch = (
             "predict" if y is None else "train",
-            upload(data_adapter_utils.pack_x_y_sample_weight(x, y)),
+            upload(data_adapter_utils.pack_x_y_sample_weight(x, y), self),
         )
         self._prepare(phase, lambda: batch)
         return self._step(phase).trace(batch)
@@ -173,7 +173,8 @@ class Trainer(Steps):
         batch = upload(
             data
             if data[1] is None and data[2] is not None
-            else data_adapter_utils.pack_x_y_sample_weight(*data)
+            else data_adapter_utils.pack_x_y_sample_weight(*data),
+            self,
         )
         self._prepare(phase, lambda: batch)
         self.reset_metrics()
@@ -183,7 +184,7 @@ class Trainer(Steps):
     def _batches(
         self, x: Any, y: Any, sample_weight: Any, batch_size: int | None, steps: int | None, **options: Any
     ) -> Batches:
-        options.update(batch_size=batch_size, steps_per_epoch=steps)
+        options.update(model=self, batch_size=batch_size, steps_per_epoch=steps)
         make = functools.partial(SharedBatches, world) if (world := active_world()) else Batches
         return make(x, y, sample_weight, steps_per_execution=self.steps_per_execution, **options)
 

@@ -53,7 +53,7 @@ class SharedBatches(Batches):
         """Fetching a batch may wait for the other ranks, so all must do it at the same point."""
 
     def peek(self) -> Any:
-        return upload(super().peek())
+        return upload(super().peek(), self._model)
 
     def skip_epochs(self, count: int) -> None:
         """Keras seeds an epoch's shuffle with the number of epochs that the adapter has seen."""

@@ -96,7 +96,7 @@ class SharedStep(Jit):
         if self._model.run_eagerly or any(map(is_text, optree.tree_leaves(batch, namespace="keras"))):
             return self._whole(batch)
         self.context, self.open_axes = self._shares, self._alone.open_axes
-        return self(upload(batch))
+        return self(upload(batch, self._model))
 
     def _cut(self, batch: Any) -> tuple[Any, Shares]:
         (rows, positions), size, rank = count_rows(batch), self._world.size, self._world.rank
@@ -130,7 +130,7 @@ class SharedStep(Jit):
             lambda *parts: np.concatenate(parts) if next(counter) in positions else parts[0],
             *world.gather(self.__name__, own),
         )
-        leaves, tree = optree.tree_flatten(self._run(upload(batch)), namespace="keras")
+        leaves, tree = optree.tree_flatten(self._run(upload(batch, self._model)), namespace="keras")
         agree_on_model(world, self.__name__, self._model)
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         firsts = iter(world.gather(self.__name__, None if world.rank else tensors)[0] or ())

@@ -7,7 +7,7 @@ from keras_gpubackend.src.ops.linalg import lapack
 from keras_gpubackend.src.ops.linalg.matrices import (
     Gradients,
     eye,
-    float32_matrices,
+    float_matrices,
     on_host,
     split,
     symmetric,
@@ -21,7 +21,7 @@ from keras_gpubackend.transforms.gradient import with_gradient
 
 def cholesky(a: Any, upper: bool = False) -> Tensor:
     """A matrix that is not positive definite raises an error, or in a compiled function gives NaN."""
-    a, dtype = float32_matrices("cholesky", a, square=True)
+    a, dtype = float_matrices("cholesky", a, square=True)
     a = symmetric(a)
     [factor] = with_gradient(on_host(lapack.cholesky, [a], [a.shape[-2:]]), [a], _cholesky_gradient)
     if current_trace() is None and lax.reduce("max", lax.ne(factor, factor)):
@@ -38,7 +38,7 @@ def _cholesky_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
 def qr(x: Any, mode: str = "reduced") -> tuple[Tensor, Tensor]:
     if mode not in ("reduced", "complete"):
         raise ValueError(f"[qr] Unknown mode {mode!r}. Expected one of {{'reduced', 'complete'}}.")
-    x, dtype = float32_matrices("qr", x)
+    x, dtype = float_matrices("qr", x)
     m, n = x.shape[-2:]
     k = min(m, n) if mode == "reduced" else m
     q, r = with_gradient(on_host(lapack.qr, [x], [(m, k), (k, n)], mode=mode), [x], _qr_gradient)
@@ -77,10 +77,10 @@ def _completion_gradient(q: Tensor, upstream: Tensor) -> Tensor:
 
 
 def lu_factor(x: Any) -> tuple[Tensor, Tensor]:
-    x, dtype = float32_matrices("lu_factor", x)
+    x, dtype = float_matrices("lu_factor", x)
     m, n = x.shape[-2:]
     packed, swaps, order = on_host(lapack.lu, [x], [(m, n), (min(m, n),), (m,)])
-    permutation = lax.cast(lax.eq(lax.expand_dims(order, -1), lax.cast(lax.iota(m), "float32")), "float32")
+    permutation = lax.cast(lax.eq(lax.expand_dims(order, -1), lax.cast(lax.iota(m), x.dtype)), x.dtype)
     [packed] = with_gradient([packed], [x, permutation], _lu_gradient)
     return lax.cast(packed, dtype), lax.cast(swaps, "int32")
 

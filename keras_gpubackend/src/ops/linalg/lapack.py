@@ -37,7 +37,7 @@ class Routine(NamedTuple):
                 for one in finite[:, None]:
                     with contextlib.suppress(np.linalg.LinAlgError):
                         compute(one)
-            return [y.reshape(batch + y.shape[1:]).astype(np.float32) for y in results]
+            return [y.reshape(batch + y.shape[1:]).astype(operands[0].dtype) for y in results]
 
     def __str__(self) -> str:
         return self.function.__name__

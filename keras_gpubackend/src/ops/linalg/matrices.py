@@ -11,21 +11,21 @@ from keras_gpubackend.src.ops.linalg.lapack import Routine
 Gradients = list[Tensor | None]
 
 
-def float32_matrices(op: str, x: Any, square: bool = False) -> tuple[Tensor, str]:
-    """Return `x` in float32, and the dtype that the results should have."""
+def float_matrices(op: str, x: Any, square: bool = False) -> tuple[Tensor, str]:
+    """Return `x` in float32 or float64, and the dtype that the results should have."""
     x = floating(x)
     if x.ndim < 2:
         raise ValueError(f"[{op}] Expected input to have rank >= 2, but its shape is {x.shape}.")
     if square and x.shape[-1] != x.shape[-2]:
         raise ValueError(f"[{op}] Expected a square matrix, but its shape is {x.shape}.")
-    return lax.cast(x, "float32"), x.dtype
+    return lax.at_least_float32(x), x.dtype
 
 
 def on_host(
     function: Callable[..., Any], operands: Sequence[Tensor], shapes: Sequence[ir.Shape], **options: Any
 ) -> list[Tensor]:
     """Apply a function of `lapack` to operands with one batch shape. `shapes` are one matrix's results."""
-    results = tuple(ir.Type((*operands[0].shape[:-2], *shape), "float32") for shape in shapes)
+    results = tuple(ir.Type((*operands[0].shape[:-2], *shape), operands[0].dtype) for shape in shapes)
     routine = Routine(function, tuple(options.items()), tuple(map(ir.untagged, shapes)))
     return bind_many("host", *map(lax.stop_gradient, operands), function=routine, results=results)
 

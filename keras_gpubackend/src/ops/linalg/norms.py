@@ -12,7 +12,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
     x = floating(x)
     named = range(x.ndim) if axis is None else axis if isinstance(axis, list | tuple) else [axis]
     axes = [lax.axis_of(a, x.ndim) for a in named]
-    wide = lax.cast(x, "float32")  # Squares overflow float16 long before the norm does.
+    wide = lax.at_least_float32(x)  # Squares overflow float16 long before the norm does.
     if len(axes) == 1 or (axis is None and ord is None):
         result = _vector_norm(wide, 2 if ord is None else ord, axes)
     elif len(axes) == len(set(axes)) == 2:

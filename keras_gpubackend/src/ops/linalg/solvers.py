@@ -9,7 +9,7 @@ from keras_gpubackend.src.ops.linalg import lapack
 from keras_gpubackend.src.ops.linalg.matrices import (
     Gradients,
     eye,
-    float32_matrices,
+    float_matrices,
     on_host,
     transposed,
     tril,
@@ -24,9 +24,9 @@ MAX_ON_DEVICE = 4
 def solve(a: Any, b: Any) -> Tensor:
     """`b` is a stack of vectors if it has one axis fewer than `a`, or just one."""
     a, b = promote(a, b, also=float)
-    a, dtype = float32_matrices("solve", a, square=True)
+    a, dtype = float_matrices("solve", a, square=True)
     is_vector = b.ndim in (1, a.ndim - 1)
-    columns = lax.cast(lax.expand_dims(b, -1) if is_vector else b, "float32")
+    columns = lax.cast(lax.expand_dims(b, -1) if is_vector else b, a.dtype)
     if columns.ndim < 2 or columns.shape[-2] != a.shape[-1]:
         raise ValueError(f"[solve] `b` needs one row for each row of `a`, but got {a.shape} and {b.shape}.")
     x = solution(a, columns)
@@ -43,19 +43,19 @@ def solve_triangular(a: Any, b: Any, lower: bool = False) -> Tensor:
 
 
 def inv(a: Any) -> Tensor:
-    a, dtype = float32_matrices("inv", a, square=True)
-    return lax.cast(solution(a, eye(*a.shape[-2:])), dtype)
+    a, dtype = float_matrices("inv", a, square=True)
+    return lax.cast(solution(a, eye(a.shape[-2], a.shape[-1], a.dtype)), dtype)
 
 
 def cholesky_inverse(a: Any, upper: bool = False) -> Tensor:
-    a, dtype = float32_matrices("cholesky_inverse", a, square=True)
-    identity = lax.broadcast(eye(*a.shape[-2:]), a.shape)
+    a, dtype = float_matrices("cholesky_inverse", a, square=True)
+    identity = lax.broadcast(eye(a.shape[-2], a.shape[-1], a.dtype), a.shape)
     inverse = solve_triangular(a if upper else transposed(a), identity)
     return lax.cast(inverse @ transposed(inverse), dtype)
 
 
 def solution(a: Tensor, b: Tensor) -> Tensor:
-    """Return x with a @ x = b, for float32 matrices whose leading axes broadcast."""
+    """Return x with a @ x = b, for matrices whose leading axes broadcast."""
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (lax.broadcast(x, (*batch, *x.shape[-2:])) for x in (a, b))
     if a.shape[-1] <= MAX_ON_DEVICE:
@@ -90,7 +90,7 @@ def _solution_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
 
 
 def det(a: Any) -> Tensor:
-    a, dtype = float32_matrices("det", a, square=True)
+    a, dtype = float_matrices("det", a, square=True)
     return lax.cast(with_gradient(on_host(lapack.det, [a], [()]), [a], _det_gradient)[0], dtype)
 
 
@@ -106,7 +106,7 @@ def _cofactors_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
 
 
 def slogdet(x: Any) -> tuple[Tensor, Tensor]:
-    a, dtype = float32_matrices("slogdet", x, square=True)
+    a, dtype = float_matrices("slogdet", x, square=True)
     sign, log = on_host(lapack.slogdet, [a], [(), ()])
     return lax.cast(sign, dtype), lax.cast(with_gradient([log], [a], _logdet_gradient)[0], dtype)
 

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.ir import dtypes
 from keras_gpubackend.src.convert import convert_to_tensor, promote
 from keras_gpubackend.src.ops.linalg import lapack
 from keras_gpubackend.src.ops.linalg.matrices import (
     Gradients,
     diagonal_matrix,
-    float32_matrices,
+    float_matrices,
     on_host,
     split,
     symmetric,
@@ -19,11 +20,13 @@ from keras_gpubackend.src.ops.linalg.matrices import (
 from keras_gpubackend.src.ops.linalg.solvers import solution
 from keras_gpubackend.transforms.gradient import with_gradient
 
-_EPSILON = float(np.finfo(np.float32).eps)
+
+def _epsilon(x: Tensor) -> float:
+    return float(np.finfo(dtypes.working_float(x.dtype)).eps)
 
 
 def eigh(x: Any) -> tuple[Tensor, Tensor]:
-    x, dtype = float32_matrices("eigh", x, square=True)
+    x, dtype = float_matrices("eigh", x, square=True)
     x = symmetric(x)
     w, v = with_gradient(on_host(lapack.eigh, [x], [x.shape[-1:], x.shape[-2:]]), [x], _eigh_gradient)
     return lax.cast(w, dtype), lax.cast(v, dtype)
@@ -36,7 +39,7 @@ def _eigh_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
 
 def eig(x: Any) -> tuple[Tensor, Tensor]:
     """The results are real. A matrix with complex eigenvalues raises an error."""
-    x, dtype = float32_matrices("eig", x, square=True)
+    x, dtype = float_matrices("eig", x, square=True)
     w, v = with_gradient(on_host(lapack.eig, [x], [x.shape[-1:], x.shape[-2:]]), [x], _eig_gradient)
     return lax.cast(w, dtype), lax.cast(v, dtype)
 
@@ -60,7 +63,7 @@ def _quotient(x: Tensor, divisor: Tensor) -> Tensor:
 
 
 def svd(x: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
-    x, dtype = float32_matrices("svd", x)
+    x, dtype = float_matrices("svd", x)
     m, n = x.shape[-2:]
     k = min(m, n)
     if not compute_uv:
@@ -103,16 +106,16 @@ def _tall_svd_gradient(
 
 
 def matrix_rank(x: Any, tol: Any = None) -> Tensor:
-    x, _ = float32_matrices("matrix_rank", x)
+    x, _ = float_matrices("matrix_rank", x)
     s = svd(x, compute_uv=False)
-    cutoff = _largest(s) * (max(x.shape[-2:]) * _EPSILON) if tol is None else _per_matrix(tol)
+    cutoff = _largest(s) * (max(x.shape[-2:]) * _epsilon(x)) if tol is None else _per_matrix(tol, s)
     return lax.sum(lax.cast(lax.gt(s, cutoff), "int32"), -1)
 
 
 def pinv(x: Any, rcond: Any = None) -> Tensor:
-    x, dtype = float32_matrices("pinv", x)
+    x, dtype = float_matrices("pinv", x)
     u, s, vt = svd(lax.stop_gradient(x), full_matrices=False)
-    cutoff = _largest(s) * _per_matrix(10 * max(x.shape[-2:]) * _EPSILON if rcond is None else rcond)
+    cutoff = _largest(s) * _per_matrix(10 * max(x.shape[-2:]) * _epsilon(x) if rcond is None else rcond, s)
     kept = lax.select(lax.le(s, cutoff), 0, s)
     inverse = transposed(_quotient(u, lax.expand_dims(kept, -2)) @ vt)
     return lax.cast(with_gradient([inverse], [x], _pinv_gradient)[0], dtype)
@@ -133,14 +136,16 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> Tensor:
     a, b = promote(a, b, also=float)
     if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[0] != b.shape[0]:
         raise ValueError(f"[lstsq] Needs shapes (m, n) and (m,) or (m, k), got {a.shape} and {b.shape}.")
-    rcond = convert_to_tensor(max(a.shape) * _EPSILON if rcond is None else rcond, "float32")
-    inverse = pinv(lax.cast(a, "float32"), lax.select(lax.lt(rcond, 0), _EPSILON, rcond))
-    return lax.cast(inverse @ lax.cast(b, "float32"), a.dtype)
+    rcond = convert_to_tensor(
+        max(a.shape) * _epsilon(a) if rcond is None else rcond, dtypes.working_float(a.dtype)
+    )
+    inverse = pinv(lax.at_least_float32(a), lax.select(lax.lt(rcond, 0), _epsilon(a), rcond))
+    return lax.cast(inverse @ lax.at_least_float32(b), a.dtype)
 
 
 def _largest(s: Tensor) -> Tensor:
     return lax.slice_axis(s, -1, 0, min(s.shape[-1], 1))
 
 
-def _per_matrix(x: Any) -> Tensor:
-    return lax.expand_dims(convert_to_tensor(x, "float32"), -1)
+def _per_matrix(x: Any, like: Tensor) -> Tensor:
+    return lax.expand_dims(convert_to_tensor(x, like.dtype), -1)

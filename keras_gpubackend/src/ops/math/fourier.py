@@ -1,4 +1,4 @@
-"""Fourier transforms of (real, imaginary) pairs, of any length, in O(n log n). They run in float32."""
+"""Fourier transforms of (real, imaginary) pairs, of any length, in O(n log n)."""
 
 import math
 from typing import Any, NoReturn
@@ -73,13 +73,13 @@ def checked_pair(x: Any, ndim: int) -> Pair:
 
 def _along(z: Pair, axis: int) -> Pair:
     n = _checked_length(z[0].shape[axis])
-    real, imag = each(lax.cast, dft(each(lax.cast, z, "float32"), axis, n, n), z[0].dtype)
+    real, imag = each(lax.cast, dft(each(lax.at_least_float32, z), axis, n, n), z[0].dtype)
     return real, imag
 
 
 def _cut(x: Tensor, n: int) -> Tensor:
-    """Return at most `n` of the last axis, in float32."""
-    return lax.cast(fitted(x, n) if x.shape[-1] >= n else x, "float32")
+    """Return at most `n` of the last axis, in float32 or float64."""
+    return lax.at_least_float32(fitted(x, n) if x.shape[-1] >= n else x)
 
 
 def _checked_length(n: int) -> int:

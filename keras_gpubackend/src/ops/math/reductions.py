@@ -7,7 +7,7 @@ from typing import Any
 from keras_gpubackend.core import Tensor, TracedValueError, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.primitives import broadcast_shapes
-from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
+from keras_gpubackend.src.convert import as_indices, convert_to_tensor, floating, promote
 from keras_gpubackend.transforms.top_k import top_k as largest
 
 MAX_GAPS = 2**30  # In one kernel of `cdist`. They never exist in memory, but an int32 counts them.
@@ -31,7 +31,7 @@ def segment_min(data: Any, segment_ids: Any, num_segments: Any = None, sorted: b
 
 def _reduce_segments(op: str, data: Any, segment_ids: Any, count: Any) -> Tensor:
     """Rows whose id lies outside [0, count) are dropped, and an empty segment holds the identity of `op`."""
-    data, ids = convert_to_tensor(data), convert_to_tensor(segment_ids, "int32")
+    data, ids = convert_to_tensor(data), as_indices(segment_ids)
     if count is None:
         try:
             count = max(int(lax.reduce("max", ids)) + 1, 0) if ids.size else 0
@@ -58,7 +58,7 @@ def top_k(x: Any, k: Any, sorted: bool = True, is_stable: bool = True) -> tuple[
 
 def in_top_k(targets: Any, predictions: Any, k: Any) -> Tensor:
     """Ties count in the target's favour. A target whose score is NaN is in no top k."""
-    scores, targets = convert_to_tensor(predictions), convert_to_tensor(targets, "int32")
+    scores, targets = convert_to_tensor(predictions), as_indices(targets)
     targets = lax.select(lax.lt(targets, 0), targets + scores.shape[-1], targets)
     score = lax.take_along_axis(scores, lax.expand_dims(targets, -1), -1)
     is_ranked = lax.reshape(lax.eq(score, score), score.shape[:-1])
@@ -69,7 +69,7 @@ def in_top_k(targets: Any, predictions: Any, k: Any) -> Tensor:
 def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
     x = floating(x)
     axis = axis if axis is None or isinstance(axis, list | tuple) else operator.index(axis)
-    wide = lax.cast(x, "float32")
+    wide = lax.at_least_float32(x)
     if not x.size:
         return lax.log(lax.sum(x, axis, keepdims))
     peak = lax.reduce("max", lax.stop_gradient(wide), axis, keepdims=True)
@@ -82,10 +82,10 @@ def cdist(x: Any, y: Any) -> Tensor:
     x, y = promote(x, y, also=float)
     if min(x.ndim, y.ndim) < 2 or x.shape[-1] != y.shape[-1]:
         raise ValueError(f"[cdist] Needs shapes (..., m, d) and (..., n, d), got {x.shape} and {y.shape}.")
-    columns = lax.expand_dims(lax.cast(y, "float32"), -3)
+    columns = lax.expand_dims(lax.at_least_float32(y), -3)
 
     def distances(rows: Tensor) -> Tensor:
-        gaps = lax.expand_dims(lax.cast(rows, "float32"), -2) - columns
+        gaps = lax.expand_dims(lax.at_least_float32(rows), -2) - columns
         return lax.cast(lax.sqrt(lax.sum(gaps * gaps, -1)), x.dtype)
 
     m, batch = x.shape[-2], broadcast_shapes(x.shape[:-2], y.shape[:-2])

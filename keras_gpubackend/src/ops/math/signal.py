@@ -37,9 +37,9 @@ def stft(
         raise TypeError(f"[stft] Needs floats, such as `float32` or `float64`, not {x.dtype}. Cast them.")
     if not x.ndim or not x.shape[-1]:
         raise ValueError(f"[stft] Needs samples along the last axis, but got shape {x.shape}.")
-    weights = _window(window, sequence_length, fft_length)
+    weights = _window(window, sequence_length, fft_length, dtypes.working_float(x.dtype))
     signal = _reflected(x, fft_length // 2) if center else x
-    frames = lax.cast(extract_sequences(signal, fft_length, sequence_stride), "float32")
+    frames = lax.at_least_float32(extract_sequences(signal, fft_length, sequence_stride))
     real, imag = rfft(frames * weights)
     return lax.cast(real, x.dtype), lax.cast(imag, x.dtype)
 
@@ -54,8 +54,8 @@ def istft(
     center: bool = True,
 ) -> Tensor:
     z = checked_pair(x, ndim=2)
-    weights = _window(window, sequence_length, fft_length)
-    frames = irfft([lax.cast(part, "float32") for part in z], fft_length)
+    weights = _window(window, sequence_length, fft_length, dtypes.working_float(z[0].dtype))
+    frames = irfft([lax.at_least_float32(part) for part in z], fft_length)
     energy = _overlap_add(lax.broadcast(weights * weights, frames.shape[-2:]), sequence_stride)
     signal = _overlap_add(frames * weights, sequence_stride) / lax.select(lax.gt(energy, 1e-10), energy, 1)
     if window is None:  # Keras then gives the sum of the frames that overlap, not their mean.
@@ -66,18 +66,18 @@ def istft(
     return lax.cast(lax.slice_axis(signal, -1, margin, count), z[0].dtype)
 
 
-def _window(window: Any, length: int, fft_length: int) -> Tensor:
-    """Return the float32 weights of a frame of `fft_length`, with the window in its middle."""
+def _window(window: Any, length: int, fft_length: int, dtype: str) -> Tensor:
+    """Return the weights of a frame of `fft_length`, with the window in its middle."""
     if fft_length < length:
         raise ValueError(f"`fft_length` must equal or exceed `sequence_length`. Got {fft_length} < {length}.")
     if window is None:
-        return lax.full((fft_length,), 1, "float32")
+        return lax.full((fft_length,), 1, dtype)
     if isinstance(window, str):
         if window not in _WINDOW_LEVELS:
             raise ValueError(f"If a string is passed to `window`, use 'hann' or 'hamming', not {window!r}.")
         level = _WINDOW_LEVELS[window] if length > 1 else 1
         window = level - (1 - level) * np.cos(2 * np.pi * np.arange(length) / length)
-    weights = convert_to_tensor(window, "float32")
+    weights = convert_to_tensor(window, dtype)
     if weights.shape != (length,):
         raise ValueError(f"The shape of `window` must be equal to ({length},), but is {weights.shape}.")
     return fitted(lax.pad(weights, [((fft_length - length) // 2, 0)]), fft_length)

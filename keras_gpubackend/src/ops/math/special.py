@@ -19,8 +19,9 @@ _ERFINV_TAIL = (
     *(-7.6224613e-03, 9.43887047e-03, 1.00167406, 2.83297682),
 )
 
-# gammainc's nodes are evenly spaced in log u. Outside [e^-17, e^4] lies less than float32 can resolve.
-_NODES, _FIRST_NODE, _NODE_STEP = 96, -17.0, 0.22
+# gammainc's nodes are evenly spaced in log u. Here are their count, the first and the step, for each type:
+# beyond them lies less than it can resolve.
+_NODES = {"float32": (96, -17.0, 0.22), "float64": (340, -36.0, 0.12)}
 
 
 def rsqrt(x: Any) -> Tensor:
@@ -45,12 +46,24 @@ def logdet(x: Any) -> Tensor:
 
 def erfinv(x: Any) -> Tensor:
     x = floating(x)
-    wide = lax.cast(x, "float32")
+    wide = lax.at_least_float32(x)
     p = lax.stop_gradient(wide)
     w = -lax.log((1 - p) * (1 + p))
     tail = lax.select(lax.eq(w, math.inf), math.inf, _polynomial(_ERFINV_TAIL, lax.sqrt(w) - 3))
     y = p * lax.select(lax.lt(w, 5), _polynomial(_ERFINV_CENTRE, w - 2.5), tail)
+    y = _polished(y, p) if x.dtype == "float64" else y
     return lax.cast(with_gradient([y], [wide], _erfinv_gradient)[0], x.dtype)
+
+
+def _polished(guess: Tensor, p: Tensor) -> Tensor:
+    """Bring erfinv(p) to float64's digits by Newton's method. Beyond the fits, start from the asymptote."""
+    size = lax.abs(p)
+    depth = -lax.log(1 - size)
+    y = lax.select(lax.gt(depth, 15), lax.sqrt(depth - lax.log(depth * math.pi) / 2), lax.abs(guess))
+    for _ in range(4):
+        excess = lax.select(lax.lt(size, 0.5), lax.erf(y) - size, (1 - size) - lax.erfc(y))
+        y = y - excess * lax.exp(y * y) * (math.sqrt(math.pi) / 2)
+    return lax.select(lax.lt(size, 1), lax.select(lax.lt(p, 0), -y, y), guess)
 
 
 def _erfinv_gradient(upstreams: Any, outputs: Any, inputs: Any) -> list[Tensor | None]:
@@ -68,12 +81,12 @@ def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
 def gammainc(x1: Any, x2: Any) -> Tensor:
     """The regularised lower incomplete gamma function P(x1, x2)."""
     a, x = promote(x1, x2, also=float)
-    dtype, a, x = a.dtype, lax.cast(a, "float32"), lax.cast(x, "float32")
+    dtype, a, x = a.dtype, lax.at_least_float32(a), lax.at_least_float32(x)
     regular = lax.and_(*(lax.and_(lax.gt(v, 0), lax.lt(v, math.inf)) for v in (a, x)))
     p = _gamma_probability(lax.select(regular, a, 1), lax.select(regular, x, 1))
     # At 0 and at infinity all of the mass lies to one side of x.
     defined = lax.and_(lax.ge(lax.minimum(a, x), 0), lax.ne(a, x))
-    limit = lax.select(defined, lax.cast(lax.gt(x, a), "float32"), math.nan)
+    limit = lax.select(defined, lax.cast(lax.gt(x, a), a.dtype), math.nan)
     return lax.cast(lax.select(regular, p, limit), dtype)
 
 
@@ -84,9 +97,10 @@ def _gamma_probability(a: Tensor, x: Tensor) -> Tensor:
     """
     lower = lax.lt(x, lax.maximum(a, 1))
     decay = lax.select(lower, lax.maximum(a - x, 0) + lax.minimum(a, lax.sqrt(a)), x - a + lax.sqrt(x))
-    nodes = lax.cast(lax.iota(_NODES, 0, lower.ndim + 1), "float32")
-    u = lax.exp(nodes * _NODE_STEP + _FIRST_NODE) / lax.stop_gradient(decay)
+    count, first, step = _NODES[x.dtype]
+    nodes = lax.cast(lax.iota(count, 0, lower.ndim + 1), x.dtype)
+    u = lax.exp(nodes * step + first) / lax.stop_gradient(decay)
     log_ratio = lax.select(lower, -u, u)
-    integral = lax.sum(u * lax.exp(a * log_ratio - x * lax.expm1(log_ratio)), 0) * _NODE_STEP
+    integral = lax.sum(u * lax.exp(a * log_ratio - x * lax.expm1(log_ratio)), 0) * step
     tail = integral * lax.exp(a * lax.log(x) - x - lax.lgamma(a))
     return lax.select(lower, tail, 1 - tail)

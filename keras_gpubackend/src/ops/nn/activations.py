@@ -23,7 +23,7 @@ _GELU_SATURATED = 15.0  # Beyond it the slope is exactly 0 or 1 in float32, and 
 def _activation(
     x: Any, value: Formula, *, slope_at_input: Formula | None = None, slope_at_output: Formula | None = None
 ) -> Tensor:
-    """Apply `value` in float32. Without a slope, it is differentiated step by step."""
+    """Apply `value` in float32 or wider. Without a slope, it is differentiated step by step."""
     x = floating(x)
     y = lax.cast(value(wide(x)), x.dtype)
     slope = slope_at_input or slope_at_output
@@ -39,8 +39,8 @@ def _keeps_sign(factor: Any) -> bool:
     return isinstance(factor, int | float) and factor > 0
 
 
-def _parameter(value: Any) -> Tensor:
-    return convert_to_tensor(value, "float32")
+def _parameter(value: Any, like: Tensor) -> Tensor:
+    return convert_to_tensor(value, like.dtype)
 
 
 def relu(x: Any) -> Tensor:
@@ -63,11 +63,11 @@ def _relu6_rule(upstream: Tensor, y: Tensor, x: Tensor) -> Gradients:
 
 def leaky_relu(x: Any, negative_slope: Any = 0.2) -> Tensor:
     def slope(y: Tensor) -> Tensor:
-        return lax.select(lax.ge(y, 0), 1, _parameter(negative_slope))
+        return lax.select(lax.ge(y, 0), 1, _parameter(negative_slope, y))
 
     return _activation(
         x,
-        lambda x: lax.select(lax.ge(x, 0), x, x * _parameter(negative_slope)),
+        lambda x: lax.select(lax.ge(x, 0), x, x * _parameter(negative_slope, x)),
         slope_at_output=slope if _keeps_sign(negative_slope) else None,
     )
 
@@ -105,7 +105,7 @@ def softsign(x: Any) -> Tensor:
 
 
 def squareplus(x: Any, b: Any = 4) -> Tensor:
-    return _activation(x, lambda x: (x + lax.sqrt(x * x + _parameter(b))) * 0.5)
+    return _activation(x, lambda x: (x + lax.sqrt(x * x + _parameter(b, x))) * 0.5)
 
 
 def sparse_plus(x: Any) -> Tensor:
@@ -146,7 +146,7 @@ def hard_tanh(x: Any) -> Tensor:
 def _exponential_unit(x: Any, alpha: Any, scale: float = 1.0) -> Tensor:
     def value(x: Tensor) -> Tensor:
         positive = lax.gt(x, 0)
-        y = lax.select(positive, x, lax.expm1(lax.select(positive, 0, x)) * _parameter(alpha))
+        y = lax.select(positive, x, lax.expm1(lax.select(positive, 0, x)) * _parameter(alpha, x))
         return y if scale == 1 else y * scale
 
     def slope(y: Tensor) -> Tensor:
@@ -165,7 +165,7 @@ def selu(x: Any) -> Tensor:
 
 def celu(x: Any, alpha: Any = 1.0) -> Tensor:
     def value(x: Tensor) -> Tensor:
-        positive, width = lax.gt(x, 0), _parameter(alpha)
+        positive, width = lax.gt(x, 0), _parameter(alpha, x)
         return lax.select(positive, x, lax.expm1(lax.select(positive, 0, x) / width) * width)
 
     return _activation(x, value)

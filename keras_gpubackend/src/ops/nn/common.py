@@ -14,9 +14,7 @@ Axes = int | Sequence[int] | None
 Gradients = list[Tensor | None]
 
 
-def wide(x: Tensor) -> Tensor:
-    """Formulas of several steps run in float32, so that a narrow type is rounded once, at the end."""
-    return lax.cast(x, "float32")
+wide = lax.at_least_float32
 
 
 def along_axes(results: int = 1) -> Callable[..., Any]:

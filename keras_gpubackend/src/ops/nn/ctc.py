@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_gpubackend.core import Tensor, bind, lax
-from keras_gpubackend.src.convert import cast
+from keras_gpubackend.src.convert import as_indices, convert_to_tensor
 from keras_gpubackend.src.ops.nn.common import is_position
 from keras_gpubackend.src.ops.nn.probabilities import log_softmax
 from keras_gpubackend.transforms.control import scan
@@ -32,7 +32,7 @@ def _delayed(x: Tensor, steps: int, fill: float) -> Tensor:
 
 
 def _column(op: str, lengths: Any, batch: int) -> Tensor:
-    lengths = cast(lengths, "int32")
+    lengths = as_indices(lengths)
     if lengths.size != batch:
         raise ValueError(f"[{op}] Needs one length for each of {batch} sequences, got shape {lengths.shape}.")
     return lax.reshape(lengths, (batch, 1))
@@ -46,7 +46,7 @@ def _rows(x: Tensor, indices: Tensor) -> Tensor:
 
 def ctc_loss(target: Any, output: Any, target_length: Any, output_length: Any, mask_index: int = 0) -> Tensor:
     """The forward algorithm, over the states blank, label 0, blank, label 1, ..., blank."""
-    labels, logits = cast(target, "int32"), cast(output, "float32")
+    labels, logits = as_indices(target), lax.at_least_float32(convert_to_tensor(output))
     if labels.ndim != 2 or logits.ndim != 3 or labels.shape[0] != logits.shape[0]:
         raise ValueError(
             "[ctc_loss] Needs a target of shape (batch, labels) and an output of (batch, time, classes), "
@@ -70,7 +70,7 @@ def ctc_loss(target: Any, output: Any, target_length: Any, output_length: Any, m
         arrived = _log_add(reached, _delayed(reached, 1, -math.inf), skipped)
         return [lax.select(is_running, arrived + lax.maximum(emission, _IMPOSSIBLE), reached)], []
 
-    start = lax.select(lax.eq(position, 0), 0, lax.full(shape, _IMPOSSIBLE, "float32"))
+    start = lax.select(lax.eq(position, 0), 0, lax.full(shape, _IMPOSSIBLE, logits.dtype))
     [reached], _ = scan(advance, [start], [emissions, running], frames)
     on_blank = lax.sum(lax.select(lax.eq(position, 2 * label_count), reached, 0), 1)
     on_label = lax.reduce("max", lax.select(lax.eq(position, 2 * label_count - 1), reached, -math.inf), 1)
@@ -89,7 +89,7 @@ def ctc_decode(
     """Returns paths of shape (paths, batch, time), filled with -1, and scores of shape (batch, paths)."""
     if strategy not in ("greedy", "beam_search"):
         raise ValueError(f"Invalid strategy {strategy}. Use 'greedy' or 'beam_search'.")
-    logits = cast(inputs, "float32")
+    logits = lax.at_least_float32(convert_to_tensor(inputs))
     if logits.ndim != 3:
         raise ValueError(f"[ctc_decode] Needs inputs of shape (batch, time, classes), got {logits.shape}.")
     batch, frames, classes = logits.shape
@@ -161,7 +161,7 @@ def _beam_search(logs: Tensor, running: Tensor, blank: int, width: int, count: i
             for new, old in zip(after, beams)
         ], []
 
-    nothing = lax.full((batch, width), -math.inf, "float32")
+    nothing = lax.full((batch, width), -math.inf, logs.dtype)
     start = [
         lax.full((batch, width, frames), _NO_LABEL, "int32"),
         lax.full((batch, width), 0, "int32"),

@@ -7,14 +7,14 @@ from keras.src.backend.config import epsilon, floatx
 
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir import dtypes
-from keras_gpubackend.src.convert import cast, convert_to_tensor, floating, promote
+from keras_gpubackend.src.convert import as_indices, cast, convert_to_tensor, floating, promote
 from keras_gpubackend.src.ops.nn.activations import softplus
 from keras_gpubackend.src.ops.nn.common import clip, is_position, wide
 from keras_gpubackend.src.ops.nn.probabilities import log_softmax, peak
 
 
 def _is_class(x: Tensor, num_classes: int, axis: int) -> Tensor:
-    return is_position(lax.cast(x, "float32" if x.dtype in dtypes.FLOATS else "int32"), num_classes, axis)
+    return is_position(wide(x) if x.dtype in dtypes.FLOATS else as_indices(x), num_classes, axis)
 
 
 def one_hot(x: Any, num_classes: int, axis: int = -1, dtype: Any = None, sparse: bool = False) -> Tensor:
@@ -22,7 +22,7 @@ def one_hot(x: Any, num_classes: int, axis: int = -1, dtype: Any = None, sparse:
 
 
 def multi_hot(x: Any, num_classes: int, axis: int = -1, dtype: Any = None, sparse: bool = False) -> Tensor:
-    x = cast(x, "int32")
+    x = as_indices(x)
     if x.ndim in (1, 2) and axis in (-1, x.ndim):  # Without a one-hot code for each index.
         rows = x if x.ndim == 2 else lax.expand_dims(x, 0)
         zeros, ones = (
@@ -68,7 +68,7 @@ def sparse_categorical_crossentropy(
     target: Any, output: Any, from_logits: bool = False, axis: int = -1
 ) -> Tensor:
     """A label outside the classes gives a loss of NaN."""
-    labels, scores = cast(target, "int32"), wide(convert_to_tensor(output))
+    labels, scores = as_indices(target), wide(convert_to_tensor(output))
     _need_class_axis(scores)
     axis = lax.axis_of(axis, scores.ndim)
     classes, shape = scores.shape[axis], lax.replaced(scores.shape, axis)
@@ -93,7 +93,8 @@ def sparse_categorical_crossentropy(
 
 
 def binary_crossentropy(target: Any, output: Any, from_logits: bool = False) -> Tensor:
-    target, output = cast(target, "float32"), floating(output)
+    output = floating(output)
+    target = cast(target, dtypes.working_float(output.dtype))
     _need_same_shape(target, output)
     scores = wide(output)
     if from_logits:
@@ -109,5 +110,5 @@ def psnr(x1: Any, x2: Any, max_val: Any) -> Tensor:
     if x1.shape != x2.shape:
         raise ValueError(f"[psnr] Input shapes {x1.shape} and {x2.shape} must match.")
     error = wide(x1) - wide(x2)
-    log_ratio = 2 * lax.log(cast(max_val, "float32")) - lax.log(lax.sum(error * error) / error.size)
+    log_ratio = 2 * lax.log(cast(max_val, error.dtype)) - lax.log(lax.sum(error * error) / error.size)
     return lax.cast(log_ratio * (10 / math.log(10)), x1.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 from keras.src.backend import config
 
 from keras_gpubackend.core import Tensor, lax
-from keras_gpubackend.ir import Shape
+from keras_gpubackend.ir import Shape, dtypes
 from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
 from keras_gpubackend.src.ops.nn.common import Axes, Gradients, along_axes, axes_of, clip, wide, with_rule
 
@@ -51,7 +51,7 @@ def moments(x: Any, axes: Axes, keepdims: bool = False, synchronized: bool = Fal
 
 def _along(parameter: Any, x: Tensor, axes: Shape) -> Tensor:
     """Shape a parameter that has one value for each position along `axes`, to broadcast against `x`."""
-    parameter = wide(convert_to_tensor(parameter))
+    parameter = convert_to_tensor(parameter, dtypes.working_float(x.dtype))
     if parameter.ndim == x.ndim or parameter.size != _count(x, axes):
         return parameter
     return lax.reshape(parameter, [n if axis in axes else 1 for axis, n in enumerate(x.shape)])
@@ -117,7 +117,7 @@ def rms_normalization(x: Any, scale: Any = None, axis: Axes = -1, epsilon: float
     axes = axes_of(axis, values.ndim)
     y, factor = _unit_rms(values, axes=axes, epsilon=config.epsilon() if epsilon is None else float(epsilon))
     y = with_rule(y, [values, factor], _unit_rms_rule, axes=axes)
-    return lax.cast(y if scale is None else y * wide(convert_to_tensor(scale)), x.dtype)
+    return lax.cast(y if scale is None else y * convert_to_tensor(scale, y.dtype), x.dtype)
 
 
 @along_axes(results=2)

@@ -9,7 +9,7 @@ import numpy as np
 from keras_gpubackend.core import Tensor, TracedValueError, lax
 from keras_gpubackend.ir import Shape, dtypes
 from keras_gpubackend.ir.dim import ceil_div
-from keras_gpubackend.src.convert import convert_to_tensor
+from keras_gpubackend.src.convert import as_indices, convert_to_tensor
 
 Axes = int | Sequence[int] | None
 
@@ -60,9 +60,7 @@ def along(x: Any, axis: int | None) -> tuple[Tensor, int]:
     return x, lax.axis_of(axis, x.ndim)
 
 
-def widened(x: Tensor) -> Tensor:
-    """Return `x` as float32, in which a formula of several steps neither overflows nor rounds twice."""
-    return lax.cast(x, "float32")
+widened = lax.at_least_float32
 
 
 def as_number(x: Tensor) -> Tensor:
@@ -74,7 +72,7 @@ def positions(op: str, indices: Any, size: int) -> Tensor:
     indices = convert_to_tensor(indices)
     if indices.dtype in dtypes.FLOATS and indices.size:
         raise TypeError(f"[{op}] Indices must be integers, got {indices.dtype}. Cast them to int32.")
-    signed, indices = indices.dtype in dtypes.SIGNED, lax.cast(indices, "int32")
+    signed, indices = indices.dtype in dtypes.SIGNED, as_indices(indices)
     return lax.select(lax.lt(indices, 0), lax.add(indices, size), indices) if signed else indices
 
 

@@ -3,9 +3,11 @@
 import builtins
 from typing import Any
 
+import numpy as np
+
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir import Dim, dtypes
-from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
+from keras_gpubackend.src.convert import as_indices, convert_to_tensor, floating, promote
 from keras_gpubackend.src.ops.division import nearest_quotient
 from keras_gpubackend.src.ops.numpy.arguments import as_number, widened
 
@@ -169,6 +171,10 @@ def round(x: Any, decimals: int = 0) -> Tensor:
         return lax.round(x)
     scale, unscale = (lax.mul, nearest_quotient) if decimals > 0 else (nearest_quotient, lax.mul)
     factor = 10.0 ** builtins.abs(decimals)  # Exact, unlike its reciprocal.
+    if x.dtype in ("int64", "uint64"):  # No float holds them all.
+        unit = 10**-decimals
+        below, rest = floor_divide(x, unit), mod(x, unit)
+        return (below + lax.cast(rest + lax.and_(below, 1) > unit // 2, x.dtype)) * unit  # Halves go to even.
     return lax.cast(unscale(lax.round(scale(widened(x), factor)), factor), x.dtype)
 
 
@@ -187,14 +193,21 @@ def nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -
     return result
 
 
+def power_of_two(exponent: Tensor, dtype: str) -> Tensor:
+    """Return 2 ** `exponent` in float32 or float64, exactly, from its bits. It must be a normal number."""
+    layout, exponent = np.finfo(dtype), lax.cast(exponent, dtype.replace("float", "int"))
+    return lax.bitcast(lax.shift_left(lax.add(exponent, layout.maxexp - 1), layout.nmant), dtype)
+
+
 def ldexp(x1: Any, x2: Any) -> Tensor:
     x, exponent = floating(x1), convert_to_tensor(x2)
     if exponent.dtype not in dtypes.INTEGERS:
         raise TypeError(f"[ldexp] The exponent must be an integer type, got {exponent.dtype}. Cast it.")
-    result, left = widened(x), lax.cast(exponent, "int32")
-    for _ in range(3):  # One float32 factor spans a third of the way from the least number to the largest.
-        step = lax.minimum(lax.maximum(left, -126), 127)
-        result = lax.mul(result, lax.bitcast(lax.shift_left(lax.add(step, 127), 23), "float32"))
+    result, left = widened(x), as_indices(exponent)
+    highest = np.finfo(result.dtype).maxexp - 1
+    for _ in range(3):  # One factor spans a third of the way from the least number to the largest.
+        step = lax.minimum(lax.maximum(left, 1 - highest), highest)
+        result = lax.mul(result, power_of_two(step, result.dtype))
         left = lax.sub(left, step)
     return lax.cast(result, x.dtype)
 

@@ -193,7 +193,7 @@ def _product(a: _Term, b: _Term, needed: set[Hashable], output: _Labels, sizes: 
             )
             for term in (a, b)
         )
-        left = left if left.dtype in dtypes.FLOATS else lax.cast(left, "int32")
+        left = left if left.dtype in dtypes.FLOATS else lax.cast(left, dtypes.accumulator(left.dtype))
         return _Term(lax.mul(*promote(left, right)), labels)
 
     def folded(term: _Term, *groups: list[Hashable]) -> Tensor:

@@ -10,7 +10,7 @@ from keras_gpubackend import ir
 from keras_gpubackend.core import Tensor, bind_many, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.runtime.counters import counters
-from keras_gpubackend.src.convert import convert_to_tensor
+from keras_gpubackend.src.convert import as_indices, convert_to_tensor
 from keras_gpubackend.src.ops.numpy.arguments import along, as_number, integer, known
 
 
@@ -48,7 +48,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0, sparse: bool = Fal
     [counts] = bind_many(
         "scatter",
         lax.full((rows[0], length, 1), 0, weights.dtype),
-        lax.reshape(lax.maximum(lax.cast(x, "int32"), 0), rows),
+        lax.reshape(lax.maximum(as_indices(x), 0), rows),
         lax.reshape(weights, (*rows, 1)),
         op="sum",
     )
@@ -62,7 +62,7 @@ class _DistinctRows:
     size: int | None
 
     def __call__(self, rows: np.ndarray) -> list[np.ndarray]:
-        rows = rows if rows.dtype.kind in "biu" else rows.astype("float32")
+        rows = dtypes.widened(rows)
         order = np.lexsort(rows.T[::-1]) if rows.size else np.arange(len(rows))
         is_new = np.ones(len(rows), bool)
         is_new[1:] = (rows[order[1:]] != rows[order[:-1]]).any(axis=1)  # So each NaN is distinct.

@@ -10,7 +10,7 @@ from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.ir.primitives import broadcast_shapes
-from keras_gpubackend.src.convert import cast, convert_to_tensor, promote
+from keras_gpubackend.src.convert import cast, convert_to_tensor, promote, to_dtype
 from keras_gpubackend.src.ops.division import nearest_quotient
 from keras_gpubackend.src.ops.numpy.arguments import integer, integers, known, widened
 from keras_gpubackend.src.ops.numpy.transcendental import i0
@@ -50,7 +50,7 @@ empty = zeros
 
 def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Tensor:
     given = [x for x in (start, stop, step) if x is not None]
-    dtype = dtype or result_type(*(int if isinstance(x, int) else getattr(x, "dtype", float) for x in given))
+    dtype = to_dtype(dtype or promote(*given)[0].dtype)
     bounds = (0, start) if stop is None else (start, stop)
     start, stop, step = (
         x if isinstance(x, int | float) else known("arange", x).item()
@@ -60,9 +60,10 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
         raise ValueError("[arange] The step must not be zero.")
     if all(isinstance(x, int) for x in (start, stop, step)):
         count = ceil_div(stop - start, step) if step > 0 else ceil_div(start - stop, -step)
-        values = lax.iota(max(count, 0))
+        are_large = not all(-(2**31) <= n <= 2**31 for n in (start, stop))
+        values = lax.cast(lax.iota(max(count, 0)), to_dtype("int64") if are_large else "int32")
     else:
-        values = widened(lax.iota(max(math.ceil((stop - start) / step), 0)))
+        values = lax.cast(lax.iota(max(math.ceil((stop - start) / step), 0)), dtypes.working_float(dtype))
     values = values if step == 1 else lax.mul(values, step)
     return cast(values if start == 0 else lax.add(values, start), dtype)
 
@@ -79,12 +80,12 @@ def linspace(
     num = integer("linspace", num)
     if num < 0:
         raise ValueError(f"[linspace] The number of samples must not be negative, got num={num}.")
-    start, stop = promote(start, stop, also=float)
+    start, stop = _ends(start, stop, dtype)
     dtype, start, stop = dtype or start.dtype, widened(start), widened(stop)
     intervals = num - 1 if endpoint else num
     step = nearest_quotient(lax.sub(stop, start), intervals if intervals > 0 else math.nan)
     index = lax.iota(num, 0, 1 + step.ndim)
-    values = lax.add(start, lax.mul(widened(index), step if intervals > 0 else 0))
+    values = lax.add(start, lax.mul(lax.cast(index, start.dtype), step if intervals > 0 else 0))
     if endpoint and num > 1:
         values = lax.select(lax.eq(index, intervals), stop, values)
     values = lax.broadcast(values, (num, *broadcast_shapes(start.shape, stop.shape)))
@@ -102,16 +103,21 @@ def logspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Tensor:
-    start, stop = promote(start, stop, also=float)
-    exponents = linspace(start, stop, num, endpoint, dtype="float32", axis=axis)
-    return cast(lax.pow(convert_to_tensor(base, "float32"), exponents), dtype or start.dtype)
+    start, stop = _ends(start, stop, dtype)
+    exponents = linspace(start, stop, num, endpoint, dtype=dtypes.working_float(start.dtype), axis=axis)
+    return cast(lax.pow(convert_to_tensor(base, exponents.dtype), exponents), dtype or start.dtype)
+
+
+def _ends(start: Any, stop: Any, dtype: Any) -> list[Tensor]:
+    """Return the ends of a range as floats, with the digits that a result of `dtype` needs."""
+    return promote(start, stop, also="float64" if dtype and to_dtype(dtype) == "float64" else float)
 
 
 def _window_positions(op: str, length: Any) -> Tensor:
     """Return evenly spaced points from -1 to 1; a single one is at 0."""
     length = length if isinstance(length, int) else int(known(op, length).item())
     offsets = lax.sub(lax.mul(lax.iota(max(length, 0)), 2), length - 1)
-    return lax.div(widened(offsets), max(length - 1, 1))
+    return lax.div(lax.cast(offsets, dtypes.working_float(to_dtype(None))), max(length - 1, 1))
 
 
 def bartlett(x: Any) -> Tensor:
@@ -119,6 +125,7 @@ def bartlett(x: Any) -> Tensor:
 
 
 def kaiser(x: Any, beta: Any) -> Tensor:
-    t, beta = _window_positions("kaiser", x), convert_to_tensor(beta, "float32")
+    t = _window_positions("kaiser", x)
+    beta = convert_to_tensor(beta, t.dtype)
     height = lax.sqrt(lax.maximum(lax.sub(1, lax.mul(t, t)), 0))
     return cast(lax.div(i0(lax.mul(beta, height)), i0(beta)), floatx())

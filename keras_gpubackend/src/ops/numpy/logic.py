@@ -58,8 +58,8 @@ def right_shift(x: Any, y: Any) -> Tensor:
 bitwise_not, bitwise_left_shift, bitwise_right_shift = bitwise_invert, left_shift, right_shift
 
 
-def _as_float32(x: Any) -> Tensor:
-    """The one type that holds every dtype's signs, infinities and NaN."""
+def _as_float(x: Any) -> Tensor:
+    """Return `x` in a type that keeps its signs, infinities and NaN."""
     return widened(convert_to_tensor(x))
 
 
@@ -69,19 +69,19 @@ def isnan(x: Any) -> Tensor:
 
 
 def isfinite(x: Any) -> Tensor:
-    return lax.lt(lax.abs(_as_float32(x)), math.inf)
+    return lax.lt(lax.abs(_as_float(x)), math.inf)
 
 
 def isinf(x: Any) -> Tensor:
-    return lax.eq(lax.abs(_as_float32(x)), math.inf)
+    return lax.eq(lax.abs(_as_float(x)), math.inf)
 
 
 def isposinf(x: Any) -> Tensor:
-    return lax.eq(_as_float32(x), math.inf)
+    return lax.eq(_as_float(x), math.inf)
 
 
 def isneginf(x: Any) -> Tensor:
-    return lax.eq(_as_float32(x), -math.inf)
+    return lax.eq(_as_float(x), -math.inf)
 
 
 def isreal(x: Any) -> Tensor:
@@ -89,15 +89,19 @@ def isreal(x: Any) -> Tensor:
 
 
 def signbit(x: Any) -> Tensor:
-    return lax.lt(lax.bitcast(_as_float32(x), "int32"), 0)
+    x = _as_float(x)
+    return lax.lt(lax.bitcast(x, x.dtype.replace("float", "int")), 0)
 
 
 def isclose(x1: Any, x2: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
     x1, x2 = promote(x1, x2)
     a, b = widened(x1), widened(x2)
-    tolerance = lax.add(_as_float32(atol), lax.mul(_as_float32(rtol), lax.abs(b)))
+    tolerance = lax.add(
+        convert_to_tensor(atol, b.dtype), lax.mul(convert_to_tensor(rtol, b.dtype), lax.abs(b))
+    )
     if x1.dtype in dtypes.INTEGERS:  # Neighbours above 2**24 are one float32.
-        gap = widened(lax.sub(*(lax.cast(f(x1, x2), "uint32") for f in (lax.maximum, lax.minimum))))
+        word = "uint64" if x1.dtype in dtypes.WIDE else "uint32"
+        gap = widened(lax.sub(*(lax.cast(f(x1, x2), word) for f in (lax.maximum, lax.minimum))))
     else:
         gap = lax.abs(lax.sub(a, b))
     close = lax.or_(lax.eq(x1, x2), lax.and_(lax.le(gap, tolerance), isfinite(b)))

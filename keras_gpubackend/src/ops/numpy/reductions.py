@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from keras_gpubackend.core import Tensor, lax
-from keras_gpubackend.ir import Shape
+from keras_gpubackend.ir import Shape, dtypes
 from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
 from keras_gpubackend.src.ops.division import nearest_quotient
 from keras_gpubackend.src.ops.numpy.arguments import Axes, along, as_number, axes_of, widened
@@ -120,11 +120,11 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 
 
 def _mean(x: Tensor, axes: Shape, keepdims: bool, present: Tensor | None = None) -> Tensor:
-    """The mean of float32 values, or of those among them that are `present`."""
+    """The mean of floats, or of those among them that are `present`."""
     if present is None:
         return lax.div(lax.sum(x, axes, keepdims), _count(x, axes))
     total = lax.sum(lax.select(present, x, 0), axes, keepdims)
-    return lax.div(total, widened(sum(present, axes, keepdims)))
+    return lax.div(total, lax.cast(sum(present, axes, keepdims), x.dtype))
 
 
 def _variance(x: Tensor, axes: Shape, keepdims: bool, present: Tensor | None = None) -> Tensor:
@@ -173,7 +173,8 @@ def average(x: Any, axis: Axes = None, weights: Any = None) -> Tensor:
 def quantile(x: Any, q: Any, axis: Axes = None, method: str = "linear", keepdims: bool = False) -> Tensor:
     if method not in ("linear", "lower", "higher", "midpoint", "nearest"):
         raise ValueError(f"[quantile] method must be linear, lower, higher, midpoint or nearest: {method!r}.")
-    x, q = floating(x), convert_to_tensor(q, "float32")
+    x = floating(x)
+    q = convert_to_tensor(q, dtypes.working_float(x.dtype))
     axes = axes_of("quantile", axis, x.ndim)
     kept, n = [a for a in range(x.ndim) if a not in axes], _count(x, axes)
     rows = lax.reshape(lax.transpose(widened(x), [*kept, *axes]), (_count(x, tuple(kept)), n))
@@ -199,8 +200,12 @@ def quantile(x: Any, q: Any, axis: Axes = None, method: str = "linear", keepdims
     return lax.cast(lax.reshape(lax.transpose(result, (1, 0)), (*q.shape, *shape)), x.dtype)
 
 
+def _fraction(percent: Any, x: Any) -> Tensor:
+    return nearest_quotient(convert_to_tensor(percent, dtypes.working_float(floating(x).dtype)), 100)
+
+
 def percentile(x: Any, q: Any, axis: Axes = None, method: str = "linear", keepdims: bool = False) -> Tensor:
-    return quantile(x, nearest_quotient(convert_to_tensor(q, "float32"), 100), axis, method, keepdims)
+    return quantile(x, _fraction(q, x), axis, method, keepdims)
 
 
 def nanpercentile(
@@ -208,7 +213,7 @@ def nanpercentile(
 ) -> Tensor:
     from keras.src.ops.numpy import nanquantile  # Keras's ops are imported after the backend.
 
-    return nanquantile(x, nearest_quotient(convert_to_tensor(q, "float32"), 100), axis, method, keepdims)
+    return nanquantile(x, _fraction(q, x), axis, method, keepdims)
 
 
 def median(x: Any, axis: Axes = None, keepdims: bool = False) -> Tensor:

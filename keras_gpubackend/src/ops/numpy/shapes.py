@@ -4,11 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from keras.src.backend.common.dtypes import standardize_dtype
-
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import dtypes
-from keras_gpubackend.src.convert import convert_to_tensor
+from keras_gpubackend.src.convert import convert_to_tensor, to_dtype
 from keras_gpubackend.src.ops.numpy.arguments import Axes, axes_of, integers
 
 
@@ -108,18 +106,21 @@ def meshgrid(*x: Any, indexing: str = "xy") -> list[Tensor]:
 def view(x: Any, dtype: Any = None) -> Tensor:
     """Reinterpret the bytes, which are little-endian. Another width changes the size of the last axis."""
     x = convert_to_tensor(x)
-    dtype = dtypes.canonical(standardize_dtype(dtype or x.dtype))
+    dtype = to_dtype(dtype or x.dtype)
     if dtype == x.dtype:
         return lax.identity(x)
     old, new = (8 * dtypes.NUMPY[name].itemsize for name in (x.dtype, dtype))
+    if old == new and "bool" not in (x.dtype, dtype):
+        return lax.bitcast(x, dtype)
     if old != new and (not x.shape or x.shape[-1] * old % new):
         raise ValueError(
             f"[view] The last axis of {x.dtype} of shape {x.shape} is no whole number of {dtype}. Reshape it."
         )
     bits = lax.cast(x, "uint8") if x.dtype == "bool" else lax.bitcast(x, f"uint{old}")
     if old != new:
-        bits, count = lax.cast(bits, "uint32"), x.shape[-1] * old // new
-        shifts = lax.cast(lax.mul(lax.iota(max(old, new) // min(old, new)), min(old, new)), "uint32")
+        word = f"uint{max(old, new, 32)}"
+        bits, count = lax.cast(bits, word), x.shape[-1] * old // new
+        shifts = lax.cast(lax.mul(lax.iota(max(old, new) // min(old, new)), min(old, new)), word)
         if old > new:
             bits = lax.reshape(lax.shift_right(lax.expand_dims(bits, -1), shifts), (*x.shape[:-1], count))
         else:

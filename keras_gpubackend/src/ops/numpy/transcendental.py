@@ -9,9 +9,11 @@ import numpy as np
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.src.convert import floating, promote
 from keras_gpubackend.src.ops.numpy.arguments import widened
+from keras_gpubackend.src.ops.numpy.arithmetic import power_of_two
 
-_LEAST_EXPONENT = -37
-_POWERS_OF_TEN = np.logspace(_LEAST_EXPONENT, 38, 39 - _LEAST_EXPONENT, dtype=np.float32)  # The normal ones.
+_DECADES = {"float32": range(-37, 39), "float64": range(-307, 309)}  # Of the powers of ten that are normal.
+# Where i0 changes from its power series to its asymptotic one, and the terms of each that a type needs.
+_BESSEL_SERIES = {"float32": (10, 18, 8), "float64": (20, 40, 24)}
 
 
 def _primitive(op: str) -> Callable[[Any], Tensor]:
@@ -35,18 +37,23 @@ def exp2(x: Any) -> Tensor:
 def log2(x: Any) -> Tensor:
     """The nearest power of two is taken out first, which makes the result exact for such a power."""
     x = floating(x)
-    bits = lax.bitcast(lax.abs(lax.stop_gradient(widened(x)) * math.sqrt(2)), "int32")
-    exponent = lax.minimum(lax.maximum(lax.shift_right(bits, 23) - 127, -126), 126)
-    rest = widened(x) * lax.bitcast(lax.shift_left(127 - exponent, 23), "float32")
-    return lax.cast(lax.cast(exponent, "float32") + lax.log(rest) * (1 / math.log(2)), x.dtype)
+    wide = widened(x)
+    layout = np.finfo(wide.dtype)
+    bits = lax.bitcast(lax.abs(lax.stop_gradient(wide) * math.sqrt(2)), f"int{layout.bits}")
+    exponent = lax.shift_right(bits, layout.nmant) - (layout.maxexp - 1)
+    exponent = lax.minimum(lax.maximum(exponent, layout.minexp), -layout.minexp)
+    rest = wide * power_of_two(-exponent, wide.dtype)
+    return lax.cast(lax.cast(exponent, wide.dtype) + lax.log(rest) * (1 / math.log(2)), x.dtype)
 
 
 def log10(x: Any) -> Tensor:
-    """The result is a whole number for the float32 that is nearest to a power of ten."""
+    """The result is a whole number for the float that is nearest to a power of ten."""
     x = floating(x)
     y = lax.log(widened(x)) * (1 / math.log(10))
     whole = lax.round(fixed := lax.stop_gradient(y))
-    power = lax.take(Tensor.of(_POWERS_OF_TEN), lax.cast(whole, "int32") - _LEAST_EXPONENT)
+    decades = _DECADES[y.dtype]
+    powers = Tensor.of([float(f"1e{n}") for n in decades], y.dtype)
+    power = lax.take(powers, lax.cast(whole, "int32") - decades[0])
     return lax.cast(lax.select(lax.eq(widened(x), power), whole + (y - fixed), y), x.dtype)
 
 
@@ -71,7 +78,8 @@ def logaddexp2(x1: Any, x2: Any) -> Tensor:
 def sinc(x: Any) -> Tensor:
     x = floating(x)
     angle = lax.mul(widened(x), math.pi)
-    small = lax.lt(lax.abs(angle), 0.03)  # Here the quotient's gradient cancels, and two terms are exact.
+    # Here the quotient's gradient cancels, and two terms are exact.
+    small = lax.lt(lax.abs(angle), 2e-4 if x.dtype == "float64" else 0.03)
     safe = lax.select(small, 1, angle)
     series = lax.sub(1, lax.div(lax.mul(angle, angle), 6))
     return lax.cast(lax.select(small, series, lax.div(lax.sin(safe), safe)), x.dtype)
@@ -86,13 +94,14 @@ def _series(x: Tensor, ratios: list[float]) -> Tensor:
 
 
 def i0(x: Any) -> Tensor:
-    """The power series up to 10 and the asymptotic one beyond, each with the terms that float32 needs."""
+    """The power series near zero, and the asymptotic one beyond."""
     x = floating(x)
     size = lax.abs(widened(x))
-    is_near = lax.le(size, 10)
-    near, far = lax.select(is_near, size, 0), lax.select(is_near, 10, size)
-    near = _series(lax.mul(near, near), [1 / (2 * k) ** 2 for k in range(1, 19)])
-    correction = _series(lax.div(1, far), [(2 * k - 1) ** 2 / (8 * k) for k in range(1, 9)])
+    border, near_terms, far_terms = _BESSEL_SERIES[size.dtype]
+    is_near = lax.le(size, border)
+    near, far = lax.select(is_near, size, 0), lax.select(is_near, border, size)
+    near = _series(lax.mul(near, near), [1 / (2 * k) ** 2 for k in range(1, near_terms + 1)])
+    correction = _series(lax.div(1, far), [(2 * k - 1) ** 2 / (8 * k) for k in range(1, far_terms + 1)])
     root = lax.exp(lax.mul(far, 0.5))  # exp(far) would overflow before the result does.
     far = lax.mul(lax.mul(root, lax.mul(correction, lax.rsqrt(lax.mul(far, 2 * math.pi)))), root)
     return lax.cast(lax.select(is_near, near, far), x.dtype)

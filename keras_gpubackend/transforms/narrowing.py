@@ -1,0 +1,66 @@
+"""Taking the conversion of 64-bit data out of a program, for the host to do before it uploads the data.
+
+NumPy makes float64 and int64 by default, and a model usually just casts them. Its program then needs neither
+type, which some devices lack, and half as many bytes are uploaded.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from keras_gpubackend import reference
+from keras_gpubackend.compiler import Program
+from keras_gpubackend.core.array import Array, is_conversion, run
+from keras_gpubackend.ir import Graph, Value, dtypes
+from keras_gpubackend.ir.builder import Builder, number
+
+
+def conversions(graph: Graph, count: int) -> dict[int, Graph]:
+    """Return, by position, what narrows each 64-bit value among the first `count` inputs.
+
+    An input is left out if `graph` does anything else with it.
+    """
+    wide = {position: x for position, x in enumerate(graph.inputs[:count]) if x.dtype in dtypes.WIDE}
+    return {position: Graph([x], ends) for position, x in wide.items() if (ends := _narrowed(graph, x))}
+
+
+def _narrowed(graph: Graph, x: Value) -> list[Value]:
+    wide, ends = {x}, list[Value]()
+    for node in graph.nodes:
+        if not wide.isdisjoint(node.inputs):
+            if not is_conversion(node.op) or any(y not in wide and number(y) is None for y in node.inputs):
+                return []
+            wide.update(y for y in node.outputs if y.dtype in dtypes.WIDE)
+            ends += [y for y in node.outputs if y not in wide]
+    return ends if wide.isdisjoint(graph.outputs) else []
+
+
+class Narrowed:
+    """`program`, with the host doing its `conversions`. The inputs at the positions `fixed` never change."""
+
+    def __init__(self, program: Program, conversions: Mapping[int, Graph], fixed: Collection[int]) -> None:
+        whole, self._fixed, self._results = program.graph, fixed, dict[int, list[Array]]()
+        self._others = [position for position in range(len(whole.inputs)) if position not in conversions]
+        # From each value at which `whole` is cut, to the input that takes its place.
+        cuts = {x: Value(x.shape, x.dtype) for x in map(whole.inputs.__getitem__, self._others)}
+        self._conversions, sources = dict[int, Graph](), list(self._others)
+        for position, graph in conversions.items():
+            results = Builder().graph(graph, graph.inputs)  # The loss and each metric cast the labels alike.
+            inputs = {y: Value(y.shape, y.dtype) for y in results}
+            cuts.update(zip(graph.outputs, map(inputs.__getitem__, results)))
+            self._conversions[position] = Graph(graph.inputs, inputs)
+            sources += [position] * len(inputs)
+        rest = Graph(dict.fromkeys(cuts.values()), Graph(cuts, whole.outputs).inline(list(cuts.values())))
+        invariant = [place for place, source in enumerate(sources) if source in program.invariant]
+        self.program = Program(rest, program.device, invariant)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        arrays = [inputs[position] for position in self._others]
+        for position in self._conversions:
+            arrays += self._results.get(position) or self._converted(position, inputs[position])
+        return run(self.program, arrays)
+
+    def _converted(self, position: int, x: Array) -> list[Array]:
+        results, device = reference.run(self._conversions[position], [x.numpy()]), self.program.device
+        if position in self._fixed:
+            return self._results.setdefault(position, list(map(Array.on_host, results)))
+        assert device
+        return [Array.of_batch(device, y) for y in results]
