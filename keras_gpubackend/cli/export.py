@@ -6,6 +6,7 @@ from pathlib import Path
 
 import keras_gpubackend
 from keras_gpubackend.cli import models
+from keras_gpubackend.exported import container
 from keras_gpubackend.runtime import selection
 
 
@@ -25,7 +26,11 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise ValueError(error) from None
     inputs = models.import_keras().tree.flatten(step.x)
-    shapes = ", ".join(f"{x.dtype} (rows{''.join(f', {n}' for n in x.shape[1:])})" for x in inputs)
+    is_fixed = container.read(arguments.path.expanduser())[0].get("fixed_rows")
+    shapes = ", ".join(
+        f"{x.dtype} ({x.shape[0] if is_fixed else 'rows'}{''.join(f', {n}' for n in x.shape[1:])})"
+        for x in inputs
+    )
     megabytes = arguments.path.expanduser().stat().st_size / 1e6
     print(f"Wrote {arguments.path} ({megabytes:,.1f} MB). It takes {shapes}.")
     return 0

@@ -15,6 +15,7 @@ from keras_gpubackend.compiler.program import current_options
 from keras_gpubackend.runtime import limits, selection, settings
 from keras_gpubackend.runtime.errors import DeviceError
 from keras_gpubackend.runtime.executable import Executable, Launch, Plan
+from keras_gpubackend.runtime.files import write
 from keras_gpubackend.runtime.launcher import charged_work, count_parts
 from keras_gpubackend.runtime.library import SUFFIXES, program_source
 from keras_gpubackend.runtime.profile import DeviceProfile
@@ -158,6 +159,6 @@ def _write(folder: Path, files: dict[str, str]) -> None:
     try:
         folder.expanduser().mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
-            (folder.expanduser() / name).write_text(text, "utf-8")
+            write(folder.expanduser() / name, [text.encode()], is_durable=False)
     except OSError as error:
         raise ValueError(f"Cannot write to {folder}: {error}. Give --dump another folder.") from None

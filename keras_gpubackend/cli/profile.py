@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from keras_gpubackend.cli import models
 from keras_gpubackend.cli.timing import seconds_for
 from keras_gpubackend.compiler import measure
+from keras_gpubackend.runtime import files
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.executable import Launch, Plan
 from keras_gpubackend.runtime.profile import Rates
@@ -62,7 +63,9 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{len(pairs):6} x {reason}, as in {pairs[0]}")
     path = arguments.timeline or Path(f"{Path(arguments.model).stem}.trace.json")
     try:
-        path.write_text(json.dumps({"traceEvents": list(timeline(events)), "refusals": refusals}))
+        files.write(
+            path, [json.dumps({"traceEvents": list(timeline(events)), "refusals": refusals}).encode()]
+        )
     except OSError as error:
         raise ValueError(f"Cannot write the timeline: {error}. Choose a place with --timeline.") from None
     print(f"\nThe timeline is in {path}; open it at https://ui.perfetto.dev.")

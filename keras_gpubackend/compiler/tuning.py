@@ -6,10 +6,8 @@ offers, so a file that was edited, or copied from another board, can make a kern
 """
 
 import functools
-import itertools
 import json
 import math
-import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +18,7 @@ from typing import Any, NamedTuple
 from keras_gpubackend.codegen.target import Product, Target
 from keras_gpubackend.ir import Value, nominal
 from keras_gpubackend.ir.dim import size_classes
-from keras_gpubackend.runtime import cache, settings
+from keras_gpubackend.runtime import cache, files, settings
 from keras_gpubackend.runtime.errors import DeviceWarning
 from keras_gpubackend.runtime.profile import DeviceProfile
 
@@ -134,11 +132,7 @@ def read() -> Entries:
 def _parsed(data: bytes) -> Any:
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
-    text = data.decode(json.detect_encoding(data))
-    brackets = re.findall(r"[][{}]", re.sub(r'"(?:[^"\\]|\\.)*+"?', "", text))  # Those outside strings.
-    if any(depth > MAX_NESTING for depth in itertools.accumulate(1 if x in "[{" else -1 for x in brackets)):
-        raise ValueError(f"it is nested more than {MAX_NESTING} deep")
-    return json.loads(text)
+    return files.parsed(data, MAX_NESTING)
 
 
 def _product(entry: dict[str, Any]) -> tuple[Key, Choices]:
@@ -181,7 +175,7 @@ def write(
                 entries.kernels[device, name] = further(new, entries.kernels.pop((device, name), new))
             if len(data := _text(entries).encode()) > MAX_BYTES:
                 raise ValueError(f"{path()} would exceed {MAX_BYTES // 2**20} MiB. Delete some entries.")
-            cache.write(path(), data)
+            files.write(path(), [data])
     except OSError as error:
         raise ValueError(
             f"Cannot write {path()}: {error}. Set XDG_CACHE_HOME to a writable folder."

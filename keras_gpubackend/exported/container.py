@@ -2,25 +2,32 @@
 
 import itertools
 import json
-import mmap
+import operator
 import os
 import struct
+import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from keras_gpubackend.runtime import files
 
 MAGIC = b"\x89KGPUB\r\n"  # As in PNG, a transfer in text mode spoils it.
 FORMAT = 1
 # The magic, the format, a CRC-32 of the rest, and the bytes of the header and of the blobs.
 PREFIX = struct.Struct("<8sIIQQ")
 ALIGNMENT = 64
+MAX_HEADER_BYTES = 2**22
+MAX_NESTING = 100  # Of the header's lists and objects.
+PIECE_BYTES = 2**16  # What is read again is checked again, in whole pieces.
 
 
 def write(path: str | os.PathLike[str], header: dict[str, Any], blobs: Sequence[np.ndarray]) -> None:
-    """`blobs` are flat uint8. Until the new file is whole, the one at `path` stays as it was."""
+    """`blobs` are flat uint8."""
     starts = list(itertools.accumulate((_padded(blob.size) for blob in blobs), initial=0))
     text = json.dumps(header | {"blobs": [(start, blob.size) for start, blob in zip(starts, blobs)]}).encode()
     text = text.ljust(_padded(PREFIX.size + len(text)) - PREFIX.size)
@@ -29,25 +36,66 @@ def write(path: str | os.PathLike[str], header: dict[str, Any], blobs: Sequence[
     for part in parts:
         checksum = zlib.crc32(part, checksum)
     path = Path(path).expanduser()
-    partial = path.parent / f".{path.name}.{os.urandom(4).hex()}.partial"
     try:
-        with partial.open("wb") as file:
-            file.writelines([PREFIX.pack(MAGIC, FORMAT, checksum, len(text), starts[-1]), *parts])
-            file.flush()
-            os.fsync(file.fileno())  # Boards lose power.
-        partial.replace(path)
+        _parsed(text)
+    except ValueError as error:
+        raise ValueError(
+            f"Cannot write {path}: {error}. Use fewer or flatter arguments and results."
+        ) from None
+    try:
+        files.write(path, [PREFIX.pack(MAGIC, FORMAT, checksum, len(text), starts[-1]), *parts])
     except OSError as error:
         raise type(error)(
-            f"Cannot write {path}: {error.strerror}. Choose a file in a writable folder, and on Windows "
-            "one that is not loaded."
+            f"Cannot write {path}: {error.strerror}. Choose a file in a writable folder that has room."
         ) from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
-def read(path: Path) -> tuple[dict[str, Any], list[np.ndarray]]:
-    """Return the header, and the blobs as views of the file. It is mapped while any of them lives."""
-    with path.open("rb") as file:
+class Blobs:
+    """A file's blobs, which are read when they are asked for.
+
+    The file stays open, so it may be renamed, replaced or deleted. It is not mapped, since reading a map of
+    a file that has been cut short kills the process.
+    """
+
+    def __init__(self, path: Path, descriptor: int) -> None:
+        self._path, self._checksums = path, [0]  # Those of the bytes after the prefix, up to each piece.
+        self.places: list[tuple[int, int]] = []
+        with open(descriptor, "rb", closefd=False) as file:
+            file.seek(PREFIX.size)
+            # Windows has no `pread`, and lets nothing replace an open file.
+            self._copy = None if hasattr(os, "pread") else file.read()
+            file.seek(PREFIX.size)
+            while piece := file.read(PIECE_BYTES):
+                self._checksums.append(zlib.crc32(piece, self._checksums[-1]))
+        self.checksum = self._checksums[-1]
+        if self._copy is None:
+            self._descriptor = os.dup(descriptor)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        return self.read(*self.places[number])
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        """`start` counts from the end of the prefix."""
+        if self._copy is not None:
+            return np.frombuffer(self._copy, np.uint8, size, start)
+        data = np.empty(size, np.uint8)
+        for number in range(start // PIECE_BYTES, -(-(start + size) // PIECE_BYTES)):
+            piece = os.pread(self._descriptor, PIECE_BYTES, PREFIX.size + number * PIECE_BYTES)
+            if zlib.crc32(piece, self._checksums[number]) != self._checksums[number + 1]:
+                raise ValueError(f"{self._path} was overwritten after it was loaded. Load it again.")
+            at = number * PIECE_BYTES - start
+            part = np.frombuffer(piece, np.uint8)[max(-at, 0) : size - at]
+            data[max(at, 0) :][: part.size] = part
+        return data
+
+
+def read(path: Path) -> tuple[dict[str, Any], Blobs]:
+    """Return the header and the blobs."""
+    with path.open("rb", buffering=0) as file:
         prefix, size = file.read(PREFIX.size), os.fstat(file.fileno()).st_size
         if not prefix or not MAGIC.startswith(prefix[: len(MAGIC)]):
             raise ValueError(
@@ -61,18 +109,36 @@ def read(path: Path) -> tuple[dict[str, Any], list[np.ndarray]]:
             )
         if size != (whole := PREFIX.size + text_bytes + blob_bytes):
             raise damaged(path, f"it has {size} bytes of {whole}")
-        checksum = 0
-        while piece := file.read(2**20):  # Through the map, every page would count as this process's memory.
-            checksum = zlib.crc32(piece, checksum)
-        if (checksum, version) != (expected, FORMAT):
-            raise damaged(path, "its checksum is wrong")
-        mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    text, data = np.split(mapped[PREFIX.size :], [text_bytes])
-    header = json.loads(text.tobytes())
-    places = header.pop("blobs")
-    if not all(0 <= start <= start + size <= data.size for start, size in places):
-        raise damaged(path, "its header names bytes beyond its end")
-    return header, [data[start : start + size] for start, size in places]
+        blobs = Blobs(path, file.fileno())
+    if (blobs.checksum, version) != (expected, FORMAT):
+        raise damaged(path, "its checksum is wrong")
+    text = blobs.read(0, min(text_bytes, MAX_HEADER_BYTES + 1)).tobytes()
+    with checking(path):
+        header = _parsed(text)
+        places = [(operator.index(start), operator.index(size)) for start, size in header.pop("blobs")]
+        if not all(0 <= start <= start + size <= blob_bytes for start, size in places):
+            raise ValueError("its header names bytes beyond its end")
+        if sum(size for _, size in places) > blob_bytes:
+            raise ValueError("its blobs overlap")
+    blobs.places = [(text_bytes + start, size) for start, size in places]
+    return header, blobs
+
+
+@contextmanager
+def checking(path: Path) -> Iterator[None]:
+    """Whatever goes wrong with taking a file's content apart, say so of that file."""
+    try:
+        yield
+    except ValueError as error:
+        raise damaged(path, str(error)) from None
+    except (LookupError, TypeError, AttributeError, EOFError) as error:
+        raise damaged(path, f"its content is not valid ({error!r})") from None
+
+
+def _parsed(text: bytes) -> Any:
+    if len(text) > MAX_HEADER_BYTES:
+        raise ValueError(f"its header is larger than {MAX_HEADER_BYTES // 2**20} MiB")
+    return files.parsed(text, MAX_NESTING)
 
 
 def damaged(path: Path, reason: str) -> ValueError:

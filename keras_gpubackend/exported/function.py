@@ -1,8 +1,6 @@
 """A loaded file: a function from NumPy arrays to NumPy arrays."""
 
-import contextlib
 import os
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +9,7 @@ import numpy as np
 
 from keras_gpubackend.exported import container, structure
 from keras_gpubackend.ir import Type, dtypes
-from keras_gpubackend.runtime import known_answers, selection, settings
+from keras_gpubackend.runtime import files, known_answers, selection, settings
 from keras_gpubackend.runtime.cache import digest
 from keras_gpubackend.runtime.device import Buffer, Device
 from keras_gpubackend.runtime.errors import DeviceError, ProfileChanged
@@ -35,31 +33,37 @@ def load(path: str | os.PathLike[str]) -> "Function":
     """Return the function in a file from `export`, on the device in use. Load only a file that you trust."""
     path = Path(path).expanduser()
     header, blobs = container.read(path)
-    try:
-        return Function(path, header, blobs)
-    except (LookupError, TypeError, AttributeError) as error:
-        raise container.damaged(path, f"its header is not valid ({error!r})") from None
+    return Function(path, header, blobs)
 
 
 class Function:
-    def __init__(self, path: Path, header: dict[str, Any], blobs: list[np.ndarray]) -> None:
+    def __init__(self, path: Path, header: dict[str, Any], blobs: container.Blobs) -> None:
         self._path, self._header, self._blobs = path, header, blobs
-        self._stat = path.stat()
-        self._device = device = _device_for(path, header)
-        variants = [Variant(**fields) for fields in header["variants"]]
-        # A board may have the memory for a small batch only.
-        self._variants = [variant for variant in variants if not any(_unmet(variant, device))]
+        with container.checking(path):
+            api, made_for = str(header["api"]), header["device"]
+        self._device = device = _device_for(path, api, made_for)
+        with container.checking(path):
+            variants = [Variant(**fields) for fields in header["variants"]]
+            # A board may have the memory for a small batch only.
+            self._variants = [variant for variant in variants if not any(_unmet(variant, device))]
+            self._is_model = variants[0].rows is not None
+            self._takes_any_rows = self._is_model and not header.get("fixed_rows")
+            packed = {*header.get("self_test", ()), *(variant.executable for variant in variants)}
+            used = {n for variant in variants for n in (*variant.inputs, *variant.writes) if n is not None}
+            if not packed | used <= set(range(len(blobs))) or not {"arguments", "results"} <= header.keys():
+                raise ValueError("its header lacks a part")
+        # All other blobs of a step go to the device, so that after one call `save` needs the file no more.
+        self._packed = {number: blobs[number].tobytes() for number in packed}
         if not self._variants:
             raise DeviceError(
                 f"{path} was made for {header['device']}, and needs {', '.join(_unmet(variants[0], device))} "
                 f"on {device}. Export it again for this device."
             )
-        self._is_model = variants[0].rows is not None
         self._buffers: dict[int | None, Buffer] = {}
         self._loaded: dict[int, Loaded] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        """A model takes its inputs as `predict` does, or one by one, with any number of rows."""
+        """A model takes its inputs as `predict` does, or one by one."""
         given, name = arguments, "arguments"
         if self._is_model:
             given, name = arguments[0] if len(arguments) == 1 else arguments, "x"
@@ -67,24 +71,24 @@ class Function:
         arrays = [
             self._checked(x, name, *type_) for (_, name, x), type_ in zip(found, self._variants[0].arguments)
         ]
-        results = self._predict(arrays) if self._is_model else self._run(self._variants[0], arrays)
+        results = self._predict(arrays) if self._takes_any_rows else self._run(self._variants[0], arrays)
         return structure.filled(self._header["results"], results)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file again, with its variables as they now are."""
         with self._device.running():
-            now = {blob: self._buffers.get(blob) for variant in self._variants for blob in variant.writes}
-        self._check_unchanged()
-        # Copies, because Windows replaces no file that is mapped.
-        self._blobs = [blob.copy() if blob.base is not None else blob for blob in self._blobs]
-        blobs = [
-            self._device.download(buffer, blob.shape, blob.dtype) if (buffer := now.get(number)) else blob
-            for number, blob in enumerate(self._blobs)
-        ]
-        container.write(path, self._header, blobs)
+            buffers = self._buffers.copy()
+
+        def blob(number: int) -> np.ndarray:
+            if buffer := buffers.get(number):
+                return self._device.download(buffer, self._blobs.places[number][1:], np.dtype(np.uint8))
+            packed = self._packed.get(number)
+            return self._blobs[number] if packed is None else np.frombuffer(packed, np.uint8)
+
+        container.write(path, self._header, list(map(blob, range(len(self._blobs)))))
 
     def _checked(self, x: Any, name: str, shape: Sequence[int], dtype: str) -> np.ndarray:
-        array, free = np.asarray(x), int(self._is_model)
+        array, free = np.asarray(x), int(self._takes_any_rows)
         if array.ndim != len(shape) or array.shape[free:] != tuple(shape[free:]):
             wanted = f"({', '.join(map(str, ['rows'] * free + list(shape[free:])))})"
             raise ValueError(
@@ -118,8 +122,9 @@ class Function:
                 pieces.append(self._run(variant, batch))
             else:
                 padded = [np.pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in batch]
+                results = self._run(variant, padded)
                 pieces.append(
-                    [y[: total - first] if y.shape[:1] == (rows,) else y for y in self._run(variant, padded)]
+                    [y[: len(y) // rows * (total - first)] if _has_rows(y, rows) else y for y in results]
                 )
             first += rows
         return (
@@ -142,16 +147,9 @@ class Function:
             buffers.update(zip(variant.writes, outputs[count:]))
             return device.fetch(outputs[:count], variant.results)
 
-    def _check_unchanged(self) -> None:
-        """`cp` and `scp` write into the old file, and the map then shows the new one's bytes."""
-        with contextlib.suppress(FileNotFoundError):
-            now, then = self._path.stat(), self._stat
-            if os.path.samestat(now, then) and now.st_mtime_ns != then.st_mtime_ns:
-                raise ValueError(f"{self._path} was overwritten after it was loaded. Load it again.")
-
     def _prepare(self, variant: Variant) -> Loaded:
-        self._check_unchanged()
-        executable = Executable.from_json(zlib.decompress(self._blobs[variant.executable].data).decode())
+        with container.checking(self._path):
+            executable = Executable.from_json(files.expanded(self._packed[variant.executable]))
         if not self._loaded:
             self._self_test(executable)
         for number in set(variant.inputs) - set(self._buffers):
@@ -162,13 +160,17 @@ class Function:
 
     def _self_test(self, upcoming: Executable) -> None:
         """Run the tests that the file carries, unless they have passed on this device before."""
-        device, blobs = self._device, [self._blobs[n].tobytes() for n in self._header.get("self_test", ())]
+        device, blobs = (
+            self._device,
+            [self._packed[n] for n in dict.fromkeys(self._header.get("self_test", ()))],
+        )
         if not (blobs and known_answers.is_tested(device)):
             return
         cache, key = device.library.cache, known_answers.pass_key(device, digest(b"".join(blobs)))
         if cache.find(key):
             return
-        tests = [known_answers.KnownAnswers.from_bytes(zlib.decompress(blob)) for blob in blobs]
+        with container.checking(self._path):
+            tests = [known_answers.KnownAnswers.from_bytes(files.expanded(blob)) for blob in blobs]
         for outcome in known_answers.Outcomes(device).of(tests, upcoming.kernels()):
             if outcome != known_answers.PASSED:
                 raise DeviceError(
@@ -178,14 +180,18 @@ class Function:
         cache.store([key], b"")
 
 
-def _device_for(path: Path, header: dict[str, Any]) -> Device:
+def _has_rows(y: np.ndarray, rows: int) -> bool:
+    return y.ndim > 0 and len(y) % rows == 0
+
+
+def _device_for(path: Path, api: str, made_for: str) -> Device:
     """Return the device in use or, if none was chosen, the best one that speaks the file's language."""
-    api, device = header["api"], selection.current_device()
+    device = selection.current_device()
     if device and device.profile.api != api and not settings.device() and selection.discover(api)[0]:
         device = selection.open_device(api)
     if device is None or device.profile.api != api:
         raise DeviceError(
-            f"{path} holds {api} kernels, for {header['device']}, which {device or 'the reference'} "
+            f"{path} holds {api} kernels, for {made_for}, which {device or 'the reference'} "
             f"cannot run. Export it again for this device, or set GPUBACKEND_DEVICE={api}."
         )
     return device

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from keras_gpubackend.runtime import settings
+from keras_gpubackend.runtime import files, settings
 
 MAX_BYTES = 2**27  # For all devices together.
 BLOCK_BYTES = 4096  # What the smallest file takes.
@@ -79,12 +79,7 @@ class Cache:
 
 def write(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{os.urandom(8).hex()}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    files.write(path, [data], is_durable=False)
 
 
 @contextmanager
@@ -117,14 +112,14 @@ def _try_to_lock(descriptor: int) -> bool:
 
 def _prune(root: Path) -> None:
     """Delete the files used longest ago, leaving room for what a process writes before it prunes again."""
-    files = []
+    found = []
     with suppress(OSError):
         for path in root.glob("?" * 16 + "/*"):
             with suppress(OSError):
                 status = path.stat()
-                files.append((status.st_mtime, max(status.st_size, BLOCK_BYTES), path))
+                found.append((status.st_mtime, max(status.st_size, BLOCK_BYTES), path))
     total = 0
-    for _, size, path in sorted(files, reverse=True):
+    for _, size, path in sorted(found, reverse=True):
         total += size
         if total > MAX_BYTES - MAX_BYTES // 8:
             with suppress(OSError):

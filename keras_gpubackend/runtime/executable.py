@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from keras_gpubackend.ir import Graph, Value
+from keras_gpubackend.runtime import files
 from keras_gpubackend.runtime.kernel import Kernel
 
+MAX_NESTING = 100  # Of the JSON's lists and objects. A loop inside another takes four levels.
 STEP = None  # As a launch's argument: the step of the loop whose body the plan is.
 
 
@@ -106,7 +108,7 @@ class Executable(NamedTuple):
         return json.dumps(plain(self) | {"kernels": list(map(dataclasses.asdict, self.kernels()))})
 
     @staticmethod
-    def from_json(text: str) -> Executable:
+    def from_json(text: str | bytes) -> Executable:
         def frozen(fields: dict[str, Any]) -> dict[str, Any]:
             return {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
 
@@ -120,6 +122,6 @@ class Executable(NamedTuple):
             fields["steps"] = [step(frozen(each)) for each in fields["steps"]]
             return Plan(**fields)
 
-        whole = json.loads(text)
+        whole = files.parsed(text.encode() if isinstance(text, str) else text, MAX_NESTING)
         kernels = {fields["name"]: Kernel(**frozen(fields)) for fields in whole["kernels"]}
         return Executable(whole["invariant"], plan(whole["before"]), plan(whole["main"]), whole["outputs"])

@@ -4,8 +4,8 @@ import functools
 import hashlib
 import os
 import types
-import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,19 +14,20 @@ from keras.src import tree
 from keras_gpubackend import ir, reference
 from keras_gpubackend.compiler import compile, self_test
 from keras_gpubackend.compiler.program import current_options
-from keras_gpubackend.core import Cell, TracedValueError
+from keras_gpubackend.core import Cell, Tensor, TracedValueError
 from keras_gpubackend.core.array import Array
 from keras_gpubackend.exported import container
 from keras_gpubackend.exported.function import Variant
 from keras_gpubackend.exported.structure import Position, describe
 from keras_gpubackend.ir import Graph, dtypes
-from keras_gpubackend.runtime import limits, selection, settings
+from keras_gpubackend.runtime import files, limits, selection, settings
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.errors import OutOfMemoryError
 from keras_gpubackend.runtime.executable import Executable, Plan
 from keras_gpubackend.runtime.profile import DeviceProfile
 from keras_gpubackend.src.convert import convert_to_tensor
 from keras_gpubackend.src.jit import Jit, outline, outline_of
+from keras_gpubackend.src.row_independence import result_shapes_of_a_row
 from keras_gpubackend.src.trainer import Trainer
 from keras_gpubackend.transforms.compiled import Compiled
 
@@ -41,7 +42,7 @@ def export(what: Any, path: str | os.PathLike[str], *examples: Any, profile: str
         what: A Keras model, or a function of tensors.
         path: The file to write.
         examples: Arguments of the shapes and dtypes that it is to take. A model whose inputs have known
-            shapes needs none, and takes any number of rows.
+            shapes needs none, and takes any number of rows, unless a row's result may depend on its batch.
         profile: The id of the device to make it for, such as "mali-g610". By default, the device in use.
     """
     if not callable(what):
@@ -77,18 +78,54 @@ def _add_model(writer: "_Writer", model: Any, examples: tuple[Any, ...]) -> None
         )
     else:
         x = specs
-    first = tree.flatten(x)[0]
+    inputs = tree.flatten(x)
+    counts = {y.shape[0] if y.shape else 1 for y in inputs}
     fixed = tree.flatten(specs)[0].shape[0] if specs is not None else None
-    for rows in [fixed] if fixed else sorted({*BATCHES, first.shape[0] or 1}):
-        batch = tree.map_structure(
-            lambda y, rows=rows: np.zeros((rows, *y.shape[1:]), dtypes.NUMPY[dtypes.canonical(y.dtype)]), x
-        )
+
+    @functools.cache
+    def traced(rows: int | None) -> tuple[Any, ...]:
+        """With None, for the inputs' own rows."""
+        batch = tree.map_structure(lambda y: _blank((rows, *y.shape[1:]) if rows else y.shape, y.dtype), x)
+        return batch, *model._trace_on_batch(batch)
+
+    own = fixed or (None if None in counts or counts == {0} else max(counts))
+    is_even = len(counts - {None}) <= 1 and all(y.shape for y in inputs)
+    first = traced((own or 1) if is_even or None in counts else None)  # This one may build the model.
+    _refuse_host_ops(first[1].graph())
+    batches = [fixed] if fixed else sorted({*BATCHES, own or 1})
+    if not (is_even and _can_split(traced, len(inputs), batches)):
+        if None in counts and not fixed:
+            raise ValueError(
+                "A row's result may depend on the rest of its batch, on the batch's size, or on state such "
+                "as a random generator's, so a file of this model can take only one size of batch. Pass an "
+                "example of that size: export(model, path, x)."
+            )
+        writer.header["fixed_rows"] = True
+        return writer.add(own or 1, *first)
+    for rows in batches:
         try:
-            writer.add(rows, batch, *model._trace_on_batch(batch))
+            writer.add(rows, *traced(rows))
         except OutOfMemoryError:
             if not writer.header["variants"]:
                 raise
             break
+
+
+def _can_split(traced: Callable[[int], tuple[Any, ...]], arguments: int, batches: list[int]) -> bool:
+    """Say whether the results for any number of rows are those for some of `batches`, joined."""
+    with suppress(Exception):  # A model that is tied to one size of batch may fail in any way at another.
+        if shapes := result_shapes_of_a_row(lambda rows: traced(rows)[1], arguments):
+            return all(
+                [y.shape for y in traced(rows)[1].graph().outputs]
+                == [(rows * n, *rest) for n, *rest in shapes]
+                for rows in batches
+            )
+    return False
+
+
+def _blank(shape: ir.Shape, dtype: str) -> Tensor:
+    """Return zeros that take no memory."""
+    return Tensor(Array.on_host(np.broadcast_to(np.zeros((), dtypes.NUMPY[dtypes.canonical(dtype)]), shape)))
 
 
 class _Writer:
@@ -149,12 +186,7 @@ class _Writer:
         self, graph: Graph, invariant: list[int], arrays: dict[int, np.ndarray]
     ) -> tuple[Executable, list[np.ndarray]]:
         """Return the executable, and what it would first compute from frozen weights, which is done here."""
-        if host := next((node for node in graph.walk() if node.primitive.calls_host), None):
-            name = getattr(host.params["function"], "__name__", "An op")
-            raise ValueError(
-                f"{name}{host.origin and f' in layer {host.origin!r}'} runs on the host, in Python, "
-                "and so cannot be exported. Compute it before or after the part that you export."
-            )
+        _refuse_host_ops(graph)
         passes: dict[str, Graph] = {}
         options = current_options(self.profile)._replace(checks=False, observe=passes.__setitem__)
         if self.device:
@@ -167,7 +199,7 @@ class _Writer:
         return executable._replace(invariant=[], before=Plan(0, [], [], [], [], [])), folded
 
     def _compressed(self, data: bytes) -> int:
-        return self._blob(np.frombuffer(zlib.compress(data), np.uint8))
+        return self._blob(np.frombuffer(files.compressed(data), np.uint8))
 
     def _blob(self, array: np.ndarray, variable: Cell | None = None) -> int:
         """Equal bytes are stored once, unless they are a variable that is written."""
@@ -176,6 +208,15 @@ class _Writer:
         if number == len(self.blobs):
             self.blobs.append(data)
         return number
+
+
+def _refuse_host_ops(graph: Graph) -> None:
+    if host := next((node for node in graph.walk() if node.primitive.calls_host), None):
+        name = getattr(host.params["function"], "__name__", "An op")
+        raise ValueError(
+            f"{name}{host.origin and f' in layer {host.origin!r}'} runs on the host, in Python, "
+            "and so cannot be exported. Compute it before or after the part that you export."
+        )
 
 
 def _with_plain_types(graph: Graph, arguments: int, results: int) -> Graph:

@@ -2,6 +2,7 @@
 
 import pickle
 import runpy
+import types
 
 import keras
 import numpy as np
@@ -12,6 +13,7 @@ import keras_gpubackend
 from keras_gpubackend import cli
 from keras_gpubackend.layers import BinaryDense
 from keras_gpubackend.runtime import selection
+from keras_gpubackend.src import exporting
 from tests.standin import harness
 from tests.support import ROOT, rig
 from tests.support.graphs import random
@@ -30,9 +32,12 @@ def convnet():
 
 
 class Controlled(layers.Layer):
+    def build(self, shape):
+        self.gate = self.add_weight((2,), "ones")
+
     def call(self, x):
         doubled = ops.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y * 2), (0, x))[1]
-        return ops.cond(ops.all(ops.isfinite(x)), lambda: doubled @ ops.eye(x.shape[1]), lambda: x)
+        return ops.cond(ops.sum(self.gate) > 0, lambda: doubled @ ops.eye(x.shape[1]), lambda: x)
 
 
 def branching():
@@ -116,6 +121,80 @@ def test_a_fixed_batch_size_is_padded(tmp_path):
         keras_gpubackend.export(model, path)
         actual = keras_gpubackend.load(path)(x := random(6, 3))
     assert_all_close(actual, x @ model.get_weights()[0])
+
+
+def rows_of(x):
+    return ops.shape(x)[0]
+
+
+DEPENDS_ON_THE_BATCH = {
+    "matching": lambda x: x @ ops.transpose(x),
+    "centring": lambda x: x - ops.mean(x, 0),
+    "reversing": lambda x: x[::-1],
+    "rolling": lambda x: ops.roll(x, 1, 0),
+    "running sum": lambda x: ops.cumsum(x, 0),
+    "first rows": lambda x: x[:40],
+    "doubled rows": lambda x: ops.concatenate([x, -x]),
+    "transposing": ops.transpose,
+    "squeezing": ops.squeeze,
+    "count": lambda x: x / rows_of(x),
+    "count of ones": lambda x: x * ops.sum(ops.ones_like(x)),
+    "count in an array": lambda x: x * np.full(100, len(x), "float32")[:4],
+    "count in a loop": lambda x: ops.fori_loop(0, 2, lambda _, y: y / rows_of(x), x),
+    "position": lambda x: x + ops.arange(rows_of(x), dtype="float32")[:, None],
+    "any row's branch": lambda x: ops.cond(ops.max(x) > 1, lambda: x, lambda: -x),
+    "noise": lambda x, seed=keras.random.SeedGenerator(0): keras.random.dropout(x, 0.5, seed=seed),  # noqa: B008
+    "constant": lambda x: ops.ones(4),
+}
+TREATS_ROWS_ALONE = {
+    "flattening": lambda x: ops.reshape(x, (-1,)),
+    "zeros": lambda x: [ops.zeros((rows_of(x), 2)), x + ops.zeros_like(x)],
+    "class token": lambda x: ops.concatenate([ops.tile(ops.ones((1, 2)), (rows_of(x), 1)), x], 1),
+    "sorting": lambda x: [ops.sort(x), *ops.top_k(x, 2), ops.argmax(x, 1)],
+    "lookup": lambda x: ops.take(ops.arange(9.0), ops.cast(x, "int32")),
+    "resizing": lambda x: ops.image.resize(ops.reshape(x, (-1, 2, 2, 1)), (5, 3)),
+    "pooling": lambda x: ops.max_pool(ops.conv_transpose(x[..., None], ops.ones((3, 2, 1)), 2), 2),
+    "spectrum": lambda x: ops.rfft(ops.softmax(x)),
+}
+
+
+def model_of(function):
+    class Wrapper(keras.Model):
+        def call(self, x):
+            return function(x)
+
+    return Wrapper()
+
+
+@pytest.mark.parametrize("name", [*DEPENDS_ON_THE_BATCH, *TREATS_ROWS_ALONE])
+def test_a_batch_is_split_only_if_that_changes_no_result(name):
+    added = []
+    writer = types.SimpleNamespace(header={}, add=lambda rows, *_: added.append(rows))
+    exporting._add_model(writer, model_of((DEPENDS_ON_THE_BATCH | TREATS_ROWS_ALONE)[name]), (random(3, 4),))
+    assert added == ([3] if name in DEPENDS_ON_THE_BATCH else [1, 2, 3, 4, 8, 16, 32])
+
+
+def test_a_model_that_mixes_rows_needs_an_example_and_takes_only_its_shapes(kernel_device, tmp_path):
+    left, right = keras.Input((4,)), keras.Input((4,))
+    model, path = keras.Model([left, right], ops.argmax(left @ ops.transpose(right), -1)), tmp_path / "m"
+    with pytest.raises(ValueError, match=r"rest of its batch.*Pass an example"):
+        keras_gpubackend.export(model, path)
+    x = np.eye(4, dtype="float32")
+    keras_gpubackend.export(model, path, x[:3], x[::-1])
+    loaded = keras_gpubackend.load(path)
+    assert loaded(x[:3], x[::-1]).tolist() == [3, 2, 1]
+    with pytest.raises(ValueError, match=r"takes \(3, 4\)"):
+        loaded(x, x)
+
+
+def test_a_stateful_subclass_carries_its_state_from_call_to_call(kernel_device, tmp_path):
+    model, x = model_of(gru := layers.GRU(3, stateful=True)), random(2, 5, 4)
+    model.gru = gru
+    keras_gpubackend.export(model, tmp_path / "m", x)
+    loaded = keras_gpubackend.load(tmp_path / "m")
+    with selection.use_device(None):
+        for _ in range(2):
+            assert_all_close(loaded(x), model.predict_on_batch(x))
 
 
 def test_a_training_step_learns_as_its_function_does_across_a_save_and_a_load(kernel_device, tmp_path):

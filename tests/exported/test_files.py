@@ -2,6 +2,7 @@
 
 import os
 import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 import keras_gpubackend
 from keras_gpubackend.exported import container
-from keras_gpubackend.runtime import selection
+from keras_gpubackend.runtime import files, selection
 from keras_gpubackend.runtime.errors import DeviceError
 
 # Written in format 1 for mali-t628, and never to be written again. With a frozen
@@ -30,7 +31,7 @@ def on_opencl():
 def rewritten(path, change):
     header, blobs = container.read(FORMAT_1)
     change(header)
-    container.write(path, header, blobs)
+    container.write(path, header, list(blobs))
     return path
 
 
@@ -115,10 +116,70 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
 
-def test_a_file_that_is_overwritten_while_loaded_is_not_read_again(tmp_path):
+def test_a_file_that_is_overwritten_while_loaded_is_not_read_again_and_no_work_is_lost(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (path := tmp_path / "model.kgpu").write_bytes(FORMAT_1.read_bytes())
-    os.utime(path, (0, 0))
-    loaded = keras_gpubackend.load(path)
-    path.write_bytes(b"shorter")
-    with pytest.raises(ValueError, match="was overwritten"):
+    idle, working = keras_gpubackend.load(path.name), keras_gpubackend.load(path.name)
+    working(X)
+    monkeypatch.chdir("/")
+    os.truncate(path, 0)
+    with pytest.raises(ValueError, match=r"model\.kgpu was overwritten"):
+        idle(X)
+    working.save(path)
+    np.testing.assert_allclose(keras_gpubackend.load(path)(X)["total"], 2 * Y.sum(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("has_pread", [True, False])
+def test_saves_through_a_link_keep_the_link_and_the_permissions(tmp_path, monkeypatch, has_pread):
+    monkeypatch.setattr(container, "PIECE_BYTES", 100)
+    if not has_pread:
+        monkeypatch.delattr(os, "pread")
+    (path := tmp_path / "step.kgpu").write_bytes(FORMAT_1.read_bytes())
+    path.chmod(0o640)
+    (link := tmp_path / "latest").symlink_to(path.name)
+    loaded = keras_gpubackend.load(link)
+    for _ in range(5):
+        loaded.save(link)
         loaded(X)
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640 and len(list(tmp_path.iterdir())) == 2
+    np.testing.assert_allclose(keras_gpubackend.load(path)(X)["total"], 5 * Y.sum(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("executable", "message"),
+    [
+        (zlib.compress(b" " * 2**24), "expand to more than the limit"),
+        (zlib.compress(b"[" * 10**5), "nested more than 100 deep"),
+        (zlib.compress(b"{}")[:-1], "ends early"),
+        (zlib.compress(b"{}"), "not valid"),
+        (b"text", "not valid"),
+    ],
+    ids=["expanding", "nested", "cut", "empty", "not compressed"],
+)
+def test_an_executable_beyond_the_limits_is_refused_by_the_files_name(tmp_path, executable, message):
+    header, blobs = container.read(FORMAT_1)
+    header["variants"][0]["executable"] = len(blobs)
+    container.write(tmp_path / "bad", header, [*blobs, np.frombuffer(executable, np.uint8)])
+    with pytest.raises(ValueError, match=f"bad is truncated or damaged.*{message}"):
+        keras_gpubackend.load(tmp_path / "bad")(X)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"[" * 10**5, "nested more than 100 deep"),
+        (b" " * 2**23, "larger than 4 MiB"),
+        (b'{"blobs": [[0, 8], [0, 8]]}', "overlap"),
+        (b'{"blobs": []}', "not valid"),
+    ],
+    ids=["nested", "large", "overlapping", "empty"],
+)
+def test_so_is_a_header(tmp_path, text, message):
+    prefix = container.PREFIX.pack(container.MAGIC, 1, zlib.crc32(text + bytes(8)), len(text), 8)
+    (tmp_path / "bad").write_bytes(prefix + text + bytes(8))
+    with pytest.raises(ValueError, match=f"bad is truncated or damaged.*{message}"):
+        keras_gpubackend.load(tmp_path / "bad")
+
+
+def test_what_is_written_never_expands_beyond_the_limit():
+    assert files.expanded(files.compressed(bytes(2**24))) == bytes(2**24)

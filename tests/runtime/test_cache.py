@@ -74,11 +74,10 @@ def test_a_damaged_file_is_a_miss(suffix, harm):
 
 
 def test_a_full_disk_costs_only_time_and_leaves_no_part_of_a_file(directory, monkeypatch):
-    def fill(path, data):
-        path.touch()
+    def fill(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", fill)
+    monkeypatch.setattr(Path, "replace", fill)
     assert [compiled(A), compiled(A)] == [1, 1]
     assert files(directory) == []
 

@@ -174,5 +174,9 @@ class Steps(StatelessSteps):
                 compute_output_spec(self._forward, x, training=False)
             except TracedValueError:
                 return  # The step will say so, and build the model op by op.
+            except ValueError as error:
+                if "create a variable while in a stateless scope" not in str(error):
+                    raise
+                return  # Keras makes a stateful RNN's state from a value, which only the step's trace allows.
         if phase == "train" and not is_custom and self.optimizer is not None and not self.optimizer.built:
             self.optimizer.build(self.trainable_variables)

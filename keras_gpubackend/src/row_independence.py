@@ -1,0 +1,94 @@
+"""Proving that a function treats each row of a batch alone, and alike for any number of rows.
+
+The primitives' links show that no row reaches another. They cannot show what Python did with the number of
+rows, so the function is traced for two numbers, and the graphs must differ in nothing but that extent.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_gpubackend.distribution.layout import Layout
+from keras_gpubackend.ir import Graph, Kind, Node, Shape
+from keras_gpubackend.ir.routes import WHOLE, Split, rescaled, rescaled_params, route_through
+from keras_gpubackend.transforms.compiled import Compiled
+
+# Primes, so that no other extent is a multiple of both, and too many for a constant to be folded.
+PROBES = 67, 1009
+
+
+def result_shapes_of_a_row(trace: Callable[[int], Compiled], arguments: int) -> list[Shape] | None:
+    """Return what each row adds to each result, or None if a batch cannot be proven safe to split.
+
+    `trace` is given a number of rows, and its function has that many `arguments`, each with the rows first.
+    """
+    layouts, constants = [], []
+    for rows in PROBES:
+        compiled = trace(rows)
+        graph = compiled.graph()
+        if compiled.writes or any(not y.shape or not y.shape[0] or y.shape[0] % rows for y in graph.outputs):
+            return None
+        layout = Layout(graph, [Split(0)] * arguments + [WHOLE] * (len(graph.inputs) - arguments), rows)
+        layout.settle([Split(0, int(y.shape[0]) // rows) for y in graph.outputs])
+        if layout.exchanged:
+            return None
+        layouts.append(layout)
+        constants.append(compiled.inputs([]))
+    if len(constants[0]) != len(constants[1]) or not _are_alike(*layouts):
+        return None
+    if not all(a is b or _is_equal(a.numpy(), b.numpy()) for a, b in zip(*constants)):
+        return None
+    return [rescaled(y.shape, Split(0), rows, 1) for y in graph.outputs]
+
+
+def _are_alike(a: Layout, b: Layout) -> bool:
+    if _wiring(a.graph) != _wiring(b.graph):
+        return False
+    for node, twin in zip(a.graph.nodes, b.graph.nodes):
+        route, other = a.routes[node], b.routes[twin]
+        places = list(route.results)
+        if route[:2] != other[:2] or not all(map(_are_alike, route.bodies, other.bodies)):
+            return False
+        if not any((*route.operands, *places)) and _shapes(node) != _shapes(twin):
+            places = [_repeated_axis(node, twin, a.rows)]
+            if not places[0]:
+                return False
+        shapes = [rescaled(y.shape, place, a.rows, b.rows) for y, place in zip(node.outputs, places)]
+        params = rescaled_params(node, places[0], a.rows, b.rows)
+        if shapes != [y.shape for y in twin.outputs] or not all(
+            _is_equal(params[name], value)
+            for name, value in twin.params.items()
+            if not (route.bodies and name in ("body", "test", "branches"))
+        ):
+            return False
+    return True
+
+
+def _repeated_axis(node: Node, twin: Node, rows: int) -> Split | None:
+    """A value that comes from no row, such as a zero state, may be repeated for each: return along what."""
+    axes = [axis for axis, (m, n) in enumerate(zip(node.outputs[0].shape, twin.outputs[0].shape)) if m != n]
+    if len(axes) != 1 or len(node.outputs) != 1:
+        return None
+    is_reshape = node.kind is Kind.VIEW and node.primitive.keeps_order
+    return (
+        Split(axes[0]) if is_reshape or route_through(node, len(node.inputs), Split(axes[0]), rows) else None
+    )
+
+
+def _shapes(node: Node) -> list[Shape]:
+    return [x.shape for x in (*node.inputs, *node.outputs)]
+
+
+def _wiring(graph: Graph) -> list[Any]:
+    numbers = {
+        x: n for n, x in enumerate([*graph.inputs, *(y for node in graph.nodes for y in node.outputs)])
+    }
+    steps = [(node.op, [numbers[x] for x in node.inputs]) for node in graph.nodes]
+    return [*steps, *(numbers[y] for y in graph.outputs)]
+
+
+def _is_equal(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray):
+        return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
+    return bool(a == b)
