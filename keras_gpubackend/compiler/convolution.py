@@ -12,18 +12,15 @@ from keras_gpubackend.compiler.winograd import Winograd
 from keras_gpubackend.ir import Shape, Value, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.ir.primitives import Padding
+from keras_gpubackend.ir.primitives.products import product_dtype
 from keras_gpubackend.skeletons.lowering import Lowering
 
 MOST_OVERLAP = 4  # From so many windows over each position, they would dwarf the result in memory.
 
 
 def conv(build: Lowering, x: Value, kernel: Value, **geometry: Any) -> Value:
-    if (
-        build.predicts
-        and kernel in build.invariant
-        and (fast := Winograd.where_it_pays(build, x.shape, kernel.shape, x.dtype, **geometry))
-    ):
-        return fast.conv(x, kernel)
+    if build.predicts and kernel in build.invariant and (fast := _by_winograd(build, x, kernel, **geometry)):
+        return fast
     if depthwise.applies(build, x, x.shape[-1], kernel.shape):
         return depthwise.conv(build, x, kernel, **geometry)
     if narrow := _narrow(build, x, kernel.shape, **geometry):
@@ -46,8 +43,22 @@ def conv(build: Lowering, x: Value, kernel: Value, **geometry: Any) -> Value:
     return build.reshape(build.transpose(contract(build, left, right), 1, 0, 2), *outer, filters)
 
 
+def _by_winograd(build: Lowering, x: Value, kernel: Value, **geometry: Any) -> Value | None:
+    if not (fast := Winograd.where_it_pays(build, x.shape, kernel.shape, x.dtype, **geometry)):
+        return None
+    y, (*window, channels, filters) = fast.conv(x, kernel), kernel.shape
+    if build.target.options.math == "fast":
+        return y
+    # The transforms subtract an infinity from itself, and overflow sooner than the direct sum does.
+    windows, outer = _windows(build, x, tuple(window), channels, **geometry)
+    rows, depth = math.prod(outer), math.prod(window) * channels
+    operands = (y, rows, filters), (windows, rows, depth), (kernel, depth, filters)
+    return build.reshape(build("repair", *(build.reshape(z, 1, m, n) for z, m, n in operands)), *y.shape)
+
+
 def kernel_gradient(build: Lowering, x: Value, upstream: Value, *, shape: Shape, **geometry: Any) -> Value:
-    if fast := Winograd.where_it_pays(build, x.shape, shape, x.dtype, **geometry):
+    is_fast = build.target.options.math == "fast"
+    if is_fast and (fast := Winograd.where_it_pays(build, x.shape, shape, x.dtype, **geometry)):
         return fast.kernel_gradient(x, upstream)
     if depthwise.applies(build, x, x.shape[-1], shape):
         padded = build.pad(x, *_padded(x.shape, geometry["padding"]))
@@ -56,7 +67,10 @@ def kernel_gradient(build: Lowering, x: Value, upstream: Value, *, shape: Shape,
         ):
             return own
     if narrow := _narrow(build, x, shape, **geometry):
-        return narrowed(build, narrow.kernel_gradient(upstream), x)
+        total = narrow.kernel_gradient(upstream)
+        if narrow.pads_upstream:
+            total = _repaired_kernel_gradient(build, total, x, upstream, **geometry)
+        return narrowed(build, total, x)
     if aligned := _aligned_channels(build, x, shape):
         x, wider = _with_channels(build, x, -1, aligned), (*shape[:-2], aligned, shape[-1])
         return build.slice(
@@ -76,6 +90,21 @@ def kernel_gradient(build: Lowering, x: Value, upstream: Value, *, shape: Shape,
     return build.reshape(build.transpose(contract(build, left, right), 1, 0, 2), *shape)
 
 
+def _repaired_kernel_gradient(
+    build: Lowering, total: Value, x: Value, upstream: Value, **geometry: Any
+) -> Value:
+    """Zeros that were added to `upstream` have carried any NaN in `x` to taps that never meet it."""
+    *window, channels, filters = total.shape
+    windows, outer = _windows(build, x, tuple(window), channels, **geometry)
+    groups, rows, depth = x.shape[-1] // channels, math.prod(window) * channels, math.prod(outer)
+    left = build.reshape(build.transpose(windows, 2, 1, 3, 0), groups, rows, depth)
+    fast, right = (
+        build.transpose(build.reshape(z, n, groups, filters // groups), 1, 0, 2)
+        for z, n in ((total, rows), (upstream, depth))
+    )
+    return build.reshape(build.transpose(build("repair", fast, left, right), 1, 0, 2), *total.shape)
+
+
 def input_gradient(
     build: Lowering,
     upstream: Value,
@@ -87,7 +116,8 @@ def input_gradient(
     dilations: Shape,
 ) -> Value:
     geometry: dict[str, Any] = {"strides": strides, "padding": padding, "dilations": dilations}
-    if fast := Winograd.where_it_pays(build, shape, kernel.shape, kernel.dtype, **geometry):
+    is_fast = build.target.options.math == "fast"
+    if is_fast and (fast := Winograd.where_it_pays(build, shape, kernel.shape, kernel.dtype, **geometry)):
         windows, sizes = fast.input_gradient(upstream, kernel)
         return _folded(
             build, windows, shape, padding, sizes=sizes, strides=(fast.side,) * 2, dilations=dilations
@@ -106,7 +136,10 @@ def input_gradient(
         # A convolution itself, with the kernel flipped and its two channel axes swapped.
         flipped = build.slice(build.reshape(kernel, *grouped), (taps - 1, 0, 0, 0), grouped, (-1, 1, 1, 1))
         swapped = build.reshape(build.transpose(flipped, 0, 3, 2, 1), *window, filters // groups, shape[-1])
-        return build("conv", upstream, swapped, strides=strides, padding=margins, dilations=dilations)
+        geometry["padding"] = margins
+        return _by_winograd(build, upstream, swapped, **geometry) or build(
+            "conv", upstream, swapped, **geometry
+        )
     overlap = taps / math.prod(strides)
     # Folding has its vectors along the channels.
     is_thin = build.target.is_cpu and overlap > 1 and shape[-1] < build.target.profile.vector_width
@@ -152,23 +185,50 @@ def _by_phases(
     padding: Padding,
     dilations: Shape,
 ) -> Value:
-    """Positions that are a stride apart meet the same few taps. So one unstrided convolution gives every
-    such phase, as channels of its own, and a view interleaves them."""
+    """Positions that are a stride apart meet the same few taps. So an unstrided convolution gives such
+    phases, as channels of its own, and a view interleaves them.
+
+    Where a stride does not divide the window, the last phases have a tap fewer, and a convolution of their
+    own: a tap of zero would spread a NaN.
+    """
     *window, channels, filters = kernel.shape
     rank, groups, taps = len(window), shape[-1] // channels, list(map(ceil_div, window, strides))
-    pairs = [n for pair in zip(taps, strides) for n in pair]
-    whole = build.pad(kernel, (0,) * (rank + 2), (*map(operator.mul, taps, strides), channels, filters))
-    split = build.reshape(whole, *pairs, channels, groups, filters // groups)
-    starts, steps = [n for count in taps for n in (count - 1, 0)], (-1, 1) * rank
-    flipped = build.slice(split, (*starts, 0, 0, 0), split.shape, (*steps, 1, 1, 1))
-    order = *range(0, 2 * rank, 2), 2 * rank + 2, 2 * rank + 1, *range(1, 2 * rank, 2), 2 * rank
-    phases = build.reshape(
-        build.transpose(flipped, *order), *taps, filters // groups, math.prod(strides) * shape[-1]
-    )
-    margins = tuple(((k - 1) * d, (k - 1) * d + (s > 1)) for k, d, s in zip(taps, dilations, strides))
-    y = build("conv", upstream, phases, strides=(1,) * rank, padding=margins, dilations=dilations)
-    counts = y.shape[1:-1]
-    y = build.reshape(y, shape[0], *counts, groups, *strides, channels)
+    counts = [n + (k - 1) * d + (s > 1) for n, k, d, s in zip(upstream.shape[1:], taps, dilations, strides)]
+
+    def convolved(part: Value, phases: Shape) -> Value:
+        """`part` is the kernel as (taps, phases) for each axis, then (channels, filters)."""
+        own = part.shape[: 2 * rank : 2]
+        result = shape[0], *counts, groups, *phases, channels
+        if not part.size:
+            return build.full(result, 0, product_dtype(upstream, kernel))
+        split = build.reshape(part, *part.shape[:-1], groups, filters // groups)
+        starts, steps = [n for count in own for n in (count - 1, 0)], (-1, 1) * rank
+        flipped = build.slice(split, (*starts, 0, 0, 0), split.shape, (*steps, 1, 1, 1))
+        order = *range(0, 2 * rank, 2), 2 * rank + 2, 2 * rank + 1, *range(1, 2 * rank, 2), 2 * rank
+        weights = build.reshape(
+            build.transpose(flipped, *order), *own, filters // groups, math.prod(phases) * shape[-1]
+        )
+        margins = tuple(
+            ((k - 1) * d, (most - 1) * d + (s > 1)) for k, most, d, s in zip(own, taps, dilations, strides)
+        )
+        y = build("conv", upstream, weights, strides=(1,) * rank, padding=margins, dilations=dilations)
+        return build.reshape(y, *result)
+
+    def joined(part: Value, phases: Shape) -> Value:
+        """Split the next axis of the window by phase. The earlier ones have `phases`."""
+        if (axis := len(phases)) == rank:
+            return convolved(part, phases)
+        (fewest, longer), stride, results = divmod(int(window[axis]), strides[axis]), strides[axis], []
+        before, after = part.shape[: 2 * axis], part.shape[2 * axis + 1 :]
+        for first, count, own in ((0, longer, fewest + 1), (longer, stride - longer, fewest)):
+            if count:
+                line = build.reshape(part, math.prod(before), window[axis], math.prod(after))
+                line = build.slice(line, (0, first, 0), (line.shape[0], window[axis] - first, line.shape[2]))
+                picked = build("unfold", line, window=(count,), strides=(stride,), dilations=(1,))
+                results.append(joined(build.reshape(picked, *before, own, count, *after), (*phases, count)))
+        return build("concatenate", *results, axis=rank + 2 + axis)
+
+    y = joined(kernel, ())
     order = 0, *(axis for i in range(1, rank + 1) for axis in (i, i + rank + 1)), rank + 1, 2 * rank + 2
     padded = build.reshape(
         build.transpose(y, *order), shape[0], *map(operator.mul, counts, strides), shape[-1]

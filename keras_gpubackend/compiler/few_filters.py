@@ -48,6 +48,10 @@ class FewFilters(NamedTuple):
         return None
 
     @property
+    def pads_upstream(self) -> bool:
+        return True
+
+    @property
     def _moved(self) -> Shape:
         return self.kernel[self.kept : -2]
 

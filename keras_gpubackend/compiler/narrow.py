@@ -13,7 +13,7 @@ from typing import NamedTuple
 from keras_gpubackend.codegen.source import SHUFFLED
 from keras_gpubackend.compiler import depthwise
 from keras_gpubackend.ir import Shape, Value
-from keras_gpubackend.ir.dim import ceil_div
+from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.ir.primitives.views import window_counts
 from keras_gpubackend.skeletons.lowering import Lowering
 
@@ -66,6 +66,10 @@ class Narrow(NamedTuple):
         image = build.transpose(repeated, 0, 3, 6, 1, 2, 4, 5)
         image = build.reshape(image, lines, terms * inputs, columns, together * filters)
         return Narrow(build, image, kernel, results, together, taps, geometry)
+
+    @property
+    def pads_upstream(self) -> bool:
+        return not divides(self.together, self.results[-2])
 
     @property
     def _line(self) -> Shape:

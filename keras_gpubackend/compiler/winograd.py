@@ -3,9 +3,13 @@
 A tile of results is A' [(G w G') * (B' x B)] A, where the product is a matmul over the channels at each
 position of the transformed tile. Both gradients are that formula's adjoints, and share A dy A'.
 
-Its rounding errors are a few times a direct sum's, and reach the whole tile. So an exact zero becomes
-noise of either sign, which would change which way a ReLU's gradient goes: training uses this for its
-backward pass only, and the forward pass takes it in prediction.
+With tiles of 2 x 2, each result is made of the inputs in its own window alone, so that is the default. In
+larger tiles, and in the kernel's gradient, other inputs enter and cancel: a NaN or a huge value among them
+does not, so those need GPUBACKEND_MATH=fast.
+
+Its rounding errors are a few times a direct sum's. So terms that cancel exactly leave noise of either sign,
+which would change which way a ReLU's gradient goes: training uses this for its backward pass only, and the
+forward pass takes it in prediction.
 """
 
 from __future__ import annotations
@@ -63,7 +67,8 @@ class Winograd(NamedTuple):
         if not (plain and allowed and dtype == "float32") or is_dynamic(*shape[1:]):
             return None
         results = (shape[0], *(n + low + high - 2 for n, (low, high) in zip(shape[1:3], padding)), kernel[3])
-        options = [Winograd(build, shape, results, padding, side) for side in POINTS]
+        sides = POINTS if build.target.options.math == "fast" else [2]
+        options = [Winograd(build, shape, results, padding, side) for side in sides]
         options = [o for o in options if o.positions * kernel[2] * kernel[3] <= MOST_WEIGHTS]
         best = min(options, key=Winograd._time, default=None)
         direct = 18 * nominal(math.prod(results)) * shape[3]

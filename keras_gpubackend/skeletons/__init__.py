@@ -10,6 +10,7 @@ from keras_gpubackend.skeletons import (
     matvec,
     merge,
     reductions,
+    repair,
     segments,
     serial,
     top_k,
@@ -34,6 +35,7 @@ SHARED = {
     "top_k": top_k.SKELETON._replace(cases={"heap": Case(cases.top_k, "top_k")}),
     "matvec": Skeleton(matvec.emit, cases={"matvec": Case(cases.matvec, "matvec", by_dtype=True)}),
     "user_kernel": _general(user_kernel.emit, cases={"user": Case(cases.user_kernel)}),
+    "repair": repair.SKELETON,
     "winograd": Skeleton(winograd.emit, cases={"winograd": Case(cases.winograd)}),
     **cases.tested_by(cases.depthwise_cases((3, 5)), depthwise.SKELETONS),
 }

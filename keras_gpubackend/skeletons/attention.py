@@ -6,6 +6,8 @@ Backward Both kernels compute the weights again. One owns queries and the other 
          owner and none is atomic. Only the gradient of a bias passes through a matrix of scores.
 Causal   Tiles beyond the diagonal are skipped, unless a query is *blind*: with no key to attend to, it takes
          the mean of all the values.
+Masks    A masked pair's weight is zero, which times a NaN is NaN. So after the walk, a work-item sums again,
+         pair by pair, any of its rows that is not finite. The walk itself pays nothing for that.
 """
 
 import contextlib
@@ -221,25 +223,34 @@ class _Walk:
         own = [i if n == whole else Index() for i, n, whole in zip(place, x.shape, self.shape)]
         return self.body.value(x, flatten(own, x.shape))
 
-    def scores(self, other: Lines) -> tuple[Grid, dict[tuple[int, int], Expr]]:
+    def _adjust(self, score: Expr, place: Sequence[Index]) -> Expr | None:
+        """Scale, cap and bias the variable `score`. If it is capped, return its tanh."""
+        # Products are rounded, so that all three kernels come to the same score, however large it is.
+        body, cap, times, squashed = self.body, self.pattern.cap, self.body.dialect.multiply.format, None
+        body.line(f"{score} = {times(score, self.factor)};")
+        if cap is not None:
+            scaled = body.variable(Expr(times(score, literal(1 / cap, "float32")), "float32"))
+            squashed = body.call("tanh", "float32", scaled)
+            body.line(f"{score} = {times(squashed, literal(cap, 'float32'))};")
+        for bias in self.biases:
+            body.line(f"{score} += {self.at(bias, place)};")
+        return squashed
+
+    def _tests(self, place: Sequence[Index]) -> list[str]:
+        """Return the conditions, but for the causal one, under which a pair is not masked."""
+        tests, window = [self.at(mask, place).text for mask in self.masks], self.pattern.window
+        if window is not None:
+            distance = self.body.text(place[2] - place[3])
+            tests += [f"{distance} < {window}", f"{distance} > {-window}"]
+        return tests
+
+    def scores(self, other: Lines) -> tuple[Grid, dict[tuple[int, int], Expr | None]]:
         """Return the tile's scores, and where they are capped, their tanh."""
         body, pattern, span, squashed = self.body, self.pattern, self.tiling.span, {}
         scores = self.tiles.product(self.own[0], other)
         for i, j, place in self.cells():
-            # Products are rounded, so that all three kernels come to the same score, however large it is.
-            score, times = scores[i][j], body.dialect.multiply.format
-            body.line(f"{score} = {times(score, self.factor)};")
-            if pattern.cap is not None:
-                scaled = body.variable(Expr(times(score, literal(1 / pattern.cap, "float32")), "float32"))
-                squashed[i, j] = body.call("tanh", "float32", scaled)
-                body.line(f"{score} = {times(squashed[i, j], literal(pattern.cap, 'float32'))};")
-            for bias in self.biases:
-                body.line(f"{score} += {self.at(bias, place)};")
-            tests = [self.at(mask, place).text for mask in self.masks]
-            if pattern.window is not None:
-                distance = body.text(place[2] - place[3])
-                tests += [f"{distance} < {pattern.window}", f"{distance} > {-pattern.window}"]
-            if tests:
+            squashed[i, j] = self._adjust(score := scores[i][j], place)
+            if tests := self._tests(place):
                 body.line(f"{score} = {' && '.join(tests)} ? {score} : {_MASKED};")
         if pattern.is_causal:
             last_key, query = (
@@ -270,15 +281,83 @@ class _Walk:
             for x in variables:
                 body.line(f"{x} = {bits} <= {self.pattern.highest_kept}u ? {x} * {scale} : {ZERO};")
 
-    def store(self, y: Value, sums: Grid, factors: Sequence[Expr]) -> None:
+    def store(self, y: Value, rows: Sequence[Index], sums: Grid, factors: Sequence[Expr]) -> None:
         body, lines = self.body, Lines(y, self.batch, self.head, self.top)
         width = math.gcd(self.tiling.width(lines.depth), lines.depth)
-        for row, line, factor in zip(self.tiles.rows, sums, factors if y in self.group.outputs else ()):
+        for row, line, factor in zip(rows, sums, factors if y in self.group.outputs else ()):
             for j, d in enumerate(self.tiles.depths(lines.depth)):
                 if j % width == 0 and d.constant < lines.depth:
                     with self.tiles.inside(lines, row, d, width) as position:
                         lanes = [body.let(f"{total} * {factor}", y.dtype) for total in line[j : j + width]]
                         body.store(y, position, body.packed(lanes) if width > 1 else lanes[0])
+
+    def suspect_rows(self, y: Value, sums: Grid) -> Expr | None:
+        """Return a bit for each row of `sums` that is not finite, if a masked pair may be the cause."""
+        if y not in self.group.outputs or not (self.masks or self.pattern.is_banded):
+            return None
+        totals = [self.body.variable(Expr(" + ".join(map(str, line)), "float32")) for line in sums]
+        bits = (f"({x} - {x} == {ZERO} ? 0 : {1 << i})" for i, x in enumerate(totals))
+        return self.body.variable(Expr(" | ".join(bits), "int32"))
+
+    def repair(
+        self, y: Value, suspects: Expr, x: Value, factor: Expr, weigh: Callable[[Index, list[Index]], Expr]
+    ) -> None:
+        """Store again the `suspects` among the rows of `y`, each as a sum of the other side's lines in `x`.
+
+        `weigh` takes the number of the work-item's row and a pair's place. It may `continue` with the next.
+        """
+        body, rows, repeats = self.body, self.tiles.rows, self.repeats if self.for_keys else 1
+        with body.block(f"if ({suspects})"), self._rolled(len(rows)) as i:
+            row = rows[0] + i * (rows[1] - rows[0]).constant if len(rows) > 1 else rows[0]
+            own = body.text(self.top + row)
+            body.line(
+                f"if (!({suspects} >> {body.text(i)} & 1) || {own} >= {body.text(self.length)}) continue;"
+            )
+            at, totals = (
+                body.named(own, self.length - 1),
+                [body.variable(ZERO) for _ in self.tiles.depths(x.shape[3])],
+            )
+            with self._rolled(repeats * self.extent) as step:
+                repeat, other = (Index(), step) if is_one(repeats) else divmod(step, self.extent)
+                head = self.head * repeats + repeat
+                weight = weigh(i, [self.batch, head, *((other, at) if self.for_keys else (at, other))])
+                lines = Lines(x, self.batch, head if self.for_keys else head // self.repeats, other)
+                is_over = body.variable(literal(1, "bool"))  # Once every sum is NaN.
+                for total, d in zip(totals, self.tiles.depths(lines.depth)):
+                    if d.constant < lines.depth:
+                        with self.tiles.inside(lines, Index(), d) as position:
+                            body.line(f"{total} += {weight} * {body.value(x, position)};")
+                            body.line(f"{is_over} &= {total} != {total};")
+                body.line(f"if ({is_over}) break;")
+            self.store(y, [row], [totals], [factor])
+
+    def _rolled(self, count: int) -> contextlib.AbstractContextManager[Index]:
+        self.body.line("#pragma nounroll")
+        return self.body.loop(0, count, count - 1)
+
+    def dot(self, of_queries: Value, of_keys: Value, place: Sequence[Index]) -> Expr:
+        """Return a variable with the dot product of one pair's lines."""
+        body, (batch, head, query, key), total = self.body, place, self.body.variable(ZERO)
+        with self._rolled(of_keys.shape[3]) as d:
+            left = body.value(of_queries, flatten([batch, query, head, d], of_queries.shape))
+            right = body.value(of_keys, flatten([batch, key, head // self.repeats, d], of_keys.shape))
+            body.line(f"{total} += {left} * {right};")
+        return total
+
+    def weight(self, place: Sequence[Index], peak: Expr, share: Expr, averages: bool) -> list[Expr]:
+        """Return variables with one pair's weight and its score's tanh, or `continue` if it is masked.
+
+        If it `averages`, a fully masked query has a weight for every key.
+        """
+        body, score, squashed = self.body, self.body.variable(_MASKED), self.body.variable(ZERO)
+        causal = [f"{body.text(place[3])} <= {body.text(place[2])}"] * self.pattern.is_causal
+        with body.block(f"if ({' && '.join(causal + self._tests(place))})"):
+            tanh = self._adjust(product := self.dot(self.query, self.key, place), place)
+            body.line(f"{score} = {product}; {squashed} = {tanh or ZERO};")
+        # The running maximum passes over a score that is NaN, but the sum does not.
+        sees = f" && ({peak} > {_MASKED} || {share} != {share})" * (averages and not self.pattern.zeroes)
+        body.line(f"if ({score} == {_MASKED}{sees}) continue;")
+        return [body.variable(Expr(f"{self.tiles.exp(f'{score} - {peak}')} * {share}", "float32")), squashed]
 
     def geometry(self, name: str, depths: int) -> Geometry:
         """`depths` is the sum of those of the kernel's products."""
@@ -320,14 +399,30 @@ def _forward(body: Body, group: Group) -> Geometry:
     tiles.over_rows("{} + {}", totals)
     ones = [f"({peak} == {_MASKED} ? {ZERO} : {_ONE})" if walk.pattern.zeroes else _ONE for peak in peaks]
     shares = [body.let(f"{one} / {total}", "float32") for one, total in zip(ones, totals)]
-    walk.store(result, sums, shares)
+    suspects = walk.suspect_rows(result, sums)
+    walk.store(result, tiles.rows, sums, shares)
     for y, each in zip(statistics, (peaks, shares)):
         for row, at, x in zip(tiles.rows, walk.rows, each if y in group.outputs else ()):
             with body.block(
                 f"if ({body.text(tiles.x)} == 0 && {body.text(walk.top + row)} < {body.text(walk.length)})"
             ):
                 body.store(y, flatten([walk.batch, walk.head, at], y.shape), x)
+
+    def weigh(row: Index, place: list[Index]) -> Expr:
+        peak, share = (_picked(body, each, row) for each in (peaks, shares))
+        weight, _ = walk.weight(place, peak, share, averages=True)
+        walk.drop(place, weight)
+        return weight
+
+    if suspects:
+        walk.repair(result, suspects, value, _ONE, weigh)
     return walk.geometry("", key.shape[3] + value.shape[3])
+
+
+def _picked(body: Body, values: Sequence[Expr], i: Index) -> Expr:
+    """Return `values[i]` without an array, which would not stay in registers."""
+    choices = (f"{body.text(i)} == {n} ? {x} : " for n, x in enumerate(values[:-1]))
+    return body.variable(Expr(f"{''.join(choices)}{values[-1]}", "float32"))
 
 
 def _backward(body: Body, group: Group) -> Geometry:
@@ -363,12 +458,29 @@ def _backward(body: Body, group: Group) -> Geometry:
                 ends = zip((row, column), y.shape[2:])
                 with body.block(f"if ({' && '.join(f'{body.text(i)} < {body.text(n)}' for i, n in ends)})"):
                     body.store(y, flatten(place, y.shape), slope)
-            if squashed:
+            if squashed[i, j]:
                 body.line(f"{slope} *= {_ONE} - {squashed[i, j]} * {squashed[i, j]};")
         for total, grid, other in zip(sums, (slopes, weights), others):
             tiles.accumulate(total, grid, other)
-    for y, total, factor in zip(results, sums, (walk.factor, _ONE)):
-        walk.store(y, total, [factor] * len(total))
+    factors, suspects = (walk.factor, _ONE), list(map(walk.suspect_rows, results, sums))
+    for y, total, factor in zip(results, sums, factors):
+        walk.store(y, tiles.rows, total, [factor] * len(total))
+
+    def weigh_score(row: Index, place: list[Index]) -> Expr:
+        weight, tanh = walk.weight(place, walk.at(peak, place), walk.at(share, place), averages=False)
+        walk.drop(place, slope := walk.dot(upstream, value, place))
+        slope = body.let(f"{weight} * ({slope} - {walk.at(mean, place)})", "float32")
+        return body.let(f"{slope} * ({_ONE} - {tanh} * {tanh})", "float32")
+
+    def weigh_value(row: Index, place: list[Index]) -> Expr:
+        weight, _ = walk.weight(place, walk.at(peak, place), walk.at(share, place), averages=True)
+        walk.drop(place, weight)
+        return weight
+
+    terms = (query if for_keys else key, weigh_score), (upstream, weigh_value)
+    for y, rows, factor, (x, weigh) in zip(results, suspects, factors, terms):
+        if rows:
+            walk.repair(y, rows, x, factor, weigh)
     depths = 2 * key.shape[3] + (1 + for_keys) * value.shape[3]
     return walk.geometry("_keys" if for_keys else "_queries", depths)
 

@@ -10,7 +10,7 @@ from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal
 from keras_gpubackend.codegen.target import Case, Geometry, Skeleton
-from keras_gpubackend.ir import Value, apply
+from keras_gpubackend.ir import Value, apply, dtypes
 from keras_gpubackend.skeletons.cases import Sample, sample
 from keras_gpubackend.skeletons.maps import Tiles
 
@@ -25,7 +25,7 @@ def any_lane(body: Body, x: Expr) -> str:
 
 
 def _repaired(body: Body, position: Index, y: Value, a: Value, b: Value, *masks: Value) -> Expr:
-    dtype, width, depth = "float64" if y.dtype == "float64" else "float32", position.width, a.shape[2]
+    dtype, width, depth = dtypes.working_float(y.dtype), position.width, a.shape[2]
     compute, test = (functools.partial(_apply, body, result) for result in (dtype, "bool"))
     zero, fast = body.splat(literal(0, dtype), width), body.splat(body.value(y, position), width)
     is_suspect, result = test("ne", compute("sub", fast, fast), zero), body.variable(fast)
@@ -64,10 +64,9 @@ def emit(body: Body, group: Group) -> Geometry:
 
 
 def _case(dtype: str) -> list[Value]:
-    y = sample(2, 5, 12).array.copy()
-    y.flat[::7] = np.nan
-    mask = Sample(sample(2, 5, 300).array > 0)
-    return [apply("repair", Sample(y), sample(2, 5, 300), sample(2, 300, 12), mask)]
+    y, a, b = (sample(*shape, dtype=dtype) for shape in ((2, 5, 12), (2, 5, 300), (2, 300, 12)))
+    y.array.flat[::7] = np.nan
+    return [apply("repair", y, a, b, Sample(sample(2, 5, 300, seed=1).array > 0))]
 
 
-SKELETON = Skeleton(emit, cases={"repair": Case(_case)})
+SKELETON = Skeleton(emit, cases={"repair": Case(_case)}, is_general=True)

@@ -1,7 +1,8 @@
-"""Keras's attention layers, without the two things that make their memory grow with the square of the length.
+"""Keras's attention layers, without what makes their memory grow with the square of the length.
 
-They join their masks into one of (queries, keys), and with dropout they spell attention out. `patches.py`
-wraps the two methods that do so. Whatever a subclass has changed is left to Keras's own code.
+Those with heads join their masks into one of (queries, keys), and with dropout they spell attention out.
+`Attention` and `AdditiveAttention` always do both. `patches.py` wraps the methods that do so. Whatever a
+subclass has changed is left to Keras's own code.
 """
 
 import functools
@@ -12,8 +13,9 @@ from typing import Any
 from keras_gpubackend.core import Tensor, current_trace, lax
 from keras_gpubackend.core.trace import outside_traces
 from keras_gpubackend.ir.primitives.attention import Pattern
-from keras_gpubackend.src.convert import cast, convert_to_tensor
-from keras_gpubackend.src.ops.nn.attention import attend
+from keras_gpubackend.src.convert import cast, convert_to_tensor, promote
+from keras_gpubackend.src.ops.nn.attention import attend, attend_by
+from keras_gpubackend.src.ops.nn.common import wide
 from keras_gpubackend.src.random.stream import Stream
 
 Method = Callable[..., Any]
@@ -93,6 +95,55 @@ def in_one_op(owner: type, spelt_out: Method) -> Method:
         return attend(query, given["key"], given["value"], None, parts, scale, pattern, seed), None
 
     return compute_attention
+
+
+def without_scores(owner: type, spelt_out: Method) -> Method:
+    """Wrap `owner.call`, of `Attention`."""
+    signature = inspect.signature(spelt_out)
+
+    @functools.wraps(spelt_out)
+    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(layer, *args, **kwargs).arguments
+        inputs, masks = given["inputs"], given.get("mask")
+        layer._validate_inputs(inputs, masks)
+        query, value, key = promote(*inputs[:2], inputs[-1], also=float)
+        query_mask, value_mask = (x if x is None else cast(x, "bool") for x in (masks or [None] * 2)[:2])
+        scoring = getattr(layer._calculate_scores, "__module__", "")
+        if (
+            given.get("return_attention_scores")
+            or not scoring.startswith("keras.src.layers.attention.")
+            or _overrides(layer, owner, "_apply_scores", "_calculate_score_mask")
+            or not query.ndim == key.ndim == value.ndim == 3
+            or (query.shape[::2], key.shape[:2]) != (key.shape[::2], value.shape[:2])
+            or (value_mask is not None and value_mask.ndim != 2)
+            or not (isinstance(layer.dropout, int | float) and layer.dropout < 1)
+        ):
+            return spelt_out(layer, *args, **kwargs)
+        keep = 1 - float(layer.dropout if given.get("training") else 0)
+        pattern = Pattern(is_causal=bool(given.get("use_causal_mask")), zeroes=True, keep=keep)
+        seed = Stream.of(layer.seed_generator) if keep < 1 else ()
+        parts = [] if value_mask is None else [lax.expand_dims(value_mask, 1, 2)]
+        query, key, value = (lax.expand_dims(x, 2) for x in (query, key, value))
+        scale = 1 if layer.scale is None else cast(layer.scale, query.dtype)
+        if _overrides(layer, owner, "_calculate_scores"):  # It is `AdditiveAttention`.
+            y = attend_by(functools.partial(_additive, key, 1, scale), query, value, parts, pattern, seed)
+        elif layer.score_mode == "concat":
+            score = functools.partial(_additive, key, scale, convert_to_tensor(layer.concat_score_weight))
+            y = attend_by(score, query, value, parts, pattern, seed)
+        else:  # The fused kernels have no gradient in their own scale.
+            y = attend(query * scale, key, value, None, parts, 1.0, pattern, seed)
+        y = lax.reshape(y, (*y.shape[:2], y.shape[3]))
+        return y if query_mask is None else lax.select(lax.expand_dims(query_mask, -1), y, 0)
+
+    return call
+
+
+def _additive(key: Tensor, inner: Any, outer: Any, query: Tensor, allowed: Tensor | None) -> Tensor:
+    """Return the scores sum(outer * tanh(inner * (query + key)))."""
+    pairs = lax.expand_dims(query, 3) + lax.expand_dims(lax.transpose(key, (0, 2, 1, 3)), 2)
+    if allowed is not None:  # Or a masked pair's NaN would reach the gradients.
+        pairs = lax.select(lax.expand_dims(allowed, 4), pairs, 0)
+    return lax.sum(wide(lax.tanh(pairs * inner) * outer), 4)
 
 
 def _has_plain_weights(layer: Any, owner: type, mask: Any) -> bool:

@@ -5,8 +5,9 @@ Tile     A work-item takes a split of the tiles of queries that share one head o
          running softmax never sums across lanes. The other products have their vectors along the depth.
 Backward The weights are computed again. A work-item adds to gradients of keys and values that it alone owns,
          so there are several splits, to be summed afterwards, only where the heads are too few for the cores.
-Causal   The walk ends at the diagonal if the rest would change nothing. It would for a *blind* query, which
-         takes the mean of all the values, and where a weight of zero meets a NaN or an infinity.
+Causal   The walk ends at the diagonal, unless a query is fully masked: that takes the mean of all the values.
+Masks    A masked pair's weight and gradient are `ABSENT`. Where an operand has a NaN, an infinity or a huge
+         value, its product takes a slower loop that leaves those out.
 Edges    A block's rows beyond the end repeat the last one. They are never summed over, nor stored.
 """
 
@@ -28,13 +29,14 @@ from keras_gpubackend.skeletons.attention import takes_gradient, wanted_gradient
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.product import rounded
 
-from .blocks import ROWS, Block
+from .blocks import ABSENT, ROWS, Block
 
 FEWEST_QUERIES = 4  # With fewer, most lanes are idle.
 DEEPEST = 512  # The blocks then take up to 1.1 MB of a thread's stack.
 SPAN = 64  # Keys.
 BUSY = 0.85  # The share of the cores' time that the work-items should fill.
 _FIRST, _MASKED, _ZERO = Index(), literal(MASKED, "float32"), literal(0, "float32")
+_NAN = literal(math.nan, "float32")
 
 
 def _run_forward(build: Lowering, operands: Sequence[Value], pattern: Pattern) -> Sequence[Value] | None:
@@ -110,6 +112,7 @@ class _Walk:
         self.skips = self.pattern.is_causal and (is_dynamic(keys) or keys > height)
         self.factor, self.extras = body.value(factor, Index()), extras
         self.biases, self.masks, self.draws = by_role(extras)
+        self.has_masks = bool(self.masks) or self.pattern.is_banded
         self.scores = Block.of(body, "scores", self.span, height)
         self.queries, self.keys, self.values = (
             self.lines(name, rows, x)
@@ -164,8 +167,13 @@ class _Walk:
             block.set(_FIRST, i, self.body.value(x, self.place(x, row=row)))
         return block
 
-    def is_finite(self, x: Value, head: Index, start: object, stop: object) -> Expr:
-        """Return whether these rows of one head of `x` are."""
+    def has_outliers(self, x: Value, head: Index, start: object, stop: object) -> Expr | None:
+        """Return whether these rows of one head of `x` are not finite, or so large that a sum may overflow.
+
+        Without masks that makes no difference, and the result is None.
+        """
+        if not self.has_masks:
+            return None
         body, width = self.body, math.gcd(x.shape[3], self.body.target.profile.vector_width)
         total = body.variable(literal(0, "float32", width))
         with (
@@ -173,8 +181,8 @@ class _Walk:
             body.loop(0, x.shape[3], x.shape[3] - width, width) as d,
         ):
             one = body.value(x, flatten([self.batch, row, head, d + Index.lanes(width)], x.shape))
-            body.line(f"{total} += {one} - {one};")
-        return body.variable(Expr(f"{_across(body, total)} == {_ZERO}", "bool"))
+            body.line(f"{total} += {one} * {one};")
+        return body.variable(Expr(f"!({_across(body, total)} < {literal(math.inf, 'float32')})", "bool"))
 
     @contextlib.contextmanager
     def tiles(self) -> Iterator[None]:
@@ -208,6 +216,16 @@ class _Walk:
     def sees(self, peak: Expr) -> str:
         """Return whether a query with this `peak` gives no weight to what is masked."""
         return f"{peak} {'>=' if self.pattern.zeroes else '>'} {_MASKED}"
+
+    def absent_score(self, sees: str, width: int) -> Expr:
+        """Return the score whose weight is `ABSENT`: none, for a query that takes the mean of the values."""
+        if self.pattern.zeroes:
+            return _MASKED
+        return _apply(self.body, "select", Expr(f"({sees})", "bool", width), _MASKED, _NAN)
+
+    def marked(self, x: Expr, score: Expr, absent: Expr, otherwise: Expr = ABSENT) -> Expr:
+        is_absent = self.body.let(f"{score} == {absent}", "bool", score.width)
+        return _apply(self.body, "select", is_absent, otherwise, x)
 
     @contextlib.contextmanager
     def spans(self, stop: Expr) -> Iterator[None]:
@@ -304,25 +322,29 @@ def _forward(body: Body, group: Group) -> Geometry:
     walk = _Walk(body, group, extras, height, _splits(query, key, height, body.target.profile.compute_units))
     scores, sums, keys = walk.scores, walk.lines("sums", height, value), body.text(key.shape[1])
     peaks, totals, fades = (Block.of(body, name, 1, height) for name in ("peaks", "totals", "fades"))
-    may_stop = walk.skips and walk.is_finite(value, walk.group, height, keys)
+    is_careful = walk.has_outliers(value, walk.group, 0, keys)
     with walk.tiles():
         for block, start in ((peaks, LOWEST), (totals, 0), (fades, 0), (sums, 0)):
             block.fill(start)
-        with walk.spans(stop := walk.diagonal(may_stop)):
+        with walk.spans(stop := walk.diagonal(1)):
             with walk.lanes() as j:
                 peak, total = peaks.get(_FIRST, j), body.variable(literal(0, "float32", j.width))
                 high = body.variable(peak)
                 for i, at in walk.each_key():
                     scores.set(i, j, score := walk.score(i, at, j)[0])
                     body.line(f"{high} = {score} > {high} ? {score} : {high};")
+                absent = walk.absent_score(walk.sees(high), j.width)
                 for i, at in walk.each_key():
-                    power = apply("exp", apply("sub", scores.get(i, j), high))
+                    power = apply("exp", apply("sub", score := scores.get(i, j), high))
                     body.line(f"{total} += {power};")
-                    scores.set(i, j, *walk.dropped(i, at, j, power))
-                fades.set(_FIRST, j, fade := apply("exp", apply("sub", peak, high)))
+                    [weight] = walk.dropped(i, at, j, power)
+                    scores.set(i, j, walk.marked(weight, score, absent) if walk.has_masks else weight)
+                fade = apply("exp", apply("sub", peak, high))
+                fades.set(_FIRST, j, walk.marked(fade, peak, absent))
                 totals.set(_FIRST, j, apply("add", apply("mul", totals.get(_FIRST, j), fade), total))
                 peaks.set(_FIRST, j, high)
-            sums.multiply(scores, walk.values, (walk.down[1], walk.across[1], sums.pitch), True, fades)
+            sizes = walk.down[1], walk.across[1], sums.pitch
+            sums.multiply(scores, walk.values, sizes, True, fades, is_careful)
             if walk.skips:
                 with body.block(f"if ({body.text(walk.across[0])} + {walk.across[1]} == {stop})"):
                     for i, _ in walk.each_query():
@@ -353,17 +375,20 @@ def _backward(body: Body, group: Group) -> Geometry:
     turned, means = Block.of(body, "turned", upstreams.pitch, height), Block.of(body, "means", 1, height)
     uncapped = Block.of(body, "uncapped", rounded(walk.span, 16), height) if of_scores else None
     # Once used, the blocks of keys and of values take their own gradients.
-    sides = [(of_key, walk.keys, slopes, walk.queries), (of_value, walk.values, weights, upstreams)]
+    sides = [
+        (of_key, walk.keys, slopes, walk.queries, query),
+        (of_value, walk.values, weights, upstreams, upstream),
+    ]
     sides = [side for side in sides if side[0] in group.outputs]
 
     def owned(y: Value, row: Index, d: Index) -> Index:
         return flatten([walk.split, walk.batch, row, walk.group, d], y.shape)
 
     with body.loop(0, key.shape[1], key.shape[1] - 1) as row:
-        for y, block, _, _ in sides:
+        for y, block, *_ in sides:
             for d in block.columns(y.shape[4]):
                 body.store(y, owned(y, row, d), _ZERO)
-    has_finite_keys = walk.skips and walk.is_finite(key, walk.group, height, key.shape[1])
+    has_outlying_keys = walk.has_outliers(key, walk.group, 0, key.shape[1])
     with walk.tiles():
         top, count = walk.down
         walk.stage(upstreams, upstream, of_keys=False)
@@ -372,28 +397,29 @@ def _backward(body: Body, group: Group) -> Geometry:
         means.fill(0)
         for i, line in walk.rows(result, of_keys=False):
             means.set(_FIRST, i, _mean(upstreams, i, result, line))
-        may_stop = walk.skips and walk.is_finite(query, walk.head, top, f"{body.text(top)} + {count}")
+        end, may_stop = f"{body.text(top)} + {count}", body.variable(literal(1, "bool"))
+        outlying = {x: walk.has_outliers(x, walk.head, top, end) for *_, x in sides}
         for i, _ in walk.each_query() if walk.skips else ():
-            both = apply("add", means.get(_FIRST, i), shares.get(_FIRST, i))
-            body.line(f"{may_stop} &= ({walk.sees(peaks.get(_FIRST, i))}) & ({both} - {both} == {_ZERO});")
+            body.line(f"{may_stop} &= {walk.sees(peaks.get(_FIRST, i))};")
         sums.fill(0)
-        with walk.spans(walk.diagonal(f"{has_finite_keys} && {may_stop}")):
+        with walk.spans(walk.diagonal(may_stop)):
             keys = walk.across[1]
             slopes.multiply(walk.values, turned, (keys, value.shape[3], count))
             with walk.lanes() as j:
                 high, part, mean = (block.get(_FIRST, j) for block in (peaks, shares, means))
+                # The running maximum passes over a score that is NaN, but the sum does not.
+                absent = walk.absent_score(f"({walk.sees(high)}) | ({part} != {part})", j.width)
                 for i, at in walk.each_key():
                     score, squashed = walk.score(i, at, j)
                     whole = apply("mul", apply("exp", apply("sub", score, high)), part)
                     weight, slope = walk.dropped(i, at, j, whole, slopes.get(i, j))
-                    is_masked = body.let(f"{score} == {_MASKED}", "bool", j.width)
-                    slope = apply("select", is_masked, _ZERO, apply("mul", whole, apply("sub", slope, mean)))
+                    slope = apply("mul", whole, apply("sub", slope, mean))
                     if uncapped:
-                        uncapped.set(i, j, slope)
+                        uncapped.set(i, j, walk.marked(slope, score, _MASKED, _ZERO))
                     if squashed:
                         slope = body.let(f"{slope} * (1.0f - {squashed} * {squashed})", "float32", j.width)
-                    weights.set(i, j, weight)
-                    slopes.set(i, j, slope)
+                    weights.set(i, j, walk.marked(weight, score, absent) if walk.has_masks else weight)
+                    slopes.set(i, j, walk.marked(slope, score, _MASKED))
             if uncapped:
                 by_query = Block.of(body, "by_query", height, walk.span)
                 by_query.transpose(uncapped, keys, count)
@@ -401,9 +427,9 @@ def _backward(body: Body, group: Group) -> Geometry:
                     for j, at in walk.along_keys(by_query):
                         body.store(of_scores[0], walk.place(of_scores[0], at, row), by_query.get(i, j))
             if of_query in group.outputs:
-                sums.multiply(slopes, walk.keys, (count, keys, sums.pitch), transposed=True, adds=True)
-            for y, block, left, right in sides:
-                block.multiply(left, right, (keys, count, block.pitch))
+                sums.multiply(slopes, walk.keys, (count, keys, sums.pitch), True, True, has_outlying_keys)
+            for y, block, left, right, operand in sides:
+                block.multiply(left, right, (keys, count, block.pitch), is_careful=outlying[operand])
                 for i, row in walk.each_key():
                     for d in block.columns(y.shape[4]):
                         x = apply("mul", block.get(i, d), walk.factor) if y is of_key else block.get(i, d)

@@ -3,6 +3,7 @@
 A block is padded to whole register tiles, so that neither a product nor a transposition has edges.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal
 from keras_gpubackend.skeletons.product import rounded
 
 ROWS = 8  # The rows of every register tile divide this.
+ABSENT = literal(-0.0, "float32")  # A factor that a careful product leaves out, with whatever it multiplies.
 
 
 class Block(NamedTuple):
@@ -62,13 +64,33 @@ class Block(NamedTuple):
         sizes: tuple[object, object, object],
         transposed: bool = False,
         adds: "bool | Block" = False,
+        is_careful: Expr | None = None,
     ) -> None:
         """Become `left`, or its transpose, times `right`. The `sizes` are the rows, depth and columns.
 
         If it `adds`, that is on top of what it holds; if that is a block, times its factor for each row.
+        Where `is_careful` holds, a slower loop leaves out the factors in both that are `ABSENT`.
         """
+        if is_careful:
+            with self.body.block(f"if ({is_careful})"):
+                self._multiply(left, right, sizes, transposed, adds, careful=True)
+        with self.body.block("else") if is_careful else contextlib.nullcontext():
+            self._multiply(left, right, sizes, transposed, adds, careful=False)
+
+    def _multiply(
+        self,
+        left: "Block",
+        right: "Block",
+        sizes: tuple[object, object, object],
+        transposed: bool,
+        adds: "bool | Block",
+        careful: bool,
+    ) -> None:
+        def unless_absent(factor: Expr) -> str:
+            return f"if (as_uint({factor}) != as_uint({ABSENT})) " * careful
+
         body, width = self.body, self.width
-        height, vectors = self.register_tile
+        height, vectors = (1, 1) if careful else self.register_tile
         down, along = (1, left.pitch) if transposed else (left.pitch, 1)
         with (
             body.loop(0, sizes[2], self.pitch, vectors * width) as j,
@@ -82,13 +104,19 @@ class Block(NamedTuple):
                 ys = [body.fetch(b, k * right.pitch + column, "float32") for column in columns]
                 for r, line in enumerate(sums):
                     x = body.fetch(a, k * along + r * down, "float32")
-                    body.line(" ".join(f"{total} += {x} * {y};" for total, y in zip(line, ys)))
+                    terms = (f"{unless_absent(x)}{total} += {x} * {y};" for total, y in zip(line, ys))
+                    body.line(" ".join(terms))
             for r, line in enumerate(sums):
-                factor = f" * {adds.get(Index(), i + r)}" if isinstance(adds, Block) else ""
+                factor = adds.get(Index(), i + r) if isinstance(adds, Block) else None
                 for total, column in zip(line, columns):
                     at = (i + r) * self.pitch + j + column
-                    held = f" + {body.read(self.memory, at)}{factor}" if adds else ""
-                    body.write(self.memory, at, f"{total}{held}")
+                    if factor:
+                        body.line(
+                            f"{unless_absent(factor)}{total} += {body.read(self.memory, at)} * {factor};"
+                        )
+                    elif adds:
+                        body.line(f"{total} += {body.read(self.memory, at)};")
+                    body.write(self.memory, at, total)
 
     @property
     def register_tile(self) -> tuple[int, int]:

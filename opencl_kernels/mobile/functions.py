@@ -59,15 +59,16 @@ _POW = """float own_pow(float x, float y) {
   return odd & (as_int(x) < 0) ? -result : result;
 }"""
 
-# OpenCL lets a quotient be 2.5 ulp off, so that 6 / 3 may be below 2. One Newton step corrects it. Products of
-# 12-bit halves are exact, so they give the remainder without `fma`, which some drivers emulate. A larger
+# OpenCL lets a quotient be 2.5 ulp off, so that 6 / 3 may be below 2. One Newton step corrects it. Products
+# of 12-bit halves are exact, so they give the remainder without `fma`, which some drivers emulate. A larger
 # correction comes of an overflow, a flushed denormal or a NaN.
 _DIV = """float own_div(float a, float b) {
   float q = a / b;
   float q_high = as_float(as_uint(q) & 0xfffff000u), q_low = q - q_high;
   float b_high = as_float(as_uint(b) & 0xfffff000u), b_low = b - b_high;
   float correction = (a - q_high * b_high - q_high * b_low - q_low * b_high - q_low * b_low) / b;
-  return fabs(correction) < fabs(q) * 9.53674316e-7f ? q + correction : q;
+  float limit = as_float(as_uint(q) & 0x7fffffffu) * 9.53674316e-7f;
+  return (correction < limit) & (correction > -limit) ? q + correction : q;
 }"""
 
 DIVISION = {"div": (_DIV,)}

@@ -337,7 +337,9 @@ CONVOLUTIONS = {  # The input, the kernel, strides, padding, dilations.
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_convolution_and_both_its_gradients(device, name):
+def test_convolution_and_both_its_gradients(device, name, monkeypatch):
+    if name.startswith("winograd"):
+        monkeypatch.setenv("GPUBACKEND_MATH", "fast")
     shape, kernel_shape, strides, padding, dilations = CONVOLUTIONS[name]
     geometry = {"strides": strides, "padding": padding, "dilations": dilations}
 

@@ -74,7 +74,7 @@ def divide_badly():
         device = reopen()
         assert not device.profile.exact_division and not device.profile.denormals
         plain, nearest = computed(device, lambda a, b: [a / b, nearest_quotient(a, b)], a, b)
-        assert (plain != quotients).mean() > 0.9
+        np.testing.assert_array_equal(plain, quotients)
         np.testing.assert_array_equal(nearest, quotients)
         assert np.signbit(nearest[:2]).tolist() == [False, True]
         for number, pair in enumerate(zip(computed(device, decisions, *inputs), expected, strict=True)):

@@ -109,3 +109,58 @@ def test_with_padding_masks_no_buffer_holds_every_pair(kernel_device, kind, sett
     with mock.patch.object(Device, "allocate", autospec=True, side_effect=Device.allocate) as allocate:
         assert np.isfinite((jit(masked) if compiled else masked)(x, ops.convert_to_tensor(mask))[1]).all()
     assert x.nbytes <= max(call.args[1] for call in allocate.call_args_list) < length**2
+
+
+SINGLE_HEADED = {
+    "dot": lambda **options: layers.Attention(use_scale=True, **options),
+    "concat": lambda **options: layers.Attention(use_scale=True, score_mode="concat", **options),
+    "additive": layers.AdditiveAttention,
+}
+
+
+def single_headed_step(layer, inputs, **options):
+    """Return the layer's result in training, and the gradients of its inputs and weights."""
+    inputs = list(map(ops.convert_to_tensor, inputs))
+    with GradientTape() as tape:
+        tape.watch(inputs)
+        result = layer(inputs, training=True, **options)
+        loss = ops.sum(ops.sin(result))
+    return [result, *tape.gradient(loss, [*inputs, *layer.trainable_weights])]
+
+
+@pytest.mark.parametrize("kind", SINGLE_HEADED)
+@pytest.mark.parametrize(
+    ("queries", "dropout", "causal"), [(9, 0.0, False), (9, 0.3, True), (260, 0.3, True)]
+)
+def test_the_layers_without_heads_give_what_keras_spells_out(kind, queries, dropout, causal):
+    inputs = [random(2, queries, 5), random(2, 7, 3), random(2, 7, 5)]
+
+    def run(mask):
+        layer = SINGLE_HEADED[kind](dropout=dropout, seed=1)
+        layer.build([x.shape for x in inputs])
+        layer.set_weights([random(*w.shape, seed=i) for i, w in enumerate(layer.weights)])
+        return [x.numpy() for x in single_headed_step(layer, inputs, mask=mask, use_causal_mask=causal)]
+
+    for mask in (None, [random(2, n, dtype="bool") for n in (queries, 7)]):
+        with mock.patch.object(layers.Attention, "call", layers.Attention.call.__wrapped__):
+            expected = run(mask)
+        for pair in zip(run(mask), expected, strict=True):
+            assert_same(*pair)
+
+
+@pytest.mark.parametrize("kind", SINGLE_HEADED)
+def test_they_keep_a_later_nan_from_earlier_queries_and_their_gradients(kind):
+    query, value = random(2, 9, 5), random(2, 9, 5, seed=1)
+    value[:, 6, 2] = np.nan
+    for x in single_headed_step(SINGLE_HEADED[kind](), [query, value], use_causal_mask=True)[:2]:
+        assert (np.isnan(x.numpy()).any(-1) == (np.arange(9) >= 6)).all()
+
+
+@pytest.mark.parametrize("kind", ["dot", "additive"])
+def test_they_hold_no_buffer_of_every_pair(kernel_device, kind):
+    length, layer = 2000, SINGLE_HEADED[kind]()
+    x = random(1, length, 2)
+    layer.build([x.shape] * 2)
+    with mock.patch.object(Device, "allocate", autospec=True, side_effect=Device.allocate) as allocate:
+        assert np.isfinite(jit(lambda x: single_headed_step(layer, [x, x], use_causal_mask=True))(x)[1]).all()
+    assert x.nbytes <= max(call.args[1] for call in allocate.call_args_list) < length**2

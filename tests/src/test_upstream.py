@@ -83,6 +83,12 @@ NAMES = [
             ("grouped_query_attention", "sliding_window _return_attention_scores _inverse_sqrt_head_dim"),
         ]
     ),
+    (
+        "layers.attention.attention",
+        "_validate_inputs _calculate_scores _calculate_score_mask _apply_scores",
+        "attention_layers.py",
+        "unless a subclass has changed these, no (queries, keys) matrix exists",
+    ),
     ("utils.traceback_utils", "_EXCLUDED_PATHS", "patches.py", "a traceback should end at the user's line"),
     (
         "trainers.trainer",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from unittest import mock
 
 import numpy as np
@@ -205,7 +206,14 @@ def short_rows(device):
 
 
 def winograd(device):
-    return convolve(device, (1, 4, 5, 33), (3, 3, 33, 36), 1, invariant=[1])
+    with mock.patch.dict(os.environ, GPUBACKEND_MATH="fast"):
+        return convolve(device, (1, 4, 5, 33), (3, 3, 33, 36), 1, invariant=[1])
+
+
+def repairs(device):
+    y, mask = random(2, 5, 19), random(2, 5, 7, dtype="bool")
+    y.flat[::23] = np.nan
+    return check(device, lambda *xs: bind("repair", *xs), y, random(2, 5, 7), random(2, 7, 19), mask)
 
 
 def loops(device):
@@ -298,7 +306,7 @@ def general_skeletons(device, dtype="float64"):
 
 
 CASES = [maps, row_reductions, column_reductions, running_totals, scatter, sorting, sorted_scatter, largest]
-CASES += [long_running_totals, wide_loads]
+CASES += [long_running_totals, wide_loads, repairs]
 CASES += [products, split_products, few_row_products, convolutions, depthwise, loops]
 
 

@@ -4,7 +4,7 @@ Operands go by position and static parameters by keyword. Parameters are hashabl
 are non-negative, and dtypes never promote: the callers see to all three. Gradients are in `transforms`.
 """
 
-from keras_gpubackend.ir.primitives import control, depthwise, lowered, reductions, views  # noqa: F401 - They register.
+from keras_gpubackend.ir.primitives import control, depthwise, lowered, reductions, repair, views  # noqa: F401 - They register.
 from keras_gpubackend.ir.primitives.base import PRIMITIVES, Kind, Link, Type, Typed, broadcast_shapes, infer
 from keras_gpubackend.ir.primitives.elementwise import COMPARISONS, ELEMENTWISE
 from keras_gpubackend.ir.primitives.products import WORD_BITS, Padding

@@ -26,6 +26,11 @@ class Pattern(NamedTuple):
     keep: float = 1.0  # The share of the weights that dropout leaves.
 
     @property
+    def is_banded(self) -> bool:
+        """Whether positions alone mask some pairs."""
+        return self.is_causal or self.window is not None
+
+    @property
     def highest_kept(self) -> int:
         """The highest random word that `random.dropout` keeps: it takes the upper 23 bits as a fraction."""
         return math.ceil(float(np.float32(self.keep)) * 2**23) * 2**9 - 1

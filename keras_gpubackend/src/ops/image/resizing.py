@@ -10,12 +10,10 @@ import numpy as np
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import nominal
 from keras_gpubackend.src.convert import convert_to_tensor, floating
-from keras_gpubackend.src.ops.division import nearest_quotient
 from keras_gpubackend.src.ops.image.layout import Images, check_choice, clipped, positions
+from keras_gpubackend.src.ops.nn.common import Gradients, wide, with_rule
+from keras_gpubackend.transforms.masked import masked_matmul
 
-# A matrix product over a whole axis is as fast as gathering this many times fewer pixels, and its
-# gradient needs no scatter.
-DENSE_ADVANTAGE = 32
 FEWEST_COLUMNS = 8  # With so many elements after the axis, they are multiplied where they lie.
 # Weights that add up to less than this are rounding noise: no pixel is in reach.
 _NO_WEIGHT = 1000 * float(np.finfo(np.float32).eps)
@@ -84,7 +82,7 @@ def resize(
         if interpolation == "nearest":
             x = _pick_nearest(x, axis, count)
         else:
-            x = _resize_axis(lax.cast(x, "float32"), axis, count, _FILTERS[interpolation], antialias)
+            x = Resampling(axis, x.shape[axis], count, _FILTERS[interpolation], antialias).apply(wide(x))
     return given.restore(lax.cast(x, dtype))
 
 
@@ -108,25 +106,25 @@ def scale_and_translate(
         )
     x = lax.cast(lax.identity(images), "float32")
     for i, axis in enumerate(spatial_dims):
-        step, shift = (
-            nearest_quotient(1, lax.slice_axis(scale, 0, i, 1)),
-            lax.slice_axis(translation, 0, i, 1),
-        )
+        step, shift = 1 / lax.slice_axis(scale, 0, i, 1), lax.slice_axis(translation, 0, i, 1)
         centres = (positions(int(output_shape[axis]), 1, 2) + 0.5) * step - shift * step - 0.5
         stretch = lax.maximum(step, 1) if antialias else 1.0
         weights = _weights(positions(x.shape[axis], 0, 2), centres, x.shape[axis], _FILTERS[method], stretch)
-        x = mix(x, axis, weights)
+        x = mix(x, axis, weights / _totals(weights))
     return lax.cast(x, images.dtype)
 
 
 def mix(x: Tensor, axis: int, weights: Tensor) -> Tensor:
-    """Multiply `axis` by a matrix of shape (old size, new size)."""
+    """Multiply `axis` by a matrix of shape (old size, new size). A pixel with no weight is not read."""
     axis = lax.axis_of(axis, x.ndim)
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    left, lines = lax.transpose(weights, (1, 0)), lax.reshape(x, (outer, x.shape[axis], inner))
     if nominal(inner) < FEWEST_COLUMNS:
-        return lax.moveaxis(lax.moveaxis(x, axis, -1) @ weights, -1, axis)
-    left = lax.broadcast(lax.transpose(weights, (1, 0)), (outer, *weights.shape[::-1]))
-    mixed = lax.matmul(left, lax.reshape(x, (outer, x.shape[axis], inner)))
+        columns = lax.reshape(lax.transpose(lines, (1, 0, 2)), (x.shape[axis], outer * inner))
+        mixed = masked_matmul(left, columns, lax.ne(left, 0))
+        mixed = lax.transpose(lax.reshape(mixed, (weights.shape[1], outer, inner)), (1, 0, 2))
+    else:
+        mixed = masked_matmul(lax.broadcast(left, (outer, *left.shape)), lines, lax.ne(left, 0))
     return lax.reshape(mixed, lax.replaced(x.shape, axis, weights.shape[1]))
 
 
@@ -136,26 +134,68 @@ def _pick_nearest(x: Tensor, axis: int, count: int) -> Tensor:
     return lax.take(x, lax.reshape(Tensor.of(indices), (count,)), axis)
 
 
-def _resize_axis(x: Tensor, axis: int, count: int, filter: Filter, antialias: bool) -> Tensor:
-    n = x.shape[axis]
-    stretch = max(n / count, 1.0) if antialias else 1.0
-    centres = (positions(count, 1, 2) + 0.5) * (n / count) - 0.5
-    taps = math.ceil(2 * filter.radius * stretch)
-    if n <= taps * DENSE_ADVANTAGE:
-        return mix(x, axis, _weights(positions(n, 0, 2), centres, n, filter, stretch))
-    sources = lax.floor(centres - filter.radius * stretch) + 1 + positions(taps, 0, 2)
-    weights = _weights(sources, centres, n, filter, stretch)
-    pixels = lax.take(x, lax.cast(clipped(sources, 0, n - 1), "int32"), axis)
-    return lax.sum(pixels * lax.reshape(weights, weights.shape + (1,) * (x.ndim - axis - 1)), axis)
+class Resampling(NamedTuple):
+    """From so many `pixels` along an axis to so many `samples`, as a banded matrix or its transpose.
+
+    Both gather the few elements in reach of each result, so the gradient needs no scatter.
+    """
+
+    axis: int
+    pixels: int
+    samples: int
+    filter: Filter
+    antialias: bool
+
+    def apply(self, x: Tensor, transposed: bool = False) -> Tensor:
+        places, weights = self._transposed_band() if transposed else self._band()
+        taken = lax.take(x, lax.cast(clipped(places, 0, x.shape[self.axis] - 1), "int32"), self.axis)
+        weights = lax.reshape(weights, weights.shape + (1,) * (x.ndim - self.axis - 1))
+        y = lax.sum(lax.select(lax.ne(weights, 0), taken * weights, 0), self.axis)
+        return with_rule(y, [x], self._rule, transposed=transposed)
+
+    def _rule(self, upstream: Tensor, y: Tensor, x: Tensor, transposed: bool) -> Gradients:
+        return [self.apply(upstream, not transposed)]
+
+    @property
+    def _stretch(self) -> float:
+        return max(self.pixels / self.samples, 1.0) if self.antialias else 1.0
+
+    def _centres(self, samples: Tensor) -> Tensor:
+        """One division of whole numbers, so that a sample that lies on a pixel does so exactly."""
+        return ((samples * 2 + 1) * self.pixels - self.samples) / (2 * self.samples)
+
+    def _unscaled_band(self) -> tuple[Tensor, Tensor]:
+        centres, reach = self._centres(positions(self.samples, 1, 2)), self.filter.radius * self._stretch
+        sources = lax.floor(centres - reach) + 1 + positions(math.ceil(2 * reach), 0, 2)
+        return sources, _weights(sources, centres, self.pixels, self.filter, self._stretch)
+
+    def _band(self) -> tuple[Tensor, Tensor]:
+        """Return the pixels (down) that each sample (across) takes in, and their weights."""
+        sources, weights = self._unscaled_band()
+        return sources, weights / _totals(weights)
+
+    def _transposed_band(self) -> tuple[Tensor, Tensor]:
+        """Return the samples (down) that each pixel (across) goes into, and its weights there."""
+        sources, reach = positions(self.pixels, 1, 2), self.filter.radius * self._stretch
+        density = self.samples / self.pixels
+        first = lax.floor((sources + (0.5 - reach)) * density + 0.5)
+        samples = first + positions(math.ceil(2 * reach * density), 0, 2)
+        weights = _weights(sources, self._centres(samples), self.pixels, self.filter, self._stretch)
+        totals = lax.reshape(_totals(self._unscaled_band()[1]), (self.samples,))
+        return samples, weights / lax.take(totals, lax.cast(clipped(samples, 0, self.samples - 1), "int32"))
 
 
 def _weights(sources: Tensor, centres: Tensor, n: int, filter: Filter, stretch: Tensor | float) -> Tensor:
-    """Return the share of the pixels at `sources` (down) in the samples at `centres` (across)."""
+    """Return the filter's weight for the pixels at `sources` in the samples at `centres`."""
     distance = lax.abs(centres - sources) / stretch
     counts = lax.and_(lax.le(distance, filter.radius), lax.and_(_on_axis(sources, n), _on_axis(centres, n)))
-    weights = lax.select(counts, filter.weight(distance), 0)
+    return lax.select(counts, filter.weight(distance), 0)
+
+
+def _totals(weights: Tensor) -> Tensor:
+    """Return what divides each column of `weights` so that it adds up to one, or else to zero."""
     total = lax.sum(weights, 0, keepdims=True)
-    return weights / lax.select(lax.gt(lax.abs(total), _NO_WEIGHT), total, math.inf)
+    return lax.select(lax.gt(lax.abs(total), _NO_WEIGHT), total, math.inf)
 
 
 def _on_axis(position: Tensor, n: int) -> Tensor:

@@ -10,7 +10,6 @@ from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir.primitives import broadcast_shapes
 from keras_gpubackend.src import random
 from keras_gpubackend.src.convert import convert_to_tensor
-from keras_gpubackend.src.ops.division import nearest_quotient
 from keras_gpubackend.src.ops.image.filters import gaussian
 from keras_gpubackend.src.ops.image.layout import Images, check_choice, clipped, narrowed, positions, rounded
 from keras_gpubackend.src.ops.image.resizing import mix
@@ -171,7 +170,7 @@ def perspective_transform(
     a0, a1, a2, b0, b1, b2, c0, c1 = _coefficients(compute_homography_matrix(start_points, end_points))
     y, x = _grid(given)
     depth = c0 * x + c1 * y + 1
-    y, x = nearest_quotient(b0 * x + b1 * y + b2, depth), nearest_quotient(a0 * x + a1 * y + a2, depth)
+    y, x = (b0 * x + b1 * y + b2) / depth, (a0 * x + a1 * y + a2) / depth
     return _warp(given, y, x, interpolation, "constant", fill_value)
 
 
@@ -190,9 +189,9 @@ def compute_homography_matrix(start_points: Any, end_points: Any) -> Tensor:
     batch = start.shape[:-2]
     corners, _, start_areas = _triangle(start)
     _, sides, end_areas = _triangle(end)
-    scaled = corners * nearest_quotient(start_areas, end_areas)
+    scaled = corners * (start_areas / end_areas)
     matrix = lax.reshape(lax.matmul(lax.moveaxis(scaled, -1, -2), sides), (*batch, 9))
-    return nearest_quotient(lax.slice_axis(matrix, -1, 0, 8), lax.slice_axis(matrix, -1, 8, 1))
+    return lax.slice_axis(matrix, -1, 0, 8) / lax.slice_axis(matrix, -1, 8, 1)
 
 
 def _triangle(points: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,6 +10,7 @@ from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir.primitives.attention import LOWEST, MASKED, Pattern, by_role
 from keras_gpubackend.src.ops.nn.common import wide
 from keras_gpubackend.transforms.composite import composite
+from keras_gpubackend.transforms.masked import masked_matmul
 
 
 def capped(scores: Tensor, pattern: Pattern) -> Tensor:
@@ -55,7 +56,7 @@ def _attention_forward(
     if pattern.zeroes:
         share = lax.select(lax.eq(peak, MASKED), share * 0, share)
     weights = dropped(powers * share, by_role(extras)[2], pattern)
-    attended = _summed(weights, _by_head(value, query), query.shape[2], value.dtype)
+    attended = _summed(weights, _by_head(value, query), lax.ne(scores, MASKED), query.shape[2], value.dtype)
     return [lax.cast(attended, value.dtype), *(lax.reshape(x, scores.shape[:3]) for x in (peak, share))]
 
 
@@ -66,12 +67,14 @@ def _attention_backward(*operands: Tensor, pattern: Pattern, tiling: Any, for_ke
     A query's `mean` is that of its weights' gradients, by those weights: upstream times result, summed.
     """
     query, key, _, factor, upstream = operands[:5]
-    weights, slopes, *of_scores = _slopes(*operands, pattern=pattern)
+    allowed, weights, slopes, *of_scores = _slopes(*operands, pattern=pattern)
     if not for_keys:
-        return [_of_query(slopes, query, key, factor), *of_scores]
-    of_key = _summed(_turned(slopes), _by_head(query, query), key.shape[2], key.dtype) * factor
-    of_value = _summed(_turned(weights), _by_head(upstream, query), key.shape[2], key.dtype)
-    return [lax.cast(x, key.dtype) for x in (of_key, of_value)]
+        return [_of_query(slopes, allowed, query, key, factor), *of_scores]
+    of_key, of_value = (
+        _summed(_turned(left), _by_head(lines, query), _turned(allowed), key.shape[2], key.dtype)
+        for left, lines in ((slopes, query), (weights, upstream))
+    )
+    return [lax.cast(x, key.dtype) for x in (of_key * factor, of_value)]
 
 
 @composite(rereads=(1, 2))
@@ -84,25 +87,25 @@ def _attention_gradients(*operands: Tensor, pattern: Pattern, height: int, split
     query, key, _, factor, upstream, result, peak, share, *extras = operands
     (batch, queries, heads, _), groups, upstream = query.shape, key.shape[2], wide(upstream)
     mean = lax.transpose(lax.sum(upstream * wide(result) + (upstream - upstream), 3), (0, 2, 1))
-    weights, slopes, *of_scores = _slopes(*operands[:5], peak, share, mean, *extras, pattern=pattern)
+    allowed, weights, slopes, *of_scores = _slopes(*operands[:5], peak, share, mean, *extras, pattern=pattern)
     repeats = heads // groups
     turns = lax.div(lax.iota(queries, 3, 5), height) * repeats + lax.rem(lax.iota(heads, 2, 5), repeats)
     is_own = lax.eq(lax.rem(turns, splits), lax.iota(splits, 0, 5))
 
     def terms(left: Tensor, lines: Tensor) -> Tensor:
-        left, lines = (
+        left, lines, mask = (
             lax.reshape(lax.select(is_own, lax.expand_dims(x, 0), 0), (splits * batch, *x.shape[1:]))
-            for x in (left, _by_head(lines, query))
+            for x in (left, _by_head(lines, query), allowed)
         )
-        summed = _summed(_turned(left), lines, groups, "float32")
+        summed = _summed(_turned(left), lines, _turned(mask), groups, "float32")
         return lax.reshape(summed, (splits, batch, *summed.shape[1:]))
 
-    of_query = _of_query(slopes, query, key, factor)
+    of_query = _of_query(slopes, allowed, query, key, factor)
     return [of_query, terms(slopes, query) * factor, terms(weights, upstream), *of_scores]
 
 
 def _slopes(*operands: Tensor, pattern: Pattern) -> list[Tensor]:
-    """Return the dropped weights, the gradient of the scaled products and, given a bias, the scores'."""
+    """Return the mask, the dropped weights, the scaled products' gradient and, given a bias, the scores'."""
     query, key, value, factor, upstream, *rest = operands
     (peak, share, mean), extras = (lax.expand_dims(x, 3) for x in rest[:3]), rest[3:]
     (biases, _, draws), (unbiased, scores) = by_role(extras), _scores(query, key, factor, extras, pattern)
@@ -111,11 +114,12 @@ def _slopes(*operands: Tensor, pattern: Pattern) -> list[Tensor]:
     slopes = of_scores = lax.select(lax.eq(scores, MASKED), 0, weights * (slopes - mean))
     if pattern.cap is not None:
         slopes = slopes * (1 - unbiased * unbiased / pattern.cap**2)
-    return [dropped(weights, draws, pattern), slopes, *[of_scores] * len(biases)]
+    return [lax.ne(scores, MASKED), dropped(weights, draws, pattern), slopes, *[of_scores] * len(biases)]
 
 
-def _of_query(slopes: Tensor, query: Tensor, key: Tensor, factor: Tensor) -> Tensor:
-    return lax.cast(_summed(slopes, _by_head(key, query), query.shape[2], query.dtype) * factor, query.dtype)
+def _of_query(slopes: Tensor, allowed: Tensor, query: Tensor, key: Tensor, factor: Tensor) -> Tensor:
+    summed = _summed(slopes, _by_head(key, query), allowed, query.shape[2], query.dtype)
+    return lax.cast(summed * factor, query.dtype)
 
 
 def _scores(query: Tensor, key: Tensor, factor: Tensor, extras: Any, pattern: Pattern) -> list[Tensor]:
@@ -140,9 +144,9 @@ def _turned(x: Tensor) -> Tensor:
     return lax.transpose(x, (0, 1, 3, 2))
 
 
-def _summed(weights: Tensor, lines: Tensor, groups: int, dtype: str) -> Tensor:
+def _summed(weights: Tensor, lines: Tensor, allowed: Tensor, groups: int, dtype: str) -> Tensor:
     """Return their product as (batch, time, groups, depth). Tensor cores round the weights to `dtype`."""
-    product = lax.matmul(wide(lax.cast(weights, dtype)), lines)
+    product = masked_matmul(wide(lax.cast(weights, dtype)), lines, lax.or_(allowed, lax.gt(weights, 0)))
     batch, heads, length, depth = product.shape
     grouped = lax.sum(lax.reshape(product, (batch, groups, heads // groups, length, depth)), 2)
     return lax.transpose(grouped, (0, 2, 1, 3))
