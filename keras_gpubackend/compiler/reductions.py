@@ -5,6 +5,7 @@ import math
 import operator
 
 from keras_gpubackend.codegen.group import Domain
+from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.compiler import column_sums
 from keras_gpubackend.ir import Dim, Node, Shape, Value, dtypes, nominal
 from keras_gpubackend.ir.builder import without_reshapes
@@ -12,6 +13,7 @@ from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.skeletons.lowering import Lowering
 
 CHAIN = 512  # The most terms that one accumulator adds up before the sum becomes a tree.
+LONGEST_CHAIN = 4096  # The same where a tagged extent is far above its nominal size. The error nears 1e-4.
 LONG_ROW = 2048  # A GPU reads a shorter one again from its nearest cache.
 
 
@@ -32,7 +34,10 @@ def reduce(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
             * (target.profile.vector_width if domain.reduced[-1] else 1)
         )
     # A mobile GPU's one work-item is through a short row sooner than a further launch would start.
-    if length <= 2 * chunk or (target.profile.family == "mobile" and domain.is_rows and length < LONG_ROW):
+    is_short = length <= 2 * chunk or (
+        target.profile.family == "mobile" and domain.is_rows and length < LONG_ROW
+    )
+    if is_short and not (op == "sum" and x.dtype in dtypes.FLOATS and _chain(domain, target) > LONGEST_CHAIN):
         # A mobile GPU lacks the registers: Midgard spills.
         is_long_row = target.profile.family == "desktop" and length >= LONG_ROW and domain.is_rows
         scores = _softmax_operand(x, axes) if op == "sum" and is_long_row else None
@@ -42,6 +47,12 @@ def reduce(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
     wide = x if x.dtype == "bool" else build.widened(x)
     partial = build("partial_reduce", wide, op=op, axes=axes, chunk=chunk)
     return build.cast(build("reduce", partial, op=op, axes=(0,)), x.dtype)
+
+
+def _chain(domain: Domain, target: Target) -> int:
+    """Return the terms of one accumulator at the real sizes. Accuracy is worth a kernel's build."""
+    lanes = target.workgroup(nominal(domain.length)) * target.profile.vector_width
+    return int(domain.length) // (lanes if domain.reduced[-1] else 1)
 
 
 def _whole_rows(shape: Shape, axes: Shape, about: int) -> int:

@@ -198,6 +198,11 @@ def test_long_sums_are_trees(device):
     )
 
 
+def test_a_sum_is_a_tree_at_the_largest_batch_of_a_class_too(device):
+    x = np.full((1024, 16, 15), 0.1, "float32")  # At the nominal batch of 64 neither sum is long.
+    check(device, lambda x: [lax.sum(x), lax.sum(x, (0, 1))], x, tags=["batch"])
+
+
 @pytest.mark.parametrize("tags", [[], ["batch"]])
 @pytest.mark.parametrize("shape", [(7, 5000), (16, 5001), (4, 50, 50, 3)])
 def test_a_chunk_that_starts_within_a_vector_counts_each_element_once(device, shape, tags):
