@@ -50,7 +50,7 @@ def device(request, monkeypatch):
             pytest.skip(f"{device} has no {dtype}.")
         asserts = request.config.getoption("--promises")
         with promises.asserting() if asserts else contextlib.nullcontext([]) as broken:
-            yield device
+            yield device and skeletons.trusted(device)
     assert not broken, f"Kernels broke their promises: {broken}"
 
 

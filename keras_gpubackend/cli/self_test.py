@@ -1,34 +1,37 @@
 """The whole self-test of one device, afresh. `doctor` runs this in a process of its own."""
 
-import importlib
+import importlib.util
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 
 from keras_gpubackend.compiler.self_test import Tester
 from keras_gpubackend.compiler.targets import target_for
+from keras_gpubackend.ir import PRIMITIVES
 from keras_gpubackend.ir.primitives.elementwise import COMPARISONS, ELEMENTWISE
 from keras_gpubackend.runtime import known_answers, selection, settings
 from keras_gpubackend.runtime.errors import DeviceError, ProfileChanged
 from keras_gpubackend.runtime.profile import DeviceProfile
-
-HALVES = "float16", "bfloat16"
+from keras_gpubackend.transforms import fourier, top_k  # noqa: F401 - They define composites.
 
 
 def groups(profile: DeviceProfile) -> Iterator[tuple[str, list[str]]]:
     """Yield the title of each line of the report, with the uses that it stands for."""
-    yield "loads, stores and conversions", [f"map:{dtype}" for dtype in ("float32", *HALVES, "int8", "bool")]
+    # A board that only runs exported files may have neither ml_dtypes nor Keras, which defines attention.
+    floats = ["float32", "float16"]
+    others = ["int8", *["bfloat16"] * bool(importlib.util.find_spec("ml_dtypes"))]
+    yield "loads, stores and conversions", [f"map:{dtype}" for dtype in (*floats, *others, "bool")]
     for dtype, other in (("float32", "int32"), ("int32", "float32"), ("uint32", "float32")):
         ops = [op for op, allowed in ELEMENTWISE.items() if dtype in allowed]
         uses = [f"{op}:{dtype}:{'bool' if op in COMPARISONS else dtype}" for op in ops]
         yield f"{dtype} ops", [*uses, f"cast:{dtype}:{other}"]
-    forms: dict[str, list[str]] = {}
-    for skeleton in target_for(profile).skeletons.values():
-        for kind, case in skeleton.cases.items():
-            formats = ("float32", "float16") if case.form != "depthwise" else ("float32",)
-            forms.setdefault(case.form or next(iter(skeleton.cases)), []).extend(
-                f"{kind}:{x}" for x in formats
-            )
+    forms: dict[str, list[str]] = defaultdict(list)
+    for op, skeleton in target_for(profile).skeletons.items():
+        for kind, case in skeleton.cases.items() if op in PRIMITIVES else ():
+            formats = floats + others if op == "contract" else floats
+            forms[case.form or next(iter(skeleton.cases))] += [f"{kind}:{format}" for format in formats]
     yield from ((form, uses) for form, uses in forms.items() if form != "map")
 
 
@@ -51,7 +54,8 @@ def check(name: str) -> bool:
 
 if __name__ == "__main__":
     os.environ["KERAS_BACKEND"] = "gpubackend"
-    importlib.import_module("keras")  # Its ops define the composites.
+    with suppress(ImportError):
+        importlib.import_module("keras")
     try:
         sys.exit(not check(sys.argv[1]))
     except DeviceError as error:

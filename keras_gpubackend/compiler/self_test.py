@@ -23,7 +23,7 @@ from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.codegen.target import Case, Options
 from keras_gpubackend.compiler.passes import compile
 from keras_gpubackend.compiler.targets import FEATURES, target_for
-from keras_gpubackend.ir import Graph, Kind, Value, apply, dtypes
+from keras_gpubackend.ir import Graph, Kind, Value, apply, dtypes, origin
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.cache import digest
 from keras_gpubackend.runtime.device import Device
@@ -107,10 +107,8 @@ class Tester:
         """Test those uses of `kernels` that have not passed with this profile and this code."""
         # Some drivers report the memory that happens to be free.
         profile = dataclasses.replace(self.profile, memory_bytes=0, max_buffer_bytes=0, measured=None)
-        cache, key = (
-            self._device.library.cache,
-            pass_key(self._device, f"{_code_version()} {profile} {self._math}"),
-        )
+        cache = self._device.library.cache
+        key = pass_key(self._device, f"{_code_version()} {profile} {self._math}")
         if (passed := _passed.setdefault(self._device, {}).get(key)) is None:
             found = cache.find(key)
             passed = _passed[self._device][key] = set(found[1].decode().splitlines() if found else ())
@@ -141,9 +139,7 @@ class Tester:
         before = len(self.failures)
         if not all(map(self._search, _parts(tests))):
             return False
-        if (
-            outcome == WRONG and len(self.failures) == before
-        ):  # A race, or a compiler that a long kernel upsets.
+        if outcome == WRONG and len(self.failures) == before:  # Perhaps a race, or too long a kernel.
             self.failures.append(Failure(", ".join(dict.fromkeys(test.name for test in tests)), outcome, ()))
         return True
 
@@ -201,6 +197,14 @@ def _parts(tests: Sequence[Test]) -> list[Sequence[Test]]:
 
 def _compiled(tests: Sequence[Test], profile: DeviceProfile, math: str) -> KnownAnswers:
     """Compile the cases of `tests` as one graph, and have the reference compute their answers."""
+    token = origin.set("the self-test")  # Not the layer that happens to be running.
+    try:
+        return _with_answers(tests, profile, math)
+    finally:
+        origin.reset(token)
+
+
+def _with_answers(tests: Sequence[Test], profile: DeviceProfile, math: str) -> KnownAnswers:
     # The heavy ones come first, so that the sum of a product's splits can share a kernel with the rest.
     results = [y for test in reversed(tests) for y in test.case.results(*test.arguments)]
     # Results are compared as floats, which would hide a 64-bit integer's low bits.
@@ -232,8 +236,8 @@ def _tolerances(y: Value, answer: np.ndarray) -> tuple[float, float]:
         return 0.0, FLOAT64_TOLERANCE * float(np.abs(answer).max())
     if y.primitive.kind is Kind.ELEMENTWISE:
         return OP_TOLERANCES
-    share = max(settings.tolerance(), NARROW_ULPS * float(dtypes.finfo(y.dtype).eps))
-    return 0.0, share * float(np.abs(answer).max())
+    rounding = NARROW_ULPS * 2.0 ** -NARROW_FLOATS[y.dtype][1] if y.dtype in NARROW_FLOATS else 0
+    return 0.0, max(settings.tolerance(), rounding) * float(np.abs(answer).max())
 
 
 def _without(profile: DeviceProfile, names: Sequence[str]) -> DeviceProfile:

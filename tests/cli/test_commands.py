@@ -69,6 +69,18 @@ def test_doctor_outlives_a_driver_that_crashes(monkeypatch, capsys):
     assert "boom\n  FAILED: exit status -11" in capsys.readouterr().out
 
 
+def test_the_self_test_needs_neither_keras_nor_ml_dtypes():
+    program = """import sys
+sys.modules.update(keras=None, ml_dtypes=None)
+from keras_gpubackend.cli import self_test
+from keras_gpubackend.compiler.self_test import known_answers
+from keras_gpubackend.runtime.limits import published
+for title, uses in self_test.groups(profile := published("intel-hd630")):
+    print(title, len(known_answers(uses, profile, "default")))"""
+    done = python("-c", program)
+    assert "matmul 1" in done.stdout and "attention" not in done.stdout and not done.stderr, done.stderr
+
+
 def test_the_self_test_notices_wrong_results(kernel_device, monkeypatch, capsys, tmp_path):
     device = selection.open_device(kernel_device.label)
     monkeypatch.setattr(device.library.cache, "directory", tmp_path)
