@@ -5,6 +5,7 @@ a note makes the next attempt in a child process. The note alone is no failure: 
 from another process that is testing right now.
 """
 
+import dataclasses
 import io
 import os
 import pickle
@@ -36,6 +37,7 @@ DOUBTED = "doubted"  # In the cache of a device in which `doctor` has found a fa
 RUN_SECONDS = 20  # For kernels that should take milliseconds.
 CHILD_SECONDS = 300  # To open the device, build them and run them, on a slow and busy board.
 POLL_SECONDS = 0.001
+SPARE_BYTES = 2**15
 
 _is_tested: weakref.WeakKeyDictionary[Device, bool] = weakref.WeakKeyDictionary()
 
@@ -84,10 +86,16 @@ class KnownAnswers(NamedTuple):
 
     def run(self, device: Device) -> str:
         """Return `PASSED`, `WRONG` or `NOT_BUILT`, or raise `DeviceLostError`."""
+        # Each buffer has room to spare, so that a kernel that runs past an end is only wrong, and not fatal.
+        main, inputs = self.executable.main, [np.pad(x, (0, SPARE_BYTES)) for x in self.inputs]
+        outputs, scratch = ([size + SPARE_BYTES for size in sizes] for sizes in (main.outputs, main.scratch))
+        executable = self.executable._replace(
+            main=dataclasses.replace(main, outputs=outputs, scratch=scratch)
+        )
         with device.running(), device.queue.translating("the self-test's buffers"):
             try:
-                loaded = Loaded(self.executable, device, resident=False)
-                buffers = loaded.run(list(map(device.upload, self.inputs)))
+                loaded = Loaded(executable, device, resident=False)
+                buffers = loaded.run(list(map(device.upload, inputs)))
             except BuildError:
                 return NOT_BUILT
             _wait(device)

@@ -119,10 +119,11 @@ def moves(dtype: str) -> list[Value]:
 
 
 def reductions(dtype: str) -> list[Value]:
-    """Long rows, each of which a workgroup of several subgroups shares; short rows; and columns."""
+    """Long rows, each of which a workgroup of several subgroups shares; short rows; and columns in chunks."""
     return [
-        apply("reduce", sample(*shape, dtype=dtype), op=op, axes=(axis,))
-        for op, shape, axis in (("sum", (5, 600), 1), ("argmax", (5, 12), 1), ("max", (19, 36), 0))
+        apply("reduce", sample(5, 600, dtype=dtype), op="sum", axes=(1,)),
+        apply("reduce", sample(5, 12, dtype=dtype), op="argmax", axes=(1,)),
+        apply("partial_reduce", sample(37, 36, dtype=dtype), op="sum", axes=(0,), chunk=16),
     ]
 
 

@@ -95,6 +95,7 @@ FAULTS = {
     (MALI, "sqrt"): (r"\bsqrt\(", "cbrt(", WRONG_ROOT),
     (MALI, "swizzle"): (r"\.lo\b", ".none", ["vectors"]),
     (MALI, "pointer step"): (r"(p\d+) \+= \d+;", r"\1 += 0;", ["matmul"]),
+    (MALI, "min"): (r"\bmin\(", "max(", r"reduce \(float32\) gave wrong results"),
     (CUDA, "barrier"): (r"__syncthreads\(\);", "", ["workgroup reductions", "matmul"]),
     (CUDA, "vector load"): (*ALIGNED_LOAD, ["vector loads"]),
     (CUDA, "rounding to half"): (r'("=h"\(y\) : "f"\(x)', r"\1 * 0.9998f", ["half conversions"]),
