@@ -244,7 +244,9 @@ def butterflies(roots: Typed, places: Typed, *z: Typed, bins: int, parts: int) -
 
 
 def _winograd(x: np.ndarray, *, matrix: Any) -> np.ndarray:
-    return np.einsum("ij,jktc,lk->iltc", matrix, x, matrix, optimize=True).astype(dtypes.NUMPY["float32"])
+    for _ in range(2):  # Each pass transforms one axis. A zero of the matrix takes nothing from a NaN.
+        x = np.stack([sum(np.float32(w) * plane for w, plane in zip(row, x) if w) for row in matrix], 1)
+    return x
 
 
 @_lowered(Kind.HEAVY, reference=_winograd, links=linked((2, 2)))
