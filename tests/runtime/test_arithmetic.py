@@ -45,8 +45,6 @@ def decisions(wholes, divisors, ramp, image, corners):
 def divide_badly():
     from keras import ops
 
-    from keras_gpubackend.src.ops.division import nearest_quotient
-
     layer, rng = Layer(), np.random.default_rng(0)
     a, b = (rng.standard_normal((2, 4096)) * 2.0 ** rng.integers(-30, 30, (2, 4096))).astype(FLOAT)
     a[:7], b[:7] = [0, -0.0, 1, np.inf, np.nan, 0, 5], [3, 3, 0, 2, 1, 0, np.inf]
@@ -73,10 +71,9 @@ def divide_badly():
     for layer.skew in (-1, 1):
         device = reopen()
         assert not device.profile.exact_division and not device.profile.denormals
-        plain, nearest = computed(device, lambda a, b: [a / b, nearest_quotient(a, b)], a, b)
+        [plain] = computed(device, lambda a, b: [a / b], a, b)
         np.testing.assert_array_equal(plain, quotients)
-        np.testing.assert_array_equal(nearest, quotients)
-        assert np.signbit(nearest[:2]).tolist() == [False, True]
+        assert np.signbit(plain[:2]).tolist() == [False, True]
         for number, pair in enumerate(zip(computed(device, decisions, *inputs), expected, strict=True)):
             np.testing.assert_array_equal(*pair, err_msg=f"result {number}, skew {layer.skew}")
 

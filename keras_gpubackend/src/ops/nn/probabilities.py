@@ -5,7 +5,6 @@ from typing import Any
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import Shape
 from keras_gpubackend.src.convert import floating
-from keras_gpubackend.src.ops.division import nearest_quotient
 from keras_gpubackend.src.ops.nn.common import Axes, Gradients, along_axes, axes_of, wide, with_rule
 
 
@@ -63,7 +62,7 @@ def sparsemax(x: Any, axis: int = -1) -> Tensor:
     descending = lax.take_along_axis(scores, lax.argsort(-scores, axis), axis)
     counts = wide(lax.iota(x.shape[axis], axis, x.ndim)) + 1
     # The level that the k best scores would need rises with k until the support is complete, then falls.
-    levels = nearest_quotient(lax.cumulate("sum", descending, axis) - 1, counts)
+    levels = (lax.cumulate("sum", descending, axis) - 1) / counts
     level = lax.reduce("max", levels, axis, keepdims=True)
     return with_rule(lax.cast(lax.maximum(scores - level, 0), x.dtype), [x], _sparsemax_rule, axis=axis)
 

@@ -8,7 +8,6 @@ import numpy as np
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir import Dim, dtypes
 from keras_gpubackend.src.convert import as_indices, convert_to_tensor, floating, promote
-from keras_gpubackend.src.ops.division import nearest_quotient
 from keras_gpubackend.src.ops.numpy.arguments import as_number, widened
 
 # Rounding errors add up along a chain of products; past this exponent `pow` is the more exact.
@@ -110,7 +109,7 @@ def floor_divide(x1: Any, x2: Any) -> Tensor:
     remainder, short = _truncated_remainder(a, b)
     quotient = lax.div(a, b)
     if a.dtype in dtypes.FLOATS:  # floor(a / b) would be one too high where a / b rounds up to a whole.
-        exact = lax.cast(lax.round(nearest_quotient(lax.sub(a, remainder), b)), a.dtype)
+        exact = lax.cast(lax.round(lax.div(widened(lax.sub(a, remainder)), widened(b))), a.dtype)
         quotient = lax.stop_gradient(lax.select(lax.eq(b, 0), quotient, exact))
     return lax.sub(quotient, lax.cast(short, a.dtype))
 
@@ -169,7 +168,7 @@ def round(x: Any, decimals: int = 0) -> Tensor:
         return lax.identity(x)
     if decimals == 0:
         return lax.round(x)
-    scale, unscale = (lax.mul, nearest_quotient) if decimals > 0 else (nearest_quotient, lax.mul)
+    scale, unscale = (lax.mul, lax.div) if decimals > 0 else (lax.div, lax.mul)
     factor = 10.0 ** builtins.abs(decimals)  # Exact, unlike its reciprocal.
     if x.dtype in ("int64", "uint64"):  # No float holds them all.
         unit = 10**-decimals

@@ -11,7 +11,6 @@ from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.ir.primitives import broadcast_shapes
 from keras_gpubackend.src.convert import cast, convert_to_tensor, promote, to_dtype
-from keras_gpubackend.src.ops.division import nearest_quotient
 from keras_gpubackend.src.ops.numpy.arguments import integer, integers, known, widened
 from keras_gpubackend.src.ops.numpy.transcendental import i0
 
@@ -83,7 +82,7 @@ def linspace(
     start, stop = _ends(start, stop, dtype)
     dtype, start, stop = dtype or start.dtype, widened(start), widened(stop)
     intervals = num - 1 if endpoint else num
-    step = nearest_quotient(lax.sub(stop, start), intervals if intervals > 0 else math.nan)
+    step = lax.div(lax.sub(stop, start), intervals if intervals > 0 else math.nan)
     index = lax.iota(num, 0, 1 + step.ndim)
     values = lax.add(start, lax.mul(lax.cast(index, start.dtype), step if intervals > 0 else 0))
     if endpoint and num > 1:

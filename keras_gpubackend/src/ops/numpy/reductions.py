@@ -6,7 +6,6 @@ from typing import Any
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import Shape, dtypes
 from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
-from keras_gpubackend.src.ops.division import nearest_quotient
 from keras_gpubackend.src.ops.numpy.arguments import Axes, along, as_number, axes_of, widened
 
 _TOTAL_DTYPES = {"bool": "int32", "int8": "int32", "int16": "int32", "uint8": "uint32", "uint16": "uint32"}
@@ -201,7 +200,7 @@ def quantile(x: Any, q: Any, axis: Axes = None, method: str = "linear", keepdims
 
 
 def _fraction(percent: Any, x: Any) -> Tensor:
-    return nearest_quotient(convert_to_tensor(percent, dtypes.working_float(floating(x).dtype)), 100)
+    return lax.div(convert_to_tensor(percent, dtypes.working_float(floating(x).dtype)), 100)
 
 
 def percentile(x: Any, q: Any, axis: Axes = None, method: str = "linear", keepdims: bool = False) -> Tensor:
