@@ -65,6 +65,14 @@ class DeviceProfile:
         return max(self.local_bytes, self.most_local_bytes)
 
     @property
+    def float_bits(self) -> int:
+        return 32 if "float64" in self.missing_types else 64
+
+    @property
+    def integer_bits(self) -> int:
+        return 32 if "int64" in self.missing_types else 64
+
+    @property
     def title(self) -> str:
         return self.known_as or self.name
 

@@ -106,7 +106,8 @@ def convert_to_numpy(x: Any) -> np.ndarray:
 def promote(*operands: Any, also: Any = None) -> list[Tensor]:
     """Convert the operands to their common dtype. `also` joins in: `float` lifts integers to a float.
 
-    NumPy makes float64 unasked, so beside tensors of 32 bits or fewer, its float64 counts as float32.
+    NumPy makes float64 unasked, so that counts as float32 beside a tensor of narrower floats. A NumPy scalar
+    does so beside narrower integers too.
     """
     values = [x if type(x) is Tensor or type(x) in _WEAK else _operand(x, operands, also) for x in operands]
     types, settings = [_WEAK.get(type(x)) or x.dtype for x in values], (config.floatx(), config.x64_mode())
@@ -121,7 +122,8 @@ def promote(*operands: Any, also: Any = None) -> list[Tensor]:
 def _operand(x: Any, operands: Sequence[Any], also: Any) -> Tensor:
     if isinstance(x, np.ndarray | np.generic) and (x.dtype == np.float64 or (also and x.dtype == np.int64)):
         beside = {y.dtype for y in operands if isinstance(y, Tensor | KerasVariable)}
-        if beside and beside.isdisjoint(dtypes.WIDE) and also != "float64":
+        follows = not beside.isdisjoint(dtypes.FLOATS if x.ndim else dtypes.ALL)
+        if follows and beside.isdisjoint(dtypes.WIDE) and also != "float64":
             return Tensor.of(x, "float32")
     return convert_to_tensor(x)
 
@@ -148,13 +150,12 @@ def to_device(x: Any, dtype: str | None = None) -> Tensor:
 
     64-bit data waits on the host, because the program may have it narrowed there.
     """
-    device = current_device()
-    if device is None or isinstance(x, Tensor):
+    if isinstance(x, Tensor) or (device := current_device()) is None:
         return convert_to_tensor(x, dtype)
     array = to_host(x)
     dtype = dtype or _allowed(dtypes.canonical(array.dtype))
     if dtype in dtypes.WIDE:
-        return Tensor.of(array, dtype)
+        return Tensor(Array.on_host(array.astype(dtype, order="C")))
     device.check_size(array.shape, dtype)
     if array.dtype.kind in "iu" and array.itemsize == 8:
         dtypes.check_fit(array, dtype)

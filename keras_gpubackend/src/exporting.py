@@ -65,13 +65,31 @@ def export(what: Any, path: str | os.PathLike[str], *examples: Any, profile: str
 def _add_function(writer: "_Writer", function: Callable[..., Any], examples: tuple[Any, ...]) -> None:
     if isinstance(function, types.MethodType) and isinstance(function.__func__, Jit):
         function = functools.partial(function.__func__.function, function.__self__)
-    writer.add(None, examples, *(function if isinstance(function, Jit) else Jit(function)).trace(*examples))
+    trace = (function if isinstance(function, Jit) else Jit(function)).trace
+    examples = _narrowed(examples, lambda examples: trace(*examples))
+    writer.add(None, examples, *trace(*examples))
+
+
+def _narrowed(examples: Any, trace: Callable[[Any], tuple[Any, ...]]) -> Any:
+    """Return `examples` with 32 bits where 64 would only be narrowed, so that the file needs no such type."""
+    if not any(str(getattr(x, "dtype", "")) in dtypes.WIDE for x in tree.flatten(examples)):
+        return examples
+    compiled, arguments, _ = trace(examples)
+
+    def example(position: int) -> Tensor:
+        x = Tensor(arguments[position])
+        with suppress(OverflowError):  # Integers that need their 64 bits keep them.
+            return convert_to_tensor(x, dtypes.narrowed(x.dtype)) if position in compiled.conversions else x
+        return x
+
+    return outline(examples, example)
 
 
 def _add_model(writer: "_Writer", model: Any, examples: tuple[Any, ...]) -> None:
     specs = getattr(getattr(model, "_functional", model), "_inputs_struct", None)
     if examples:
         x = tree.map_structure(convert_to_tensor, examples[0] if len(examples) == 1 else list(examples))
+        x = _narrowed(x, model._trace_on_batch)
     elif specs is None or any(None in spec.shape[1:] for spec in tree.flatten(specs)):
         raise ValueError(
             "The shapes of the model's inputs are open. Pass an example: export(model, path, x)."
@@ -243,6 +261,8 @@ def _needs(executable: Executable, inputs: list[int], profile: DeviceProfile) ->
     if profile.family == "cpu":  # Its work-items keep whole blocks on their stacks.
         needs["family"] = "cpu"
     texts = [text for kernel in kernels for text in (kernel.source, *kernel.helpers)]
+    types = {word for kernel in kernels for use in kernel.uses for word in use.split(":")}
+    needs |= {"float_bits" if x == "float64" else "integer_bits": 64 for x in dtypes.WIDE if x in types}
     if found := [capability for word, capability in PTX.items() if any(word in text for text in texts)]:
         needs["compute_capability"] = min(profile.compute_capability, max(found))
     return needs

@@ -59,7 +59,11 @@ class Narrowed:
         return run(self.program, arrays)
 
     def _converted(self, position: int, x: Array) -> list[Array]:
-        results, device = reference.run(self._conversions[position], [x.numpy()]), self.program.device
+        graph, device = self._conversions[position], self.program.device
+        if len(graph.nodes) == 1:  # The usual cast, which takes less time than a walk through its graph.
+            results = reference.evaluate(graph.nodes[0].op, [x.numpy()], graph.nodes[0].params)
+        else:
+            results = reference.run(graph, [x.numpy()])
         if position in self._fixed:
             return self._results.setdefault(position, list(map(Array.on_host, results)))
         assert device

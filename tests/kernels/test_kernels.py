@@ -31,7 +31,7 @@ def operands(dtype):
     return [x.ravel() for x in np.meshgrid(values, values)]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int32", "uint32", "int8", "uint16", "bool", "int64", "uint64"])
+@pytest.mark.parametrize("dtype", ["float32", "int32", "uint32", "int8", "uint16", "bool", *dtypes.WIDE])
 def test_elementwise_primitives_agree_on_every_pair_of_awkward_values(device, dtype):
     def everything(a, b):
         counts = {name: 3 if "threefry" in name else 1 + (name in BINARY) for name in ELEMENTWISE}
@@ -58,9 +58,7 @@ def test_our_own_functions_are_accurate_over_their_whole_range(device, op):
     np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=2e-38)
 
 
-@pytest.mark.parametrize(
-    "dtype", ["float32", "int32", "uint32", "uint8", "float16", "bool", "int64", "uint64"]
-)
+@pytest.mark.parametrize("dtype", ["float32", "int32", "uint32", "uint8", "float16", "bool", *dtypes.WIDE])
 def test_casts_saturate_wrap_and_round_as_the_reference_does(device, dtype):
     x = operands(dtype)[0]
     x = (
@@ -68,11 +66,7 @@ def test_casts_saturate_wrap_and_round_as_the_reference_does(device, dtype):
         if dtype in ("float32", "float64")
         else x
     )
-    others = [
-        other
-        for other in dtypes.ALL
-        if other != "float64" and not (device and other in device.profile.missing_types)
-    ]
+    others = [other for other in dtypes.ALL if not (device and other in device.profile.missing_types)]
     graph, arrays = trace(lambda x: [bind("cast", x, dtype=other) for other in others], x)
     for actual, expected in zip(run(Program(graph, device), arrays), run(Program(graph, None), arrays)):
         np.testing.assert_array_equal(*map(dtypes.widened, (actual, expected)), str(expected.dtype))

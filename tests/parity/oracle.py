@@ -55,12 +55,19 @@ def _evaluate(case):
         return traceback.format_exc()
 
 
+def _write(cases, paths):
+    for name, path in paths.items():
+        if name in cases and not path.exists():  # Another worker may have got there first.
+            draft = path.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(pickle.dumps(_evaluate(cases[name])))
+            draft.replace(path)
+
+
 if __name__ == "__main__":
     sys.modules["tensorflow"] = None  # Keras would spend seconds on importing it, if it is installed.
-    from .table import all_cases
+    from .table import all_cases, wide_cases
 
-    for name, path in pickle.load(sys.stdin.buffer).items():
-        if not path.exists():  # Another worker may have got there first.
-            draft = path.with_suffix(f".{os.getpid()}")
-            draft.write_bytes(pickle.dumps(_evaluate(all_cases()[name])))
-            draft.replace(path)
+    paths = pickle.load(sys.stdin.buffer)
+    _write(all_cases(), paths)
+    jax_process.enable_x64()
+    _write(wide_cases(), paths)

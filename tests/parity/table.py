@@ -26,6 +26,15 @@ from keras import ops
 
 # Two roundings, for a formula that we compute in float32 and round once, while JAX rounds after each step.
 FLOAT16, BFLOAT16 = 2**-10, 2**-7
+FLOAT64 = 1e-10
+NOT_IN_64_BITS = (
+    "dot_product_attention",  # JAX's softmax is float32.
+    "image.perspective_transform",  # So is its homography.
+    "image.elastic_transform",  # It draws other noise for float64.
+    "image.affine_transform nearest planar",  # Some coordinates are within a rounding of a tie.
+    "random.uniform",  # These two draw in `floatx`.
+    "random.normal",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +91,11 @@ class Case:
     )
     compiles: bool  # False where the shape of the result depends on the data.
     table: str = ""
+    is_wide: bool = False
 
     @property
     def id(self):
-        return f"{self.table}:{self.name}"
+        return f"{self.table}:{self.name}{' in 64 bits' * self.is_wide}"
 
     @property
     def seed(self):
@@ -94,6 +104,13 @@ class Case:
     def arrays(self):
         rng = np.random.default_rng(self.seed)
         return [np.asarray(spec.draw(rng)).astype(spec.dtype) for spec in self.inputs]
+
+    def widened(self):
+        """Return the case with float64 and int64 in the place of its 32-bit inputs, if it has any."""
+        inputs = tuple(spec.astype(spec.dtype.replace("32", "64")) for spec in self.inputs)
+        if inputs == self.inputs:
+            return None
+        return dataclasses.replace(self, inputs=inputs, is_wide=True, tolerance=FLOAT64)
 
     def values(self, *tensors):
         return [ops.convert_to_tensor(y) for y in keras.tree.flatten(self.function(*tensors))]
@@ -107,8 +124,9 @@ class Case:
 
         def weighted_sum(*tensors):
             rng = np.random.default_rng(self.seed + 1)
-            floats = [ops.cast(y, "float32") for y in self.values(*tensors) if _is_float(y)]
-            return sum(ops.sum(y * rng.uniform(0.5, 1.5, tuple(y.shape)).astype("float32")) for y in floats)
+            dtype = "float64" if self.is_wide else "float32"
+            floats = [ops.cast(y, dtype) for y in self.values(*tensors) if _is_float(y)]
+            return sum(ops.sum(y * rng.uniform(0.5, 1.5, tuple(y.shape)).astype(dtype)) for y in floats)
 
         return values, list(ops.grad(weighted_sum, argnums=varied)(*tensors))
 
@@ -151,3 +169,10 @@ def all_cases():
                 named = dataclasses.replace(named, name=f"{entry.name} {count}")
             found[named.id] = named
     return found
+
+
+@functools.cache
+def wide_cases():
+    """Return every case again, with 64-bit inputs."""
+    cases = (case for case in all_cases().values() if not case.name.startswith(NOT_IN_64_BITS))
+    return {wide.id: wide for case in cases if (wide := case.widened())}

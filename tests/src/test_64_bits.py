@@ -12,6 +12,7 @@ from keras import layers, ops
 
 import keras_gpubackend
 from keras_gpubackend import jit
+from keras_gpubackend.runtime.errors import DeviceError
 from keras_gpubackend.runtime.selection import use_device
 from tests.support import jax_process, skeletons
 from tests.support.libraries import need
@@ -114,7 +115,7 @@ def test_a_python_number_that_no_type_at_hand_holds_is_refused(make):
 def test_numpys_float64_does_not_widen_a_tensor():
     x = ops.ones(3)
     assert (x / np.sqrt(3)).dtype == ops.add(x, np.ones(3)).dtype == "float32"
-    assert (ops.ones(3, "uint8") - np.ones(3)).dtype == (ops.arange(3) / np.prod([2])).dtype == "float32"
+    assert (ops.ones(3, "uint8") / np.float64(255)).dtype == (ops.arange(3) / np.prod([2])).dtype == "float32"
     assert (x + ops.convert_to_tensor(np.ones(3))).dtype == ops.add(np.ones(3), 1).dtype == "float64"
 
 
@@ -170,6 +171,27 @@ def test_a_device_without_a_type_names_the_layer_and_the_remedy(without_64_bits)
     for call in (model, model.predict_on_batch):
         with pytest.raises(ValueError, match=r"precise' needs float64.*the dtype float32.*set_x64_mode"):
             call(np.ones((3, 2)))
+
+
+def test_a_file_needs_64_bits_only_if_it_computes_in_them(tmp_path):
+    x, ids, path = np.array([[1e8 + 1, -1e8]]), np.array([1]), tmp_path / "file.kgpu"
+    with use_device(skeletons.imitating("adreno-304")):
+        keras_gpubackend.export(lambda x, ids: ops.take(ops.cast(x, "float32"), ids), path, x, ids)
+        assert keras_gpubackend.load(path)(x, ids) == -1e8
+    with use_device(skeletons.imitating("intel-hd630")):
+        keras_gpubackend.export(ops.sum, path, x)
+        assert keras_gpubackend.load(path)(x) == 1
+    with use_device(skeletons.imitating("apple-m1")), pytest.raises(DeviceError, match="float_bits of 64"):
+        keras_gpubackend.load(path)
+
+
+def test_float64_attention_keeps_its_digits():
+    """JAX is no oracle here, since its softmax is float32."""
+    query, key, value = np.random.default_rng(0).standard_normal((3, 1, 5, 1, 3))
+    bias = np.sin(np.arange(25)).reshape(5, 5)
+    powers = np.tril(np.exp(query[0, :, 0] @ key[0, :, 0].T / np.sqrt(3) + bias))
+    found = jit(ops.dot_product_attention)(query, key, value, bias, is_causal=True)
+    np.testing.assert_allclose(found[0, :, 0], powers / powers.sum(1)[:, None] @ value[0, :, 0], rtol=1e-12)
 
 
 def second_derivatives(x, weights):

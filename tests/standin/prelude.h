@@ -87,6 +87,7 @@ inline float abs(float x) { return fabsf(x); }
 
 // These round once and are never contracted into a multiply-add.
 __attribute__((noipa)) inline float __fmul_rn(float a, float b) { return a * b; }
+__attribute__((noipa)) inline double __dmul_rn(double a, double b) { return a * b; }
 __attribute__((noipa)) inline float __fadd_rn(float a, float b) { return a + b; }
 __attribute__((noipa)) inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }

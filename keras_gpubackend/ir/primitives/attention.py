@@ -15,7 +15,7 @@ Operand = TypeVar("Operand", bound=Any)
 class Pattern(NamedTuple):
     """How scores become weights, with the `extras`, which broadcast to (batch, heads, queries, keys).
 
-    Those are told apart by dtype. A float32 one is a bias, and a bool one a mask. Three of uint32 are
+    Those are told apart by dtype. A float one is a bias, and a bool one a mask. Three of uint32 are
     dropout's: the words of a key, and the counter of each row's first draw.
     """
 
@@ -38,4 +38,4 @@ class Pattern(NamedTuple):
 
 def by_role(extras: Sequence[Operand]) -> list[list[Operand]]:
     """Return the biases, the masks, and dropout's operands."""
-    return [[x for x in extras if x.dtype == dtype] for dtype in ("float32", "bool", "uint32")]
+    return [[x for x in extras if x.dtype.startswith(kind)] for kind in ("float", "bool", "uint")]

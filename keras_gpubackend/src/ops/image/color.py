@@ -51,7 +51,7 @@ def _three_float_channels(images: Any, data_format: str | None) -> Images:
 
 
 def _planes(given: Images) -> list[Tensor]:
-    return [lax.cast(lax.slice_axis(given.batch, -1, channel, 1), "float32") for channel in range(3)]
+    return [lax.at_least_float32(lax.slice_axis(given.batch, -1, channel, 1)) for channel in range(3)]
 
 
 def _merged(given: Images, *planes: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ def gaussian_blur(
     images: Any, kernel_size: Any = (3, 3), sigma: Any = (1.0, 1.0), data_format: str | None = None
 ) -> Tensor:
     given = Images(images, data_format)
-    sigmas = lax.broadcast(convert_to_tensor(sigma, "float32"), (2,))
-    x = lax.cast(given.batch, "float32")
+    x = lax.at_least_float32(given.batch)
+    sigmas = lax.broadcast(convert_to_tensor(sigma, x.dtype), (2,))
     for axis, size in enumerate(np.broadcast_to(kernel_size, 2).tolist()):
         bell = gaussian(positions(size) - (size - 1) / 2, lax.slice_axis(sigmas, 0, axis, 1))
         x = _correlate(x, lax.reshape(bell / lax.sum(bell), lax.replaced((1, 1, 1), axis, size)))
@@ -31,8 +31,8 @@ def gaussian(offsets: Tensor, sigma: Tensor) -> Tensor:
 def sobel_edges(images: Any, data_format: str | None = None) -> Tensor:
     """The last axis of the result holds (dy, dx)."""
     given = Images(images, data_format)
-    filters = Tensor.of(np.stack([_SOBEL_DY, _SOBEL_DY.T], axis=-1), "float32")
-    edges = _correlate(lax.cast(given.batch, "float32"), filters)
+    x = lax.at_least_float32(given.batch)
+    edges = _correlate(x, Tensor.of(np.stack([_SOBEL_DY, _SOBEL_DY.T], axis=-1), x.dtype))
     return given.restore(lax.cast(lax.reshape(edges, (*given.batch.shape, 2)), given.dtype))
 
 

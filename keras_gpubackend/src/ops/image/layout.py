@@ -34,9 +34,9 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"Invalid value for argument `{name}`: {value!r}. Use one of {list(choices)}.")
 
 
-def positions(size: int, axis: int = 0, ndim: int = 1) -> Tensor:
-    """Pixel positions are float32 whatever the images are: bfloat16 cannot count past 256."""
-    return lax.cast(lax.iota(size, axis, ndim), "float32")
+def positions(size: int, axis: int = 0, ndim: int = 1, dtype: str = "float32") -> Tensor:
+    """Pixel positions are float32 or wider, whatever the images are: bfloat16 cannot count past 256."""
+    return lax.cast(lax.iota(size, axis, ndim), dtypes.working_float(dtype))
 
 
 def rounded(x: Tensor) -> Tensor:

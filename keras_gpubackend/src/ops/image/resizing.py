@@ -82,7 +82,8 @@ def resize(
         if interpolation == "nearest":
             x = _pick_nearest(x, axis, count)
         else:
-            x = Resampling(axis, x.shape[axis], count, _FILTERS[interpolation], antialias).apply(wide(x))
+            resampling = Resampling(axis, x.shape[axis], count, _FILTERS[interpolation], antialias, dtype)
+            x = resampling.apply(wide(x))
     return given.restore(lax.cast(x, dtype))
 
 
@@ -97,14 +98,14 @@ def scale_and_translate(
 ) -> Tensor:
     check_choice("method", method, _FILTERS)
     images = floating(images)
-    scale, translation = convert_to_tensor(scale, "float32"), convert_to_tensor(translation, "float32")
+    x = wide(lax.identity(images))
+    scale, translation = convert_to_tensor(scale, x.dtype), convert_to_tensor(translation, x.dtype)
     if len(output_shape) != images.ndim or not scale.shape == translation.shape == (len(spatial_dims),):
         raise ValueError(
             "[scale_and_translate] Needs an output size for each axis, and a scale and a translation for "
             f"each of {spatial_dims}. Got images of {images.shape}, an output of {output_shape}, a scale of "
             f"{scale.shape} and a translation of {translation.shape}."
         )
-    x = lax.cast(lax.identity(images), "float32")
     for i, axis in enumerate(spatial_dims):
         step, shift = 1 / lax.slice_axis(scale, 0, i, 1), lax.slice_axis(translation, 0, i, 1)
         centres = (positions(int(output_shape[axis]), 1, 2) + 0.5) * step - shift * step - 0.5
@@ -145,6 +146,7 @@ class Resampling(NamedTuple):
     samples: int
     filter: Filter
     antialias: bool
+    dtype: str  # Of the images.
 
     def apply(self, x: Tensor, transposed: bool = False) -> Tensor:
         places, weights = self._transposed_band() if transposed else self._band()
@@ -165,7 +167,10 @@ class Resampling(NamedTuple):
         return ((samples * 2 + 1) * self.pixels - self.samples) / (2 * self.samples)
 
     def _unscaled_band(self) -> tuple[Tensor, Tensor]:
-        centres, reach = self._centres(positions(self.samples, 1, 2)), self.filter.radius * self._stretch
+        centres, reach = (
+            self._centres(positions(self.samples, 1, 2, self.dtype)),
+            self.filter.radius * self._stretch,
+        )
         sources = lax.floor(centres - reach) + 1 + positions(math.ceil(2 * reach), 0, 2)
         return sources, _weights(sources, centres, self.pixels, self.filter, self._stretch)
 
@@ -176,7 +181,7 @@ class Resampling(NamedTuple):
 
     def _transposed_band(self) -> tuple[Tensor, Tensor]:
         """Return the samples (down) that each pixel (across) goes into, and its weights there."""
-        sources, reach = positions(self.pixels, 1, 2), self.filter.radius * self._stretch
+        sources, reach = positions(self.pixels, 1, 2, self.dtype), self.filter.radius * self._stretch
         density = self.samples / self.pixels
         first = lax.floor((sources + (0.5 - reach)) * density + 0.5)
         samples = first + positions(math.ceil(2 * reach * density), 0, 2)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from keras_gpubackend.core import Tensor, bind, lax
+from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.primitives import broadcast_shapes
 from keras_gpubackend.src import random
 from keras_gpubackend.src.convert import convert_to_tensor
@@ -61,7 +62,8 @@ class Neighbour(NamedTuple):
 def map_coordinates(
     inputs: Any, coordinates: Any, order: int, fill_mode: str = "constant", fill_value: Any = 0.0
 ) -> Tensor:
-    x, coordinates = convert_to_tensor(inputs), convert_to_tensor(coordinates, "float32")
+    x = convert_to_tensor(inputs)
+    coordinates = convert_to_tensor(coordinates, dtypes.working_float(x.dtype))
     if coordinates.shape[:1] != (x.ndim,):
         raise ValueError(
             "The first axis of `coordinates` must be the same as the rank of `inputs`. "
@@ -98,7 +100,7 @@ def _sample(x: Tensor, points: Sequence[Tensor], order: int, fill_mode: str, fil
             pixel = lax.select(lax.expand_dims(functools.reduce(lax.and_, inside), -1), pixel, fill)
         if order == 0:
             return pixel
-        terms.append(lax.expand_dims(functools.reduce(lax.mul, weights), -1) * lax.cast(pixel, "float32"))
+        terms.append(lax.expand_dims(functools.reduce(lax.mul, weights), -1) * lax.at_least_float32(pixel))
     return narrowed(functools.reduce(lax.add, terms), x.dtype)
 
 
@@ -145,7 +147,8 @@ def affine_transform(
     data_format: str | None = None,
 ) -> Tensor:
     """The last two numbers of a transform count as 0, as Keras documents for all backends but TensorFlow."""
-    given, transform = Images(images, data_format), convert_to_tensor(transform, "float32")
+    given = Images(images, data_format)
+    transform = convert_to_tensor(transform, dtypes.working_float(given.dtype))
     if transform.ndim not in (1, 2):
         raise ValueError(
             f"Invalid transform rank: expected rank 1 for one or 2 for a batch. Got shape {transform.shape}."
@@ -167,20 +170,21 @@ def perspective_transform(
     data_format: str | None = None,
 ) -> Tensor:
     given = Images(images, data_format)
-    a0, a1, a2, b0, b1, b2, c0, c1 = _coefficients(compute_homography_matrix(start_points, end_points))
+    matrix = compute_homography_matrix(start_points, end_points, dtypes.working_float(given.dtype))
+    a0, a1, a2, b0, b1, b2, c0, c1 = _coefficients(matrix)
     y, x = _grid(given)
     depth = c0 * x + c1 * y + 1
     y, x = (b0 * x + b1 * y + b2) / depth, (a0 * x + a1 * y + a2) / depth
     return _warp(given, y, x, interpolation, "constant", fill_value)
 
 
-def compute_homography_matrix(start_points: Any, end_points: Any) -> Tensor:
+def compute_homography_matrix(start_points: Any, end_points: Any, dtype: str = "float32") -> Tensor:
     """Return the first 8 entries of the matrix, ending in 1, that takes the end points to the start points.
 
     It gives a point the barycentric coordinates in the first three start points that it has in the first
     three end points, each scaled so that the fourth points meet as well.
     """
-    start, end = convert_to_tensor(start_points, "float32"), convert_to_tensor(end_points, "float32")
+    start, end = convert_to_tensor(start_points, dtype), convert_to_tensor(end_points, dtype)
     for name, points in ("start_points", start), ("end_points", end):
         if points.shape[-2:] != (4, 2) or points.ndim > 3:
             raise ValueError(f"Invalid {name} shape: expected (4, 2) or (batch, 4, 2). Got {points.shape}.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_gpubackend.core import Tensor, lax, replay
 from keras_gpubackend.core.trace import Record
-from keras_gpubackend.ir import PRIMITIVES, Shape, Typed, is_dynamic
+from keras_gpubackend.ir import PRIMITIVES, Shape, Typed, dtypes, is_dynamic
 from keras_gpubackend.ir.dim import ceil_div, smaller
 from keras_gpubackend.ir.primitives import Link
 from keras_gpubackend.ir.primitives.attention import Pattern, by_role
@@ -61,8 +61,9 @@ def attend(
     query, key, value = promote(query, key, value, also=float)
     _check_shapes(query, key, value)
     whole = query.shape[0], query.shape[2], query.shape[1], key.shape[1]
-    factor = cast(1 / math.sqrt(query.shape[3]) if scale is None else scale, "float32")
-    extras = [] if bias is None else [_like_scores("bias", cast(bias, "float32"), whole)]
+    real = dtypes.working_float(query.dtype)
+    factor = cast(1 / math.sqrt(query.shape[3]) if scale is None else scale, real)
+    extras = [] if bias is None else [_like_scores("bias", cast(bias, real), whole)]
     extras += _masks_and_draws(whole, masks, seed)
     return _attention(query, key, value, factor, *extras, pattern=pattern)[0]
 

@@ -84,7 +84,8 @@ def average_pool(
     for axis, (size, stride, (before, after)) in enumerate(zip(window, strides, widths), 1):
         if before or after:
             start = lax.iota(totals.shape[axis], axis, x.ndim) * stride - before
-            count = count * wide(lax.minimum(start + size, x.shape[axis]) - lax.maximum(start, 0))
+            inside = lax.minimum(start + size, x.shape[axis]) - lax.maximum(start, 0)
+            count = count * lax.cast(inside, totals.dtype)
         else:
             count = count * size
     return windows.from_channels_last(lax.cast(totals * (1 / count), x.dtype), data_format)
