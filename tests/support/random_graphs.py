@@ -18,7 +18,7 @@ from tests.support.graphs import assert_same, random, run, trace
 EXTENTS = (1, 2, 3, 5, 8, 12, 16, 17, 33)
 LARGEST = 6000
 ATTEMPTS = 12  # For each line.
-REFUSALS = (ValueError, TypeError, IndexError, ZeroDivisionError, NotImplementedError)
+REFUSALS = (ValueError, TypeError, IndexError, ArithmeticError, NotImplementedError)
 
 # All are continuous and keep their operands' scale, so a fixed tolerance suits them.
 STEPS = [

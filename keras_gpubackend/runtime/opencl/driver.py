@@ -325,7 +325,7 @@ class OpenCL(Driver):
         return program
 
     def _from_source(self, source: str) -> Any:
-        if self._skips_header:
+        if self._skips_header and not pocl.needs_header(source):
             with suppress(BuildFailed):  # The build with the whole header has the last word.
                 return self._compiled(pocl.with_declarations(source), pocl.OPTION)
         return self._compiled(source, b"")

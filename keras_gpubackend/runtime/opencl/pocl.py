@@ -101,6 +101,11 @@ def applies(platform_version: str) -> bool:
     return " PoCL 3." in platform_version
 
 
+def needs_header(source: str) -> bool:
+    """Our declarations are all of 32 bits, and C would narrow a wider argument to fit them without a word."""
+    return re.search(r"\b(double|u?long)\d*\b", source) is not None
+
+
 def with_declarations(source: str) -> str:
     """Return `source` after the declarations of the built-ins that it calls, as far as we know them."""
     names = sorted(set(re.findall(r"\b([a-z]\w+)\(", source)))
