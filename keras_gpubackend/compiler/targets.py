@@ -15,7 +15,7 @@ __path__ = [str(Path(__file__).parents[2])]
 # What kernels of any skeleton can do without. If a case that has no simpler form fails its self-test, these
 # are turned off in turn, the least loss first, until it passes. Each has what it changes in a dialect.
 FEATURES: dict[str, dict[str, Any]] = {
-    "half conversions": {"instructions": {}},
+    "native functions": {"instructions": {}},  # Conversions of halves, and on CUDA exp and its like.
     "built-in logarithms": {},  # See `opencl_kernels`.
     "shuffles": {"subgroup": 1},
     "vector loads": {"load": "", "store": "", "aligned": ""},

@@ -87,18 +87,18 @@ WRONG_ROOT = r"sqrt \(float32\) gave wrong results"
 FAULTS = {
     (DESKTOP, "barrier"): (r"\bbarrier\(", "mem_fence(", ["workgroup reductions", "matmul"]),
     (DESKTOP, "vector load"): (*ALIGNED_LOAD, ["vector loads"]),
-    (DESKTOP, "rounding to half"): ("vstore_half_rte", "vstore_half_rtz", ["half conversions"]),
+    (DESKTOP, "rounding to half"): ("vstore_half_rte", "vstore_half_rtz", ["native functions"]),
     (DESKTOP, "log"): (r"\blog\(", "log2(", ["built-in logarithms"]),
     (DESKTOP, "sqrt"): (r"\bsqrt\(", "1.001f * sqrt(", WRONG_ROOT),
     (MALI, "vector load"): (r"vload4\(0, ([^;]*)\);", r"vload4(0, \1).s1023;", ["vector loads"]),
-    (MALI, "widening a half"): ("return vload_half", "return 2 * vload_half", ["half conversions"]),
+    (MALI, "widening a half"): ("return vload_half", "return 2 * vload_half", ["native functions"]),
     (MALI, "sqrt"): (r"\bsqrt\(", "cbrt(", WRONG_ROOT),
     (MALI, "swizzle"): (r"\.lo\b", ".none", ["vectors"]),
     (MALI, "pointer step"): (r"(p\d+) \+= \d+;", r"\1 += 0;", ["matmul"]),
     (MALI, "min"): (r"\bmin\(", "max(", r"reduce \(float32\) gave wrong results"),
     (CUDA, "barrier"): (r"__syncthreads\(\);", "", ["workgroup reductions", "matmul"]),
     (CUDA, "vector load"): (*ALIGNED_LOAD, ["vector loads"]),
-    (CUDA, "rounding to half"): (r'("=h"\(y\) : "f"\(x)', r"\1 * 0.9998f", ["half conversions"]),
+    (CUDA, "rounding to half"): (r'(cvt\.rn\.f16.*"f"\(x)', r"\1 * 0.9998f", ["native functions"]),
     (CUDA, "shuffle"): ("__shfl_xor_sync", "__shfl_up_sync", ["shuffles"]),
     (CUDA, "log"): (r"\blog\(", "log2(", r"log \(float32\) gave wrong results"),
 }
@@ -107,6 +107,7 @@ MORE_FAULTS = {
     (MALI, "vector store"): (r"vstore4\(", "no_such(", ["vector loads"]),
     (MALI, "mul_hi"): (r"mul_hi\(", "min(", r"map \(float32\) gave wrong results"),
     (MALI, "vector conversion"): (r"convert_uint4\(", "1 + convert_uint4(", ["vectors"]),
+    (CUDA, "exp"): (r"expf\(", "exp2f(", ["native functions"]),
     (CUDA, "mul_hi"): ("__umulhi", "min", "The next process will"),
 }
 
@@ -115,7 +116,8 @@ def meet(name, fault):
     pattern, replacement, expected = (FAULTS | MORE_FAULTS)[name, fault]
     device = opened(name, (pattern, replacement))
     if isinstance(expected, list):
-        assert re.findall("take the place of ([^;.]*)", warning_of(loss, device)) == expected
+        warning = warning_of(loss, device)
+        assert re.findall("take the place of ([^;.]*)", warning) == expected, warning
         assert not warning_of(loss, device)
     else:
         with pytest.raises(DeviceError, match=f"self-test.*{expected}"):
@@ -332,6 +334,7 @@ def test_a_sound_driver_passes_every_case_in_every_dtype(name, monkeypatch):
     uses += [f"{kind}:{dtype}" for kind in ("matvec", "depthwise") for dtype in dtypes.FLOATS]
     uses += [f"matvec:{dtype}" for dtype in dtypes.INTEGERS]
     uses += [f"attention{kind}:bfloat16" for kind in ("", "_keys", "_row") if name == DESKTOP]
+    uses = [use for use in uses if not set(use.split(":")) & set(device.profile.missing_types)]
     assert not self_test.Tester(device, "default").run(uses)
     monkeypatch.setenv("GPUBACKEND_MATH", "fast")
     assert not self_test.Tester(device, "fast").run([f"matmul:{SHORT_SUMS}"])
