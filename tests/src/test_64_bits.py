@@ -185,7 +185,7 @@ def test_a_file_needs_64_bits_only_if_it_computes_in_them(tmp_path):
         keras_gpubackend.load(path)
 
 
-def test_float64_attention_keeps_its_digits():
+def test_float64_attention_keeps_its_digits(device):
     """JAX is no oracle here, since its softmax is float32."""
     query, key, value = np.random.default_rng(0).standard_normal((3, 1, 5, 1, 3))
     bias = np.sin(np.arange(25)).reshape(5, 5)
