@@ -150,8 +150,6 @@ def target(profile: DeviceProfile) -> Target:
         dialect = dataclasses.replace(dialect, instructions=HALF_CONVERSIONS)
     if profile.generation or "built-in logarithms" in profile.plain:
         dialect = dataclasses.replace(dialect, ops=functions.OPS)
-    if not profile.exact_division:
-        dialect = dataclasses.replace(dialect, ops={**dialect.ops, **functions.DIVISION})
     if profile.generation == "midgard":  # Mesa has no instruction from a condition to a byte, nor finds one.
         bit = "as_uint{width}({value} ? (float{width})(1.0f) : (float{width})(0.0f)) >> 29"
         dialect = dataclasses.replace(dialect, stored_bool=bit)

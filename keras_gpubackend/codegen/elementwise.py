@@ -93,6 +93,8 @@ def emit(source: Source, op: str, dtype: str, *operands: Expr) -> Expr:
         return source.let(f"{a} ^ {b}" if op == "threefry" else f"{a}", "uint32", a.width)
     if PRIMITIVES[op].divides and dtype in dtypes.INTEGERS:
         text = _divide(source, op, *operands)
+    elif op == "div" and dtype != "float64" and not source.target.profile.exact_division:
+        text = _nearest_quotient(source, *operands)
     elif op == "mul" and dtype in dtypes.FLOATS:
         text = source.dialect.multiply.format(*operands)
     else:
@@ -127,6 +129,25 @@ def _wrapped(text: str, dtype: str, width: int) -> str:
     if dtype not in dtypes.INTEGERS or spare <= 0:
         return text
     return f"as_{ctype(dtype, width)}(as_{ctype('uint32', width)}({text}) << {spare}) >> {spare}"
+
+
+def _nearest_quotient(source: Source, a: Expr, b: Expr) -> str:
+    """OpenCL lets a quotient be 2.5 ulp off, so that 6 / 3 may be below 2. One Newton step corrects it."""
+
+    def let(text: str) -> Expr:
+        return source.let(text, "float32", a.width)
+
+    def masked(x: Expr, bits: str) -> Expr:
+        return let(f"as_{a.ctype}(as_{ctype('uint32', a.width)}({x}) & {bits})")
+
+    # Products of 12-bit halves are exact, so they give the remainder without `fma`, which may be emulated.
+    quotient = let(f"{a} / {b}")
+    highs = [masked(x, "0xfffff000u") for x in (quotient, b)]
+    left, right = ((high, let(f"{x} - {high}")) for x, high in zip((quotient, b), highs))
+    correction = let(f"({a}{''.join(f' - {x} * {y}' for x in left for y in right)}) / {b}")
+    # A larger correction comes of an overflow, a flushed denormal or a NaN.
+    size, whole = (masked(x, "0x7fffffffu") for x in (correction, quotient))
+    return f"{size} < {whole} * 9.53674316e-7f ? {quotient} + {correction} : {quotient}"
 
 
 def _divide(source: Source, op: str, a: Expr, b: Expr) -> str:

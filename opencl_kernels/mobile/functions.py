@@ -1,7 +1,7 @@
-"""Logarithms and powers without tables, and a correctly rounded division, for one lane.
+"""Logarithms and powers without tables, for one lane.
 
-Mesa's library looks the former up in constant memory, in hundreds of instructions that Midgard has no
-registers for. Ours are within 1e-6, relatively; a power within that times its exponent, if that is above 8.
+Mesa's library looks these up in constant memory, in hundreds of instructions that Midgard has no registers
+for. Ours are within 1e-6, relatively; a power within that times its exponent, if that is above 8.
 """
 
 from keras_gpubackend.codegen.functions import definitions
@@ -59,19 +59,6 @@ _POW = """float own_pow(float x, float y) {
   return odd & (as_int(x) < 0) ? -result : result;
 }"""
 
-# OpenCL lets a quotient be 2.5 ulp off, so that 6 / 3 may be below 2. One Newton step corrects it. Products
-# of 12-bit halves are exact, so they give the remainder without `fma`, which some drivers emulate. A larger
-# correction comes of an overflow, a flushed denormal or a NaN.
-_DIV = """float own_div(float a, float b) {
-  float q = a / b;
-  float q_high = as_float(as_uint(q) & 0xfffff000u), q_low = q - q_high;
-  float b_high = as_float(as_uint(b) & 0xfffff000u), b_low = b - b_high;
-  float correction = (a - q_high * b_high - q_high * b_low - q_low * b_high - q_low * b_low) / b;
-  float limit = as_float(as_uint(q) & 0x7fffffffu) * 9.53674316e-7f;
-  return (correction < limit) & (correction > -limit) ? q + correction : q;
-}"""
-
-DIVISION = {"div": (_DIV,)}
 _EXP = definitions("exp", 1)
 OPS = {
     "log": (_NEAR_ONE, _PARTS, _LOG),
