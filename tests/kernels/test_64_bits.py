@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from keras_gpubackend.compiler import compile, products, self_test
+from keras_gpubackend.compiler import Program, compile, products, self_test
 from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.core import lax
 from keras_gpubackend.ir import dtypes
@@ -15,7 +15,7 @@ from keras_gpubackend.runtime.kernel import program_source
 from keras_gpubackend.runtime.known_answers import PASSED
 from tests.standin import harness
 from tests.support import skeletons
-from tests.support.graphs import check, random, trace
+from tests.support.graphs import check, random, run, trace
 from tests.support.spills import on_nvidia
 
 
@@ -32,14 +32,16 @@ def test_every_general_skeleton_agrees_with_the_reference(family, dtype):
     skeletons.general_skeletons(family, dtype)
 
 
-def test_a_function_alone_in_its_program_keeps_its_digits(kernel_device):
-    """PoCL is told only of the built-ins that a program calls, and would round to a float's overload."""
-    check(kernel_device, lax.exp, random(70, dtype="float64"))
-
-
 def test_a_product_with_too_many_terms_for_one_kernel_is_halved(kernel_device, monkeypatch):
     monkeypatch.setattr(products, "MOST_TERMS", 100)
     check(kernel_device, lax.matmul, random(3, 4, 5, dtype="float64"), random(3, 5, 4, dtype="float64"))
+
+
+def test_built_in_functions_of_one_lane_keep_all_64_bits():
+    """Alone in a program, where no other call makes PoCL's build fall back on the whole header."""
+    x = random(37, dtype="float64")
+    [y] = run(Program(trace(lax.cos, x)[0], skeletons.imitating("amd-rx5500xt")), [x])
+    np.testing.assert_allclose(y, np.cos(x), rtol=1e-14)
 
 
 def test_a_large_product_compiles():

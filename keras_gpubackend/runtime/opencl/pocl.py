@@ -17,7 +17,7 @@ LEAST_STACK_BYTES = 2**21  # The kernels for CPUs stage up to 1.6 MB of operands
 _SCALARS = "float int uint short ushort char uchar"
 _OF_FLOATS = {
     1: "floor ceil rint trunc sqrt exp expm1 log log1p erfc lgamma sin cos tan asin acos atan sinh cosh "
-    "asinh acosh atanh fabs tanh erf",
+    "asinh acosh atanh",
     2: "fmax fmod pow atan2",
 }
 _OTHERS = {
@@ -118,8 +118,9 @@ def with_declarations(source: str) -> str:
 def _forms(name: str) -> list[str]:
     for count, names in _OF_FLOATS.items():
         if name in names.split():
-            types = [*(f"float{n}" for n in _WIDTHS), "double"]  # Or a double would be rounded to fit.
-            return [f"__attribute__((const)) {t} {name}({', '.join([t] * count)})" for t in types]
+            return [
+                f"__attribute__((const)) float{n} {name}({', '.join([f'float{n}'] * count)})" for n in _WIDTHS
+            ]
     pointers = [(t, space) for t in _SCALARS.split() for space in _SPACES]
     if match := re.fullmatch(r"vload(\d+)", name):
         return [f"{t}{match[1]} {name}(size_t, const {space} {t} *)" for t, space in pointers]
