@@ -66,6 +66,10 @@ def check(function, arrays, counts, shared=(0,), device=None, runs=1):
     return parts[0]
 
 
+def test_a_float64_sum_over_the_ranks_keeps_its_digits():
+    check(lambda x: [lax.sum(x, 0)], [random(5, 3, dtype="float64")], (3, 2))
+
+
 def gathered(exchanges):
     return [piece.shape for exchange in exchanges for piece in exchange.pieces if piece.rows]
 
