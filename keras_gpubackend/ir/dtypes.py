@@ -75,7 +75,7 @@ def check_fit(integers: np.ndarray, dtype: str) -> None:
             if not low <= n <= high:
                 raise OverflowError(
                     f"{n} does not fit {dtype}. Give the tensor or the model's input a wider dtype (64 bits "
-                    "need Keras's x64 mode 'explicit_x64'), or wrap the values with keras.ops.cast."
+                    "need Keras's x64 mode 'explicit_x64'). To wrap values, keras.ops.cast an array."
                 )
 
 
