@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections import defaultdict
@@ -123,8 +124,8 @@ class Fusion:
                 self.refusals.append(f"{_name(self.home[x].nodes[-1])} | {_name(node)}: {reason}")
         for x in self.reads[node]:
             if x.size > 1 and self._streams(node, x):
-                earlier = [other for other in self.readers[x] if other.serial < node.serial]
-                for other in earlier[-MAX_SIBLINGS:]:
+                own = bisect.bisect_left(self.readers[x], node.serial, key=lambda other: other.serial)
+                for other in self.readers[x][max(0, own - MAX_SIBLINGS) : own]:
                     if self._streams(other, x):
                         self._join(self.home[other.outputs[0]], self.home[node.outputs[0]])
 

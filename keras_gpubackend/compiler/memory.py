@@ -15,20 +15,22 @@ def place(steps: Sequence[Sequence[Value]], share: bool) -> tuple[dict[Value, in
     last_step = {x: number for number, values in enumerate(steps) for x in values}
     places: dict[Value, int] = {}
     sizes: list[int] = []
-    free: list[int] = []
+    free: dict[int, list[int]] = {}  # By size.
     for number, values in enumerate(steps):
         for x in values:
             if x in places:
                 continue
             size = int(x.nbytes)
-            near = [b for b in reversed(free) if sizes[b] <= WASTE * size and size <= WASTE * sizes[b]]
-            if near:
-                places[x] = best = min(near, key=lambda b: (sizes[b] < size, abs(sizes[b] - size)))
-                free.remove(best)
+            if near := [n for n in free if n <= WASTE * size and size <= WASTE * n]:
+                nearest = min(near, key=lambda n: (n < size, abs(n - size)))
+                places[x] = best = free[nearest].pop()
+                if not free[nearest]:
+                    del free[nearest]
                 sizes[best] = max(sizes[best], size)
             else:
                 places[x] = len(sizes)
                 sizes.append(size)
-        if share:
-            free += [places[x] for x in dict.fromkeys(values) if last_step[x] == number]
+        for x in dict.fromkeys(values) if share else ():
+            if last_step[x] == number:
+                free.setdefault(sizes[places[x]], []).append(places[x])
     return places, sizes

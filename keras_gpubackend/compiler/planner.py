@@ -191,13 +191,23 @@ def _bytes_moved(part: Part, in_place: Collection[Value]) -> int:
 def _is_small(part: Part, target: Target, in_place: Collection[Value]) -> bool:
     geometry, profile = part.geometry, target.profile
     most = max(SMALL_BYTES, SMALL_BYTES_PER_UNIT * profile.compute_units * (profile.family == "desktop"))
-    moved = sum(nominal(buffer.value.nbytes) for buffer in part.buffers if buffer.value not in in_place)
+    moved = sum(
+        _bytes_in_reach(buffer.value, part) for buffer in part.buffers if buffer.value not in in_place
+    )
     return (
         not geometry.workgroup
         and geometry.kind
         not in ("matmul", "scan", "depthwise", "depthwise_gradient")  # They need all the registers.
         and (geometry.kind == "matvec" or moved < most)
     )
+
+
+def _bytes_in_reach(x: Value, part: Part) -> int:
+    """Each piece of a `split` is small however many there are, or each would be a kernel to build."""
+    readers = [node for graph in part.graphs for node in graph.nodes if x in node.inputs]
+    if readers and all(node.op == "slice" for node in readers):
+        return min(nominal(x.nbytes), sum(nominal(node.outputs[0].nbytes) for node in readers))
+    return nominal(x.nbytes)
 
 
 def _copy(values: Sequence[Value], target: Target) -> Plan:

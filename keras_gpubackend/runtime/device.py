@@ -10,6 +10,7 @@ import numpy as np
 from keras_gpubackend.ir import Shape, Type, dtypes
 from keras_gpubackend.runtime.driver import Driver, DriverError
 from keras_gpubackend.runtime.errors import ProfileChanged
+from keras_gpubackend.runtime.interrupts import deferring_handlers
 from keras_gpubackend.runtime.kernel import Kernel
 from keras_gpubackend.runtime.launcher import Gate, Launcher
 from keras_gpubackend.runtime.library import Library
@@ -85,7 +86,7 @@ class Device:
         self.queue.check()
         self.check_size(array.shape, dtypes.canonical(array.dtype))
         data = _bytes_of(np.ascontiguousarray(array))
-        with self.queue.lock:
+        with deferring_handlers(), self.queue.lock:
             try:
                 buffer = self._write(data, is_batch)
             except DriverError as error:
@@ -121,11 +122,12 @@ class Device:
         if array.size:  # Without the lock, so that other threads go on enqueueing while this one waits.
             data, now = _bytes_of(array), self.timeline.clock
             self.timeline.count_wait(now)
-            try:
-                self.driver.activate()
-                self.driver.read(buffer.handle, data)
-            except DriverError as error:
-                self.queue.retry(error, data.size, lambda: self.driver.read(buffer.handle, data))
+            with deferring_handlers():
+                try:
+                    self.driver.activate()
+                    self.driver.read(buffer.handle, data)
+                except DriverError as error:
+                    self.queue.retry(error, data.size, lambda: self.driver.read(buffer.handle, data))
             self.timeline.reached(now)
         return array
 

@@ -86,6 +86,7 @@ class Driver(ABC):
     is_third_party: bool = False  # It is not the GPU maker's own driver, as Mesa is not.
     pci_address: tuple[int, int, int] | None = None  # Its domain, bus and device, if the driver tells.
     max_groups: int = 2**31 - 1  # In one launch.
+    stack_bytes: int = 0  # On a CPU, of the thread that runs a group. A GPU's driver checks for itself.
     has_watchdog: bool = False  # Long launches are killed, so the gate cuts them into parts.
     overlaps_writes: bool = False  # Writes have a queue of their own, which runs beside the kernels.
     has_graphs: bool = False  # A replay is one command, however many launches it holds.

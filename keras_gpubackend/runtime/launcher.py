@@ -11,6 +11,7 @@ from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, Entry
 from keras_gpubackend.runtime.errors import DeviceError, ProfileChanged
 from keras_gpubackend.runtime.executable import Launch
 from keras_gpubackend.runtime.kernel import Kernel
+from keras_gpubackend.runtime.private_memory import private_bytes
 from keras_gpubackend.runtime.profile import DESKTOP_GROUP, DeviceProfile
 from keras_gpubackend.runtime.queue import Queue
 
@@ -83,7 +84,14 @@ class Launcher:
         self._packers = [_PACKERS[parameter] for parameter in kernel.parameters]
         gate.queue.owners.add(self)
         self._check()
-        self._shape(min(entry.max_group, gate.profile.max_group, gate.groups.get(kernel.name, kernel.group)))
+        self._shape(
+            min(
+                self._fitting_stack(),
+                entry.max_group,
+                gate.profile.max_group,
+                gate.groups.get(kernel.name, kernel.group),
+            )
+        )
         entry.set_scalar(0, _pack_int(0))
         entry.set_scalar(1, _pack_int(items))
 
@@ -142,6 +150,17 @@ class Launcher:
                 raise DeviceError(f"Kernel {self.label} needs {needed} {what}; {name} allows {limit}.")
         if kernel.cooperative and self.items % kernel.group:
             raise DeviceError(f"Kernel {self.label} needs whole groups of {kernel.group}, not {self.items}.")
+
+    def _fitting_stack(self) -> int:
+        """Return the work-items whose arrays fit a CPU thread's stack, which nothing guards from overflow."""
+        stack = self._queue.driver.stack_bytes
+        needed, room = stack and private_bytes(self.kernel), stack - stack // 8
+        if needed > room:
+            raise DeviceError(
+                f"Kernel {self.label} needs {needed:,} bytes of private memory; {self._queue.name} allows "
+                f"{room:,}. Use a smaller window or smaller arrays, or on Linux raise `ulimit -s`."
+            )
+        return 1 << (room // needed).bit_length() - 1 if needed * self.kernel.group > room else MAX_INDEX
 
     def _shape(self, limit: int) -> None:
         """Choose the group, within `limit`, and the groups in each part of the launch."""

@@ -35,7 +35,7 @@ class Library:
         told = sorted(item for item in os.environ.items() if BUILD_VARIABLES.fullmatch(item[0]))
         self.cache = Cache(f"{driver.version} {limits}{told or ''}")
         self._modules: dict[str, Any] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # An overdue signal handler may need a kernel too.
         self._progress = Progress(device)
 
     def module(self, kernel: Kernel) -> Any:

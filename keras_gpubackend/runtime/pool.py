@@ -1,6 +1,7 @@
 """Device memory, reused by size class."""
 
 import functools
+import itertools
 import weakref
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from keras_gpubackend.runtime.timeline import Timeline
 SMALLEST_BYTES = 256
 SPARE_BYTES = 2**25  # This much may lie idle for any length of time.
 SPARE_BATCHES = 8  # Of one size, so that uploads can overlap with a step.
+CANDIDATES = 32  # For a batch's block. Trying all would be quadratic in a model's inputs and targets.
 SWEEP_RUNS = 512  # Beyond that, what lay idle for this many runs goes back to the driver.
 
 
@@ -89,7 +91,8 @@ class Pool:
         block = next(iter(idle), None)
         if block and idle[block] < busy_from:
             if is_batch:
-                block = min((x for x in idle if idle[x] < busy_from), key=lambda x: x.number)
+                oldest = itertools.islice(idle, CANDIDATES)
+                block = min((x for x in oldest if idle[x] < busy_from), key=lambda x: x.number)
         elif not block or (self._driver.overlaps_writes and len(idle) < SPARE_BATCHES):
             return self._lend(self._allocate(shelf)), 0
         time = idle.pop(block)

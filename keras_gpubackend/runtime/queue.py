@@ -14,6 +14,7 @@ from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.counters import collectors
 from keras_gpubackend.runtime.driver import AllocationFailed, Driver, DriverError
 from keras_gpubackend.runtime.errors import DeviceLostError, OutOfMemoryError, in_bytes
+from keras_gpubackend.runtime.interrupts import deferring_handlers
 from keras_gpubackend.runtime.pool import Pool
 from keras_gpubackend.runtime.profile import DeviceProfile
 from keras_gpubackend.runtime.timeline import BATCH_COMMANDS, COPY, Timeline
@@ -41,7 +42,7 @@ class Queue:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Hold the device for a series of launches (reentrant), and flush them at the end."""
-        with self.lock:
+        with deferring_handlers(), self.lock:
             self.check()
             if self._is_running:
                 yield
@@ -79,7 +80,7 @@ class Queue:
         return self.timeline.event_after(self.timeline.last_launch) is not None
 
     def synchronize(self) -> None:
-        with self.lock:
+        with deferring_handlers(), self.lock:
             self.submit(wait=True)
 
     def relieve(self) -> None:
@@ -91,7 +92,7 @@ class Queue:
             self.pool.trim(0)
 
     def _collect(self) -> None:
-        with self.lock:
+        with deferring_handlers(), self.lock:
             if not self.unusable:
                 self.driver.activate()
                 self.pool.collect()

@@ -64,7 +64,13 @@ def tolerance() -> float:
 
 def cache_home() -> Path:
     """Return the directory under which programs keep their caches."""
-    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache"))
+    return anchored(os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache"))
+
+
+@functools.cache
+def anchored(path: str) -> Path:
+    """A relative path counts from the working directory of its first use, wherever the program goes then."""
+    return Path(path).absolute()
 
 
 def cache_directory() -> Path:

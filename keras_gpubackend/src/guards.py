@@ -37,13 +37,15 @@ def key_of(x: Any) -> Any:
     kind = type(x)
     if kind in _PLAIN:
         return kind, x
-    if isinstance(x, float | complex | np.generic | bytearray):
+    if kind is object:  # Such as `MISSING`.
+        return id(x), x
+    if isinstance(x, (float, complex, np.generic, bytearray)):
         return kind, repr(x)
-    if isinstance(x, tuple | list):
+    if isinstance(x, (tuple, list)):
         return kind, *map(key_of, x)
     if isinstance(x, dict):
         return kind, *map(key_of, x.items())
-    if isinstance(x, set | frozenset):
+    if isinstance(x, (set, frozenset)):
         return kind, frozenset(map(key_of, x))
     if kind is slice:
         return kind, key_of((x.start, x.stop, x.step))
@@ -66,9 +68,9 @@ def key_of(x: Any) -> Any:
 
 def is_value(x: Any) -> bool:
     """Say whether `x` can never change, so that an equal object is as good as itself."""
-    if isinstance(x, tuple | frozenset):
-        return all(map(is_value, x))
-    return type(x) in _PLAIN or isinstance(x, float | complex | np.generic)
+    if type(x) in _PLAIN or isinstance(x, (float, complex, np.generic)):
+        return True
+    return isinstance(x, (tuple, frozenset)) and all(map(is_value, x))
 
 
 def reference(x: Any, on_death: Callable[[Any], None] | None = None) -> Reference:

@@ -28,9 +28,10 @@ from keras.src.utils.traceback_utils import filter_traceback
 
 from keras_gpubackend.core import Cell, Tensor, TracedValueError
 from keras_gpubackend.core.array import Array
-from keras_gpubackend.core.trace import listeners
+from keras_gpubackend.core.trace import listeners, outside_traces
 from keras_gpubackend.ir import Dim
 from keras_gpubackend.runtime import settings
+from keras_gpubackend.runtime.interrupts import deferring_handlers
 from keras_gpubackend.runtime.selection import current_device
 from keras_gpubackend.src.convert import convert_to_tensor, is_array, to_device
 from keras_gpubackend.src.guards import Guards, key_of
@@ -149,7 +150,7 @@ class Jit:
         tensors, leaves, tree = _split((args, kwargs), convert_to_tensor if is_watched else to_device)
         is_symbolic = any(isinstance(x, KerasTensor) for x in leaves)
         if not (is_watched or is_symbolic) and (self.is_traceable or settings.strict()):
-            with self._lock:
+            with deferring_handlers(outside_traces), self._lock:
                 if entry := self._entry(tensors, leaves, tree):
                     return _join(entry.compiled([x.array for x in tensors]), *entry.results)
         args, kwargs = _join(tensors, leaves, tree)

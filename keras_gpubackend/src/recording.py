@@ -42,6 +42,7 @@ _IMPLICIT = frozenset(
     ).split()
 )
 LONG = 32  # A container of more items is compared in one piece, if they are plain.
+_UNSET, _NO_VALUE = key_of(MISSING), reference(None)
 READ_BYTES = 500  # The memory of one read, roughly.
 
 
@@ -72,6 +73,7 @@ class _Recorder:
         self._names = set(_IMPLICIT)
         self._used: set[str] = set()
         self._measured: dict[str, list[tuple[Any, str]]] = {}  # What is followed once its name is used.
+        self._inherited: set[tuple[type, str]] = set()  # What has been read from each class.
         self._is_reflective = False
 
     def search(self, *roots: Any) -> None:
@@ -93,19 +95,23 @@ class _Recorder:
             self.search()
         if name in _BOOKKEEPING or name.startswith("__"):
             return
-        kind, value = type(owner), _own(owner, name, MISSING)
-        label, is_users = f"{kind.__name__}.{name}", not _is_library(kind)
-        with suppress(RecursionError):  # It holds itself.
-            read = Read(label, _own, reference(owner), name, reference(None), key_of(value))
-            self.heard[id(owner), name] = read
-            Guards.names.add(name)
-        if is_users and name in self._names and not callable(getattr(kind, name, None)):
+        kind, value = type(owner), vars(owner).get(name, MISSING)
+        label = f"{kind.__name__}.{name}"
+        try:
+            key = _UNSET if value is MISSING else key_of(value)
+        except RecursionError:  # It holds itself.
+            return
+        self.heard[id(owner), name] = Read(label, _own, reference(owner), name, _NO_VALUE, key)
+        Guards.names.add(name)
+        if name in self._names and not _is_library(kind) and not callable(getattr(kind, name, None)):
             self._poll_attribute(owner, name, label)  # It may be written through `__dict__`.
-        elif not is_value(value):
+        elif value is not MISSING and not is_value(value):
             self._follow(value, name, label, is_private=name.startswith("_") and name not in self._names)
-        if value is MISSING:
+        if value is MISSING and (kind, name) not in self._inherited:
+            self._inherited.add((kind, name))
             self._hear_class(kind, name, label)
-        self.search()
+        if self._pending:
+            self.search()
 
     def finish(self) -> None:
         # What the trace itself changes, such as a count of calls, would make every trace stale at once. But
@@ -405,7 +411,7 @@ def _keras_classes() -> tuple[Any, ...]:
 
 def _was_unset(owner: Any, name: str) -> bool:
     read = _thread.recorder and _thread.recorder.heard.get((id(owner), name))
-    return bool(read and read.key in (key_of(None), key_of(MISSING)))
+    return bool(read and read.key in (key_of(None), _UNSET))
 
 
 def _reporting(base: Any) -> Callable[[Any, str], Any]:

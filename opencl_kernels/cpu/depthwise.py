@@ -150,9 +150,9 @@ def kernel_gradient(body: Body, group: Group) -> Geometry:
     (down, stride), (apart, dilation), chunk = params["strides"], params["dilations"], params["chunk"]
     lanes = _lanes(body, channels)
     vectors = ceil_div(channels, lanes)
-    # A last block of less than a vector would step back into another work-item's.
-    blocks = ceil_div(rows * taps * channels, MOST_SUMS) if divides(lanes, channels) else 1
-    span = ceil_div(vectors, blocks) * lanes
+    span = ceil_div(vectors, ceil_div(rows * taps * channels, MOST_SUMS)) * lanes
+    while 0 < channels % span < lanes:  # A last block of less than a vector would step back into another's.
+        span += lanes
     counts = splits, ceil_div(channels, span)
     split, block = unflatten(body.item(math.prod(counts)), counts)
     totals, zero = body.array("float", rows * taps * span, "sums"), literal(0, "float32", lanes)

@@ -8,7 +8,9 @@ import pytest
 from keras import layers, ops
 
 import keras_gpubackend
-from keras_gpubackend.runtime import selection
+from keras_gpubackend.compiler import compile
+from keras_gpubackend.runtime import limits, selection
+from keras_gpubackend.runtime.private_memory import private_bytes
 from keras_gpubackend.src.ops.nn import attention
 from tests.support.graphs import assert_same, random
 
@@ -78,3 +80,20 @@ def test_attention_in_blocks_equals_attention_at_once(monkeypatch):
         monkeypatch.setattr(attention, "_MOST_QUERIES_AT_ONCE", 1)
         for actual, expected in zip(results(), at_once, strict=True):
             assert_same(actual.numpy(), expected.numpy())
+
+
+def test_the_pieces_of_a_large_split_share_kernels():
+    with selection.use_device(None):
+        traced = keras_gpubackend.jit(lambda x: ops.split(x, 128, 1)).trace(np.ones((64, 2048), "float32"))
+    assert len(compile(traced[0].graph(), limits.published("mali-g610")).kernels()) <= 16
+
+
+def test_a_depthwise_gradient_takes_its_channels_in_blocks_though_no_vector_divides_them(kernel_device):
+    def gradient(x, kernel):
+        return ops.grad(lambda k: ops.sum(ops.depthwise_conv(x, k)))(kernel)
+
+    x, function = random(1, 15, 15, 97), keras_gpubackend.jit(gradient)
+    np.testing.assert_allclose(function(x, x[0, ..., None]), x[0, ..., None], rtol=1e-6)
+    wide = np.ones((1, 15, 15, 10_001), "float32")
+    executable = compile(function.trace(wide, wide[0, ..., None])[0].graph(), kernel_device.profile)
+    assert max(map(private_bytes, executable.kernels())) < 2**17

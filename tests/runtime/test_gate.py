@@ -191,3 +191,17 @@ def test_sync_mode_waits_after_each_launch(monkeypatch):
 def test_text_that_is_no_identifier_cannot_name_a_kernel():
     with pytest.raises(ValueError, match="C identifier"):
         fresh_device().build([dataclasses.replace(ADD, name="../my layer")])
+
+
+def with_array(declaration, group):
+    return dataclasses.replace(
+        GROUP_SIZE, source=GROUP_SIZE.source.replace("{", "{" + declaration), group=group
+    )
+
+
+def test_a_group_shrinks_until_its_private_arrays_fit_the_stack_and_one_item_must():
+    device = fresh_device()
+    device.driver.stack_bytes = 2**23
+    assert device.prepare(with_array("float4 a[1 << 15], b[2][16384];", 64), 64, 64, "").group == 4
+    with pytest.raises(DeviceError, match="needs 12,000,000 bytes of private memory"):
+        device.prepare(with_array("\n#define N 1000\nuint a[3000 * N];", 1), 1, 1, "")

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,8 @@ PROGRAMS_KEPT = 32
 
 
 def serve() -> None:
+    if pocl.ignores_children():  # As its parent does.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for line in sys.stdin.buffer:
         try:
             _build(**json.loads(line))

@@ -39,8 +39,9 @@ THREADS = {
 }
 GOLD = "/usr/lib/gold-ld"  # Debian's. PoCL links each kernel apart, and this linker saves 10 ms each time.
 
-# A child forked while a builder starts would hold a pipe that `Popen` waits on.
-_starting = threading.Lock()
+# A child forked while a builder starts would hold a pipe that `Popen` waits on. A `Popen` may itself run
+# the hooks of a fork, as gevent's does, so the lock is reentrant.
+_starting = threading.RLock()
 
 
 class _Builder:
@@ -66,7 +67,8 @@ class _Builder:
                 self.stop()
                 self._settings, self._has_failed = settings, False
             if not self._has_failed:
-                with suppress(OSError, ValueError, RuntimeError):  # The last two come as Python exits.
+                # The last three come as Python exits, and from gevent outside its own thread.
+                with suppress(OSError, ValueError, RuntimeError, TypeError):
                     if answer := self._exchange(json.dumps(request).encode() + b"\n"):
                         self._timer = threading.Timer(IDLE_SECONDS, self._retire)
                         self._timer.daemon = True

@@ -180,8 +180,10 @@ class OpenCL(Driver):
         is_checker = "Oclgrind" in platform_version
         self.profile = dataclasses.replace(limits.profile_of(report), exact_buffers=is_checker)
         # Apple's runs a CPU's kernels on the system's threads, which have 512 KiB.
-        has_small_stack = pocl.has_small_stack() if self._is_pocl else platform_version.startswith("Apple,")
-        if self.profile.family == "cpu" and has_small_stack:
+        usual = 2**19 if platform_version.startswith("Apple,") else pocl.STACK_BYTES
+        if self.profile.family == "cpu":
+            self.stack_bytes = pocl.stack_bytes() if self._is_pocl else usual
+        if 0 < self.stack_bytes < pocl.LEAST_STACK_BYTES:
             self.doubts += ("its threads have under 2 MiB of stack, which `ulimit -s 8192` mends on Linux",)
             group = min(self.profile.max_group, limits.UNKNOWN_GROUP)
             self.profile = dataclasses.replace(self.profile, family="mobile", vector_width=4, max_group=group)
@@ -204,6 +206,7 @@ class OpenCL(Driver):
         self.events: list[Any] = []
         self._checked = 0  # The commands before those. A mark counts both.
         self._checking = threading.Lock()
+        self.linked: set[tuple[str, int, int]] = set()  # For `_LinkingEntry`.
 
     def open(self) -> None:
         if self.queue:
@@ -349,10 +352,17 @@ class OpenCL(Driver):
         return program
 
     def entry(self, module: Any, kernel: Kernel) -> Entry:
-        return OpenCLEntry(self, module, kernel.name)
+        if self.has_builders:
+            pocl_cache.check_room()  # The machine code is yet to come.
+        kind = _LinkingEntry if self.has_builders and pocl.ignores_children() else OpenCLEntry
+        return kind(self, module, kernel.name)
 
     def replay(self, launches: Sequence[Whole]) -> Replay:
         calls = [(self.queue, entry.kernel, (groups * group,), (group,)) for entry, groups, group in launches]
+
+        for entry, groups, group in launches:
+            if isinstance(entry, _LinkingEntry) and not entry.is_linked(groups, group):
+                return lambda: (0, None)  # They then pass the gate one by one.
 
         def enqueue() -> tuple[int, DriverError | None]:
             events: list[Any] = []
@@ -369,7 +379,7 @@ class OpenCL(Driver):
 
 class OpenCLEntry(Entry):
     def __init__(self, driver: OpenCL, program: Any, name: str) -> None:
-        self._driver, self._program = driver, program
+        self._driver, self._program, self._name = driver, program, name
         with _making_kernels():
             self.kernel = cl.Kernel(program, name)
         self.max_group = driver.profile.max_group  # If too hopeful, the launch is refused and retried.
@@ -401,3 +411,19 @@ class OpenCLEntry(Entry):
             with suppress(cl.Error):
                 driver.queue.finish()  # The launch's event may have gone unrecorded.
             raise
+
+
+class _LinkingEntry(OpenCLEntry):
+    """For PoCL in a program that ignores SIGCHLD. It may link a kernel at its first launch of each size."""
+
+    def is_linked(self, groups: int, group: int) -> bool:
+        return (self._name, groups, group) in self._driver.linked
+
+    def launch(self, groups: int, group: int) -> None:
+        if self.is_linked(groups, group) or not pocl.ignores_children():
+            return super().launch(groups, group)
+        with pocl.hearing_children():
+            super().launch(groups, group)
+            with suppress(cl.Error):  # The next wait reports it.
+                self._driver.queue.finish()
+        self._driver.linked.add((self._name, groups, group))

@@ -7,6 +7,8 @@ build and most of a cached one's load. So we define that header's guard and decl
 import ctypes
 import os
 import re
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -40,10 +42,31 @@ _SPACES = ("__global", "__local", "__private")
 
 
 _worker_stack: list[int] = []  # Its bytes, once PoCL has started.
+_linking = threading.RLock()
 
 
-def has_small_stack() -> bool:
-    return bool(_worker_stack) and _worker_stack[0] < LEAST_STACK_BYTES
+def stack_bytes() -> int:
+    """Return the stack of each of PoCL's workers."""
+    return _worker_stack[0] if _worker_stack else LEAST_STACK_BYTES
+
+
+def ignores_children() -> bool:
+    return hasattr(signal, "SIGCHLD") and signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
+
+
+@contextmanager
+def hearing_children() -> Iterator[None]:
+    """PoCL runs a linker, and aborts unless it gets its status, which an ignored SIGCHLD throws away."""
+    set_handler = ctypes.CDLL(None).signal  # Python's own serves only the main thread.
+    with _linking:
+        try:
+            set_handler(signal.SIGCHLD, ctypes.c_void_p(signal.SIG_DFL))
+            yield
+        finally:
+            set_handler(signal.SIGCHLD, ctypes.c_void_p(signal.SIG_IGN))
+            with suppress(ChildProcessError):  # The program expects no zombies.
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
 
 
 @contextmanager

@@ -19,11 +19,13 @@ from pathlib import Path
 from typing import Any
 
 from keras_gpubackend.runtime import cache, settings
+from keras_gpubackend.runtime.errors import BuildError
 
 NOTES = "keras-gpubackend"
 # With the text and the options, these choose the folder.
 VARIABLES = ("POCL_EXTRA_BUILD_FLAGS", "POCL_WORK_GROUP_METHOD", "POCL_KERNEL_CACHE")
 CLOCK_SECONDS = 2  # How coarse a file system's times may be.
+START_BYTES, LEAST_BYTES = 2**24, 2**21  # Of free space: to choose a folder, and to build one program there.
 
 _root: list[Path] = []
 _used: set[Path] = set()
@@ -32,17 +34,30 @@ _used: set[Path] = set()
 def provide() -> None:
     """PoCL cannot start or build without writing to its cache, so lend it one if the usual one is shut."""
     if not _root:  # PoCL settles the place once.
-        _root.append(Path(os.environ.get("POCL_CACHE_DIR") or _usual_or_lent()))
+        _root.append(folder := root() if _is_usable(root()) else _lent())
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.join(os.environ.get("HOME", ""), ".cache")
+        if folder != Path(os.environ.get("POCL_CACHE_DIR") or Path(home, "pocl", "kcache")):
+            os.environ["POCL_CACHE_DIR"] = str(folder)  # PoCL would choose another, or a relative one.
         atexit.register(lambda: _seal(*_used))  # Machine code comes only with a launch.
 
 
 def root() -> Path:
     """Return the folder of the cache, or before `provide`, the one that it would choose if it could."""
-    return _root[0] if _root else Path(os.environ.get("POCL_CACHE_DIR") or _usual())
+    return _root[0] if _root else settings.anchored(os.environ.get("POCL_CACHE_DIR") or str(_usual()))
+
+
+def check_room() -> None:
+    """Call this before PoCL writes. It aborts the process if the folder has been deleted or has filled up."""
+    if not _is_usable(root(), LEAST_BYTES):
+        raise BuildError(
+            f"PoCL cannot build kernels, because its cache {root()} is full or cannot be written. Free some "
+            "space there and try again, or restart with POCL_CACHE_DIR set to another folder."
+        )
 
 
 def guarded(build: Callable[[str], Any], source: str, identity: str) -> Any:
     """Return `build` of a text like `source`, for which PoCL has whole files or none."""
+    check_room()
     [root], key = _root, f"{identity} {list(map(os.environ.get, VARIABLES))} {source}"
     note, text = root / NOTES / cache.digest(key.encode()), ""
     with suppress(OSError):
@@ -121,20 +136,19 @@ def _usual() -> Path:
     return settings.cache_home() / "pocl" / "kcache"
 
 
-def _usual_or_lent() -> str | Path:
-    usual = _usual()
+def _is_usable(folder: Path, nbytes: int = START_BYTES) -> bool:
     with suppress(OSError):
-        directory = usual.parent
-        if not directory.is_dir():
-            directory = directory.parent
-            directory.mkdir(parents=True, exist_ok=True)
-        if os.access(directory, os.W_OK) and shutil.disk_usage(directory).free > 2**24:
-            return usual
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        return os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > nbytes
+    return False
+
+
+def _lent() -> Path:
     with suppress(OSError):
-        os.environ["POCL_CACHE_DIR"] = lent = tempfile.mkdtemp(prefix="pocl-")
+        lent = tempfile.mkdtemp(prefix="pocl-")
         atexit.register(_remove, lent, os.getpid())
-        return lent
-    return usual
+        return Path(lent).absolute()
+    return root()
 
 
 def _remove(directory: str, owner: int) -> None:
