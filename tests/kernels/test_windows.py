@@ -11,6 +11,7 @@ from tests.kernels.test_attention import card
 from tests.standin.harness import on_standin
 from tests.support import attention, graphs, skeletons
 from tests.support.graphs import random
+from tests.support.oclgrind import simulated
 
 FAMILIES = ["cpu-16", "mali-g610", "intel-hd630"]
 
@@ -189,3 +190,17 @@ def test_one_query_takes_nothing_from_the_unused_part_of_a_cache(family):
     graph, arrays = graphs.trace(decode, query, cache)
     [expected] = reference.run(*graphs.trace(decode, query, cache[:, :25]))
     graphs.assert_same(*graphs.run(Program(graph, skeletons.imitating(family)), arrays), expected)
+
+
+def simulate(profile):
+    device = simulated(profile)
+    skeletons.repairs(device)
+    function, *arrays = attention.case(9, 11, heads=(2, 1), masks=attention.padding(1, 9, 11), is_causal=True)
+    arrays[1][0, 5], arrays[2][0, 5] = np.nan, np.nan
+    attention.check(device, function, *arrays)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("profile", ["cpu-8", "intel-hd630"])
+def test_the_slow_paths_have_no_bad_access_race_or_uninitialised_read(oclgrind, profile):
+    assert not oclgrind(simulate, profile)[1][:3000]
