@@ -16,6 +16,7 @@ from keras_gpubackend.runtime.kernel import Kernel, Parameter
 
 SCALAR_TYPES = {"int32": "int", "uint32": "uint", "float32": "float"}
 MALI_LOAD = 600  # Buffers times operations.
+QUOTIENT_COST = 32  # On Midgard, correcting a quotient takes the registers of so many operations.
 MIDGARD_ARGUMENT_WORDS = 64  # It keeps arguments in its registers, and with many more it spills.
 
 
@@ -89,7 +90,11 @@ def _within_registers(group: Group, target: Target) -> Target:
     rows = (anchor.inputs[0] if anchor else group.members[0]).shape[-1:]
     is_ragged = not group.flat and not all(divides(4, n) for n in rows)
     copies = 1 + (profile.generation == "midgard" and is_ragged and (not anchor or anchor.primitive.reduces))
-    if not profile.generation or copies * buffers * group.cost < MALI_LOAD:
+    cost = group.cost
+    if profile.generation == "midgard" and (not anchor or anchor.primitive.reduces):
+        quotients = sum(node.op == "div" for node in Graph(group.inputs, group.outputs).nodes)
+        cost += QUOTIENT_COST * quotients * (2 if anchor else 1)  # A reduction's loop has fewer to spare.
+    if not profile.generation or copies * buffers * cost < MALI_LOAD:
         return target
     return replace(
         target, profile=replace(profile, vector_width=1 if group.anchor else min(profile.vector_width, 2))
