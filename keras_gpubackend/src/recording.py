@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_gpubackend.core import Tensor, current_trace
+from keras_gpubackend.core import Cell, Tensor, current_trace
 from keras_gpubackend.src.bytecode import names_in
 from keras_gpubackend.src.guards import MISSING, Getter, Guards, Read, is_value, key_of, reference
 from keras_gpubackend.src.variable import Variable
@@ -182,7 +182,7 @@ class _Recorder:
     def _visit(self, x: Any, label: str, is_private: bool) -> None:
         """Keras does not change its private containers in place, but may keep a user's objects there."""
         kind = type(x)
-        if isinstance(x, Tensor) or (_package(kind) in _KERAS and kind.__name__ in _STRUCTURE):
+        if isinstance(x, Tensor | Cell) or (_package(kind) in _KERAS and kind.__name__ in _STRUCTURE):
             return
         if not _is_library(kind):
             self._pending += [(base, base.__name__, False) for base in kind.__mro__]
@@ -303,7 +303,8 @@ class _Recorder:
 
     def _named(self, owner: Any, names: Iterable[str]) -> list[str]:
         own = vars(owner).keys()
-        if self._is_reflective and not isinstance(owner, (type, types.ModuleType, *_keras_classes())):
+        is_record = _package(type(owner)) in ("types", "argparse") or not _is_library(type(owner))
+        if self._is_reflective and is_record and not isinstance(owner, (type, *_keras_classes())):
             return list(own)
         return list(own & names)
 
