@@ -140,11 +140,14 @@ def _nearest_quotient(source: Source, a: Expr, b: Expr) -> str:
     def masked(x: Expr, bits: str) -> Expr:
         return let(f"as_{a.ctype}(as_{ctype('uint32', a.width)}({x}) & {bits})")
 
-    # Products of 12-bit halves are exact, so they give the remainder without `fma`, which may be emulated.
     quotient = let(f"{a} / {b}")
-    highs = [masked(x, "0xfffff000u") for x in (quotient, b)]
-    left, right = ((high, let(f"{x} - {high}")) for x, high in zip((quotient, b), highs))
-    correction = let(f"({a}{''.join(f' - {x} * {y}' for x in left for y in right)}) / {b}")
+    if source.target.profile.generation in ("bifrost", "valhall"):
+        remainder = f"fma(-{quotient}, {b}, {a})"
+    else:  # `fma` may be emulated, but products of 12-bit halves are exact without it.
+        highs = [masked(x, "0xfffff000u") for x in (quotient, b)]
+        left, right = ((high, let(f"{x} - {high}")) for x, high in zip((quotient, b), highs))
+        remainder = f"({a}{''.join(f' - {x} * {y}' for x in left for y in right)})"
+    correction = let(f"{remainder} / {b}")
     # A larger correction comes of an overflow, a flushed denormal or a NaN.
     size, whole = (masked(x, "0x7fffffffu") for x in (correction, quotient))
     return f"{size} < {whole} * 9.53674316e-7f ? {quotient} + {correction} : {quotient}"

@@ -21,6 +21,7 @@ _OF_FLOATS = {
     1: "floor ceil rint trunc sqrt exp expm1 log log1p erfc lgamma sin cos tan asin acos atan sinh cosh "
     "asinh acosh atanh",
     2: "fmax fmod pow atan2",
+    3: "fma",
 }
 _OTHERS = {
     "get_global_id": ["__attribute__((const)) size_t get_global_id(uint)"],
