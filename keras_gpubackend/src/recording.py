@@ -5,6 +5,7 @@ can report, so from the function, its arguments and those attributes, a search f
 cell and attribute that the user's code names, and every item of a container.
 """
 
+import array
 import functools
 import marshal
 import sys
@@ -106,7 +107,7 @@ class _Recorder:
         if name in self._names and not _is_library(kind) and not callable(getattr(kind, name, None)):
             self._poll_attribute(owner, name, label)  # It may be written through `__dict__`.
         elif value is not MISSING and not is_value(value):
-            self._follow(value, name, label, is_private=name.startswith("_") and name not in self._names)
+            self._follow(value, name, label, is_private=not _is_public(name) and name not in self._names)
         if value is MISSING and (kind, name) not in self._inherited:
             self._inherited.add((kind, name))
             self._hear_class(kind, name, label)
@@ -188,11 +189,13 @@ class _Recorder:
             self._pending += [(base, base.__name__, False) for base in kind.__mro__]
         if isinstance(x, np.ndarray) or (_package(kind) == "pandas" and hasattr(kind, "__array__")):
             self._visit_array(x, label)
+        elif isinstance(x, bytearray | memoryview | array.array):
+            self._poll_summary(x, bytes, label)
         elif isinstance(x, tuple | frozenset) or (is_private and isinstance(x, list | set | dict)):
             self._pending += [
                 (item, label, is_private) for item in (x.values() if isinstance(x, dict) else x)
             ]
-        elif isinstance(x, dict | types.MappingProxyType | list | deque | set | bytearray):
+        elif isinstance(x, dict | types.MappingProxyType | list | deque | set):
             self._visit_container(x, label)
         elif isinstance(x, types.FunctionType):
             self._visit_function(x)
@@ -243,6 +246,8 @@ class _Recorder:
     def _visit_array(self, x: Any, label: str) -> None:
         if isinstance(x, np.ndarray) and _is_frozen(x):
             return
+        if "_mask" in getattr(x, "__dict__", ()):  # Of a masked array.
+            self._poll(_own, x, "_mask", label)
         form, data = _form(x), bytes(_bytes_of(x))
         self.guards.nbytes += len(data)
         # Unlike `==`, `startswith` takes an array's memory as it is.
@@ -254,7 +259,7 @@ class _Recorder:
             with suppress(ValueError):  # It holds objects.
                 self.guards.nbytes += len(_dumped(x))
                 return self._poll_summary(x, _dumped, label)
-        if isinstance(x, set | bytearray):
+        if isinstance(x, set):
             self._pending += [(item, label, False) for item in x]
             return self._poll_summary(x, key_of, label)
         self._poll_summary(x, list if is_mapping else len, label)
@@ -331,7 +336,8 @@ def _is_library(x: Any) -> bool:
 
 
 def _is_public(name: str) -> bool:
-    return not name.startswith("_")
+    """A loss or a metric keeps its options in `_fn_kwargs`, and people change them there."""
+    return not name.startswith("_") or name == "_fn_kwargs"
 
 
 def _is_lasting(x: Any) -> bool:
@@ -396,7 +402,8 @@ def _keras_classes() -> tuple[Any, ...]:
             if name in Guards.names or (value and isinstance(value[0], classes)):
                 Guards.assignments += 1
             if recorder := _thread.recorder:
-                if current_trace() and not (value and _is_lasting(value[0]) and _was_unset(owner, name)):
+                is_cached = value and _was_unset(owner, name) and (is_value(*value) or _is_lasting(*value))
+                if current_trace() and not is_cached:
                     recorder.heard[id(owner), name] = None
                 else:  # A layer is being built, or fills a cache. What it makes is state like any other.
                     recorder.heard.pop((id(owner), name), None)

@@ -66,6 +66,11 @@ def cached_mask(layer):
     return layer.state
 
 
+def cached_gain(layer):
+    layer.state = layer.state or 1.0
+    return layer.state
+
+
 def counting(layer):
     layer.state["calls"] += 1
     return layer.state["gain"]
@@ -90,6 +95,18 @@ STATES = {
     "array in a tuple": (lambda: (np.ones(3),), lambda s: s.state[0], lambda s: put(s.state[0], 1)),
     "array made by call": (lambda: None, cached_mask, lambda s: put(s.state, 1)),
     "array, also measured": (lambda: np.ones(3), lambda s: s.state / len(s.state), lambda s: put(s.state, 1)),
+    "number made by call": (lambda: None, cached_gain, lambda s: setattr(s, "state", 3.0)),
+    "masked array": (
+        lambda: np.ma.ones(3),
+        lambda s: s.state.filled(0),
+        lambda s: put(s.state, 0, np.ma.masked),
+    ),
+    "bytes": (lambda: bytearray([1]), lambda s: s.state[0], lambda s: put(s.state, 0, 3)),
+    "loss's option": (
+        lambda: keras.losses.Huber(0.1),
+        lambda s: s.state(X, 3 * X),
+        lambda s: put(s.state._fn_kwargs, "delta"),
+    ),
     "length": (lambda: [1], lambda s: len(s.state), lambda s: s.state.append(1)),
     "field": (Options, lambda s: s.state.temperature, set_on_state("temperature")),
     "property": (Options, lambda s: s.state.doubled, set_on_state("temperature")),
