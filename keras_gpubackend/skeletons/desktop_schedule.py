@@ -12,7 +12,7 @@ from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.ir.primitives.lowered import ARITHMETIC, BITS
 from keras_gpubackend.runtime.profile import DeviceProfile
 from keras_gpubackend.skeletons.desktop_product import Tiling
-from keras_gpubackend.skeletons.product import LONGEST_SUM
+from keras_gpubackend.skeletons.product import fewest_splits
 
 SHORTEST_SPLIT = 128  # Of the sum.
 SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 44, 64, 88, 128, 256, 512)
@@ -65,14 +65,14 @@ def choose(
 
     def fastest(t: Tiling, sizes: Product) -> tuple[float, int]:
         length = sizes.runs * sizes.run
-        least = ceil_div(length, LONGEST_SUM * t.slices)
+        least = fewest_splits(length, t.slices)
         # Beyond the groups that fill the device a few times over, a split only adds work.
         most = min(length // SHORTEST_SPLIT, 4 * groups_per_unit * _units(profile) // _tiles(t, sizes))
         counts = [least, *(count for count in SPLITS if least < count <= most)]
         return min((_seconds(t, count, profile, sizes), count) for count in counts)
 
     best = min(usable, key=lambda t: ((t.height != height) + (t.span != span), fastest(t, typical)))
-    if fastest(best, typical)[1] == 1:
+    if fastest(best, typical)[1] == fewest_splits(int(product.runs * product.run), best.slices) == 1:
         return Schedule(best)
     unit, axis = (best.depth, "run") if product.runs == 1 else (1, "runs")
 

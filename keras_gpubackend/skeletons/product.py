@@ -29,10 +29,17 @@ def widened(body: Body, x: Expr, dtype: str) -> Expr:
     return x if ctype(x.dtype) == ctype(dtype) else elementwise.emit(body, "cast", dtype, x)
 
 
+def fewest_splits(length: int, slices: int) -> int:
+    """Return the splits that keep a sum of `length` terms accurate."""
+    return ceil_div(length, LONGEST_SUM * slices)
+
+
 def chunk_for(product: Product, splits: int, unit: int, slices: int = 1) -> int:
     """Return the `chunk` that cuts the sum into about `splits`, or more if it is long; 0 for none."""
     runs, run = nominal(product.runs), nominal(product.run)
-    splits = max(splits, ceil_div(runs * run, LONGEST_SUM * slices))
+    splits = max(splits, fewest_splits(runs * run, slices))
+    if splits <= 1 < fewest_splits(int(product.runs * product.run), slices):  # Accuracy is worth a build.
+        return LONGEST_SUM * slices if product.runs == 1 else ceil_div(LONGEST_SUM * slices, run)
     if splits <= 1:
         return 0
     return ceil_div(runs, splits) if product.runs != 1 else rounded(ceil_div(run, splits), unit)

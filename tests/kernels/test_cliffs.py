@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+from keras_gpubackend import ir
+from keras_gpubackend.codegen.target import Options
 from keras_gpubackend.compiler import compile
 from keras_gpubackend.core import Trace, bind, lax
 from keras_gpubackend.ir import Dim
@@ -101,3 +103,14 @@ def test_products_of_tiny_matrices_and_of_transposed_operands_are_right(device):
 
     shapes = (70, 3, 4), (70, 4, 2), (1100, 45), (1100, 1), (37, 45)
     graphs.check(device, function, *(graphs.random(*shape) for shape in shapes), tags=["batch"])
+
+
+@pytest.mark.parametrize("card", ["h100", "rx-7900xtx", "mali-g610"])
+def test_a_products_sum_is_split_by_its_real_length_however_far_above_the_nominal_one(card):
+    length = Dim.named("batch", 1000) * 9 if card == "mali-g610" else Dim.named("batch", 128) * 49
+    a, b = ir.Value((2048, length), "float32"), ir.Value((length, 2048), "float32")
+    passes = {}
+    options = Options("exact", observe=passes.__setitem__)
+    compile(ir.Graph([a, b], [ir.apply("matmul", a, b)]), limits.published(card), (), options)
+    [product] = [node for node in passes["lowered"].nodes if node.op == "contract"]
+    assert product.outputs[0].shape[0] > 1
