@@ -21,8 +21,9 @@ _COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np
 
 
 def _accumulator(op: str, x: np.ndarray) -> np.dtype:
-    """NumPy sums pairwise only along a contiguous axis; float64 is as good along any."""
-    return np.dtype(np.float64) if op in ("sum", "prod") and is_float(x) else x.dtype
+    """NumPy sums pairwise only along a contiguous axis; a wider float is as good along any."""
+    wider = np.longdouble if x.itemsize == 8 else np.float64
+    return np.dtype(wider) if op in ("sum", "prod") and is_float(x) else x.dtype
 
 
 def reduced(x: np.ndarray, *, op: str, axes: Shape) -> np.ndarray:
