@@ -19,8 +19,10 @@ BLOCK = 256  # Terms that are summed apart, for accuracy. After each block, a su
 
 def any_lane(body: Body, x: Expr) -> str:
     """Return C for whether any lane of a bool is true."""
-    while x.width > 4:
-        x = body.let(f"{x}.lo | {x}.hi", "bool", x.width // 2)
+    while x.width > 4:  # The upper half goes lane by lane, since Oclgrind takes `.hi` for uninitialised.
+        half = x.width // 2
+        upper = body.vector("int", [body.lane(x, half + lane) for lane in range(half)])
+        x = body.let(f"{x}.lo | {upper}", "bool", half)
     return " | ".join(map(str, body.lanes(x, x.width)))
 
 

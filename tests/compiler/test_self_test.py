@@ -46,6 +46,7 @@ def opened(name, fault=("$^", "")):
         "overlaps_writes",
         "has_graphs",
         "build_threads",
+        "stack_bytes",
     ):
         setattr(driver, field, getattr(real.driver, field))
     driver.version = f"{real.driver.version} with {fault}"

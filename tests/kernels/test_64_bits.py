@@ -71,7 +71,7 @@ def test_constants_are_arguments(kernel_device):
 def uses(profile, dtype):
     """Return what the self-test may be asked about `dtype`. Floats are sorted by integer keys."""
     kinds = {kind for row in target_for(profile).for_64_bits.skeletons.values() for kind in row.cases}
-    kinds -= {"user", "generic", "merge" * (dtype == "float64")}
+    kinds -= {"user", "generic", "merge" if dtype == "float64" else "repair"}  # Only floats have NaNs.
     ops = [op for op, allowed in ELEMENTWISE.items() if dtype in allowed]
     return {
         *(f"{kind}:{dtype}" for kind in kinds),

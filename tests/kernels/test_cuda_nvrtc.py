@@ -1,6 +1,5 @@
 """Every kernel of the benchmark's workloads compiles with the real NVRTC, from the K80 to the H100."""
 
-import dataclasses
 import locale
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,24 +11,30 @@ from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.driver import Driver, Entry
 from keras_gpubackend.runtime.kernel import program_source
-from keras_gpubackend.runtime.limits import CUDA_ARGUMENT_BYTES
 from tests.standin import build, harness
 from tests.support.skeletons import trusted
 from tests.support.spills import nvrtc, on_nvidia
 
-# The version of NVRTC, and the multiprocessors of a K80, a Jetson Nano, a T4 and an H100.
-CARDS = {"sm_37": (11, 13), "sm_53": (12, 1), "sm_75": (13, 40), "sm_90": (13, 132)}
+# The version of NVRTC, and a card of that architecture.
+CARDS = {
+    "sm_37": (11, "tesla-k80"),
+    "sm_53": (12, "jetson-nano"),
+    "sm_75": (13, "tesla-t4"),
+    "sm_90": (13, "h100"),
+}
 WORKLOADS = [name for name in vars(workloads) if name.endswith(("_train", "_predict"))]
 BY_DEFAULT = [
     ("convnet_train", "sm_37", "float32"),
     ("lstm_train", "sm_53", "float32"),
     ("convnet_train", "sm_75", "float32"),
+    ("mlp_train", "sm_75", "mixed_float16"),
     ("transformer_train", "sm_90", "float32"),
     ("mlp_train", "sm_90", "mixed_float16"),
 ]
 EVERY_CASE = [(name, card, "float32") for name in WORKLOADS for card in CARDS] + [
-    (name, "sm_90", policy)
+    (name, card, policy)
     for name in ("mlp_train", "convnet_train")
+    for card in ("sm_75", "sm_90")
     for policy in ("mixed_float16", "mixed_bfloat16")
 ]
 
@@ -51,17 +56,7 @@ class Collector(Driver):
 
     def __init__(self, card):
         self.kernels = {}
-        self.profile = dataclasses.replace(
-            limits.profile_of(limits.known_devices()["tesla-k80"]),
-            api="cuda",
-            argument_bytes=CUDA_ARGUMENT_BYTES,
-            max_arguments=CUDA_ARGUMENT_BYTES // 4,
-            exact_division=True,
-            denormals=True,
-            compute_capability=divmod(int(card[3:]), 10),
-            compute_units=CARDS[card][1],
-            async_copies=card >= "sm_80",
-        )
+        self.profile = limits.published(CARDS[card][1])
 
     def read(self, memory, data):
         data.fill(0)

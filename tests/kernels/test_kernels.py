@@ -337,7 +337,8 @@ CONVOLUTIONS = {  # The input, the kernel, strides, padding, dilations.
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolution_and_both_its_gradients(device, name, monkeypatch):
-    if name.startswith("winograd"):
+    # On CUDA, which has no Winograd, fast math would only round the operands to TF32.
+    if name.startswith("winograd") and not (device and device.profile.api == "cuda"):
         monkeypatch.setenv("GPUBACKEND_MATH", "fast")
     shape, kernel_shape, strides, padding, dilations = CONVOLUTIONS[name]
     geometry = {"strides": strides, "padding": padding, "dilations": dilations}

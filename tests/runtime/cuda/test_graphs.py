@@ -83,7 +83,7 @@ def test_a_graph_that_fails_at_any_point_gives_way_to_plain_launches_with_one_wa
     with pytest.warns(DeviceWarning, match="launched one by one") as caught:
         for failing in (*BUILD, "cuGraphLaunch", UPDATE):
             os.environ["STANDIN_FAILING"], grown = failing, Growth()
-            chain = Chain(selection.current_device()).step(STEADY + 2)
+            chain = Chain(trusted(selection.current_device())).step(STEADY + 2)
             assert spent(chain.step) == {"cuLaunchKernel": 7}
             assert grown.launches == 7 * (STEADY + 3)
             chain.check()
