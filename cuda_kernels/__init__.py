@@ -22,7 +22,6 @@ SKELETONS = (
     SHARED
     | cases.product_skeleton(
         # The first split has more slabs than there are stages, so that each stage is filled again.
-        cases.product_case("matmul_wgmma", 136, 392, 136, chunk=320, both_layouts=True, height=128, span=128),
         cases.product_case("matmul_mma", 136, 296, 72, chunk=256, both_layouts=True, height=128, span=64),
         cases.product_case("matmul", 72, 104, 72, chunk=64, height=64, span=64),
     )

@@ -27,8 +27,8 @@ from keras_gpubackend.skeletons.product import rounded
 HALVES = ("float16", "bfloat16")
 VECTOR = 8  # The halves in one 128-bit load.
 WORTH_ALIGNING = 2**30  # Multiply-adds that make up for a copy with longer rows.
-# The shares of their peak rates that large products reach, as measured on an H200.
-FLOAT32_EFFICIENCY, TENSOR_EFFICIENCY = 0.6, 0.55
+# The shares of their peak rates that large products should reach. These are estimates.
+FLOAT32_EFFICIENCY, TENSOR_EFFICIENCY = 0.6, 0.4
 
 # These are shared, because the builder merges only scalars that are one object.
 _LARGEST_BFLOAT16 = np.asarray(ml_dtypes.finfo(ml_dtypes.bfloat16).max, "float32")

@@ -12,7 +12,7 @@ from keras_gpubackend.runtime.profile import DeviceProfile
 from keras_gpubackend.skeletons import desktop_product, desktop_schedule
 from keras_gpubackend.skeletons.lowering import Lowering
 
-from . import operands, tensor_product, warpgroup_product
+from . import operands, tensor_product
 
 # With at most 128 threads, two blocks fit a multiprocessor whatever their registers, and one fits the limit
 # of a small Tegra. 256 threads with 8 x 8 sums take 147 registers each, and spill if held to 128.
@@ -23,33 +23,25 @@ TILINGS = (
     *desktop_schedule.SMALL_TILINGS,
     *desktop_schedule.SLICED_TILINGS,
 )
-WRITERS = {
-    desktop_product.Tiling: desktop_product.Writer,
-    tensor_product.Tiling: tensor_product.Writer,
-    warpgroup_product.Tiling: warpgroup_product.Writer,
-}
 SPLIT = (TWO_PRODUCTS, THREE_PRODUCTS)
 # The first compute capability whose `mma.sync` takes each format. Float32 goes as TF32.
 FIRST_CAPABILITY = {"float16": (7, 5), **dict.fromkeys(("bfloat16", "float32", *SPLIT), (8, 0))}
-HOPPER = (9, 0)
 
 
 def tensor_tilings(profile: DeviceProfile, format: str) -> Iterator[tensor_product.Tiling]:
-    """Yield the tilings of the card's tensor cores for operands of `format`, of the forms that work there."""
+    """Yield the tilings of the card's tensor cores for operands of `format`."""
     if format not in FIRST_CAPABILITY or profile.compute_capability < FIRST_CAPABILITY[format]:
         return
-    tilings = [] if "matmul_mma" in profile.plain else list(tensor_product.TILINGS)
-    if profile.compute_capability == HOPPER and format != "float32" and "matmul_wgmma" not in profile.plain:
-        small = [t for t in tilings if min(t.height, t.span) < warpgroup_product.WARPGROUP_ROWS]
-        tilings = [*warpgroup_product.TILINGS, *small]
-    for tiling in tilings:
+    for tiling in () if "matmul_mma" in profile.plain else tensor_product.TILINGS:
         if format == "float32":  # A slab has the same bytes whatever its type.
             tiling = replace(tiling, depth=tiling.depth // 2, itemsize=4)
         elif format in SPLIT:
             tiling = replace(tiling, depth=max(tiling.depth // 2, 32, 16 * tiling.slices), planes=2)
-        while tiling.stages > 2 and not (profile.async_copies and tiling.fits(profile)):
+        # Stages beyond two take asynchronous copies, and must leave room for a second block.
+        room = profile.usable_local_bytes // 2 if profile.async_copies else 0
+        while tiling.stages > 2 and tiling.local_bytes > room:
             tiling = replace(tiling, stages=tiling.stages - 1)
-        if tiling.fits(profile) and tiling.ahead:
+        if tiling.fits(profile):
             yield tiling
 
 
@@ -73,7 +65,8 @@ def alternatives(body: Body) -> list[desktop_product.Tiling]:
 
 def emit(body: Body, group: Group) -> Geometry:
     assert group.anchor
-    return WRITERS[type(group.anchor.params["tiling"])](body, group).write()
+    has_mma = isinstance(group.anchor.params["tiling"], tensor_product.Tiling)
+    return (tensor_product if has_mma else desktop_product).Writer(body, group).write()
 
 
 SKELETON = ProductSkeleton(

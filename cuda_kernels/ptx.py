@@ -26,7 +26,7 @@ def registers(first: int, count: int) -> str:
 
 
 def dynamic_shared(body: Body, nbytes: int) -> Memory:
-    """Return an array in dynamic shared memory, which may exceed 48 KB. The first is aligned to 1 KB."""
+    """Return an array in dynamic shared memory, which may exceed 48 KB."""
     start, body.helpers[DYNAMIC_SHARED] = body.local_bytes, None
     body.local_bytes += nbytes
     return Memory(f"((float *)(dynamic_shared + {start}))", "float", body.dialect.local_memory, ALIGNMENT)

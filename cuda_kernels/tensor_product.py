@@ -3,7 +3,7 @@
 Layouts  As in `desktop_product`, whose loop this is. A slab keeps its operand's type and lies as that does;
          `ldmatrix` transposes it where need be. It is cut into panels whose lines have at most 128 bytes and
          no padding. Instead their 16-byte chunks are swizzled, so that the lines which are read together lie
-         in different banks. Hopper's `wgmma` reads the same layout.
+         in different banks.
 Copies   With `async_copies`, `cp.async` brings slabs straight to shared memory, several steps ahead.
 Tile     A warp owns 8 * `rows` x 4 * `columns` results, as pieces of 16 x 8 for `mma.sync`. The warps take
          turns down the tile, 16 rows at a time. Within each 8 x 8, lane l has row l / 4, and column
@@ -73,7 +73,7 @@ class Slabs(slabs.Slabs):
         """The bytes in a panel's line."""
         return min((self.depth if self.along_k else self.size) * self.itemsize, BANKS)
 
-    def offset(self, side: Index, outer: Index, k: Index, *, swizzled: bool = True) -> str:
+    def offset(self, side: Index, outer: Index, k: Index) -> str:
         """Return C for the byte of shared memory at which an element lies."""
         line, place, lines = (outer, k, self.size) if self.along_k else (k, outer, self.depth)
         pitch, text = self.pitch, self.body.text
@@ -81,8 +81,6 @@ class Slabs(slabs.Slabs):
         start = (
             side * (self.size * self.depth * self.itemsize) + (panel * lines + line) * pitch + 4 * self.base
         )
-        if not swizzled:
-            return text(start + place)
         # A chunk of each of eight lines is read at once; where TF32 is transposed, two of each of four.
         unit = CHUNK if self.along_k or self.itemsize == 2 else 2 * CHUNK
         return f"{text(start)} + ({text(place)} ^ {text(line // (BANKS // pitch) % (pitch // unit) * unit)})"
@@ -163,11 +161,7 @@ class Writer(desktop_product.Writer):
     def wait(self) -> None:
         if self.is_async:
             ptx.commit_copies(self.body)
-            ptx.wait_for_copies(self.body, self.tiling.ahead - 1)
-        self.publish()
-
-    def publish(self) -> None:
-        """Make what this thread has written to the slabs visible to the block."""
+            ptx.wait_for_copies(self.body, self.tiling.stages - 2)
         super().wait()
 
     def seat(self, member: Index) -> tuple[Index, Index]:

@@ -94,7 +94,7 @@ def launches(plan: Plan) -> list[tuple[Launch, int]]:
 
 
 def uses_matrix_units(launch: Launch) -> bool:
-    return any(word.endswith("mma") for word in launch.kernel.name.split("_"))
+    return "mma" in launch.kernel.name.split("_")
 
 
 def least_seconds(launch: Launch, profile: DeviceProfile) -> float:

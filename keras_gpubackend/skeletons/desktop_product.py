@@ -53,11 +53,6 @@ class Tiling:
         return self.seats * (self.span // self.columns) * self.slices
 
     @property
-    def ahead(self) -> int:
-        """The slabs by which fetching runs ahead of multiplying."""
-        return self.stages - 1
-
-    @property
     def slab_bytes(self) -> int:
         """What a step reads from memory."""
         return 4 * self.depth * (self.height + self.span)
@@ -140,36 +135,27 @@ class Writer:
         start, stop = self.product.split * self.chunk, body.text(total)
         if self.chunk:
             stop = body.let(f"min({body.text(start + self.chunk)}, {stop})").text
-        lead, last = tiling.ahead * tiling.depth, tiling.stages - 1
-        sides = [body.variable(literal(side, "int32")) for side in (0, tiling.stages - tiling.ahead)]
+        side, last = body.variable(literal(0, "int32")), tiling.stages - 1
+        lead = last * tiling.depth
         # Each turn fetches one slab and multiplies the oldest, so there are more turns than slabs.
         with body.loop(start, f"{stop} + {lead}", total + lead, tiling.depth) as k:
-            newest, oldest = (body.named(body.variable(side), last) for side in sides)
-            body.line(" ".join(f"{side} = {side} == {last} ? 0 : {side} + 1;" for side in sides))
-            self.step(newest, oldest, k, stop, f"{body.text(k)} >= {body.text(start + lead)}")
+            newest = body.named(body.variable(side), last)
+            body.line(f"{side} = {side} == {last} ? 0 : {side} + 1;")
+            self.fetch(newest, k, stop)
+            with body.block(f"if ({body.text(k)} >= {body.text(start + lead)})"):
+                self.multiply(body.named(body.variable(side), last))
+            for operand in self.operands:
+                operand.deposit(newest)
             self.wait()
-        self.finish()
+        Epilogue(self).write()
         return self.product.geometry(tiling.workgroup)._replace(kind=self.kind)
 
     def allocate(self) -> Memory:
         return self.body.local_array(ctype(self.product.out.dtype), self.tiling.local_bytes // 4)
 
-    def step(self, newest: Index, oldest: Index, k: Index, stop: str, has_oldest: str) -> None:
-        self.fetch(newest, k, stop)
-        with self.body.block(f"if ({has_oldest})"):
-            self.multiply(oldest)
-        self.deposit(newest)
-
     def fetch(self, side: Index, k: Index, stop: str) -> None:
         for operand in self.operands:
             operand.fetch(side, k, stop)
-
-    def deposit(self, side: Index) -> None:
-        for operand in self.operands:
-            operand.deposit(side)
-
-    def finish(self) -> None:
-        Epilogue(self).write()
 
     def wait(self) -> None:
         """Wait until the oldest slabs are whole."""

@@ -92,7 +92,7 @@ def alternatives(tilings: Sequence[Tiling], body: Body) -> list[Tiling]:
     params, (a, *_), [result] = group.anchor.params, group.anchor.inputs, group.anchor.outputs
     own, (splits, batch, m, n) = params["tiling"], result.shape
     # Each result's terms are added one after another, whatever these are. Any other field may decide bits.
-    free = {"height", "span", "depth", "rows", "columns", "stages", "pending"} & vars(own).keys()
+    free = {"height", "span", "depth", "rows", "columns", "stages"}
     if own.slices > 1:  # Each slice takes its share of every slab.
         free -= {"depth"}
     reductions = [x for x in group.members if x.primitive.reduces]
@@ -139,7 +139,7 @@ def _seconds(t: Tiling, splits: int, profile: DeviceProfile, product: Product) -
     operations = 2 * t.height * t.span * t.depth * len(ARITHMETIC[product.dtype].planes)
     step = max(operations * units / t.flops(peak), t.slab_bytes / UNIT_BANDWIDTH)
     busy = slabs * step + t.height * t.span * t.slices * RESULT_SECONDS
-    alone = TILE_SECONDS + busy + slabs * max(SLAB_SECONDS / t.ahead - step, 0)
+    alone = TILE_SECONDS + busy + slabs * max(SLAB_SECONDS / (t.stages - 1) - step, 0)
     registers = t.workgroup * (t.rows * t.columns + 64)
     resident = min(UNIT_REGISTERS // registers, UNIT_WORK_ITEMS // t.workgroup)
     resident = max(min(resident, profile.usable_local_bytes // t.local_bytes), 1)

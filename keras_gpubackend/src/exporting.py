@@ -32,7 +32,7 @@ from keras_gpubackend.src.trainer import Trainer
 from keras_gpubackend.transforms.compiled import Compiled
 
 BATCHES = (1, 2, 4, 8, 16, 32)  # A model is planned for each, and any number of rows is a sum of them.
-PTX = {"asm": (8, 0), "wgmma": (9, 0)}  # The compute capability that a kernel with such a word may need.
+NEWEST_PTX = 8, 0  # The compute capability that has every instruction in the kernels' assembly.
 
 
 def export(what: Any, path: str | os.PathLike[str], *examples: Any, profile: str | None = None) -> None:
@@ -263,6 +263,6 @@ def _needs(executable: Executable, inputs: list[int], profile: DeviceProfile) ->
     texts = [text for kernel in kernels for text in (kernel.source, *kernel.helpers)]
     types = {word for kernel in kernels for use in kernel.uses for word in use.split(":")}
     needs |= {"float_bits" if x == "float64" else "integer_bits": 64 for x in dtypes.WIDE if x in types}
-    if found := [capability for word, capability in PTX.items() if any(word in text for text in texts)]:
-        needs["compute_capability"] = min(profile.compute_capability, max(found))
+    if any("asm" in text for text in texts):
+        needs["compute_capability"] = min(profile.compute_capability, NEWEST_PTX)
     return needs

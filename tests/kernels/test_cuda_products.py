@@ -17,7 +17,6 @@ from keras_gpubackend.compiler.targets.cuda_kernels import (
     attention_mma,
     operands,
     tensor_product,
-    warpgroup_product,
 )
 from keras_gpubackend.core import lax
 from keras_gpubackend.ir import dtypes
@@ -108,20 +107,6 @@ def test_turing_multiplies_float16_on_its_tensor_cores_and_bfloat16_without():
     assert not multiply(card(), "bfloat16")
 
 
-@on_standin(STANDIN_CARDS="9.0")
-def test_each_of_hoppers_tilings_is_right_and_a_missing_wait_shows():
-    def forced(tiling):
-        return mock.patch.object(cuda_kernels.product, "tensor_tilings", lambda *_: [tiling])
-
-    for tiling, dtype in zip(warpgroup_product.TILINGS, itertools.cycle(["bfloat16", "float16"])):
-        with forced(tiling):
-            program = check_tiling(card(), tiling, dtype, tiling.stages)
-        assert all(kernel.name.startswith("matmul_wgmma") for kernel in products_of(program))
-    hasty = mock.patch.object(warpgroup_product.Writer, "_wait_for_sums", lambda *_: None)
-    with forced(tiling), hasty, pytest.raises(AssertionError):
-        check_tiling(card(), tiling, "float16")
-
-
 def always_splitting():
     return mock.patch.object(operands, "_splitting_pays", lambda *_: True)
 
@@ -131,15 +116,8 @@ def formats(program):
     return {use.partition(":")[2] for use in uses if use.startswith("matmul")}
 
 
-@pytest.mark.parametrize("capability", ["8.0", "9.0"])
-def test_float32_is_split_into_bfloat16_with_little_error(capability):
-    split_float32(capability=capability)
-
-
 @on_standin()
-def split_float32(capability):
-    os.environ["STANDIN_CARDS"] = capability
-
+def test_float32_is_split_into_bfloat16_with_little_error():
     def function(a, b, half):
         wide = lax.cast(half, "float32")
         turned = lax.transpose(wide, (1, 0))

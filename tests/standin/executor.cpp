@@ -36,13 +36,6 @@ struct Copy {
     int bytes, given, group;
 };
 
-struct Product {  // One wgmma.
-    bool bfloat, transposed[2];
-    unsigned long descriptors[2];
-    std::vector<float*> sums;
-    int group;
-};
-
 struct Thread {
     State state;
     unsigned awaited;  // The barrier's line, or the mask of lanes.
@@ -50,8 +43,6 @@ struct Thread {
     unsigned partners;  // The lanes that took part in its last exchange.
     std::vector<Copy> copies;  // Those of cp.async that it has not waited for.
     int groups;                // Of copies, committed so far.
-    std::vector<Product> products;  // Likewise, of wgmma.
-    int product_groups;
     jmp_buf resume;
 };
 
@@ -130,7 +121,7 @@ void run_fiber(int fiber) {
     for (;;) {
         while (started < thread_count) {
             current = in_order(started++);
-            threads[current].copies.clear(), threads[current].products.clear();
+            threads[current].copies.clear();
             launch->entry->run(launch->arguments);
             threads[current].state = EXITED;
         }
@@ -366,45 +357,6 @@ void standin_wait_for_copies(int pending_groups) {
         memcpy(copy->to, copy->from, copy->given);
     }
     copies.erase(copies.begin(), copy);
-}
-
-// wgmma.mma_async.m64nNk16. A card may read the operands at any time up to the wait for the group, so here it
-// reads them only then.
-void standin_wgmma(bool bfloat, int columns, float** sums, unsigned long a, unsigned long b, bool a_transposed,
-                   bool b_transposed) {
-    Thread& thread = threads[current];
-    thread.products.push_back(
-        {bfloat, {a_transposed, b_transposed}, {a, b}, {sums, sums + columns / 2}, thread.product_groups});
-}
-
-void standin_commit_products() { threads[current].product_groups++; }
-
-// The descriptors and the swizzled layouts are those of "Shared Memory Matrix Layout" in the PTX manual. Warp
-// w of the four has rows 16 * w on, and each 8 columns lie in four sums as those of mma.sync do.
-void standin_wait_for_products(int pending_groups) {
-    std::vector<Product>& products = threads[current].products;
-    auto product = products.begin();
-    for (; product != products.end() && product->group < threads[current].product_groups - pending_groups; product++) {
-        auto element = [&](int operand, int outer, int k) {
-            unsigned long descriptor = product->descriptors[operand];
-            auto field = [&](int shift) { return unsigned(descriptor >> shift & 0x3fff) * 16; };
-            if (!(descriptor >> 62)) fault(CUDA_ERROR_ILLEGAL_INSTRUCTION, "runs wgmma without a swizzle");
-            unsigned pitch = 256 >> (descriptor >> 62), line = outer, place = 2 * k;
-            if (product->transposed[operand]) line = k, place = 2 * outer;
-            unsigned address = field(0) + line / 8 * field(32) + line % 8 * pitch + place / pitch * field(16) + place % pitch;
-            char* at = shared_memory + (address ^ (address >> 7) % (pitch / 16) * 16);
-            check(at, 2, 2, "reads", nullptr);
-            unsigned short bits = *reinterpret_cast<unsigned short*>(at);
-            return product->bfloat ? from_bits(unsigned(bits) << 16) : standin_half_to_float(bits);
-        };
-        int lane = current % WARP, top = current / WARP % 4 * 16 + lane / 4;
-        for (int k = 0; k < 16; k++) {
-            float left[] = {element(0, top, k), element(0, top + 8, k)};
-            for (size_t i = 0; i < product->sums.size(); i++)
-                *product->sums[i] += double(left[i / 2 % 2]) * element(1, i / 4 * 8 + lane % 4 * 2 + i % 2, k);
-        }
-    }
-    products.erase(products.begin(), product);
 }
 
 // mma.sync.aligned.m16n8k8.row.col.f32.tf32, which ignores the low 13 bits. With group and pair as below,

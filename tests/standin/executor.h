@@ -30,10 +30,6 @@ void standin_mma_tf32(float* sums, unsigned a0, unsigned a1, unsigned a2, unsign
 void standin_copy_async(char* to, char* from, int bytes, int given);
 void standin_commit_copies();
 void standin_wait_for_copies(int pending_groups);
-void standin_wgmma(bool bfloat, int columns, float** sums, unsigned long a, unsigned long b, bool a_transposed,
-                   bool b_transposed);
-void standin_commit_products();
-void standin_wait_for_products(int pending_groups);
 void standin_ldmatrix(bool transposed, unsigned* words);
 }
 

@@ -141,10 +141,6 @@ inline void ptx_mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32(  // The first 
     float c3) {
     ptx_mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(d0, d1, d2, d3, a0, a1, 0, 0, b0, 0, c0, c1, c2, c3);
 }
-inline void ptx_wgmma_fence_sync_aligned() {}
-inline void ptx_fence_proxy_async_shared_cta() {}
-#define ptx_wgmma_commit_group_sync_aligned standin_commit_products
-#define ptx_wgmma_wait_group_sync_aligned standin_wait_for_products
 inline size_t __cvta_generic_to_shared(const void* pointer) { return (const char*)pointer - standin_shared_window(); }
 inline size_t __cvta_generic_to_global(const void* pointer) { return (size_t)pointer; }
 inline void ptx_cvt_rna_tf32_f32(unsigned& out, float value) {  // Ties go away from zero.

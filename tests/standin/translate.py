@@ -52,12 +52,8 @@ def inline_ptx(match):
     """`asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(y));` becomes `ptx_cvt_f32_f16(x, y);`, from prelude.h."""
     template = "".join(re.findall(r'"([^"]*)"', match[1]))
     operands = re.findall(r'"[=+]?\w"\s*(\(.*?\))\s*(?=[,:]\s*[:"]|$)', match[2].strip(), re.S)
-    opcode = re.search(r"[a-z][\w.:]+", template)[0].replace(".", "_").replace("::", "_")
+    opcode = re.search(r"[a-z][\w.]+", template)[0].replace(".", "_")
     arguments = ", ".join(operands[int(number)] for number in re.findall(r"%(\d+)", template))
-    if shape := re.fullmatch(r"wgmma_mma_async_sync_aligned_m64n(\d+)k16_f32_(b?)f16_b?f16", opcode):
-        sums = ", ".join(f"&{x}" for x in operands[:-4])
-        rest = ", ".join(operands[-4:])
-        return f"{{ float* sums[] = {{{sums}}}; standin_wgmma({len(shape[2])}, {shape[1]}, sums, {rest}); }}"
     return f"ptx_{opcode}({arguments});"
 
 
@@ -92,7 +88,6 @@ def translate(image):
     architecture = int(report.split()[2])
     source = re.sub(r"//[^\n]*", "", source)
     source = re.sub(r"extern __shared__[^;]*?(\w+)\[\];", r"#define \1 standin_dynamic_shared()", source)
-    source = re.sub(r'asm volatile\("" :[^;]*;', "", source)  # It only holds the compiler back.
     source = re.sub(r"(?:__align__\(\d+\)\s*)?__shared__[^;]*;", shared_arrays, source)
     source = re.sub(r'\basm\s*(?:volatile\s*)?\(((?:\s*"[^"]*")+)([^;]*)\)\s*;', inline_ptx, source)
     entries = "".join(entry(match, report) for match in KERNEL.finditer(source))

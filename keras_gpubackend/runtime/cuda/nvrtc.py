@@ -70,8 +70,7 @@ class Nvrtc:
             raise Unavailable(f"{name} is too new for compute capability {dotted(capability)}")
         # Any driver of the same major version loads a cubin, but only one as new as NVRTC reads its PTX.
         if self._makes_cubins and card in self.architectures and self.version[0] <= driver[0]:
-            # Hopper's own instructions, such as wgmma, need the architecture that later cards do not run.
-            return "sm_90a" if card == 90 and self.version >= (12, 0) else f"sm_{card}"
+            return f"sm_{card}"
         if self.version <= driver:
             return f"compute_{max(known for known in self.architectures if known <= card)}"
         raise Unavailable(f"{name} is too new for the driver, which supports CUDA {dotted(driver)}")

@@ -75,7 +75,7 @@ def use_only_the_standins_nvrtc():
         ("3.7", "11.4", "11", "CUDA 11.4, NVRTC 11.8 for sm_37"),
         ("5.3", "10.2", "10", "CUDA 10.2, NVRTC 10.2 for compute_53"),
         ("7.5", "12.2", "12", "CUDA 12.2, NVRTC 12.9 for sm_75"),
-        ("9.0", "13.0", "13", "CUDA 13.0, NVRTC 13.0 for sm_90a"),
+        ("9.0", "13.0", "13", "CUDA 13.0, NVRTC 13.0 for sm_90"),
         ("12.0", "13.0", "11", "CUDA 13.0, NVRTC 11.8 for compute_90"),
     ],
 )
