@@ -65,8 +65,8 @@ class Tiling:
         return profile.local_bytes
 
     def flops(self, peak: Rates) -> float:
-        """Return the rate of the innermost loop, which has its reads of local memory to issue too."""
-        return 0.85 * peak.flops / (1 + 1 / self.rows + 1 / self.columns)
+        """Return the rate of the innermost loop, which also has to fill local memory and read it."""
+        return peak.flops / (1 + 8 / self.height + 8 / self.span + 1.5 / self.rows + 1.5 / self.columns)
 
     def slab_words(self, size: int) -> int:
         return self.depth * (size + QUAD)

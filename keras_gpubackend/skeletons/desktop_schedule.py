@@ -15,10 +15,12 @@ from keras_gpubackend.skeletons.desktop_product import Tiling
 from keras_gpubackend.skeletons.product import fewest_splits
 
 SHORTEST_SPLIT = 128  # Of the sum.
+SPLIT_MARGIN = 1.25  # A split is sure to cost memory and fused column sums, so it must clearly pay.
 SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 44, 64, 88, 128, 256, 512)
-UNIT_FLOPS = 5e11  # The peak of one of the multiprocessors for which the figures below hold.
+# Estimates for one multiprocessor of a recent card. None has been measured.
+UNIT_FLOPS = 5e11
 UNIT_REGISTERS, UNIT_WORK_ITEMS = 2**16, 2048
-UNIT_BANDWIDTH = 7e10  # From the level 2 cache, in bytes a second.
+UNIT_BANDWIDTH = 4e10  # From the level 2 cache, in bytes a second.
 SLAB_SECONDS = 5e-7  # The wait for one slab from memory.
 TILE_SECONDS = 2e-6  # The latency of starting a tile and of finishing it.
 RESULT_SECONDS = 1e-10  # What a multiprocessor spends on each result after the sum.
@@ -61,18 +63,22 @@ def choose(
     usable = _fitting(tilings, profile) or _fitting(SMALL_TILINGS, profile) or _fitting(LAST_RESORTS, profile)
     if product.dtype == BITS and nominal(product.columns) % WORD_BITS == 0:
         usable = [t for t in usable if t.span % WORD_BITS == 0] or usable  # It can pack its signs into words.
-    typical = _sized(product, nominal)
+    typical, actual = _sized(product, nominal), _sized(product, int)
 
     def fastest(t: Tiling, sizes: Product) -> tuple[float, int]:
         length = sizes.runs * sizes.run
-        least = fewest_splits(length, t.slices)
+        # Whether a sum is too long to stay whole goes by its real length: accuracy is worth a build.
+        least = max(
+            fewest_splits(length, t.slices), min(fewest_splits(actual.runs * actual.run, t.slices), 2)
+        )
         # Beyond the groups that fill the device a few times over, a split only adds work.
         most = min(length // SHORTEST_SPLIT, 4 * groups_per_unit * _units(profile) // _tiles(t, sizes))
+        is_nominal = sizes is typical and is_dynamic(product.batch, product.rows, product.columns)
         counts = [least, *(count for count in SPLITS if least < count <= most)]
-        return min((_seconds(t, count, profile, sizes), count) for count in counts)
+        return min((_seconds(t, count, profile, sizes, is_nominal), count) for count in counts)
 
     best = min(usable, key=lambda t: ((t.height != height) + (t.span != span), fastest(t, typical)))
-    if fastest(best, typical)[1] == fewest_splits(int(product.runs * product.run), best.slices) == 1:
+    if fastest(best, typical)[1] == 1:
         return Schedule(best)
     unit, axis = (best.depth, "run") if product.runs == 1 else (1, "runs")
 
@@ -82,7 +88,7 @@ def choose(
     if not is_dynamic(*product[:5]):
         return Schedule(best, steps(typical) * unit)
     # The chunk is then an argument, so it can suit today's sizes, and the kernel still serves their class.
-    return Schedule(best, Dim.like(steps(typical), steps(_sized(product, int))) * unit)
+    return Schedule(best, Dim.like(steps(typical), steps(actual)) * unit)
 
 
 def alternatives(tilings: Sequence[Tiling], body: Body) -> list[Tiling]:
@@ -110,7 +116,7 @@ def alternatives(tilings: Sequence[Tiling], body: Body) -> list[Tiling]:
     product = Product(batch, m, runs, run, n, params["format"], invariant=False, transposed=False)
     return sorted(
         filter(is_alike, _fitting(tilings, profile)),
-        key=lambda t: _seconds(t, nominal(splits), profile, product),
+        key=lambda t: _seconds(t, nominal(splits), profile, product, is_nominal=True),
     )
 
 
@@ -132,8 +138,8 @@ def _units(profile: DeviceProfile) -> int:
     return profile.compute_units if profile.api == "cuda" else math.ceil(profile.peak.flops / UNIT_FLOPS)
 
 
-def _seconds(t: Tiling, splits: int, profile: DeviceProfile, product: Product) -> float:
-    """Estimate the time of a product whose sizes have no tags."""
+def _seconds(t: Tiling, splits: int, profile: DeviceProfile, product: Product, is_nominal: bool) -> float:
+    """Estimate a product's time. If its sizes are nominal, the last wave of groups counts as half full."""
     peak, units, results = profile.peak, _units(profile), product.batch * product.rows * product.columns
     slabs, groups = ceil_div(product.runs * product.run, splits * t.depth), _tiles(t, product) * splits
     operations = 2 * t.height * t.span * t.depth * len(ARITHMETIC[product.dtype].planes)
@@ -143,7 +149,11 @@ def _seconds(t: Tiling, splits: int, profile: DeviceProfile, product: Product) -
     registers = t.workgroup * (t.rows * t.columns + 64)
     resident = min(UNIT_REGISTERS // registers, UNIT_WORK_ITEMS // t.workgroup)
     resident = max(min(resident, profile.usable_local_bytes // t.local_bytes), 1)
-    each = ceil_div(groups, units)
+
+    def waves(width: int) -> float:
+        return max(groups / width + 0.5, 1) if is_nominal else ceil_div(groups, width)
+
     # In a loop a split also costs the step its fusion.
     summing = peak.launch_seconds * (16 if product.in_loop else 2) + 8 * splits * results / peak.bandwidth
-    return max(each * busy, ceil_div(each, resident) * alone) + (splits > 1) * summing
+    seconds = max(waves(units) * busy, waves(units * resident) * alone)
+    return SPLIT_MARGIN * (seconds + summing) if splits > 1 else seconds
