@@ -15,7 +15,7 @@ from keras_gpubackend.skeletons.desktop_product import Tiling
 from keras_gpubackend.skeletons.product import fewest_splits
 
 SHORTEST_SPLIT = 128  # Of the sum.
-SPLIT_MARGIN = 1.25  # A split is sure to cost memory and fused column sums, so it must clearly pay.
+SPLIT_MARGIN = 1.25  # A split costs memory and fused column sums, so an optional one must clearly pay.
 SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 44, 64, 88, 128, 256, 512)
 # Estimates for one multiprocessor of a recent card. None has been measured.
 UNIT_FLOPS = 5e11
@@ -75,7 +75,8 @@ def choose(
         most = min(length // SHORTEST_SPLIT, 4 * groups_per_unit * _units(profile) // _tiles(t, sizes))
         is_nominal = sizes is typical and is_dynamic(product.batch, product.rows, product.columns)
         counts = [least, *(count for count in SPLITS if least < count <= most)]
-        return min((_seconds(t, count, profile, sizes, is_nominal), count) for count in counts)
+        margin = SPLIT_MARGIN if fewest_splits(actual.runs * actual.run, 1) == 1 else 1
+        return min((_seconds(t, n, profile, sizes, is_nominal) * margin ** (n > 1), n) for n in counts)
 
     best = min(usable, key=lambda t: ((t.height != height) + (t.span != span), fastest(t, typical)))
     if fastest(best, typical)[1] == 1:
@@ -155,5 +156,4 @@ def _seconds(t: Tiling, splits: int, profile: DeviceProfile, product: Product, i
 
     # In a loop a split also costs the step its fusion.
     summing = peak.launch_seconds * (16 if product.in_loop else 2) + 8 * splits * results / peak.bandwidth
-    seconds = max(waves(units) * busy, waves(units * resident) * alone)
-    return SPLIT_MARGIN * (seconds + summing) if splits > 1 else seconds
+    return max(waves(units) * busy, waves(units * resident) * alone) + (splits > 1) * summing
