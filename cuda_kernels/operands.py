@@ -4,7 +4,7 @@ An operand is a view of a buffer, its *base*. Only the base is rewritten, by ele
 the kernel which computes it, and which a layer's forward and backward products share.
 
 A float32 number x is split into two bfloat16: high = x rounded, and low = x - high rounded. They hold 16 bits
-of x or more, and three products of the parts are within about 5e-6 of the product. An infinity goes into
+of x or more, and three products of the parts are within about 2e-5 of the product. An infinity goes into
 `low` and leaves a 1 of its sign in `high`. So it meets only the other operand's `high`, which is zero only if
 that operand is, and every NaN and infinity in the result is the one that float32 gives.
 """

@@ -43,7 +43,7 @@ LAST_RESORTS = tuple(Tiling(height=side, span=side, depth=8, rows=4, columns=4) 
 
 CHOICES: dict[str, tuple[int, ...]] = {
     "height": (16, 32, 64, 128),
-    "span": (16, 32, 64, 128, 256),
+    "span": (16, 32, 64, 128),
     "groups_per_unit": (1, 2, 4, 8),
 }
 
