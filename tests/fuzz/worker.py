@@ -56,10 +56,15 @@ def _start(serve, connection, caches):
         serve(connection)
 
 
+def _cache_folder():
+    # PoCL's builders outlive a killed worker by one kernel, which they may write while the folder is removed.
+    return tempfile.TemporaryDirectory(prefix="fuzz-", ignore_cleanup_errors=True)
+
+
 class Worker:
     def __init__(self, serve=serve):
         self._serve = serve
-        self._process, self._caches, self._count = None, tempfile.TemporaryDirectory(prefix="fuzz-"), 0
+        self._process, self._caches, self._count = None, _cache_folder(), 0
 
     def __enter__(self):
         return self
@@ -86,7 +91,7 @@ class Worker:
         self._count += 1
         if self._count % LIFETIME == 0:
             self.__exit__()
-            self._caches = tempfile.TemporaryDirectory(prefix="fuzz-")
+            self._caches = _cache_folder()
         elif outcome.verdict in FINDINGS:  # It may have spoiled memory, and the next must not take the blame.
             self._stop()
         return outcome
