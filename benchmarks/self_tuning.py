@@ -22,9 +22,9 @@ import gpu_workloads
 import keras
 import workloads
 
-from keras_gpubackend.codegen.target import Target
-from keras_gpubackend.compiler import self_tuning, tuning
+from keras_gpubackend.engine import autotuner, tuning_file
 from keras_gpubackend.runtime.selection import current_device
+from keras_gpubackend.target import Target
 
 BAD_CHOICES = {
     "cpu": {"vectors": 1, "widest": 16},
@@ -60,7 +60,7 @@ class Run:
         """Train for an epoch, and return its seconds."""
         work, start = self.workload, time.perf_counter()
         with (
-            mock.patch.object(tuning, "path", lambda: self.file),
+            mock.patch.object(tuning_file, "path", lambda: self.file),
             mock.patch.dict(os.environ, GPUBACKEND_TUNE=str(int(tunes))),
             bad_tiles() if self.is_bad else contextlib.nullcontext(),
         ):
@@ -74,7 +74,7 @@ class Run:
 def demonstrate(name, seconds, folder):
     tuned = Run(name, folder / "tuned.json", is_bad=True)
     tuned.epoch()
-    budget = self_tuning.budget = self_tuning.Budget()
+    budget = autotuner.budget = autotuner.Budget()
     epochs, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < seconds:
         tuned.epoch(tunes=True)
@@ -87,8 +87,8 @@ def demonstrate(name, seconds, folder):
     usual.epoch()
     rounds = [[run.epoch() for run in (usual, untuned, tuned)] for _ in range(ROUNDS)]
     before, after = (statistics.median(times[i] / times[0] for times in rounds) for i in (1, 2))
-    with mock.patch.object(tuning, "path", lambda: tuned.file):
-        found = tuning.read().kernels.values()
+    with mock.patch.object(tuning_file, "path", lambda: tuned.file):
+        found = tuning_file.read().kernels.values()
     print(
         f"{name}: {before:.2f} times the usual time with bad tiles, and {after:.2f} after {elapsed:.0f} s. "
         f"Tuning took {budget.spent / elapsed:.1%} of that, tried {sum(x.tried for x in found)} tilings and "
@@ -102,9 +102,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", default=["convnet_train", "transformer_train"])
     parser.add_argument("--seconds", type=float, default=240)
-    parser.add_argument("--share", type=float, default=self_tuning.SHARE)
+    parser.add_argument("--share", type=float, default=autotuner.SHARE)
     arguments = parser.parse_args()
-    self_tuning.SHARE = arguments.share
+    autotuner.SHARE = arguments.share
     print(current_device())
     with tempfile.TemporaryDirectory() as folder:
         same = [demonstrate(name, arguments.seconds, Path(folder, name)) for name in arguments.names]

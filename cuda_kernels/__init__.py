@@ -2,19 +2,20 @@
 
 import dataclasses
 
-from keras_gpubackend.codegen.target import Target
-from keras_gpubackend.runtime.profile import DeviceProfile
-from keras_gpubackend.skeletons import SHARED, attention, attention_tiles, cases
+from keras_gpubackend.skeletons import SHARED, cases
+from keras_gpubackend.skeletons.attention import flash, fma_products
+from keras_gpubackend.target import Target
+from keras_gpubackend.target.profile import DeviceProfile
 
-from . import attention_mma, product
+from . import attention_mma, gemm
 from .dialect import DIALECT
 
 
-def attention_tilings(profile: DeviceProfile, dtype: str) -> attention.Candidates:
+def attention_tilings(profile: DeviceProfile, dtype: str) -> flash.Candidates:
     takes_mma = profile.compute_capability >= (8, 0) and "attention_mma" not in profile.plain
     return [
         (attention_mma.TILINGS if takes_mma and dtype in attention_mma.DTYPES else (), 160),
-        (attention_tiles.TILINGS, 96),
+        (fma_products.TILINGS, 96),
     ]
 
 
@@ -27,11 +28,11 @@ SKELETONS = (
     )
     | cases.tested_by(
         cases.attention_cases("attention_mma", queries=200) | cases.ATTENTION,
-        attention.skeletons(attention_tilings),
+        flash.skeletons(attention_tilings),
     )
 )
 
 
 def target(profile: DeviceProfile) -> Target:
     dialect = dataclasses.replace(DIALECT, subgroup=profile.subgroup)
-    return Target(profile, dialect, SKELETONS, {"": product.SKELETON})
+    return Target(profile, dialect, SKELETONS, {"": gemm.SKELETON})

@@ -13,13 +13,13 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, literal
 from keras_gpubackend.ir.dim import ceil_div, divides
-from keras_gpubackend.runtime.profile import DeviceProfile
-from keras_gpubackend.skeletons import attention_tiles
-from keras_gpubackend.skeletons.attention_tiles import Grid, Lines
+from keras_gpubackend.skeletons.attention import fma_products
+from keras_gpubackend.skeletons.attention.fma_products import Grid, Lines
+from keras_gpubackend.target.profile import DeviceProfile
 
 from . import ptx
+from .gemm_mma import PIECE
 from .ptx import MOVES, WARP
-from .tensor_product import PIECE
 
 DTYPES = ("float16", "bfloat16")
 OCTET = 8  # The elements in 128 bits. Also the padding of a line, so that eight lie in different banks.
@@ -29,7 +29,7 @@ def _padded(depth: int) -> int:
     return ceil_div(depth, PIECE) * PIECE
 
 
-class Tiling(attention_tiles.Tiling):
+class Tiling(fma_products.Tiling):
     def width(self, depth: int) -> int:
         return 2
 
@@ -47,7 +47,7 @@ class Tiling(attention_tiles.Tiling):
         return Tiles(body, self, own)
 
 
-class Tiles(attention_tiles.Tiles):
+class Tiles(fma_products.Tiles):
     kind = "attention_mma"
 
     def allocate(self, own: Sequence[Lines]) -> None:
@@ -127,7 +127,7 @@ class Tiles(attention_tiles.Tiles):
     def _bring(self, slab: Memory, lines: Lines, count: int) -> None:
         body, pitch, width = self.body, _padded(lines.depth) + OCTET, OCTET if self._is_aligned(lines) else 1
         is_async, element = body.target.profile.async_copies, MOVES[2 * width]
-        body.line("#pragma unroll" if width > 1 else attention_tiles.ROLLED)
+        body.line("#pragma unroll" if width > 1 else fma_products.ROLLED)
         with self.pieces(count, _padded(lines.depth), width) as (line, d):
             to = f"({element} *)((ushort *){slab.pointer} + {body.text(line * pitch + d)})"
             with self.inside(lines, line, d, width) as position:

@@ -1,6 +1,6 @@
 """CUDA C++ without headers, in the words that the skeletons use."""
 
-from keras_gpubackend.codegen.target import Dialect
+from keras_gpubackend.target import Dialect
 
 # OpenCL's words for scalars. Its `char` is signed on every host; CUDA's is unsigned on a Jetson.
 PREAMBLE = """typedef unsigned int uint;

@@ -16,13 +16,13 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from keras_gpubackend.codegen.target import Product
 from keras_gpubackend.codegen.views import base_of, is_plain_view
 from keras_gpubackend.ir import Value, nominal
 from keras_gpubackend.ir.dim import are_same, divides
 from keras_gpubackend.ir.primitives.lowered import ARITHMETIC, THREE_PRODUCTS, TWO_PRODUCTS
+from keras_gpubackend.skeletons.gemm.common import rounded
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.skeletons.product import rounded
+from keras_gpubackend.target import Product
 
 HALVES = ("float16", "bfloat16")
 VECTOR = 8  # The halves in one 128-bit load.

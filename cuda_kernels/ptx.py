@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.source import ALIGNMENT, Expr, Memory, literal
-from keras_gpubackend.runtime.cuda.binding import DYNAMIC_SHARED
+from keras_gpubackend.target.kernel import DYNAMIC_SHARED
 
 TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
 MOVES = {16: "uint4", 8: "uint2", 4: "uint", 2: "ushort"}  # The type that moves so many bytes.

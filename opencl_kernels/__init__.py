@@ -3,25 +3,20 @@
 import dataclasses
 import functools
 
-from keras_gpubackend.codegen.target import Case, Dialect, ProductSkeleton, Target
 from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS
-from keras_gpubackend.runtime.profile import DeviceProfile
-from keras_gpubackend.skeletons import (
-    SHARED,
-    attention,
-    attention_tiles,
-    cases,
-    desktop_product,
-    desktop_schedule,
-)
+from keras_gpubackend.skeletons import SHARED, cases
+from keras_gpubackend.skeletons.attention import flash, fma_products
+from keras_gpubackend.skeletons.gemm import heuristics, tiled
+from keras_gpubackend.target import Case, Dialect, ProductSkeleton, Target
+from keras_gpubackend.target.profile import DeviceProfile
 
 from .cpu import attention as cpu_attention
 from .cpu import depthwise as cpu_depthwise
 from .cpu import fourier, sort
+from .cpu import gemm as cpu_product
 from .cpu import hamming as cpu_hamming
-from .cpu import product as cpu_product
 from .mobile import depthwise, functions
-from .mobile import product as mobile_product
+from .mobile import gemm as mobile_product
 
 DIALECT = Dialect(
     # AMD's compiler calls a function that is not marked, through a stack in memory.
@@ -102,18 +97,18 @@ HALF_CONVERSIONS = {
 
 # Registers differ widely between vendors, so the largest tile is a modest one.
 DESKTOP_TILINGS = (
-    desktop_product.Tiling(height=128, span=64, depth=8, rows=8, columns=4),
-    desktop_product.Tiling(height=64, span=64, depth=16, rows=4, columns=4),
-    *desktop_schedule.SMALL_TILINGS[1:],
-    *desktop_schedule.SLICED_TILINGS,
+    tiled.Tiling(height=128, span=64, depth=8, rows=8, columns=4),
+    tiled.Tiling(height=64, span=64, depth=16, rows=4, columns=4),
+    *heuristics.SMALL_TILINGS[1:],
+    *heuristics.SLICED_TILINGS,
 )
 DIALECTS = {"cpu": CPU_DIALECT, "mobile": DIALECT, "desktop": DESKTOP_DIALECT}
 DESKTOP_PRODUCT = ProductSkeleton(
-    functools.partial(desktop_schedule.choose, DESKTOP_TILINGS),
-    desktop_product.emit,
-    desktop_schedule.CHOICES,
+    functools.partial(heuristics.choose, DESKTOP_TILINGS),
+    tiled.emit,
+    heuristics.CHOICES,
     is_tiled=True,
-    alternatives=functools.partial(desktop_schedule.alternatives, DESKTOP_TILINGS),
+    alternatives=functools.partial(heuristics.alternatives, DESKTOP_TILINGS),
 )
 PRODUCTS = {
     "cpu": {"": cpu_product.SKELETON, BITS: cpu_hamming.SKELETON},
@@ -121,7 +116,7 @@ PRODUCTS = {
     "desktop": {"": DESKTOP_PRODUCT},
 }
 # Of Intel's 128 registers, half may hold sums.
-ATTENTION = attention.skeletons(lambda profile, dtype: [(attention_tiles.TILINGS, 64)])
+ATTENTION = flash.skeletons(lambda profile, dtype: [(fma_products.TILINGS, 64)])
 CPU_ATTENTION_CASES = {
     "attention": cases.ATTENTION["attention"],
     "attention_gradients": cases.ATTENTION["attention_keys"],

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 from keras import ops
 
-from keras_gpubackend.runtime.errors import DeviceWarning
+from keras_gpubackend.errors import DeviceWarning
 from keras_gpubackend.runtime.selection import current_device
 
 if __name__ == "__main__":

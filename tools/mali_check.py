@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from keras_gpubackend import ir
 from keras_gpubackend.cli import models
-from keras_gpubackend.codegen.target import Options
 from keras_gpubackend.compiler import compile
 from keras_gpubackend.runtime import limits, selection
-from keras_gpubackend.runtime.kernel import program_source
+from keras_gpubackend.target import Options
+from keras_gpubackend.target.kernel import program_source
 from tools import mali_compiler
 
 Traced = tuple[ir.Graph, list[int]]  # With the positions of its invariant inputs.

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_gpubackend.cli import models
 from keras_gpubackend.cli.timing import seconds_for
-from keras_gpubackend.compiler import measure
+from keras_gpubackend.engine import measure
 
 
 def operations(model: Any) -> int:

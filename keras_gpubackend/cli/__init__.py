@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from keras_gpubackend import __version__
 from keras_gpubackend.cli import check, devices, doctor, export, plan, profile, tune
-from keras_gpubackend.runtime.errors import DeviceError
+from keras_gpubackend.errors import DeviceError
 
 COMMANDS = {
     "devices": devices,

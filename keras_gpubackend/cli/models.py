@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_gpubackend.compiler import Program
 from keras_gpubackend.core import TracedValueError
 from keras_gpubackend.core.array import Array
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.device import Device
 

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from keras_gpubackend.cli import models
-from keras_gpubackend.compiler import compile, measure
-from keras_gpubackend.compiler.program import current_options
+from keras_gpubackend.compiler import compile
+from keras_gpubackend.engine import measure
+from keras_gpubackend.engine.program import current_options
+from keras_gpubackend.errors import DeviceError
+from keras_gpubackend.files import write
 from keras_gpubackend.runtime import limits, selection, settings
-from keras_gpubackend.runtime.errors import DeviceError
-from keras_gpubackend.runtime.executable import Executable, Launch, Plan
-from keras_gpubackend.runtime.files import write
-from keras_gpubackend.runtime.launcher import charged_work, count_parts
-from keras_gpubackend.runtime.library import SUFFIXES, program_source
-from keras_gpubackend.runtime.profile import DeviceProfile
+from keras_gpubackend.runtime.build.library import SUFFIXES, program_source
+from keras_gpubackend.runtime.launch.gate import charged_work, count_parts
+from keras_gpubackend.target.executable import Executable, Launch, Plan
+from keras_gpubackend.target.profile import DeviceProfile
 
 ROWS = 12
 

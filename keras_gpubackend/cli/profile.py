@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from keras_gpubackend import files
 from keras_gpubackend.cli import models
 from keras_gpubackend.cli.timing import seconds_for
-from keras_gpubackend.compiler import measure
-from keras_gpubackend.runtime import files
+from keras_gpubackend.engine import measure
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.runtime.executable import Launch, Plan
-from keras_gpubackend.runtime.profile import Rates
-from keras_gpubackend.runtime.runner import watcher
+from keras_gpubackend.runtime.execution.plan_runner import watcher
+from keras_gpubackend.target.executable import Launch, Plan
+from keras_gpubackend.target.profile import Rates
 
 REPEATS = 5
 

@@ -2,10 +2,10 @@
 
 import sys
 
-from keras_gpubackend.compiler import measure
+from keras_gpubackend.engine import measure
+from keras_gpubackend.errors import DeviceError
 from keras_gpubackend.runtime import selection
-from keras_gpubackend.runtime.errors import DeviceError
-from keras_gpubackend.runtime.profile import Rates
+from keras_gpubackend.target.profile import Rates
 
 
 def report(name: str) -> None:

@@ -1,20 +1,21 @@
 """The whole self-test of one device, afresh. `doctor` runs this in a process of its own."""
 
 import importlib.util
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 
-from keras_gpubackend.compiler.self_test import Tester
 from keras_gpubackend.compiler.targets import target_for
+from keras_gpubackend.composites import (
+    top_k,  # noqa: F401 - They define composites.
+)
+from keras_gpubackend.engine.self_test import Tester
+from keras_gpubackend.errors import DeviceError, ProfileChanged
 from keras_gpubackend.ir import PRIMITIVES
 from keras_gpubackend.ir.primitives.elementwise import COMPARISONS, ELEMENTWISE
-from keras_gpubackend.runtime import known_answers, selection, settings
-from keras_gpubackend.runtime.errors import DeviceError, ProfileChanged
-from keras_gpubackend.runtime.profile import DeviceProfile
-from keras_gpubackend.transforms import fourier, top_k  # noqa: F401 - They define composites.
+from keras_gpubackend.runtime import selection, settings
+from keras_gpubackend.runtime.execution import known_answers
+from keras_gpubackend.target.profile import DeviceProfile
 
 
 def groups(profile: DeviceProfile) -> Iterator[tuple[str, list[str]]]:
@@ -53,9 +54,7 @@ def check(name: str) -> bool:
 
 
 if __name__ == "__main__":
-    os.environ["KERAS_BACKEND"] = "gpubackend"
-    with suppress(ImportError):
-        importlib.import_module("keras")
+    importlib.import_module("keras_gpubackend.composites")  # The cases of fused kernels use these ops.
     try:
         sys.exit(not check(sys.argv[1]))
     except DeviceError as error:

@@ -9,13 +9,14 @@ from typing import Any
 from keras_gpubackend import ir
 from keras_gpubackend.cli import models
 from keras_gpubackend.codegen.views import viewed
-from keras_gpubackend.compiler import Program, trials, tuning
 from keras_gpubackend.compiler.targets import target_for
-from keras_gpubackend.compiler.tuning import Choices, Key
+from keras_gpubackend.engine import trials, tuning_file
+from keras_gpubackend.engine.program import Program
+from keras_gpubackend.engine.tuning_file import Choices, Key
+from keras_gpubackend.errors import BuildError, OutOfMemoryError, ProfileChanged
 from keras_gpubackend.ir.primitives.lowered import BITS
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.runtime.errors import BuildError, OutOfMemoryError, ProfileChanged
-from keras_gpubackend.runtime.executable import Executable
+from keras_gpubackend.target.executable import Executable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = models.device_with_kernels()
-    tuning.read()  # A file that cannot be added to is reported before the search.
+    tuning_file.read()  # A file that cannot be added to is reported before the search.
     model = models.load(arguments.model) if arguments.model else common_layers()
     searches: dict[Key, Search] = {}
 
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
         searches.setdefault(key, Search(device, key, a, b))
         return {}
 
-    with tuning.choosing(note):
+    with tuning_file.choosing(note):
         models.step_of(model, arguments).run()
     if not searches:
         print("The model has no matrix product or convolution, so there is nothing to tune.")
@@ -50,8 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Tried {tried} other schedules for {len(measured)} of {len(searches)} products on {device}.")
     if any(one.has_improved for one in measured):
         # A product whose schedule stood gets an entry too, so that a neighbour's does not serve it.
-        tuning.write(device.profile, {one.key: one.best for one in measured})
-        print(f"The winners are in {tuning.path()}.")
+        tuning_file.write(device.profile, {one.key: one.best for one in measured})
+        print(f"The winners are in {tuning_file.path()}.")
     else:
         advice = "" if all(one.is_finished for one in searches.values()) else " Give it more --seconds."
         print(f"Found nothing faster, so nothing was written.{advice}")
@@ -74,7 +75,7 @@ class Search:
 
     def __init__(self, device: Device, key: Key, a: ir.Value, b: ir.Value) -> None:
         self.device, self.key, self.a, self.b, target = device, key, a, b, target_for(device.profile)
-        self.allowed, self.best = target.product(key.dtype).choices, tuning.stored_choices(target, key)
+        self.allowed, self.best = target.product(key.dtype).choices, tuning_file.stored_choices(target, key)
         self.first = self.seconds = 0.0
         self.tried, self.has_improved, self.is_finished = 0, False, False
 
@@ -96,7 +97,7 @@ class Search:
 
     def _compiled(self, graph: ir.Graph, choices: Choices) -> Executable:
         invariant = [len(graph.inputs) - 1] * self.key.invariant
-        with tuning.choosing(lambda *_: choices):
+        with tuning_file.choosing(lambda *_: choices):
             return Program(graph, self.device, invariant, resident=False).compile()
 
     def _wins(self, graph: ir.Graph, in_use: Executable, candidate: Executable, choices: Choices) -> bool:

@@ -10,10 +10,10 @@ from keras_gpubackend.codegen import elementwise
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import LANE, Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, Source, ctype, literal
-from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.codegen.views import is_plain_view, source_position
 from keras_gpubackend.ir import Kind, Node, Shape, Value, dtypes, nominal
 from keras_gpubackend.ir.dim import are_same, divides, is_never_negative, is_one
+from keras_gpubackend.target import Target
 
 UNROLLED_LANES = 4  # A GPU keeps an array that a loop indexes in memory. Wider vectors are a CPU's.
 

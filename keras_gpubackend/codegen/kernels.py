@@ -9,10 +9,10 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.source import storage_type
-from keras_gpubackend.codegen.target import Geometry, Target
 from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value
 from keras_gpubackend.ir.dim import divides, factors, spelt
-from keras_gpubackend.runtime.kernel import Kernel, Parameter
+from keras_gpubackend.target import Geometry, Target
+from keras_gpubackend.target.kernel import Kernel, Parameter
 
 SCALAR_TYPES = {"int32": "int", "uint32": "uint", "float32": "float"}
 MALI_LOAD = 600  # Buffers times operations.

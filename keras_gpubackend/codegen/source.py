@@ -11,14 +11,13 @@ import numpy as np
 
 from keras_gpubackend.codegen import functions
 from keras_gpubackend.codegen.index import LANE, Index
-from keras_gpubackend.codegen.target import Target
+from keras_gpubackend.errors import OutOfMemoryError
 from keras_gpubackend.ir import Dim, Value, dtypes, is_dynamic
 from keras_gpubackend.ir.builder import is_baked
 from keras_gpubackend.ir.dim import divides, factors
-from keras_gpubackend.runtime.errors import OutOfMemoryError
-from keras_gpubackend.runtime.executable import STEP
-from keras_gpubackend.runtime.kernel import Parameter
-from keras_gpubackend.runtime.launcher import MAX_INDEX
+from keras_gpubackend.target import Target
+from keras_gpubackend.target.executable import STEP
+from keras_gpubackend.target.kernel import MAX_INDEX, Parameter
 
 # A dialect defines i64 and u64, because CUDA's `long` has 32 bits on Windows.
 WIDE_TYPES = {"float64": "double", "int64": "i64", "uint64": "u64"}

@@ -1,6 +1,5 @@
-"""From a graph to an executable: simplify, lower, fuse, generate kernels, place buffers."""
+"""From a graph to an executable: lower, fuse, generate kernels and place buffers. It opens no device."""
 
-from keras_gpubackend.compiler.passes import compile
-from keras_gpubackend.compiler.program import Program
+from keras_gpubackend.compiler.pipeline import compile
 
-__all__ = ["Program", "compile"]
+__all__ = ["compile"]

@@ -5,8 +5,8 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from keras_gpubackend.codegen.target import Target
-from keras_gpubackend.runtime.profile import DeviceProfile
+from keras_gpubackend.target import Target
+from keras_gpubackend.target.profile import DeviceProfile
 
 # Those packages lie beside ours. They are imported as parts of this module, because under their own names a
 # user's cuda_kernels.py would take their place.

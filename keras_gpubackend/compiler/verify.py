@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.ir import Graph, Kind, Value
 from keras_gpubackend.ir.dim import spelt
 from keras_gpubackend.ir.primitives import infer
+from keras_gpubackend.target import Target
 
 Access = tuple[Sequence[Value], Sequence[Value]]  # What a step of a plan reads, and what it writes.
 

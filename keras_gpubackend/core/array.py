@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_gpubackend import ir, reference
-from keras_gpubackend.compiler import Program
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.graph import graphs_of
 from keras_gpubackend.ir.primitives import infer
@@ -20,9 +20,9 @@ from keras_gpubackend.reference.interpreter import Step
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.device import Buffer, Device
-from keras_gpubackend.runtime.launcher import MAX_INDEX
 from keras_gpubackend.runtime.selection import current_device
-from keras_gpubackend.runtime.sizes import check_dtype
+from keras_gpubackend.target.kernel import MAX_INDEX
+from keras_gpubackend.target.sizes import check_dtype
 
 # NumPy is done with this many elements in about the time of one launch, and needs no kernel built.
 HOST_ELEMENTS = 2**14

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_gpubackend.runtime import files
+from keras_gpubackend import files
 
 MAGIC = b"\x89KGPUB\r\n"  # As in PNG, a transfer in text mode spoils it.
 FORMAT = 1

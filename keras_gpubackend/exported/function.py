@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_gpubackend import files
+from keras_gpubackend.errors import DeviceError, ProfileChanged
 from keras_gpubackend.exported import container, structure
 from keras_gpubackend.ir import Type, dtypes
-from keras_gpubackend.runtime import files, known_answers, selection, settings
-from keras_gpubackend.runtime.cache import digest
+from keras_gpubackend.runtime import selection, settings
+from keras_gpubackend.runtime.build.cache import digest
 from keras_gpubackend.runtime.device import Buffer, Device
-from keras_gpubackend.runtime.errors import DeviceError, ProfileChanged
-from keras_gpubackend.runtime.executable import Executable
-from keras_gpubackend.runtime.loaded import Loaded
+from keras_gpubackend.runtime.execution import known_answers
+from keras_gpubackend.runtime.execution.loaded_executable import Loaded
+from keras_gpubackend.target.executable import Executable
 
 
 class Variant(NamedTuple):

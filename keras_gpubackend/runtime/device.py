@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from keras_gpubackend.errors import ProfileChanged
 from keras_gpubackend.ir import Shape, Type, dtypes
+from keras_gpubackend.runtime.build.library import Library
 from keras_gpubackend.runtime.driver import Driver, DriverError
-from keras_gpubackend.runtime.errors import ProfileChanged
 from keras_gpubackend.runtime.interrupts import deferring_handlers
-from keras_gpubackend.runtime.kernel import Kernel
-from keras_gpubackend.runtime.launcher import Gate, Launcher
-from keras_gpubackend.runtime.library import Library
-from keras_gpubackend.runtime.pool import Block, Buffer
-from keras_gpubackend.runtime.profile import DeviceProfile
-from keras_gpubackend.runtime.queue import Queue
-from keras_gpubackend.runtime.scratch import Scratch
-from keras_gpubackend.runtime.sizes import check_size, too_large
+from keras_gpubackend.runtime.launch.command_queue import Queue
+from keras_gpubackend.runtime.launch.gate import Gate, Launcher
+from keras_gpubackend.runtime.memory.pool import Block, Buffer
+from keras_gpubackend.runtime.memory.scratch import Scratch
+from keras_gpubackend.target.kernel import Kernel
+from keras_gpubackend.target.profile import DeviceProfile
+from keras_gpubackend.target.sizes import check_size, too_large
 
 __all__ = ["Buffer", "Device", "Launcher", "ProfileChanged"]
 
@@ -36,7 +36,7 @@ class Device:
         self.synchronize = queue.synchronize
         self.gate = Gate(queue, profile)
         self.library = Library(driver, queue.name)
-        self._scratch = Scratch(queue)
+        self._scratch = Scratch(queue.pool)
         # The plans that are replayed, with the launches of each.
         self.replayed: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         queue.owners.add(self)

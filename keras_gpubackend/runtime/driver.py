@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_gpubackend.runtime.kernel import Kernel
-from keras_gpubackend.runtime.profile import DeviceProfile
+from keras_gpubackend.target.kernel import Kernel
+from keras_gpubackend.target.profile import DeviceProfile
 
 
 class DriverError(Exception):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_gpubackend.runtime import peaks
-from keras_gpubackend.runtime.profile import DESKTOP_GROUP, DESKTOP_LOCAL_BYTES, DeviceProfile, Rates
+from keras_gpubackend.target.profile import DESKTOP_GROUP, DESKTOP_LOCAL_BYTES, DeviceProfile, Rates
 
 # Answers by the names of OpenCL's queries. One that is missing takes its safe default.
 Report = Mapping[str, Any]

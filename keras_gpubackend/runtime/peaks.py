@@ -2,7 +2,7 @@
 
 import re
 
-from keras_gpubackend.runtime.profile import Rates
+from keras_gpubackend.target.profile import Rates
 
 # The float32 multiply-adds that one compute unit does in a cycle, by "vendor name". The first match wins.
 LANES = {

@@ -11,13 +11,13 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from keras_gpubackend.errors import DeviceError, DeviceLostError, DeviceWarning
 from keras_gpubackend.runtime import interrupts, limits, settings
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.driver import Driver, DriverError, HalfInstalled
-from keras_gpubackend.runtime.errors import DeviceError, DeviceLostError, DeviceWarning
-from keras_gpubackend.runtime.kernel import Kernel
-from keras_gpubackend.runtime.queue import AFTER_FORK
+from keras_gpubackend.runtime.launch.command_queue import AFTER_FORK
 from keras_gpubackend.runtime.ranking import Found, by_strength, distinct
+from keras_gpubackend.target.kernel import Kernel
 
 APIS = ("cuda", "opencl")  # Modules of this package with a `discover()`, the preferred one first.
 REFERENCE = "reference"

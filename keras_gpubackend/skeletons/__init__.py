@@ -2,13 +2,11 @@
 
 import functools
 
-from keras_gpubackend.codegen.target import Case, Skeleton
 from keras_gpubackend.skeletons import (
     cases,
     depthwise,
-    maps,
-    matvec,
-    merge,
+    merge_sort,
+    pointwise,
     reductions,
     repair,
     segments,
@@ -17,18 +15,20 @@ from keras_gpubackend.skeletons import (
     user_kernel,
     winograd,
 )
+from keras_gpubackend.skeletons.gemm import matvec
+from keras_gpubackend.target import Case, Skeleton
 
 _general = functools.partial(Skeleton, is_general=True)
 REDUCTION = _general(reductions.emit, cases=dict.fromkeys(("reduce", "generic"), Case(cases.reductions)))
 
 # Each family adds its own row for "contract", with cases that suit its tiles.
 SHARED = {
-    "map": _general(maps.emit, cases={"map": Case(cases.moves, by_dtype=True)}),
+    "map": _general(pointwise.emit, cases={"map": Case(cases.moves, by_dtype=True)}),
     "reduce": REDUCTION,
     "partial_reduce": REDUCTION,
     "cumulate": _general(serial.cumulate, cases={"cumulate": Case(cases.running_totals)}),
     "scatter": _general(serial.scatter, cases={"scatter": Case(cases.scatter)}),
-    "merge": _general(merge.emit, cases={"merge": Case(cases.sort)}),
+    "merge": _general(merge_sort.emit, cases={"merge": Case(cases.sort)}),
     "segment_reduce": _general(
         segments.emit, cases={"segments": Case(cases.sorted_scatter, "sorted scatter")}
     ),

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from keras_gpubackend.codegen.functions import NARROW_FLOATS
-from keras_gpubackend.codegen.target import Case, Skeleton
 from keras_gpubackend.ir import Dim, Shape, Type, Value, apply, apply_many, constant, dtypes
 from keras_gpubackend.ir.primitives.attention import Pattern
 from keras_gpubackend.ir.primitives.control import UserKernel
 from keras_gpubackend.ir.primitives.elementwise import COMPARISONS
 from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS, THREE_PRODUCTS, TWO_PRODUCTS
-from keras_gpubackend.skeletons.product import emit
+from keras_gpubackend.skeletons.gemm.common import emit
+from keras_gpubackend.target import Case, Skeleton
 
 PERIOD = 1021  # Data repeats after so many elements, a prime, so that it takes little room in exported files.
 COMPUTE_UNITS = 4  # Cases are compiled as if for so few, so that they are scheduled as large tensors are.

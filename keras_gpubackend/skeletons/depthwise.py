@@ -12,10 +12,10 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal
-from keras_gpubackend.codegen.target import WIDE, Geometry, Skeleton
 from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import ceil_div, divides
-from keras_gpubackend.skeletons.product import rounded
+from keras_gpubackend.skeletons.gemm.common import rounded
+from keras_gpubackend.target import WIDE, Geometry, Skeleton
 
 STRIP, MOST_SUMS = 4, 36
 

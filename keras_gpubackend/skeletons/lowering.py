@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from keras_gpubackend import ir
-from keras_gpubackend.codegen.target import Target
 from keras_gpubackend.ir import Kind, Value, dtypes
 from keras_gpubackend.ir.builder import Builder, without_reshapes
+from keras_gpubackend.target import Target
 
 
 class Lowering(Builder):

@@ -15,12 +15,12 @@ from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.codegen.group import Domain, Group
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal
-from keras_gpubackend.codegen.target import Geometry
 from keras_gpubackend.ir import Dim, Value, dtypes, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import are_same, ceil_div
-from keras_gpubackend.skeletons.maps import CPU_ITEM_ELEMENTS, Tiles, last_extent
-from keras_gpubackend.skeletons.sweeps import Search, Sweep
+from keras_gpubackend.skeletons.pointwise import CPU_ITEM_ELEMENTS, Tiles, last_extent
+from keras_gpubackend.skeletons.vectorization import Search, Sweep
+from keras_gpubackend.target import Geometry
 
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 UNROLLED = 9  # Windows up to 3 x 3 are written out, so that their offsets are constants.

@@ -9,10 +9,10 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal
-from keras_gpubackend.codegen.target import Case, Geometry, Skeleton
 from keras_gpubackend.ir import Value, apply, dtypes
 from keras_gpubackend.skeletons.cases import Sample, sample
-from keras_gpubackend.skeletons.maps import Tiles
+from keras_gpubackend.skeletons.pointwise import Tiles
+from keras_gpubackend.target import Case, Geometry, Skeleton
 
 BLOCK = 256  # Terms that are summed apart, for accuracy. After each block, a sum that is NaN stops.
 

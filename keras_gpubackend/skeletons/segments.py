@@ -10,10 +10,10 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten
 from keras_gpubackend.codegen.source import Expr
-from keras_gpubackend.codegen.target import Geometry
 from keras_gpubackend.ir.dim import divides
-from keras_gpubackend.skeletons.merge import search
+from keras_gpubackend.skeletons.merge_sort import search
 from keras_gpubackend.skeletons.reductions import COMBINE
+from keras_gpubackend.target import Geometry
 
 
 def emit(body: Body, group: Group) -> Geometry:

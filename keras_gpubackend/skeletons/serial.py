@@ -6,11 +6,11 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.elementwise import emit
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
-from keras_gpubackend.codegen.target import Geometry
 from keras_gpubackend.ir import nominal
 from keras_gpubackend.ir.dim import ceil_div
-from keras_gpubackend.skeletons.maps import Tiles
+from keras_gpubackend.skeletons.pointwise import Tiles
 from keras_gpubackend.skeletons.reductions import COMBINE, Reduction, partners
+from keras_gpubackend.target import Geometry
 
 FEW_COLUMNS = 4  # With more, neighbouring work-items that take a line each read neighbouring memory.
 WORKGROUP = 64  # The most that share a line, since each doubling is one more exchange for every element.

@@ -11,11 +11,11 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr
-from keras_gpubackend.codegen.target import Geometry, Skeleton
 from keras_gpubackend.ir import Value, dtypes, is_dynamic, nominal
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.skeletons.maps import CPU_ITEM_ELEMENTS, Tiles
-from keras_gpubackend.skeletons.merge import ascending, sort, sort_keys
+from keras_gpubackend.skeletons.merge_sort import ascending, sort, sort_keys
+from keras_gpubackend.skeletons.pointwise import CPU_ITEM_ELEMENTS, Tiles
+from keras_gpubackend.target import Geometry, Skeleton
 
 SHORT_ROW, SHORTEST_BLOCK = 256, 4  # Up to the one and below the other, a GPU might as well sort the row.
 LONGEST_BLOCK = 1024  # On a mobile GPU one work-item reads it.

@@ -7,10 +7,10 @@ from typing import Any
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
-from keras_gpubackend.codegen.target import Geometry
 from keras_gpubackend.ir import Value
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.skeletons.maps import Tiles
+from keras_gpubackend.skeletons.pointwise import Tiles
+from keras_gpubackend.target import Geometry
 
 GUESSED_WORK = 64  # For each element of the largest tensor. The launch gate cuts a long kernel by this.
 

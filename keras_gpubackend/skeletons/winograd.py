@@ -6,9 +6,9 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten
 from keras_gpubackend.codegen.source import Expr, literal, splat
-from keras_gpubackend.codegen.target import Geometry
-from keras_gpubackend.skeletons.maps import Tiles
-from keras_gpubackend.skeletons.product import rounded
+from keras_gpubackend.skeletons.gemm.common import rounded
+from keras_gpubackend.skeletons.pointwise import Tiles
+from keras_gpubackend.target import Geometry
 
 STRIP = 256  # Elements of each plane at a time: long runs for the prefetcher, yet the halfway ones stay near.
 

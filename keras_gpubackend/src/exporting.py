@@ -11,24 +11,25 @@ from typing import Any
 import numpy as np
 from keras.src import tree
 
-from keras_gpubackend import ir, reference
-from keras_gpubackend.compiler import compile, self_test
-from keras_gpubackend.compiler.program import current_options
+from keras_gpubackend import files, ir, reference
+from keras_gpubackend.compiler import compile
 from keras_gpubackend.core import Cell, Tensor, TracedValueError
 from keras_gpubackend.core.array import Array
+from keras_gpubackend.engine import self_test
+from keras_gpubackend.engine.program import current_options
+from keras_gpubackend.errors import OutOfMemoryError
 from keras_gpubackend.exported import container
 from keras_gpubackend.exported.function import Variant
 from keras_gpubackend.exported.structure import Position, describe
 from keras_gpubackend.ir import Graph, dtypes
-from keras_gpubackend.runtime import files, limits, selection, settings
+from keras_gpubackend.runtime import limits, selection, settings
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.runtime.errors import OutOfMemoryError
-from keras_gpubackend.runtime.executable import Executable, Plan
-from keras_gpubackend.runtime.profile import DeviceProfile
 from keras_gpubackend.src.convert import convert_to_tensor
 from keras_gpubackend.src.jit import Jit, outline, outline_of
 from keras_gpubackend.src.row_independence import result_shapes_of_a_row
 from keras_gpubackend.src.trainer import Trainer
+from keras_gpubackend.target.executable import Executable, Plan
+from keras_gpubackend.target.profile import DeviceProfile
 from keras_gpubackend.transforms.compiled import Compiled
 
 BATCHES = (1, 2, 4, 8, 16, 32)  # A model is planned for each, and any number of rows is a sum of them.

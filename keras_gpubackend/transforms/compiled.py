@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from keras_gpubackend import ir
-from keras_gpubackend.compiler import Program
 from keras_gpubackend.core import Tensor, Trace
 from keras_gpubackend.core.array import Array, run
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.transforms.narrowing import Narrowed, conversions
 from keras_gpubackend.transforms.prune import pruned

@@ -1,5 +1,6 @@
 """Reverse-mode gradients: one walk backwards over a tape, applying the table in `rules`."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -150,3 +151,22 @@ def _custom(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gra
 
 
 RULES["with_gradient"] = _custom
+
+
+def with_rule(y: Tensor, inputs: Sequence[Tensor], rule: Callable[..., Gradients], **params: Any) -> Tensor:
+    """Return `y`, whose gradients in `inputs` are `rule(upstream, y, *inputs, **params)`.
+
+    An input that was computed from another may get None, if the rule counts its part under that other.
+    Second derivatives stay right, because they still see how it was computed.
+    """
+    return with_gradient([y], list(inputs), functools.partial(_apply_rule, rule, params))[0]
+
+
+def _apply_rule(
+    rule: Callable[..., Gradients],
+    params: dict[str, Any],
+    upstreams: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+) -> Gradients:
+    return rule(upstreams[0], outputs[0], *inputs, **params)

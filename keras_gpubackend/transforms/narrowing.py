@@ -7,8 +7,8 @@ type, which some devices lack, and half as many bytes are uploaded.
 from collections.abc import Collection, Mapping, Sequence
 
 from keras_gpubackend import reference
-from keras_gpubackend.compiler import Program
 from keras_gpubackend.core.array import Array, is_conversion, run
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.ir import Graph, Value, dtypes
 from keras_gpubackend.ir.builder import Builder, number
 

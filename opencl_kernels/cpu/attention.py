@@ -1,4 +1,4 @@
-"""Attention for CPUs: one kernel, and one for its gradient. `src/ops/nn/attention_passes.py` spells them out.
+"""Attention for CPUs: one kernel, and one for its gradient. `composites/attention_passes.py` spells them out.
 
 Tile     A work-item takes a split of the tiles of queries that share one head of keys, and for each walks
          the keys a span at a time. Scores lie as (keys, queries) with vectors along the queries, so the
@@ -21,13 +21,13 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal
-from keras_gpubackend.codegen.target import Geometry, Skeleton
 from keras_gpubackend.ir import Dim, Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, factors, is_one
 from keras_gpubackend.ir.primitives.attention import LOWEST, MASKED, Pattern, by_role
-from keras_gpubackend.skeletons.attention import takes_gradient, wanted_gradients
+from keras_gpubackend.skeletons.attention.flash import takes_gradient, wanted_gradients
+from keras_gpubackend.skeletons.gemm.common import rounded
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.skeletons.product import rounded
+from keras_gpubackend.target import Geometry, Skeleton
 
 from .blocks import ABSENT, ROWS, Block
 

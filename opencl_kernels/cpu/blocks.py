@@ -11,7 +11,7 @@ from typing import NamedTuple
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal
-from keras_gpubackend.skeletons.product import rounded
+from keras_gpubackend.skeletons.gemm.common import rounded
 
 ROWS = 8  # The rows of every register tile divide this.
 ABSENT = literal(-0.0, "float32")  # A factor that a careful product leaves out, with whatever it multiplies.

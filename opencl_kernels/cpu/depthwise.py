@@ -1,7 +1,7 @@
 """Depthwise convolutions and their gradients for CPUs.
 
 Layouts  Vectors run along the channels. x may be any plain view, which is how convolutions with a few
-         filters in each group come here too: see `compiler/depthwise.py`.
+         filters in each group come here too: see `compiler/lowering/conv/depthwise.py`.
 Tile     A strip of neighbouring results stays in registers over the kernel's rows, and each input that is
          loaded serves every result that it lies under. The kernel's gradient keeps one row of the kernel
          there, along one row of the image.
@@ -16,13 +16,13 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal, splat
-from keras_gpubackend.codegen.target import Geometry, Skeleton
 from keras_gpubackend.ir import Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.skeletons.depthwise import columns_under
-from keras_gpubackend.skeletons.maps import CPU_ITEM_ELEMENTS, Tiles
+from keras_gpubackend.skeletons.pointwise import CPU_ITEM_ELEMENTS, Tiles
+from keras_gpubackend.target import Geometry, Skeleton
 
-from .product import LINE, is_light
+from .gemm import LINE, is_light
 
 MOST_SUMS = 2**13  # Of the kernel's gradient, in one work-item: they stay in the nearest cache.
 CACHED = 2**18  # Bytes.

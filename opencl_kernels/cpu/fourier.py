@@ -17,12 +17,12 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, literal
-from keras_gpubackend.codegen.target import Geometry, Skeleton
 from keras_gpubackend.codegen.views import are_neighbours
 from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.ir.primitives.lowered import roots_of_unity
 from keras_gpubackend.skeletons.lowering import Lowering
+from keras_gpubackend.target import Geometry, Skeleton
 
 LONGEST = 2048  # 16 lines of this length take 256 KiB.
 LARGEST_RADIX = 127  # A pass costs about its radix for each element. Beyond this, Bluestein's method wins.

@@ -15,12 +15,12 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, literal, splat
-from keras_gpubackend.codegen.target import Geometry, Product, ProductSkeleton, Schedule
 from keras_gpubackend.ir import nominal
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.ir.primitives import WORD_BITS
-from keras_gpubackend.runtime.profile import DeviceProfile
-from keras_gpubackend.skeletons.product import Contraction, rounded
+from keras_gpubackend.skeletons.gemm.common import Contraction, rounded
+from keras_gpubackend.target import Geometry, Product, ProductSkeleton, Schedule
+from keras_gpubackend.target.profile import DeviceProfile
 
 LEVELS = 4
 BLOCK = 2**LEVELS  # The words that give one carry out of the last level.

@@ -8,10 +8,10 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, literal
-from keras_gpubackend.codegen.target import Geometry, Skeleton
 from keras_gpubackend.ir import Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div
-from keras_gpubackend.skeletons.maps import Tiles
+from keras_gpubackend.skeletons.pointwise import Tiles
+from keras_gpubackend.target import Geometry, Skeleton
 
 SHORT_VECTORS = 8  # Up to a row of so many, counting takes less time than four passes and their tables.
 

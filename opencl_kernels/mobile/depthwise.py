@@ -17,11 +17,11 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal
-from keras_gpubackend.codegen.target import Geometry, Skeleton
 from keras_gpubackend.ir import Value, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import ceil_div, divides, is_never_negative
 from keras_gpubackend.skeletons.depthwise import columns_under
+from keras_gpubackend.target import Geometry, Skeleton
 
 from . import registers
 from .operands import STEP, Cursor, widened

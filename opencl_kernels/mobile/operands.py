@@ -12,7 +12,7 @@ from keras_gpubackend.codegen.index import LANE, Index
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, splat, storage_type
 from keras_gpubackend.ir import Dim, Value
 from keras_gpubackend.ir.dim import divides, factors, is_one
-from keras_gpubackend.skeletons.product import Contraction
+from keras_gpubackend.skeletons.gemm.common import Contraction
 
 from .registers import WIDTH
 

@@ -15,7 +15,7 @@ from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr
 from keras_gpubackend.ir import Dim
 from keras_gpubackend.ir.dim import divides
-from keras_gpubackend.runtime.profile import DeviceProfile
+from keras_gpubackend.target.profile import DeviceProfile
 
 WIDTH = 4
 FEW_BUFFERS = 4

@@ -12,7 +12,7 @@ from keras import layers, ops
 import keras_gpubackend
 from keras_gpubackend import cli
 from keras_gpubackend.codegen import kernels
-from keras_gpubackend.compiler import lower
+from keras_gpubackend.compiler.lowering import lower
 from keras_gpubackend.core import array
 from keras_gpubackend.reference.check import WrongResultError
 from keras_gpubackend.runtime import selection

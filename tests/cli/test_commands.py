@@ -9,7 +9,7 @@ import pytest
 from keras_gpubackend.cli import doctor, main, self_test, set_up
 from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.runtime.known_answers import is_tested
+from keras_gpubackend.runtime.execution.known_answers import is_tested
 from tests.support.rig import python
 
 LOADABLE = "libm.so.6"
@@ -73,7 +73,7 @@ def test_the_self_test_needs_neither_keras_nor_ml_dtypes():
     program = """import sys
 sys.modules.update(keras=None, ml_dtypes=None)
 from keras_gpubackend.cli import self_test
-from keras_gpubackend.compiler.self_test import known_answers
+from keras_gpubackend.engine.self_test import known_answers
 from keras_gpubackend.runtime.limits import published
 for title, uses in self_test.groups(profile := published("intel-hd630")):
     print(title, len(known_answers(uses, profile, "default")))"""

@@ -12,13 +12,15 @@ import pytest
 
 from keras_gpubackend import cli
 from keras_gpubackend.cli import tune
-from keras_gpubackend.compiler import compile, trials, tuning
-from keras_gpubackend.compiler.program import current_options
+from keras_gpubackend.compiler import compile
 from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.core import lax
+from keras_gpubackend.engine import trials
+from keras_gpubackend.engine import tuning_file as tuning
+from keras_gpubackend.engine.program import current_options
+from keras_gpubackend.errors import DeviceWarning
 from keras_gpubackend.runtime import limits
-from keras_gpubackend.runtime.errors import DeviceWarning
-from keras_gpubackend.runtime.profile import DeviceProfile
+from keras_gpubackend.target.profile import DeviceProfile
 from tests.support.graphs import check, random, trace
 
 BOARD = DeviceProfile(name="Mali-T628", compute_units=4, max_group=256, argument_bytes=1024)
@@ -133,7 +135,7 @@ def test_tune_never_keeps_a_schedule_with_other_results(device, model_file, tuni
 def test_processes_that_tune_at_once_lose_no_entry(tmp_path, monkeypatch):
     program = """import sys
 from keras_gpubackend.compiler import tuning
-from keras_gpubackend.runtime.profile import DeviceProfile
+from keras_gpubackend.target.profile import DeviceProfile
 print(flush=True), sys.stdin.read()
 for n in range(1, 41):
     key = tuning.Key(int(sys.argv[1]), n, 1, 1, "float32", False, False)

@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from keras_gpubackend import ir
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Source
-from keras_gpubackend.compiler import Program, compile
-from keras_gpubackend.compiler.rows import for_share
+from keras_gpubackend.compiler import compile
+from keras_gpubackend.compiler.planning.batch_sharding import for_share
 from keras_gpubackend.core import Tensor, Trace, array, bind, bind_many, lax
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.runtime.counters import counters
-from keras_gpubackend.runtime.profile import DeviceProfile
+from keras_gpubackend.target.profile import DeviceProfile
 from tests.support.graphs import check, random, run, trace
 
 CPU = DeviceProfile(

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 from keras_gpubackend import reference
-from keras_gpubackend.compiler import Program, compile
+from keras_gpubackend.compiler import compile
 from keras_gpubackend.compiler.targets import opencl_kernels
 from keras_gpubackend.core import bind, lax
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.runtime import limits, selection
-from keras_gpubackend.runtime.executable import Launch
-from keras_gpubackend.skeletons import desktop_schedule
+from keras_gpubackend.skeletons.gemm import heuristics
+from keras_gpubackend.target.executable import Launch
 from tests.support import skeletons
 from tests.support.graphs import check, random, run, trace
 
@@ -53,13 +54,11 @@ def assert_step_is_right(device, graph, arrays):
     "tiling",
     [
         pytest.param(tiling, marks=() if number in (0, 7) else pytest.mark.exhaustive)
-        for number, tiling in enumerate([*opencl_kernels.DESKTOP_TILINGS, *desktop_schedule.LAST_RESORTS])
+        for number, tiling in enumerate([*opencl_kernels.DESKTOP_TILINGS, *heuristics.LAST_RESORTS])
     ],
 )
 def test_each_tiling_sums_its_columns_and_serves_gates(device, tiling):
-    only = opencl_kernels.DESKTOP_PRODUCT._replace(
-        schedule=functools.partial(desktop_schedule.choose, [tiling])
-    )
+    only = opencl_kernels.DESKTOP_PRODUCT._replace(schedule=functools.partial(heuristics.choose, [tiling]))
     with mock.patch.dict(opencl_kernels.PRODUCTS, desktop={"": only}):
         program = skeletons.column_statistics(device, 2 * tiling.height + 3, tiling.span + 4)
         written = program.executable.main.steps[0].kernel.source.count("__global float *")

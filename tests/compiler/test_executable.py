@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 from keras_gpubackend import ir
-from keras_gpubackend.codegen.target import Options
-from keras_gpubackend.compiler import compile, lower, memory, planner
+from keras_gpubackend.compiler import compile
+from keras_gpubackend.compiler.lowering import lower
+from keras_gpubackend.compiler.planning import memory, planner
 from keras_gpubackend.compiler.verify import InvariantError
 from keras_gpubackend.core import Tensor, bind, lax
-from keras_gpubackend.runtime.executable import Executable
-from keras_gpubackend.runtime.loaded import Loaded
-from keras_gpubackend.runtime.profile import DeviceProfile
+from keras_gpubackend.runtime.execution.loaded_executable import Loaded
+from keras_gpubackend.target import Options
+from keras_gpubackend.target.executable import Executable
+from keras_gpubackend.target.profile import DeviceProfile
 from keras_gpubackend.transforms import control
 from tests.support import skeletons
 from tests.support.graphs import random, trace

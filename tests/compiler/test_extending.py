@@ -10,10 +10,11 @@ from keras import ops
 import keras_gpubackend
 from keras_gpubackend import ir
 from keras_gpubackend.codegen import elementwise
-from keras_gpubackend.compiler import self_test, targets
+from keras_gpubackend.compiler import targets
 from keras_gpubackend.core import bind
+from keras_gpubackend.engine import self_test
 from keras_gpubackend.ir.primitives import base
-from keras_gpubackend.runtime.known_answers import PASSED
+from keras_gpubackend.runtime.execution.known_answers import PASSED
 from keras_gpubackend.transforms import rules
 from tests.support import ROOT
 from tests.support.graphs import check, random

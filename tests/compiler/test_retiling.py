@@ -7,13 +7,14 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from keras_gpubackend.codegen.target import Options
-from keras_gpubackend.compiler import compile, retiling
+from keras_gpubackend.compiler import compile
+from keras_gpubackend.compiler.planning import retiling
 from keras_gpubackend.compiler.targets import opencl_kernels
 from keras_gpubackend.core import bind, lax
-from keras_gpubackend.runtime.loaded import Loaded
-from keras_gpubackend.skeletons import desktop_schedule
-from keras_gpubackend.skeletons.desktop_product import Tiling
+from keras_gpubackend.runtime.execution.loaded_executable import Loaded
+from keras_gpubackend.skeletons.gemm import heuristics
+from keras_gpubackend.skeletons.gemm.tiled import Tiling
+from keras_gpubackend.target import Options
 from tests.support.graphs import random, trace
 from tests.support.skeletons import imitating
 
@@ -100,8 +101,8 @@ def test_a_tile_that_sums_its_columns_changes_only_what_leaves_their_order():
     changes = {"span": 64, "depth": 8}, {"height": 64}, {"rows": 8}, {"columns": 8}, {"slices": 2}
     tilings = [dataclasses.replace(own, **change) for change in changes]
     skeleton = opencl_kernels.DESKTOP_PRODUCT._replace(
-        schedule=functools.partial(desktop_schedule.choose, [own]),
-        alternatives=functools.partial(desktop_schedule.alternatives, tilings),
+        schedule=functools.partial(heuristics.choose, [own]),
+        alternatives=functools.partial(heuristics.alternatives, tilings),
     )
     with mock.patch.dict(opencl_kernels.PRODUCTS, desktop={"": skeleton}):
         assert len(check_alternatives("intel-hd630", *with_column_sums())) == 1

@@ -10,7 +10,7 @@ from keras import layers, ops
 import keras_gpubackend
 from keras_gpubackend.compiler import compile
 from keras_gpubackend.runtime import limits, selection
-from keras_gpubackend.runtime.private_memory import private_bytes
+from keras_gpubackend.runtime.launch.private_memory import private_bytes
 from keras_gpubackend.src.ops.nn import attention
 from tests.support.graphs import assert_same, random
 

@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from keras_gpubackend import reference
-from keras_gpubackend.compiler import Program
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.distribution.partition import Shares, partition
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.transforms import control, gradient
 from tests.support import attention
 from tests.support.graphs import assert_same, random, run, trace

@@ -8,8 +8,8 @@ import keras
 import pytest
 
 from keras_gpubackend.runtime import limits, selection
-from keras_gpubackend.runtime.profile import DeviceProfile
 from keras_gpubackend.src import distribution_lib
+from keras_gpubackend.target.profile import DeviceProfile
 from tests.support.rig import listed
 
 

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import keras_gpubackend
+from keras_gpubackend import files
+from keras_gpubackend.errors import DeviceError
 from keras_gpubackend.exported import container
-from keras_gpubackend.runtime import files, selection
-from keras_gpubackend.runtime.errors import DeviceError
+from keras_gpubackend.runtime import selection
 
 # Written in format 1 for mali-t628, and never to be written again. With a frozen
 # w = arange(12).reshape(3, 4) / 10 and a variable total = 0, a call of a float32 x of shape (2, 3) does this:

@@ -5,14 +5,17 @@ import dataclasses
 import numpy as np
 import pytest
 
-from keras_gpubackend.compiler import Program, compile, products, self_test
+from keras_gpubackend.compiler import compile
+from keras_gpubackend.compiler.lowering import matmul
 from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.core import lax
+from keras_gpubackend.engine import self_test
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.primitives import COMPARISONS, ELEMENTWISE
 from keras_gpubackend.runtime import limits
-from keras_gpubackend.runtime.kernel import program_source
-from keras_gpubackend.runtime.known_answers import PASSED
+from keras_gpubackend.runtime.execution.known_answers import PASSED
+from keras_gpubackend.target.kernel import program_source
 from tests.standin import harness
 from tests.support import skeletons
 from tests.support.graphs import check, random, run, trace
@@ -33,7 +36,7 @@ def test_every_general_skeleton_agrees_with_the_reference(family, dtype):
 
 
 def test_a_product_with_too_many_terms_for_one_kernel_is_halved(kernel_device, monkeypatch):
-    monkeypatch.setattr(products, "MOST_TERMS", 100)
+    monkeypatch.setattr(matmul, "MOST_TERMS", 100)
     check(kernel_device, lax.matmul, random(3, 4, 5, dtype="float64"), random(3, 5, 4, dtype="float64"))
 
 

@@ -9,11 +9,11 @@ import pytest
 from keras import ops
 
 from keras_gpubackend import GradientTape
-from keras_gpubackend.compiler.passes import compile
+from keras_gpubackend.compiler.pipeline import compile
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.cuda.nvrtc import Nvrtc
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.runtime.kernel import program_source
+from keras_gpubackend.target.kernel import program_source
 from keras_gpubackend.transforms.gradient import vjp
 from tests.standin import build, harness
 from tests.standin.harness import on_standin

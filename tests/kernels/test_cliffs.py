@@ -6,12 +6,12 @@ import random
 import pytest
 
 from keras_gpubackend import ir
-from keras_gpubackend.codegen.target import Options
 from keras_gpubackend.compiler import compile
 from keras_gpubackend.core import Trace, bind, lax
 from keras_gpubackend.ir import Dim
 from keras_gpubackend.runtime import limits
-from keras_gpubackend.runtime.profile import DeviceProfile
+from keras_gpubackend.target import Options
+from keras_gpubackend.target.profile import DeviceProfile
 from keras_gpubackend.transforms.gradient import vjp
 from tests.support import graphs, skeletons
 

@@ -9,8 +9,8 @@ import pytest
 from keras import layers, ops
 
 import keras_gpubackend
+from keras_gpubackend.errors import DeviceLostError
 from keras_gpubackend.runtime import selection
-from keras_gpubackend.runtime.errors import DeviceLostError
 from tests.standin import harness
 from tests.standin.harness import kernels_run, on_pycuda, on_standin, pooled_device
 

@@ -10,7 +10,7 @@ from benchmarks import workloads
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.driver import Driver, Entry
-from keras_gpubackend.runtime.kernel import program_source
+from keras_gpubackend.target.kernel import program_source
 from tests.standin import build, harness
 from tests.support.skeletons import trusted
 from tests.support.spills import nvrtc, on_nvidia

@@ -10,20 +10,17 @@ import numpy as np
 import pytest
 
 from keras_gpubackend import ir
-from keras_gpubackend.codegen.target import Options
-from keras_gpubackend.compiler import Program, compile
+from keras_gpubackend.compiler import compile
 from keras_gpubackend.compiler.targets import cuda_kernels
-from keras_gpubackend.compiler.targets.cuda_kernels import (
-    attention_mma,
-    operands,
-    tensor_product,
-)
+from keras_gpubackend.compiler.targets.cuda_kernels import attention_mma, gemm_mma, operands
 from keras_gpubackend.core import lax
+from keras_gpubackend.engine.program import Program
+from keras_gpubackend.errors import DeviceLostError, DeviceWarning
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.runtime.errors import DeviceLostError, DeviceWarning
-from keras_gpubackend.skeletons import desktop_product
+from keras_gpubackend.skeletons.gemm import tiled
+from keras_gpubackend.target import Options
 from tests.standin.harness import on_standin
 from tests.support import attention, skeletons
 from tests.support.graphs import TOLERANCES, check, random, run, trace
@@ -62,16 +59,16 @@ def check_tiling(device, tiling, dtype, slabs=2):
 
 @on_standin()
 def test_each_tiling_in_float32_is_right():
-    for tiling in cuda_kernels.product.TILINGS:
-        with mock.patch.object(cuda_kernels.product, "TILINGS", [tiling]):
+    for tiling in cuda_kernels.gemm.TILINGS:
+        with mock.patch.object(cuda_kernels.gemm, "TILINGS", [tiling]):
             check_tiling(card(), tiling, "float32")
 
 
 @on_standin()
 def test_each_tiling_and_convolutions_on_tensor_cores_are_right():
     device = card()
-    for tiling, dtype in zip(tensor_product.TILINGS, itertools.cycle(["float16", "bfloat16"])):
-        with mock.patch.object(tensor_product, "TILINGS", [tiling]):
+    for tiling, dtype in zip(gemm_mma.TILINGS, itertools.cycle(["float16", "bfloat16"])):
+        with mock.patch.object(gemm_mma, "TILINGS", [tiling]):
             assert uses_tensor_cores(check_tiling(device, tiling, dtype, tiling.stages))
     for channels, stride in ((8, 1), (3, 2)):
         program = skeletons.convolve(device, (2, 7, 6, channels), (3, 3, channels, 12), stride, "float16")
@@ -82,11 +79,11 @@ def test_each_tiling_and_convolutions_on_tensor_cores_are_right():
 
 @on_standin()
 def test_slabs_are_copied_asynchronously_where_the_card_can_and_a_missing_wait_shows():
-    tiling = tensor_product.TILINGS[3]
+    tiling = gemm_mma.TILINGS[3]
     for can in (True, False):
         program = check_tiling(card(async_copies=can), tiling, "float16")
         assert any("cp.async.cg" in kernel.source for kernel in products_of(program)) == can
-    hasty = mock.patch.object(tensor_product.Writer, "wait", desktop_product.Writer.wait)
+    hasty = mock.patch.object(gemm_mma.Writer, "wait", tiled.Writer.wait)
     with hasty, pytest.raises(AssertionError, match="nan"):
         check_tiling(card(), tiling, "float16")
 
@@ -96,14 +93,14 @@ def test_fast_math_multiplies_float32_as_tf32():
     device = card()
     with mock.patch.dict(TOLERANCES, float32=1e-3):
         assert multiply(selection.current_device(), "float32")  # After its self-test.
-        for tiling in (tensor_product.TILINGS[i] for i in (0, 4, 7)):
-            with mock.patch.object(tensor_product, "TILINGS", [tiling]):
+        for tiling in (gemm_mma.TILINGS[i] for i in (0, 4, 7)):
+            with mock.patch.object(gemm_mma, "TILINGS", [tiling]):
                 assert uses_tensor_cores(check_tiling(device, tiling, "float32"))
 
 
 @on_standin(STANDIN_CARDS="7.5")
 def test_turing_multiplies_float16_on_its_tensor_cores_and_bfloat16_without():
-    assert uses_tensor_cores(check_tiling(card(), tensor_product.TILINGS[2], "float16"))
+    assert uses_tensor_cores(check_tiling(card(), gemm_mma.TILINGS[2], "float16"))
     assert not multiply(card(), "bfloat16")
 
 
@@ -178,8 +175,8 @@ def test_rows_of_odd_length_are_copied_to_an_aligned_pitch_and_read_in_vectors()
 @pytest.mark.exhaustive
 @on_standin()
 def test_the_self_test_gives_up_wrong_forms_one_by_one():
-    piece, packed = tensor_product.Slabs.piece, attention_mma.Tiles._packed
-    reversed_ = mock.patch.object(tensor_product.Slabs, "piece", lambda *arguments: piece(*arguments)[::-1])
+    piece, packed = gemm_mma.Slabs.piece, attention_mma.Tiles._packed
+    reversed_ = mock.patch.object(gemm_mma.Slabs, "piece", lambda *arguments: piece(*arguments)[::-1])
     swapped = mock.patch.object(attention_mma.Tiles, "_packed", lambda self, a, b: packed(self, b, a))
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"], reversed_, swapped:
         device = selection.open_device("cuda:0")
@@ -193,8 +190,8 @@ def test_the_self_test_gives_up_wrong_forms_one_by_one():
 
 @on_standin()
 def multiply_with_misaligned_slabs(cache, first):
-    os.environ["XDG_CACHE_HOME"], pointer = cache, tensor_product.Slabs._address
-    tensor_product.Slabs._address = lambda *arguments: f"{pointer(*arguments)} + 2"
+    os.environ["XDG_CACHE_HOME"], pointer = cache, gemm_mma.Slabs._address
+    gemm_mma.Slabs._address = lambda *arguments: f"{pointer(*arguments)} + 2"
     if first:
         with pytest.raises(DeviceLostError, match="This was the self-test"):
             multiply(selection.open_device("cuda:0"), "float16")

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from keras_gpubackend import reference
-from keras_gpubackend.compiler import Program, compile
+from keras_gpubackend.compiler import compile
+from keras_gpubackend.composites.fourier import dft
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.runtime import limits
-from keras_gpubackend.transforms.fourier import dft
 from tests.support.graphs import random, run, trace
 from tests.support.skeletons import imitating, profile_like
 

@@ -7,8 +7,8 @@ import pytest
 
 from keras_gpubackend import ir
 from keras_gpubackend.codegen.functions import NARROW_FLOATS
-from keras_gpubackend.compiler import Program
 from keras_gpubackend.core import bind, bind_many, lax
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.primitives import COMPARISONS, ELEMENTWISE
 from tests.support.graphs import TOLERANCES, check, check_each, random, run, trace

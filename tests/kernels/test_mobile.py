@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from keras_gpubackend import reference
-from keras_gpubackend.compiler import Program
 from keras_gpubackend.core import bind, lax
+from keras_gpubackend.engine.program import Program
 from tests.support.graphs import check, check_each, random, run, trace
 from tests.support.skeletons import convolve, imitating
 

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from keras_gpubackend.compiler import Program, compile
+from keras_gpubackend.compiler import compile
+from keras_gpubackend.composites.top_k import top_k
 from keras_gpubackend.core import bind, lax
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.runtime import limits
-from keras_gpubackend.transforms.top_k import top_k
 from tests.support.graphs import check, check_each, random, run, trace
 from tests.support.skeletons import imitating
 

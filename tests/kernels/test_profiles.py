@@ -11,7 +11,7 @@ import pytest
 
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.driver import BuildFailed
-from keras_gpubackend.runtime.kernel import program_source
+from keras_gpubackend.target.kernel import program_source
 from tests.cases import crashes
 from tests.support import ROOT, skeletons
 from tests.support.opencl_1_1 import only_opencl_1_1  # noqa: F401 - It holds for every test here.

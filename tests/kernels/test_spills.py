@@ -10,8 +10,8 @@ import pytest
 from keras_gpubackend.cli import models, plan
 from keras_gpubackend.compiler import compile
 from keras_gpubackend.runtime import limits, selection
-from keras_gpubackend.runtime.kernel import program_source
 from keras_gpubackend.src.variable import without_values
+from keras_gpubackend.target.kernel import program_source
 from tests.standin import harness
 from tests.support import ROOT, spills
 

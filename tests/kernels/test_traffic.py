@@ -9,11 +9,11 @@ import pytest
 
 from keras_gpubackend.cli import models
 from keras_gpubackend.compiler import compile
+from keras_gpubackend.composites.top_k import top_k
 from keras_gpubackend.core import Trace, lax
 from keras_gpubackend.ir import Dim
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.src.variable import without_values
-from keras_gpubackend.transforms.top_k import top_k
 from tests.support import ROOT
 from tests.support.accesses import most_accesses
 from tests.support.graphs import check, random

@@ -5,12 +5,13 @@ import re
 import numpy as np
 import pytest
 
-from keras_gpubackend.codegen.target import Target
-from keras_gpubackend.compiler import Program, compile
+from keras_gpubackend.compiler import compile
 from keras_gpubackend.core import Trace, bind_many, lax
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.runtime import limits
-from keras_gpubackend.runtime.kernel import program_source
+from keras_gpubackend.target import Target
+from keras_gpubackend.target.kernel import program_source
 from tests.support import random_graphs
 from tests.support.graphs import random, run, trace
 from tests.support.skeletons import imitating

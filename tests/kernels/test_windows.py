@@ -5,7 +5,8 @@ import pytest
 from keras import ops
 
 from keras_gpubackend import reference
-from keras_gpubackend.compiler import Program, few_filters
+from keras_gpubackend.compiler.lowering.conv import few_filters
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.transforms.gradient import vjp
 from tests.kernels.test_attention import card
 from tests.standin.harness import on_standin

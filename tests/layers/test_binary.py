@@ -13,8 +13,9 @@ from keras import ops
 import keras_gpubackend
 from keras_gpubackend import cli, reference
 from keras_gpubackend.cli import tune
-from keras_gpubackend.compiler import compile, tuning
+from keras_gpubackend.compiler import compile
 from keras_gpubackend.core import bind
+from keras_gpubackend.engine import tuning_file
 from keras_gpubackend.layers import BinaryConv2D, BinaryDense
 from keras_gpubackend.runtime import selection
 from tests.standin.harness import kernels_run, on_standin
@@ -142,7 +143,7 @@ np.save("y.npy", keras.saving.load_model("binary.keras")(np.load("x.npy")))"""
 
 def test_profile_and_tune_take_a_saved_binary_model(kernel_device, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tuning, "path", lambda: tmp_path / "tuning.json")
+    monkeypatch.setattr(tuning_file, "path", lambda: tmp_path / "tuning.json")
     keras.Sequential([keras.Input((2048,)), BinaryDense(256, name="signs")]).save("binary.keras")
     monkeypatch.setattr(tune, "search", lambda searches, _: next(searches[0].steps()))
     assert cli.main(["profile", "binary.keras"]) == cli.main(["tune", "binary.keras"]) == 0

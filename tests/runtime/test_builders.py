@@ -13,8 +13,9 @@ from unittest import mock
 
 import pytest
 
-from keras_gpubackend.runtime import cache, host, selection, settings
-from keras_gpubackend.runtime.errors import BuildError
+from keras_gpubackend.errors import BuildError
+from keras_gpubackend.runtime import host, selection, settings
+from keras_gpubackend.runtime.build import cache
 from keras_gpubackend.runtime.opencl import builders, pocl_cache
 from tests.support.rig import ADD, Growth, adder, assert_adds, fresh_device, in_own_process, python
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from keras_gpubackend.runtime import cache, library, progress, selection, settings
-from keras_gpubackend.runtime.errors import BuildError
+from keras_gpubackend.errors import BuildError
+from keras_gpubackend.runtime import selection, settings
+from keras_gpubackend.runtime.build import cache, library, progress
 from keras_gpubackend.runtime.opencl import pocl
 from tests.support.rig import ADD, Growth, adder, assert_adds, fresh_device, in_own_process
 

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
+from keras_gpubackend.errors import DeviceWarning
 from keras_gpubackend.runtime import limits, selection, settings
-from keras_gpubackend.runtime.errors import DeviceWarning
-from keras_gpubackend.runtime.profile import DeviceProfile
+from keras_gpubackend.target.profile import DeviceProfile
 from tests.support.rig import in_own_process, listed, python
 
 KNOWN = limits.known_devices()

@@ -6,8 +6,7 @@ import warnings
 import numpy as np
 import pytest
 
-from keras_gpubackend.runtime import selection
-from keras_gpubackend.runtime.errors import (
+from keras_gpubackend.errors import (
     BuildError,
     DeviceError,
     DeviceLostError,
@@ -15,7 +14,8 @@ from keras_gpubackend.runtime.errors import (
     OutOfMemoryError,
     ProfileChanged,
 )
-from keras_gpubackend.runtime.launcher import watchdog_work
+from keras_gpubackend.runtime import selection
+from keras_gpubackend.runtime.launch.gate import watchdog_work
 from tests.support.rig import (
     ADD,
     FLOAT,

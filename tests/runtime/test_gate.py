@@ -4,12 +4,12 @@ import math
 import numpy as np
 import pytest
 
+from keras_gpubackend.errors import DeviceError, ProfileChanged
 from keras_gpubackend.runtime import limits, timeline
-from keras_gpubackend.runtime.errors import DeviceError, ProfileChanged
-from keras_gpubackend.runtime.executable import Launch
-from keras_gpubackend.runtime.kernel import Kernel
-from keras_gpubackend.runtime.launcher import charged_work, count_parts, watchdog_work
-from keras_gpubackend.runtime.profile import Rates
+from keras_gpubackend.runtime.launch.gate import charged_work, count_parts, watchdog_work
+from keras_gpubackend.target.executable import Launch
+from keras_gpubackend.target.kernel import Kernel
+from keras_gpubackend.target.profile import Rates
 from tests.support.rig import ADD, FLOAT, Growth, adder, assert_adds, fresh_device, launch
 
 GROUP_SIZE = Kernel(

@@ -6,9 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from keras_gpubackend.runtime import pool, selection
+from keras_gpubackend.errors import OutOfMemoryError
+from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.runtime.errors import OutOfMemoryError
+from keras_gpubackend.runtime.memory import pool
 from tests.support.rig import ADD, FLOAT, Growth, fresh_device, in_own_process, launch, small_model
 
 MIB = 2**20

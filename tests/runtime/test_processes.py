@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from keras_gpubackend.errors import DeviceLostError, DeviceWarning
 from keras_gpubackend.runtime import selection
-from keras_gpubackend.runtime.errors import DeviceLostError, DeviceWarning
-from keras_gpubackend.runtime.kernel import Kernel
 from keras_gpubackend.runtime.opencl import pocl
+from keras_gpubackend.target.kernel import Kernel
 from tests.support.rig import ADD, FLOAT, Growth, adder, assert_adds, fresh_device, in_own_process, launch
 
 

@@ -11,8 +11,8 @@ import types
 import numpy as np
 import pytest
 
+from keras_gpubackend.errors import BuildError
 from keras_gpubackend.runtime import interrupts
-from keras_gpubackend.runtime.errors import BuildError
 from tests.support.rig import FLOAT, adder, assert_adds, fresh_device, in_own_process, launch, small_model
 
 

@@ -12,7 +12,7 @@ from keras import layers, ops
 
 import keras_gpubackend
 from keras_gpubackend import jit
-from keras_gpubackend.runtime.errors import DeviceError
+from keras_gpubackend.errors import DeviceError
 from keras_gpubackend.runtime.selection import use_device
 from tests.support import jax_process, skeletons
 from tests.support.libraries import need

@@ -14,8 +14,8 @@ from keras import layers, ops
 from keras.src.saving.keras_saveable import KerasSaveable
 
 from keras_gpubackend import jit
-from keras_gpubackend.compiler import Program
 from keras_gpubackend.core import array
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.src import guards
 
 pytestmark = pytest.mark.usefixtures("on_reference")

@@ -12,7 +12,7 @@ from keras import callbacks, layers, ops
 
 from keras_gpubackend import GradientTape
 from keras_gpubackend.core import TracedValueError
-from keras_gpubackend.runtime.errors import DeviceLostError
+from keras_gpubackend.errors import DeviceLostError
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 rng = np.random.default_rng(0)

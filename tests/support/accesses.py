@@ -9,7 +9,7 @@ import mmap
 import re
 import subprocess
 
-from keras_gpubackend.runtime.kernel import program_source
+from keras_gpubackend.target.kernel import program_source
 from tests.standin import translate
 
 ALONE = """

@@ -6,7 +6,7 @@ import numpy as np
 
 import keras_gpubackend  # noqa: F401 - It must come before Keras.
 from keras_gpubackend import reference
-from keras_gpubackend.compiler import Program
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.ir.primitives.attention import Pattern
 from keras_gpubackend.transforms.gradient import vjp
 from tests.support import graphs

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_gpubackend import jit
 from keras_gpubackend.layers import BinaryConv2D, BinaryDense
-from keras_gpubackend.skeletons.product import Contraction
+from keras_gpubackend.skeletons.gemm.common import Contraction
 
 SIZES = {1: (3, 5), 31: (3, 1), 32: (1, 16), 33: (3, 37), 4099: (2, 3)}  # Rows and units, by row length.
 

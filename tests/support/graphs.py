@@ -3,8 +3,8 @@
 import numpy as np
 
 from keras_gpubackend import ir, reference
-from keras_gpubackend.compiler import Program
 from keras_gpubackend.core import Trace, array
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.ir import dtypes
 
 # A narrow float's sum may round to the neighbour of the reference's: one unit in the last place.

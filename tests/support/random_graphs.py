@@ -11,8 +11,8 @@ from functools import cached_property
 from random import Random
 
 from keras_gpubackend import ir, reference
-from keras_gpubackend.compiler import Program
 from keras_gpubackend.core import bind, lax
+from keras_gpubackend.engine.program import Program
 from tests.support.graphs import assert_same, random, run, trace
 
 EXTENTS = (1, 2, 3, 5, 8, 12, 16, 17, 33)

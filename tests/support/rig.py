@@ -12,7 +12,7 @@ import numpy as np
 from keras_gpubackend.runtime import opencl, selection
 from keras_gpubackend.runtime.counters import snapshot
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.runtime.kernel import Kernel
+from keras_gpubackend.target.kernel import Kernel
 from tests.support import ROOT
 
 FLOAT = np.dtype("float32")

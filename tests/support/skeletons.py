@@ -7,16 +7,18 @@ from unittest import mock
 
 import numpy as np
 
-from keras_gpubackend.codegen.target import Target
-from keras_gpubackend.compiler import few_rows
-from keras_gpubackend.compiler import sorting as sorting_rules
+from keras_gpubackend.compiler.lowering import matvec as few_rows
+from keras_gpubackend.compiler.lowering import sorting as sorting_rules
+from keras_gpubackend.composites.fourier import dft
+from keras_gpubackend.composites.top_k import top_k
 from keras_gpubackend.core import Trace, bind, bind_many, lax
 from keras_gpubackend.ir import dtypes
-from keras_gpubackend.runtime import known_answers, limits, selection
+from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.skeletons import matvec, product, reductions, sweeps
-from keras_gpubackend.transforms.fourier import dft
-from keras_gpubackend.transforms.top_k import top_k
+from keras_gpubackend.runtime.execution import known_answers
+from keras_gpubackend.skeletons import reductions, vectorization
+from keras_gpubackend.skeletons.gemm import common, matvec
+from keras_gpubackend.target import Target
 from tests.support import attention
 from tests.support.graphs import check, random
 
@@ -132,7 +134,7 @@ def products(device):
 
 def split_products(device):
     length = {"cpu": 2053, "desktop": 131, "mobile": 37}[device.profile.family]  # Tiles are slow to simulate.
-    with mock.patch.object(product, "LONGEST_SUM", 16):
+    with mock.patch.object(common, "LONGEST_SUM", 16):
         program = check(device, lax.matmul, random(2, length), random(length, 3))
     assert [kernel.name.split("_")[0] for kernel in program.executable.kernels()][-1] == "reduce"
     return program
@@ -201,7 +203,7 @@ def short_rows(device):
         scaled = lax.mul(joined, lax.reduce("max", x, (0, 1)))
         return [scaled, lax.sub(x, lax.sum(x, 2, keepdims=True)), lax.sum(joined, (1, 2))]
 
-    with mock.patch.object(sweeps, "FEWEST", 0), mock.patch.object(reductions, "MANY_SHORT_ROWS", 0):
+    with mock.patch.object(vectorization, "FEWEST", 0), mock.patch.object(reductions, "MANY_SHORT_ROWS", 0):
         return check(device, function, random(2, 29, 3), random(2, 11, 3), tags=["batch"])
 
 

@@ -5,10 +5,10 @@ from unittest import mock
 import numpy as np
 
 from keras_gpubackend import ir, reference
-from keras_gpubackend.compiler import Program
 from keras_gpubackend.core import Tensor, bind_many, lax
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.runtime import selection
-from keras_gpubackend.runtime.runner import Runner
+from keras_gpubackend.runtime.execution.plan_runner import Runner
 from keras_gpubackend.transforms.control import cond, scan, while_loop
 from tests.support.graphs import assert_same, random, trace
 from tests.support.rig import FLOAT, Growth, small_model

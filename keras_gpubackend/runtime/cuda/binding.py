@@ -19,8 +19,6 @@ from keras_gpubackend.runtime.driver import Replay, Whole
 LIBRARY = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 NON_BLOCKING = 1  # A stream that other libraries' work on the default stream does not hold up.
 DISABLE_TIMING = 2  # The cheapest kind of event.
-# A kernel with this among its helpers is launched with its `local_bytes` of dynamic shared memory.
-DYNAMIC_SHARED = "extern __shared__ __align__(16) uchar dynamic_shared[];"
 
 
 @functools.cache

@@ -29,7 +29,6 @@ from keras_gpubackend.runtime.driver import (
     Unavailable,
     Whole,
 )
-from keras_gpubackend.runtime.kernel import Kernel
 from keras_gpubackend.runtime.limits import (
     CUDA_ARGUMENT_BYTES,
     CUDA_ASYNC_COPIES,
@@ -38,7 +37,8 @@ from keras_gpubackend.runtime.limits import (
     UNIFIED_SHARE,
     WARP,
 )
-from keras_gpubackend.runtime.profile import DeviceProfile
+from keras_gpubackend.target.kernel import DYNAMIC_SHARED, Kernel
+from keras_gpubackend.target.profile import DeviceProfile
 
 BINDINGS = {"cuda-bindings": "nvidia_binding", "PyCUDA": "pycuda_binding"}  # The preferred one first.
 STAGE_BYTES = 2**21  # A copy goes in pieces, so that the host handles one while another travels.
@@ -150,7 +150,7 @@ class CudaEntry(Entry):
             self._offsets.append(end)
             end += size
         self.arguments = bytearray(end)
-        shared_bytes = kernel.local_bytes if binding.DYNAMIC_SHARED in kernel.helpers else 0
+        shared_bytes = kernel.local_bytes if DYNAMIC_SHARED in kernel.helpers else 0
         self.function, self.max_group = card.function(module.item, kernel.name, self.arguments, shared_bytes)
         self._card, self._module, self._stream = card, module, stream
 

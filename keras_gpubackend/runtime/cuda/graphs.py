@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from keras_gpubackend.errors import DeviceWarning
 from keras_gpubackend.runtime.cuda.binding import CardWithGraphs
 from keras_gpubackend.runtime.driver import DriverError, Replay, Whole
-from keras_gpubackend.runtime.errors import DeviceWarning
 
 
 @dataclass

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_gpubackend.runtime.driver import BuildFailed, LaunchRefused
-from keras_gpubackend.runtime.kernel import Parameter
 from keras_gpubackend.runtime.opencl import builders, driver, pocl
+from keras_gpubackend.target.kernel import Parameter
 
 PROGRAMS_KEPT = 32
 

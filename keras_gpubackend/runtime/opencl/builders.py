@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 from keras_gpubackend.runtime import host
-from keras_gpubackend.runtime.kernel import Kernel, program_source, text_length
 from keras_gpubackend.runtime.opencl import pocl_cache
+from keras_gpubackend.target.kernel import Kernel, program_source, text_length
 
 MOST = 4  # The first parses for all, which is a fifth of the work.
 KERNELS_PER_BUILDER = 5  # Fewer are built in the time that another takes to start.

@@ -25,8 +25,8 @@ from keras_gpubackend.runtime.driver import (
     Unavailable,
     Whole,
 )
-from keras_gpubackend.runtime.kernel import Kernel
 from keras_gpubackend.runtime.opencl import builders, gpu_queries, pocl, pocl_cache
+from keras_gpubackend.target.kernel import Kernel
 
 F = TypeVar("F", bound=Callable[..., Any])
 

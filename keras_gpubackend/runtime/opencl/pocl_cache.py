@@ -18,8 +18,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from keras_gpubackend.runtime import cache, settings
-from keras_gpubackend.runtime.errors import BuildError
+from keras_gpubackend.errors import BuildError
+from keras_gpubackend.runtime import settings
+from keras_gpubackend.runtime.build import cache
 
 NOTES = "keras-gpubackend"
 # With the text and the options, these choose the folder.

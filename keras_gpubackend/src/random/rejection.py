@@ -10,9 +10,9 @@ from typing import Any
 
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.src.convert import cast, to_dtype
-from keras_gpubackend.src.ops.nn.common import Gradients, with_rule
 from keras_gpubackend.src.random.stream import Stream, float_dtype, per_element, shape_of
-from keras_gpubackend.transforms.gradient import vjp
+from keras_gpubackend.transforms.gradient import vjp, with_rule
+from keras_gpubackend.transforms.rules import Gradients
 
 _GAMMA_ROUNDS = 7  # Each accepts at least 95%.
 _BINOMIAL_ROUNDS = 16  # Each accepts at least 70%.

@@ -12,20 +12,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from keras_gpubackend.errors import BuildError, DeviceError, DeviceLostError, DeviceWarning, OutOfMemoryError
 from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.cuda import binding
 from keras_gpubackend.runtime.cuda import driver as cuda
 from keras_gpubackend.runtime.cuda import nvrtc as cuda_nvrtc
 from keras_gpubackend.runtime.driver import HalfInstalled, LaunchRefused, Unavailable
-from keras_gpubackend.runtime.errors import (
-    BuildError,
-    DeviceError,
-    DeviceLostError,
-    DeviceWarning,
-    OutOfMemoryError,
-)
-from keras_gpubackend.runtime.kernel import Kernel
+from keras_gpubackend.target.kernel import Kernel
 from tests.standin import harness
 from tests.standin.harness import kernels_run, on_each_binding, on_standin, pooled_device
 

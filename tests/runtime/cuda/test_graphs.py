@@ -7,9 +7,10 @@ import threading
 import numpy as np
 import pytest
 
-from keras_gpubackend.runtime import selection, steady
-from keras_gpubackend.runtime.errors import DeviceLostError, DeviceWarning
-from keras_gpubackend.runtime.series import in_series
+from keras_gpubackend.errors import DeviceLostError, DeviceWarning
+from keras_gpubackend.runtime import selection
+from keras_gpubackend.runtime.execution import replay
+from keras_gpubackend.runtime.launch.sequence import in_series
 from tests.standin.harness import kernels_run, on_each_binding, on_standin, pooled_device
 from tests.support.rig import FLOAT, Growth
 from tests.support.skeletons import trusted
@@ -20,7 +21,7 @@ from tests.support.steady import (
     assert_fit_has_two_sets_of_addresses,
 )
 
-STEADY = steady.PLAIN_RUNS + 2
+STEADY = replay.PLAIN_RUNS + 2
 BUILD = "cuGraphCreate", "cuGraphAddKernelNode", "cuGraphInstantiateWithFlags"
 UPDATE = "cuGraphExecKernelNodeSetParams"
 
@@ -41,7 +42,7 @@ def test_fit_launches_two_graphs_in_turn_with_the_results_of_plain_launches():
     device = pooled_device()
     weights = assert_fit_has_two_sets_of_addresses(device)
     assert (calls("cuGraphCreate"), calls("cuGraphLaunch"), calls(UPDATE)) == (3 * 2, 3 * 22, 0)
-    steady.PLAIN_RUNS = 100
+    replay.PLAIN_RUNS = 100
     np.testing.assert_equal(addresses_in_fit(device, verbose=0)[1], weights)
 
 
@@ -70,7 +71,7 @@ def test_only_the_nodes_whose_memory_has_moved_are_updated_and_graphs_are_few_an
     chain.check()
     del scratch
 
-    steady.MAX_PLANS = 2
+    replay.MAX_PLANS = 2
     chains = [Chain(device).step(STEADY) for _ in range(5)]  # Each drops graphs that have yet to run.
     assert calls("cuGraphCreate") == 12
     assert calls("cuGraphDestroy") == calls("cuGraphExecDestroy") == 8

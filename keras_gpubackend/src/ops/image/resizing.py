@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_gpubackend.composites.masked_matmul import masked_matmul
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import nominal
 from keras_gpubackend.src.convert import convert_to_tensor, floating
 from keras_gpubackend.src.ops.image.layout import Images, check_choice, clipped, positions
-from keras_gpubackend.src.ops.nn.common import Gradients, wide, with_rule
-from keras_gpubackend.transforms.masked import masked_matmul
+from keras_gpubackend.src.ops.nn.common import wide
+from keras_gpubackend.transforms.gradient import with_rule
+from keras_gpubackend.transforms.rules import Gradients
 
 FEWEST_COLUMNS = 8  # With so many elements after the axis, they are multiplied where they lie.
 # Weights that add up to less than this are rounding noise: no pixel is in reach.

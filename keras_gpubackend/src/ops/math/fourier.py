@@ -3,10 +3,10 @@
 import math
 from typing import Any, NoReturn
 
+from keras_gpubackend.composites.fourier import dft, each, fitted
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
-from keras_gpubackend.transforms.fourier import dft, each, fitted
 
 Pair = tuple[Tensor, Tensor]
 

@@ -4,11 +4,11 @@ import math
 import operator
 from typing import Any
 
+from keras_gpubackend.composites.top_k import top_k as largest
 from keras_gpubackend.core import Tensor, TracedValueError, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.primitives import broadcast_shapes
 from keras_gpubackend.src.convert import as_indices, convert_to_tensor, floating, promote
-from keras_gpubackend.transforms.top_k import top_k as largest
 
 MAX_GAPS = 2**30  # In one kernel of `cdist`. They never exist in memory, but an int32 counts them.
 

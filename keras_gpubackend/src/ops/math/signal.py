@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from keras_gpubackend.composites.fourier import fitted
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.src.convert import convert_to_tensor
 from keras_gpubackend.src.ops.math.fourier import Pair, checked_pair, irfft, rfft
-from keras_gpubackend.transforms.fourier import fitted
 
 # A named window is the periodic level - (1 - level) * cos(phase).
 _WINDOW_LEVELS = {"hann": 0.5, "hamming": 0.54}

@@ -10,7 +10,9 @@ from typing import Any
 
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
-from keras_gpubackend.src.ops.nn.common import Gradients, clip, wide, with_rule
+from keras_gpubackend.src.ops.nn.common import clip, wide
+from keras_gpubackend.transforms.gradient import with_rule
+from keras_gpubackend.transforms.rules import Gradients
 
 Formula = Callable[[Tensor], Tensor]
 

@@ -5,12 +5,13 @@ from typing import Any
 
 from keras.src.backend.config import epsilon, floatx
 
+from keras_gpubackend.composites.softmax import peak
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.src.convert import as_indices, cast, convert_to_tensor, floating, promote
 from keras_gpubackend.src.ops.nn.activations import softplus
 from keras_gpubackend.src.ops.nn.common import clip, is_position, wide
-from keras_gpubackend.src.ops.nn.probabilities import log_softmax, peak
+from keras_gpubackend.src.ops.nn.probabilities import log_softmax
 
 
 def _is_class(x: Tensor, num_classes: int, axis: int) -> Tensor:

@@ -1,36 +1,18 @@
 """Moments and normalisation. Each backward pass is two sums over the same data and one elementwise pass."""
 
-import math
 from typing import Any
 
 from keras.src.backend import config
 
+from keras_gpubackend.composites import norms
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import Shape, dtypes
 from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
-from keras_gpubackend.src.ops.nn.common import Axes, Gradients, along_axes, axes_of, clip, wide, with_rule
+from keras_gpubackend.src.ops.nn.common import Axes, axes_of, clip, wide
+from keras_gpubackend.transforms.gradient import with_rule
+from keras_gpubackend.transforms.rules import Gradients
 
 _FLOAT16_MAX = 65504.0
-
-
-def _count(x: Tensor, axes: Shape) -> int:
-    return math.prod(x.shape[axis] for axis in axes)
-
-
-def _mean(x: Tensor, axes: Shape) -> Tensor:
-    return lax.div(lax.sum(x, axes, keepdims=True), _count(x, axes))
-
-
-def _moments(x: Tensor, axes: Shape) -> tuple[Tensor, Tensor]:
-    """Two passes, because the mean of the squares less the squared mean cancels when the mean is large."""
-    mean = _mean(x, axes)
-    centered = x - mean
-    return mean, with_rule(_mean(centered * centered, axes), [x, mean], _variance_rule, axes=axes)
-
-
-def _variance_rule(upstream: Tensor, variance: Tensor, x: Tensor, mean: Tensor, axes: Shape) -> Gradients:
-    # The mean's share is the sum of the centered values, which is zero.
-    return [(x - mean) * lax.div(upstream * 2, _count(x, axes)), None]
 
 
 def moments(x: Any, axes: Axes, keepdims: bool = False, synchronized: bool = False) -> tuple[Tensor, Tensor]:
@@ -45,14 +27,14 @@ def moments(x: Any, axes: Axes, keepdims: bool = False, synchronized: bool = Fal
             moment = lax.reshape(moment, [n for axis, n in enumerate(x.shape) if axis not in axes])
         return lax.cast(moment, x.dtype)
 
-    mean, variance = _moments(wide(x), axes)
+    mean, variance = norms.moments(wide(x), axes)
     return finish(mean), finish(variance)
 
 
 def _along(parameter: Any, x: Tensor, axes: Shape) -> Tensor:
     """Shape a parameter that has one value for each position along `axes`, to broadcast against `x`."""
     parameter = convert_to_tensor(parameter, dtypes.working_float(x.dtype))
-    if parameter.ndim == x.ndim or parameter.size != _count(x, axes):
+    if parameter.ndim == x.ndim or parameter.size != norms.count(x, axes):
         return parameter
     return lax.reshape(parameter, [n if axis in axes else 1 for axis, n in enumerate(x.shape)])
 
@@ -88,11 +70,8 @@ def layer_normalization(
     x: Any, gamma: Any = None, beta: Any = None, axis: Axes = -1, epsilon: float | None = None
 ) -> Tensor:
     x = floating(x)
-    axes, values = axes_of(axis, x.ndim), wide(x)
-    y, factor = _standardize(
-        values, axes=axes, epsilon=config.epsilon() if epsilon is None else float(epsilon)
-    )
-    y = with_rule(y, [values, factor], _standardized_rule, axes=axes)
+    axes = axes_of(axis, x.ndim)
+    y = norms.layer_norm(wide(x), axes, config.epsilon() if epsilon is None else float(epsilon))
     if gamma is not None:
         y = y * _along(gamma, x, axes)
     if beta is not None:
@@ -100,31 +79,9 @@ def layer_normalization(
     return lax.cast(y, x.dtype)
 
 
-@along_axes(results=2)
-def _standardize(x: Tensor, *, axes: Shape, epsilon: float) -> list[Tensor]:
-    mean, variance = _moments(x, axes)
-    factor = lax.rsqrt(variance + epsilon)
-    return [(x - mean) * factor, factor]
-
-
-def _standardized_rule(upstream: Tensor, y: Tensor, x: Tensor, factor: Tensor, axes: Shape) -> Gradients:
-    return [(upstream - _mean(upstream, axes) - y * _mean(upstream * y, axes)) * factor, None]
-
-
 def rms_normalization(x: Any, scale: Any = None, axis: Axes = -1, epsilon: float | None = None) -> Tensor:
     x = floating(x)
     values = wide(x) if x.ndim else lax.reshape(wide(x), (1,))
     axes = axes_of(axis, values.ndim)
-    y, factor = _unit_rms(values, axes=axes, epsilon=config.epsilon() if epsilon is None else float(epsilon))
-    y = with_rule(y, [values, factor], _unit_rms_rule, axes=axes)
+    y = norms.rms_norm(values, axes, config.epsilon() if epsilon is None else float(epsilon))
     return lax.cast(y if scale is None else y * convert_to_tensor(scale, y.dtype), x.dtype)
-
-
-@along_axes(results=2)
-def _unit_rms(x: Tensor, *, axes: Shape, epsilon: float) -> list[Tensor]:
-    factor = lax.rsqrt(_mean(x * x, axes) + epsilon)
-    return [x * factor, factor]
-
-
-def _unit_rms_rule(upstream: Tensor, y: Tensor, x: Tensor, factor: Tensor, axes: Shape) -> Gradients:
-    return [(upstream - y * _mean(upstream * y, axes)) * factor, None]

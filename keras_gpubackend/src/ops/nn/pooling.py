@@ -9,8 +9,10 @@ from keras_gpubackend.ir import Shape, dtypes
 from keras_gpubackend.ir.primitives import Padding
 from keras_gpubackend.src.convert import convert_to_tensor, floating
 from keras_gpubackend.src.ops.nn import windows
-from keras_gpubackend.src.ops.nn.common import Gradients, is_position, wide, with_rule
+from keras_gpubackend.src.ops.nn.common import is_position, wide
 from keras_gpubackend.src.ops.nn.windows import Sizes
+from keras_gpubackend.transforms.gradient import with_rule
+from keras_gpubackend.transforms.rules import Gradients
 
 MOST_OVERLAP = 16  # From so many windows over each position, pooling takes one axis at a time.
 

@@ -1,0 +1,1 @@
+"""Deciding which values are stored in memory, and which nodes share a kernel."""

@@ -1,0 +1,313 @@
+"""Gathering the cuts into groups, each of which becomes one kernel."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from keras_gpubackend.codegen.group import Domain, Group
+from keras_gpubackend.compiler.fusion.materialization import MAX_COST, Expression, choose_cuts
+from keras_gpubackend.compiler.lowering import column_sums, recurrence
+from keras_gpubackend.ir import Graph, Kind, Node, Value, apply, nominal
+from keras_gpubackend.ir.builder import without_reshapes
+from keras_gpubackend.ir.dim import are_same, divides, factors, is_one
+from keras_gpubackend.ir.primitives import WORD_BITS
+from keras_gpubackend.skeletons.gemm.matvec import MOST_ROWS
+from keras_gpubackend.target import Target
+
+MIDGARD_PRODUCT_BUFFERS = 7  # Their pointers wait in the registers that its tile leaves.
+MAX_SIBLINGS = 8  # The latest readers of a value that a new one tries to join.
+
+# How a node reads a cut: each n stands for position // n, so 1 is in place; None is any other way.
+Reads = dict[Value, set[int | None]]
+
+
+@dataclass(eq=False)
+class Cluster:
+    """A group in the making."""
+
+    nodes: list[Node]
+    bit: int
+    cost: int
+    needs: set[Cluster] = field(default_factory=set)
+    ancestors: int = 0  # The bits of all that it waits for, however indirectly.
+    needed_by: set[Cluster] = field(default_factory=set)
+
+    @property
+    def anchor(self) -> Node | None:
+        return _anchor(self.nodes)
+
+
+def _anchor(nodes: list[Node]) -> Node | None:
+    heavy = [node for node in nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)]
+    return min(heavy, key=lambda node: not _is_product(node), default=None)
+
+
+def _is_product(node: Node) -> bool:
+    return node.primitive.multiplies and node.primitive.takes_maps
+
+
+def _is_tiled(node: Node) -> bool:
+    return _is_product(node) and "tiling" in node.params
+
+
+def with_own_buffers(graph: Graph) -> Graph:
+    """Add copies, so that each output is written once, by a kernel."""
+    outputs: dict[Value, None] = {}
+    for y in map(without_reshapes, graph.outputs):
+        computed = y.node and y.known is None and y.node.kind is not Kind.CONTROL
+        outputs[y if computed and y not in outputs else apply("store", y)] = None
+    return Graph(graph.inputs, outputs)
+
+
+class Fusion:
+    """`clusters` holds the kernels and the control nodes of a lowered graph."""
+
+    def __init__(
+        self, graph: Graph, target: Target, stored: Collection[Value] = (), in_loop: bool = False
+    ) -> None:
+        self.target, self._has_gates = target, in_loop and target.product("").is_tiled
+        self.cuts: dict[Value, Expression] = choose_cuts(graph, target, stored)
+        self.refusals: list[str] = []
+        self.reads: dict[Node, Reads] = {}
+        self.home: dict[Value, Cluster] = {}
+        self.readers: dict[Value, list[Node]] = defaultdict(list)
+        self.results = set(graph.outputs)
+        nodes = [
+            node for node in graph.nodes if node.outputs[0] in self.cuts and node.outputs[0].known is None
+        ]
+        for node in nodes:
+            self.reads[node] = self._reads(node)
+            for x in self.reads[node]:
+                self.readers[x].append(node)
+        for number, node in enumerate(nodes):
+            self._add(node, number)
+        if self._has_gates:
+            self._gather_step(nodes)
+        self.stored = set(self.cuts)
+        self.clusters = list(dict.fromkeys(self.home[node.outputs[0]] for node in nodes))
+
+    def _reads(self, root: Node) -> Reads:
+        reads: Reads = defaultdict(set)
+        first = 1 if root.primitive.keeps_order or root.primitive.reduces else _through(root, 1)
+        waiting, seen = [(x, first) for x in reversed(root.inputs)], set()
+        while waiting:
+            x, divisor = access = waiting.pop()
+            if access in seen:
+                continue
+            seen.add(access)
+            if x in self.cuts:
+                reads[x].add(divisor)
+            elif x.node:
+                waiting += [(operand, _through(x.node, divisor)) for operand in reversed(x.node.inputs)]
+        return reads
+
+    def _add(self, node: Node, number: int) -> None:
+        cluster = Cluster([node], 1 << number, self.cuts[node.outputs[0]].cost)
+        sources = [x for x in self.reads[node] if x in self.home]
+        for x in sources:
+            cluster.needs.add(source := self.home[x])
+            source.needed_by.add(cluster)
+            cluster.ancestors |= source.bit | source.ancestors
+        self.home.update(dict.fromkeys(node.outputs, cluster))
+        if node.kind is Kind.CONTROL:
+            return
+        # Its producers first, products before all, which saves a store and a load; then others that
+        # read the same memory, which saves a load.
+        sources.sort(key=lambda x: not x.primitive.multiplies)
+        for x in sources:
+            if (reason := self._join(self.home[x], self.home[node.outputs[0]])) and x.size > 1:
+                self.refusals.append(f"{_name(self.home[x].nodes[-1])} | {_name(node)}: {reason}")
+        for x in self.reads[node]:
+            if x.size > 1 and self._streams(node, x):
+                own = bisect.bisect_left(self.readers[x], node.serial, key=lambda other: other.serial)
+                for other in self.readers[x][max(0, own - MAX_SIBLINGS) : own]:
+                    if self._streams(other, x):
+                        self._join(self.home[other.outputs[0]], self.home[node.outputs[0]])
+
+    def _gather_step(self, nodes: list[Node]) -> None:
+        """Every launch in a loop is paid for at each step, so maps join a product wherever they can."""
+        products = [node.outputs[0] for node in nodes if _is_product(node)]
+        for x, node in itertools.product(products, [*reversed(nodes), *nodes]):
+            if not (cluster := self.home[node.outputs[0]]).anchor:
+                self._join(self.home[x], cluster)
+
+    def _streams(self, node: Node, x: Value) -> bool:
+        """Say whether `node` reads `x` about once: in place, or through the windows of a pooling."""
+        pools = (
+            node.primitive.reduces
+            and not node.primitive.lowered
+            and nominal(x.size) >= nominal(node.outputs[0].size)
+        )
+        return 1 in self.reads[node][x] or pools or bool(node.primitive.streams)
+
+    def _join(self, a: Cluster, b: Cluster) -> str | None:
+        """Merge `b` into `a`, or return why not."""
+        if a is b:
+            return None
+        for one, other in ((a, b), (b, a)):
+            if any(between.ancestors & one.bit for between in other.needs):
+                return "other work must run between them"
+        if a.nodes[0].is_wide != b.nodes[0].is_wide:
+            return "64-bit values take kernels of their own"
+        nodes = sorted(a.nodes + b.nodes, key=lambda node: node.serial)
+        if (reason := self._conflict(nodes)) and not self._unit(nodes):
+            return reason
+        if reason := self._excess(nodes, a.cost + b.cost):
+            return reason
+        a.nodes, a.cost = nodes, a.cost + b.cost
+        self.home.update((x, a) for node in b.nodes for x in node.outputs)
+        for source in b.needs:
+            source.needed_by = source.needed_by - {b} | {a}
+        for reader in b.needed_by:
+            reader.needs = reader.needs - {b} | {a}
+        a.needs, a.needed_by = (a.needs | b.needs) - {a, b}, (a.needed_by | b.needed_by) - {a, b}
+        a.ancestors = (a.ancestors | b.ancestors) & ~(a.bit | b.bit)
+        bits, waiting = a.ancestors | a.bit, list(a.needed_by)
+        while waiting:
+            reader = waiting.pop()
+            if bits & ~reader.ancestors:
+                reader.ancestors |= bits
+                waiting += reader.needed_by
+        return None
+
+    def _unit(self, nodes: list[Node]) -> int:
+        """Return the width of a gate, if `nodes` are a recurrent step's product and maps of its gates."""
+        heavy = [node for node in nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)]
+        is_step = self._has_gates and len(heavy) == 1 and _is_tiled(heavy[0])
+        return recurrence.unit_of(heavy[0], nodes, self.cuts) if is_step else 0
+
+    def _conflict(self, nodes: list[Node]) -> str | None:
+        """Return why no skeleton can compute `nodes` together."""
+        heavy = [node for node in nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)]
+        whole = kept = nodes[0].outputs[0].size
+        row = 0  # A divisor that nothing has.
+        sums: set[Value] = set()
+        if heavy and all(node.primitive.reduces for node in heavy):
+            domain = Domain.of(heavy[0])
+            if any(Domain.of(node) != domain for node in heavy[1:]):
+                return "they reduce different axes"
+            whole, kept = math.prod(domain.shape), heavy[0].outputs[0].size
+            row = domain.length if domain.is_rows else 0
+        elif len(heavy) == 2 and _packs(*heavy):
+            whole, kept = heavy[0].outputs[0].size, heavy[1].outputs[0].size
+        elif len(heavy) > 1 and self._sums_columns(heavy):
+            sums = {node.outputs[0] for node in heavy if node.primitive.reduces}
+            whole = kept = math.prod(Domain.of(next(n for n in heavy if n.primitive.reduces)).shape)
+            if any(not sums.isdisjoint(self.reads[node]) for node in nodes):
+                return "one needs the sums of a whole tile of the other"
+        elif len(heavy) > 1 and self.target.profile.family == "desktop" and _are_alike(heavy):
+            whole = kept = heavy[0].outputs[0].size
+        elif len(heavy) > 1 or (heavy and not heavy[0].primitive.takes_maps):
+            other = heavy[-1].op if len(heavy) > 1 else "map"
+            return f"a {heavy[0].op} and a {other} need a kernel each"
+        members = {node.outputs[0] for node in nodes} - sums
+        if any(factors(x.size) not in (factors(whole), factors(kept)) for x in members):
+            return "they differ in size"
+        for node in nodes:
+            size = whole if node.primitive.reduces else node.outputs[0].size
+            for x, divisors in self.reads[node].items():
+                if x in members and divisors != {
+                    1 if are_same([x.size], [size]) else row if are_same([size], [whole]) else 0
+                }:
+                    return "one needs values from more than one tile of the other"
+        return None
+
+    def _sums_columns(self, heavy: list[Node]) -> bool:
+        """Say whether `heavy` is a product, and sums down the columns of each of its tiles."""
+        product = _anchor(heavy)
+        assert product
+        return (
+            self.target.product("").is_tiled
+            and _is_tiled(product)
+            and all(column_sums.joins(product, node) for node in heavy if node is not product)
+        )
+
+    def _excess(self, nodes: list[Node], cost: int) -> str | None:
+        """Return which cap `nodes` would exceed. A member that nothing else reads takes no buffer."""
+        members = {node.outputs[0] for node in nodes}
+        buffers = {x for node in nodes for x in self.reads[node]} - members
+        buffers.update(self._outputs(nodes))
+        cap = self.target.max_buffers
+        if self.target.profile.generation == "midgard" and any(node.primitive.multiplies for node in nodes):
+            cap = MIDGARD_PRODUCT_BUFFERS
+        if len(buffers) > cap:
+            return f"{len(buffers)} buffers exceed the cap of {cap}"
+        return f"{cost} operations exceed the cap of {2 * MAX_COST}" if cost > 2 * MAX_COST else None
+
+    def _outputs(self, nodes: list[Node]) -> list[Value]:
+        inside = set(nodes)
+        members = [x for node in nodes for x in node.outputs]
+        return [x for x in members if x in self.results or not inside.issuperset(self.readers[x])]
+
+    def group(self, cluster: Cluster) -> Group:
+        levels: dict[Value, int] = {}
+        flat = True
+        for node in cluster.nodes:
+            reads = self.reads[node]
+            level = max((levels[x] + (x.primitive.reduces) for x in reads if x in levels), default=0)
+            levels.update(dict.fromkeys(node.outputs, level))
+            flat &= all(divisors == {1} or x.size == 1 for x, divisors in reads.items())
+        return Group(
+            [
+                x
+                for x in dict.fromkeys(x for node in cluster.nodes for x in self.reads[node])
+                if x not in levels
+            ],
+            list(levels),
+            self._outputs(cluster.nodes),
+            self.stored,
+            cluster.anchor,
+            levels,
+            flat,
+            cluster.cost + 1,
+            unit=self._unit(cluster.nodes) if self._has_gates and self._conflict(cluster.nodes) else 0,
+        )
+
+
+def _are_alike(nodes: list[Node]) -> bool:
+    """Say whether `nodes` stream matrices of one shape, with no more rows in all than one may have."""
+    first = nodes[0]
+    return (
+        all(
+            node.primitive.streams
+            and node.params == first.params
+            and node.outputs[0].dtype == first.outputs[0].dtype
+            and all(are_same(x.shape, y.shape) for x, y in zip(node.inputs, first.inputs))
+            for node in nodes
+        )
+        and len(nodes) * first.inputs[0].shape[1] <= MOST_ROWS
+    )
+
+
+def _packs(product: Node, node: Node) -> bool:
+    """Say whether `node` sums the results of `product` into words, none of which lies across two tiles."""
+    if not ("tiling" in product.params and node.primitive.reduces and node.outputs[0].dtype == "uint32"):
+        return False
+    domain, widths = Domain.of(node), (product.params["columns"], product.params["tiling"].span)
+    return (
+        node.params["op"] == "sum"
+        and domain.is_rows
+        and are_same([domain.length, node.inputs[0].size], [WORD_BITS, product.outputs[0].size])
+        and all(divides(WORD_BITS, n) for n in widths)
+    )
+
+
+def _through(node: Node, divisor: int | None) -> int | None:
+    """Return how an operand of `node` is read, given how its result is."""
+    if node.primitive.keeps_order:
+        return divisor
+    if node.op != "broadcast" or divisor is None:
+        return None
+    operand, result = node.inputs[0], node.outputs[0]
+    shape = (1,) * (len(result.shape) - len(operand.shape)) + operand.shape
+    last = max((axis for axis, n in enumerate(shape) if not is_one(n)), default=-1) + 1
+    return divisor * math.prod(result.shape[last:]) if shape[:last] == result.shape[:last] else None
+
+
+def _name(node: Node) -> str:
+    return f"{node.origin} {node.op}".strip()

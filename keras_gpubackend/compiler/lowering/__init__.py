@@ -1,0 +1,1 @@
+"""Rewriting a traced graph into the primitives for which a target has kernels."""

@@ -1,0 +1,1 @@
+"""Lowering convolutions. `convolution` chooses among the algorithms in the other files."""

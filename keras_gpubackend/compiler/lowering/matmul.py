@@ -1,0 +1,150 @@
+"""Lowering matrix products to `contract`, laid out as the target's skeleton asks."""
+
+import functools
+import math
+
+from keras_gpubackend.codegen.index import Index
+from keras_gpubackend.codegen.views import are_neighbours
+from keras_gpubackend.compiler.lowering import matvec
+from keras_gpubackend.ir import Value, dtypes, nominal
+from keras_gpubackend.ir.dim import ceil_div, divides, is_one
+from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS
+from keras_gpubackend.skeletons.lowering import Lowering
+from keras_gpubackend.target import Product
+
+WORTH_A_COPY = 2**22  # Multiply-adds that make up for the launch of a copy, on an embedded GPU.
+MOST_TERMS = 2**30  # Of a product that is one reduction. They are never stored, but an int32 counts them.
+TINY = 16  # The results, and the terms, of matrices that would be lost in a tile.
+
+
+def matmul(build: Lowering, a: Value, b: Value) -> Value:
+    (*outer, m, k), n = a.shape, b.shape[-1]
+    batch = math.prod(outer)
+    product = contract(build, build.reshape(a, batch, m, 1, k), build.reshape(b, batch, 1, k, n))
+    return build.reshape(product, *outer, m, n)
+
+
+def narrowed(build: Lowering, total: Value, operand: Value) -> Value:
+    """Return a wide sum of products of `operand`'s type as the type that the primitives promise."""
+    return build.cast(total, operand.dtype) if operand.dtype in dtypes.FLOATS else total
+
+
+def hamming(build: Lowering, a: Value, b: Value) -> Value:
+    return contract(build, a, b, format=BITS)
+
+
+def contract(build: Lowering, a: Value, b: Value, format: str = "") -> Value:
+    return narrowed(build, wide_contract(build, a, b, format), a)
+
+
+def wide_contract(build: Lowering, a: Value, b: Value, format: str = "") -> Value:
+    """Multiply (batch, m, runs, run) by (batch, runs, run, n), into 32 bits or more."""
+    (batch, m, runs, run), n = a.shape, b.shape[3]
+    if not format and is_one(runs) and build.target.offers("matvec"):
+        operands = build.reshape(a, batch, m, run), build.reshape(b, batch, run, n)
+        if streamed := matvec.product(build, *operands):
+            return streamed
+    transposed = not are_neighbours(b, Index(), Index(1))
+    is_tiny = nominal(m) * nominal(n) <= TINY and nominal(runs * run) <= TINY < nominal(batch)
+    has_no_tile = is_tiny or n == 1 or runs * run == 1 or (m == 1 and transposed)
+    if (has_no_tile and not format) or not build.target.offers("contract"):
+        return _streamed(build, a, b, format)
+    product = Product(batch, m, runs, run, n, format or a.dtype, b in build.invariant, transposed)
+    product = product._replace(in_loop=build.in_loop, math=build.target.options.math)
+    choices = build.target.options.tuned(product, a, b)
+    a, b, native = _in_native_form(build, a, b, product)
+    product = product._replace(run=a.shape[3], dtype=native)
+    (a, b, *planes), native = build.target.product(native).prepare(build, a, b, product)
+    product = product._replace(dtype=native)
+    tiling, chunk, panel = build.target.product(product.dtype).schedule(
+        build.target.profile, product, **choices
+    )
+    if panel:
+        b = _packed(build, b if native == SHORT_SUMS else build.widened(b), panel)
+    chunk = build.target.options.chunk or chunk
+    splits = build("contract", a, b, *planes, columns=n, chunk=chunk, tiling=tiling, format=product.dtype)
+    return build.sum(splits, [0])
+
+
+def _streamed(build: Lowering, a: Value, b: Value, format: str) -> Value:
+    """With no tile to fill, or a `b` that is used once, a reduction does best: it reads memory in order."""
+    (batch, m, runs, run), n = a.shape, b.shape[3]
+    if batch * m * runs * run * n > MOST_TERMS and max(batch, m, n) > 1:
+        return _in_halves(build, a, b, format)
+    left = build.reshape(build.widened(a), batch, m, runs * run, 1)
+    right = build.reshape(build.widened(b), batch, 1, runs * run, n)
+    order = (0, 1, 3, 2)
+    if n == 1 < m and are_neighbours(a, Index(), Index(runs * run)):
+        order = (0, 2, 3, 1)
+    elif a.dtype in dtypes.WIDE and are_neighbours(b, Index(), Index(1)):
+        order = (0, 1, 2, 3)
+    pair = build.transpose(left, *order), build.transpose(right, *order)
+    terms = _count_bits(build, build("xor", *pair)) if format == BITS else build("mul", *pair)
+    return build.reshape(build.sum(terms, [order.index(2)]), batch, m, n)
+
+
+def _in_halves(build: Lowering, a: Value, b: Value, format: str) -> Value:
+    """Stream each half of the result's longest axis by itself."""
+    sizes = (*a.shape[:2], b.shape[3])
+    axis = sizes.index(length := max(sizes))
+
+    def part(x: Value, own_axis: int | None, start: int, count: int) -> Value:
+        shape = [count if each == own_axis else n for each, n in enumerate(x.shape)]
+        return build.slice(x, [start if each == own_axis else 0 for each in range(4)], shape)
+
+    in_a, in_b = ((0, 0), (1, None), (None, 3))[axis]
+    spans = (0, length // 2), (length // 2, length - length // 2)
+    halves = [_streamed(build, part(a, in_a, *span), part(b, in_b, *span), format) for span in spans]
+    return build("concatenate", *halves, axis=axis)
+
+
+def _count_bits(build: Lowering, x: Value) -> Value:
+    """Add neighbouring fields of 1, 2, 4, 8 and 16 bits."""
+    for bits in (1, 2, 4, 8, 16):
+        mask, shift = (build.full((), n, "uint32") for n in ((2**32 - 1) // (2**bits + 1), bits))
+        x = build("add", build("and", x, mask), build("and", build("shift_right", x, shift), mask))
+    return x
+
+
+def _in_native_form(build: Lowering, a: Value, b: Value, product: Product) -> tuple[Value, Value, str]:
+    """Return the operands and their format, as the target multiplies them fastest."""
+    target, format, (batch, m, runs, run, n) = build.target, product.dtype, product[:5]
+    width = target.product(format).alignment
+    if format == "int8" and BYTES in target.products and runs == 1 and (product.invariant or nominal(m) > 16):
+        a, b = _lengthened(build, a, b, 4 * width)
+        return _in_words(build, a, 3), _in_words(build, b, 2), BYTES
+    along_rows = divides(width, run) and are_neighbours(a, Index(), Index(1))
+    down_columns = divides(width, m) and are_neighbours(a, Index(), Index(runs * run))
+    is_large = nominal(n) >= 32 and nominal(batch * m * run * n) >= WORTH_A_COPY
+    if width > 1 and runs == 1 and is_large and not (along_rows or down_columns):
+        a, b = _lengthened(build, a, b, width)
+        a, b = build.stored(a), b if divides(width, run) else build.stored(b)
+    is_short = format == "float16" and SHORT_SUMS in target.products and target.options.math == "fast"
+    return a, b, SHORT_SUMS if is_short else format
+
+
+def _lengthened(build: Lowering, a: Value, b: Value, unit: int) -> tuple[Value, Value]:
+    """Add terms that are zero, up to a multiple of `unit`."""
+    run = ceil_div(a.shape[3], unit) * unit
+    shapes = (*a.shape[:3], run), (*b.shape[:2], run, b.shape[3])
+    return build.pad(a, (0,) * 4, shapes[0]), build.pad(b, (0,) * 4, shapes[1])
+
+
+def _in_words(build: Lowering, x: Value, axis: int) -> Value:
+    """Put each four int8 along `axis` in an int32."""
+    shape = (*x.shape[:axis], x.shape[axis] // 4, *x.shape[axis + 1 :])
+    steps, parts = [4 if each == axis else 1 for each in range(4)], []
+    for place in range(4):
+        starts = [place * (each == axis) for each in range(4)]
+        byte = build.cast(build("bitcast", build.slice(x, starts, shape, steps), dtype="uint8"), "int32")
+        parts.append(build("shift_left", byte, build.full((), 8 * place, "int32")))
+    return functools.reduce(functools.partial(build, "or"), parts)
+
+
+def _packed(build: Lowering, b: Value, panel: int) -> Value:
+    """Return `b` as a view of a copy in which each `panel` columns lie together."""
+    batch, runs, run, n = b.shape
+    panels = ceil_div(n, panel)
+    padded = build.pad(b, (0, 0, 0, 0), (batch, runs, run, panels * panel))
+    copy = build.stored(build.transpose(build.reshape(padded, batch, runs * run, panels, panel), 0, 2, 1, 3))
+    return build.reshape(build.transpose(copy, 0, 2, 1, 3), *padded.shape)

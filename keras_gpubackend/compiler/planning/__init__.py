@@ -1,0 +1,1 @@
+"""From fused groups to a plan: kernels, their launch order, and their buffers."""

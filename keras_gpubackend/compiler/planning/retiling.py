@@ -1,0 +1,93 @@
+"""Generating a compiled matrix product's kernel again, with another tiling that gives the same bits.
+
+Lowering and fusion are not repeated. So the splits of each sum, the layouts of the buffers and what is fused
+into the kernel all stay as they are, and the new launch takes the place of the old one in its plan.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from keras_gpubackend.codegen import kernels
+from keras_gpubackend.codegen.body import Body
+from keras_gpubackend.codegen.group import Group
+from keras_gpubackend.ir import Value
+from keras_gpubackend.ir.dim import size_classes
+from keras_gpubackend.target import Target
+from keras_gpubackend.target.executable import STEP, Control, Executable, Launch, Plan
+
+
+class Recipe(NamedTuple):
+    """What a launch's kernel was generated from. `buffers` are the values in its first arguments."""
+
+    group: Group
+    target: Target
+    sliding: Collection[Value]
+    buffers: list[Value]
+
+
+def recipe(group: Group, target: Target, sliding: Collection[Value], buffers: list[Value]) -> Recipe | None:
+    is_product = group.anchor and group.anchor.op == "contract"
+    return Recipe(group, target, sliding, buffers) if is_product and target.options.recipes else None
+
+
+def alternatives(launch: Launch) -> dict[str, Any]:
+    """Return the tilings that may replace a launch's own, the most promising first, by their `repr`."""
+    group, target, sliding, _ = launch.recipe
+    with size_classes(fine=target.profile.family == "desktop"):
+        found = target.product(group.anchor.params["format"]).alternatives(Body(target, group, sliding))
+    return {repr(tiling): tiling for tiling in found if tiling != group.anchor.params["tiling"]}
+
+
+def alone(launch: Launch, tiling: Any = None) -> tuple[Executable, list[Value], list[Value]]:
+    """Return a launch, with `tiling` if given, as a whole executable; and its inputs and outputs."""
+    group, _, _, buffers = launch.recipe
+    inputs, outputs = ([x for x in buffers if (x in group.outputs) == flag] for flag in (False, True))
+    step = _variant(launch, tiling, inputs + outputs)
+    step = step._replace(arguments=tuple(0 if x is STEP else x for x in step.arguments), meaning=None)
+    main = Plan(len(inputs), [int(y.nbytes) for y in outputs], [], [], [step], [])
+    places = list(range(len(inputs), len(buffers)))
+    return Executable([], Plan(0, [], [], [], [], []), main, places), inputs, outputs
+
+
+def _variant(launch: Launch, tiling: Any, buffers: list[Value]) -> Launch:
+    """Return a launch with another tiling, whose slots are positions in `buffers`."""
+    group, target, sliding, _ = launch.recipe
+    anchor = copy.copy(group.anchor)
+    anchor.params = anchor.params | {"tiling": tiling or anchor.params["tiling"]}
+    with size_classes(fine=target.profile.family == "desktop"):
+        part = kernels.generate(dataclasses.replace(group, anchor=anchor), target, sliding)
+        part = kernels.side_by_side([part], target)
+    slots = [buffers.index(buffer.value) for buffer in part.buffers]
+    scalars = [int(x.value) if isinstance(x.value, int) else x.value for x in part.scalars]
+    return launch._replace(
+        kernel=kernels.assemble(part, target), arguments=(*slots, *scalars), items=int(part.geometry.items)
+    )
+
+
+def retiled(executable: Executable, winners: Mapping[str, str]) -> Executable:
+    """`winners` gives tilings for kernels' names. One that is not among the `alternatives` is ignored."""
+    variants: dict[Any, Launch | None] = {}  # A model's repeated blocks are generated once.
+
+    def replaced(step: Launch | Control) -> Launch | Control:
+        if isinstance(step, Control):
+            return step._replace(plans=tuple(map(plan, step.plans)))
+        if not step.recipe or step.kernel.name not in winners:
+            return step
+        count = len(step.recipe.buffers)
+        if (key := (step.kernel.name, step.items, step.work, step.arguments[count:])) not in variants:
+            tiling = alternatives(step).get(winners[step.kernel.name])
+            variants[key] = tiling and _variant(step, tiling, step.recipe.buffers)
+        if not (new := variants[key]):
+            return step
+        order, scalars, meaning = new.arguments[:count], new.arguments[count:], step.meaning
+        if meaning:
+            meaning = meaning._replace(positions={x: order.index(i) for x, i in meaning.positions.items()})
+        arguments = (*(step.arguments[position] for position in order), *scalars)
+        return step._replace(kernel=new.kernel, arguments=arguments, items=new.items, meaning=meaning)
+
+    def plan(old: Plan) -> Plan:
+        return dataclasses.replace(old, steps=list(map(replaced, old.steps)))
+
+    return executable._replace(main=plan(executable.main))

@@ -1,0 +1,48 @@
+"""Matrix products that leave out the terms which a mask excludes, even where those hold a NaN or an infinity.
+
+Each is the other's gradient. Operands are (*batch, rows, columns) with equal batches, and a mask broadcasts.
+"""
+
+import math
+
+from keras_gpubackend.composites.registry import composite
+from keras_gpubackend.core import Tensor, bind, lax
+from keras_gpubackend.transforms.gradient import with_gradient
+from keras_gpubackend.transforms.rules import Gradients
+
+
+def masked_matmul(a: Tensor, b: Tensor, mask: Tensor) -> Tensor:
+    """Return a @ b, without the terms of `a` where `mask` is false. There `a` must be zero or NaN."""
+    if not (a.size and b.size):
+        return lax.matmul(a, b)
+    mask = lax.broadcast(mask, a.shape)
+    return with_gradient(_masked_matmul(a, b, mask), [a, b, mask], _masked_matmul_rule)[0]
+
+
+def sampled_matmul(a: Tensor, b: Tensor, mask: Tensor) -> Tensor:
+    """Return a @ b, for a caller that discards the results where `mask` is false."""
+    y = lax.matmul(a, b)
+    return with_gradient([y], [a, b, lax.broadcast(mask, y.shape)], _sampled_matmul_rule)[0]
+
+
+@composite(links=lambda a, b, mask: [(axis,) * 4 for axis in range(len(a.shape) - 2)], any_rank=True)
+def _masked_matmul(a: Tensor, b: Tensor, mask: Tensor) -> list[Tensor]:
+    y, batch = lax.matmul(a, b), math.prod(a.shape[:-2])
+    matrices = (lax.reshape(x, (batch, *x.shape[-2:])) for x in (y, a, b, mask))
+    return [lax.reshape(bind("repair", *matrices), y.shape)]
+
+
+def _masked_matmul_rule(upstreams: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
+    [upstream], (a, b, mask) = upstreams, inputs
+    of_a = lax.select(mask, sampled_matmul(upstream, _transposed(b), mask), 0)
+    return [of_a, masked_matmul(_transposed(a), upstream, _transposed(mask)), None]
+
+
+def _sampled_matmul_rule(upstreams: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
+    [upstream], (a, b, mask) = upstreams, inputs
+    of_b = masked_matmul(_transposed(upstream), a, _transposed(mask))
+    return [masked_matmul(upstream, _transposed(b), mask), _transposed(of_b), None]
+
+
+def _transposed(x: Tensor) -> Tensor:
+    return lax.moveaxis(x, -1, -2)

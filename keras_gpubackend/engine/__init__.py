@@ -1,0 +1,1 @@
+"""Everything that both compiles and runs: programs, the self-test, measurement and tuning."""

@@ -1,0 +1,191 @@
+"""A program that runs for long tries other tilings for its costliest kernels, between its runs.
+
+No result changes: see `retiling`. A trial comes before a run, so Ctrl-C in it leaves the weights whole.
+"""
+
+import collections
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from time import monotonic
+
+from keras_gpubackend.compiler.planning import retiling
+from keras_gpubackend.engine import trials, tuning_file
+from keras_gpubackend.engine.tuning_file import Progress
+from keras_gpubackend.errors import (
+    BuildError,
+    DeviceLostError,
+    DeviceWarning,
+    OutOfMemoryError,
+    ProfileChanged,
+)
+from keras_gpubackend.runtime import settings
+from keras_gpubackend.runtime.device import Buffer, Device
+from keras_gpubackend.runtime.execution.loaded_executable import Loaded
+from keras_gpubackend.runtime.execution.plan_runner import watcher
+from keras_gpubackend.runtime.execution.replay import PLAIN_RUNS
+from keras_gpubackend.target.executable import Control, Executable, Launch, Plan
+
+SHARE = 0.05  # Of the elapsed time.
+WARM_UP_RUNS, WARM_UP_SECONDS = 16, 5.0
+TRIAL_SECONDS = 1.0  # What a trial is expected to take, with its build, at the least.
+LONGEST_GAP_SECONDS = 30.0  # Between runs. The rest is a pause, which would else earn a burst of trials.
+LEAST_COST = 0.003  # A kernel with a smaller share of a run is left alone.
+OPERATIONS_PER_BYTE = 16  # What a device does in the time that it takes to move one, roughly.
+WHILE_PASSES = 16  # A guess.
+
+
+class Budget:
+    """The time that all of a process's programs have run for, and that their tuning has taken."""
+
+    def __init__(self) -> None:
+        self.elapsed = self.spent = 0.0
+        self._expected, self._last = TRIAL_SECONDS, monotonic()
+
+    def tick(self, counts: bool = True) -> float:
+        """Return the seconds since the last call."""
+        last, self._last = self._last, monotonic()
+        gap = min(self._last - last, LONGEST_GAP_SECONDS) * counts
+        self.elapsed += gap
+        return gap
+
+    def allows(self, extra_seconds: float = 0) -> bool:
+        """Say whether there is time for a trial as long as the longest so far."""
+        return self.spent + self._expected + extra_seconds <= SHARE * self.elapsed
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        start = monotonic()
+        try:
+            yield
+        finally:
+            seconds = monotonic() - start
+            self.spent, self._expected = self.spent + seconds, max(seconds, self._expected)
+
+
+budget = Budget()
+
+
+@functools.cache
+def _unsaved(path: Path, section: str) -> dict[str, Progress]:
+    """Return what this process has found for a device, and could not write."""
+    return {}
+
+
+class SelfTuning:
+    """A resident `Loaded`, with the tilings that runs have found for its kernels."""
+
+    def __init__(self, executable: Executable, device: Device) -> None:
+        self._untuned, self._device = executable, device
+        self._runs, self._seconds, self._settling_runs = 0, 0.0, 0
+        self._launches: dict[str, Launch] = {}  # The costliest one of each kernel.
+        self._shares: dict[str, float] = collections.defaultdict(float)  # Of a run's estimated time.
+        steps = list(_with_counts(executable.main))
+        launches = [(step, count) for step, count in steps if isinstance(step, Launch)]
+        self._cost = sum(count * _cost(launch) for launch, count in launches) or 1
+        for launch, count in sorted(launches, key=lambda pair: _cost(pair[0])):
+            if launch.recipe:
+                self._launches[launch.kernel.name] = launch
+                self._shares[launch.kernel.name] += count * _cost(launch) / self._cost
+        # All ranks of a distributed run would wait for the trials of each.
+        is_alone = not any(isinstance(step, Control) and step.op == "collective" for step, _ in steps)
+        self._open = [name for name, share in self._shares.items() if share >= LEAST_COST and is_alone]
+        self._winners: dict[str, str] = {}
+        self.loaded = self._with_new_winners() or Loaded(executable, device)
+
+    def run(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        if self._open and settings.tune() and not (settings.check() or settings.sync() or watcher.get()):
+            self._seconds += budget.tick(counts=self._runs > 1)  # The first run builds the kernels.
+            self._runs += 1
+            if self._runs > WARM_UP_RUNS and self._seconds >= WARM_UP_SECONDS and budget.allows():
+                self._take_turn()
+        if not self._settling_runs:
+            return self.loaded.run(arguments)
+        self._settling_runs -= 1
+        with budget.spending():
+            return self.loaded.run(arguments)
+
+    def _take_turn(self) -> None:
+        with budget.spending():
+            progress = self._progress()
+            # The first alternative is the likeliest to win, so it soon is another kernel's turn.
+            name = max(self._open, key=lambda name: self._shares[name] / (1 + progress[name].tried) ** 3)
+        kernel_seconds = self._seconds / self._runs * _cost(self._launches[name]) / self._cost
+        if not budget.allows(2 * trials.ROUNDS * kernel_seconds):
+            return
+        self._device.synchronize()  # This wait is for the earlier runs, and a fault in it is theirs.
+        with budget.spending():
+            try:
+                self._try_next(name, progress[name])
+            except DeviceLostError as error:
+                note = "It was trying a schedule, which it will not try again. GPUBACKEND_TUNE=0 tries none."
+                raise DeviceLostError(f"{error} {note}") from None
+            if loaded := self._with_new_winners():  # They may be another program's, or another process's.
+                self.loaded, self._settling_runs = loaded, PLAIN_RUNS + 2  # Until it is replayed again.
+
+    def _try_next(self, name: str, progress: Progress) -> None:
+        launch = self._launches[name]
+        tilings = retiling.alternatives(launch)
+        if progress.tried >= len(tilings):
+            self._open.remove(name)
+            return
+        label, progress = list(tilings)[progress.tried], progress._replace(tried=progress.tried + 1)
+        self._save(name, progress)  # Beforehand, so that a candidate that ends the process does so only once.
+        try:
+            old, inputs, outputs = retiling.alone(launch, tilings.get(progress.tiling))
+            new, _, _ = retiling.alone(launch, tilings[label])
+            has_won = new != old and trials.trial(self._device, old, new, inputs, outputs).has_won
+        except DeviceLostError:
+            raise
+        except Exception:  # Whatever is wrong with a candidate, the user's run does not need it.
+            return
+        if has_won:
+            self._save(name, progress._replace(won=progress.won + 1, tiling=label))
+
+    def _progress(self) -> dict[str, Progress]:
+        section, saved = tuning_file.section(self._device.profile), tuning_file.current().kernels
+        unsaved = _unsaved(tuning_file.path(), section)
+        return {
+            name: tuning_file.further(unsaved.get(name, Progress()), saved.get((section, name), Progress()))
+            for name in self._launches
+        }
+
+    def _save(self, name: str, progress: Progress) -> None:
+        unsaved = _unsaved(tuning_file.path(), tuning_file.section(self._device.profile))
+        unsaved[name] = progress
+        with suppress(ValueError):  # As with the cache of kernels, a run does without the disk.
+            tuning_file.write(self._device.profile, kernels=unsaved)
+            unsaved.clear()
+
+    def _with_new_winners(self) -> Loaded | None:
+        found = self._progress() if self._launches else {}
+        winners = {name: progress.tiling for name, progress in found.items() if progress.tiling}
+        if winners == self._winners:
+            return None
+        profile, loaded = self._device.profile, None
+        try:
+            loaded = Loaded(retiling.retiled(self._untuned, winners), self._device)
+        except OutOfMemoryError:
+            return None
+        except (BuildError, ProfileChanged) as error:  # The file may be from before a change of driver.
+            self._device.profile = profile
+            message = f"The tilings in {tuning_file.path()} are not used. Delete it to tune again. {error}"
+            warnings.warn(message, DeviceWarning, stacklevel=1)
+        self._winners = winners
+        return loaded
+
+
+def _with_counts(plan: Plan, count: int = 1) -> Iterator[tuple[Launch | Control, int]]:
+    """Yield every step, with about how often a run takes it."""
+    for step in plan.steps:
+        yield step, count
+        if isinstance(step, Control):
+            passes = WHILE_PASSES if step.op == "while" else int(step.params.get("length", 1))
+            for body in step.plans:
+                yield from _with_counts(body, count * passes)
+
+
+def _cost(launch: Launch) -> int:
+    return launch.work + OPERATIONS_PER_BYTE * launch.bytes_moved

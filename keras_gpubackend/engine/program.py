@@ -1,0 +1,58 @@
+"""A graph that is compiled for a device when it first runs, with the settings and the tuning of that time."""
+
+import functools
+from collections.abc import Collection, Sequence
+
+from keras_gpubackend import ir
+from keras_gpubackend.compiler.targets import target_for
+from keras_gpubackend.engine import measure, tuning_file
+from keras_gpubackend.engine.autotuner import SelfTuning
+from keras_gpubackend.engine.self_test import compile_tested
+from keras_gpubackend.runtime import settings
+from keras_gpubackend.runtime.device import Buffer, Device, ProfileChanged
+from keras_gpubackend.runtime.execution.loaded_executable import Loaded
+from keras_gpubackend.target import Options
+from keras_gpubackend.target.executable import Executable
+from keras_gpubackend.target.profile import DeviceProfile
+
+
+def current_options(profile: DeviceProfile) -> Options:
+    checks, tuned = bool(settings.check()), functools.partial(tuning_file.choices, target_for(profile))
+    return Options(settings.math(), checks, checks or settings.verify(), tuned)
+
+
+class Program:
+    """`device` is None for the reference, which interprets the graph as it stands.
+
+    `invariant` holds the positions of inputs that seldom change, such as the weights in prediction: what
+    depends on them alone is kept until one of them is another buffer. For `resident` see `Loaded`.
+    """
+
+    def __init__(
+        self, graph: ir.Graph, device: Device | None, invariant: Collection[int] = (), resident: bool = True
+    ) -> None:
+        self.graph, self.device, self.invariant, self._resident = graph, device, list(invariant), resident
+        self._loaded: Loaded | SelfTuning | None = None
+
+    def compile(self) -> Executable:
+        """Return the executable for the device as it is, without the tilings that long runs have found."""
+        device = self.device
+        assert device
+        with device.running():
+            measure.decide(device)
+            options = current_options(device.profile)._replace(recipes=self._resident)
+            return compile_tested(self.graph, device, self.invariant, options)
+
+    def run(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        device = self.device
+        assert device
+        with device.running():
+            while True:
+                try:
+                    if self._loaded is None:
+                        self.executable = self.compile()
+                        load = SelfTuning if self._resident else functools.partial(Loaded, resident=False)
+                        self._loaded = load(self.executable, device)
+                    return self._loaded.run(arguments)
+                except ProfileChanged:
+                    self._loaded = None

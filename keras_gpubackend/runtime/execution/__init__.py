@@ -1,0 +1,1 @@
+"""Running a compiled executable on a device."""

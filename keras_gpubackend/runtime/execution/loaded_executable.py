@@ -1,0 +1,71 @@
+"""An executable on one device."""
+
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from keras_gpubackend.runtime.device import Buffer, Device
+from keras_gpubackend.runtime.execution.plan_runner import Runner
+from keras_gpubackend.runtime.execution.replay import Steady
+from keras_gpubackend.target.executable import Executable
+
+
+class _Kept:
+    """The results of a `before` plan, and the buffers they came from. Programs for all shapes share them."""
+
+    def __init__(self) -> None:
+        self.sources: list[weakref.ref[Buffer]] | None = None
+        self.results: list[Buffer] = []
+
+    def is_from(self, sources: list[Buffer]) -> bool:
+        return self.sources is not None and list(map(operator.call, self.sources)) == sources
+
+
+_KEPT: weakref.WeakValueDictionary[Any, _Kept] = weakref.WeakValueDictionary()
+
+
+class Loaded:
+    """Make it and run it under `device.running()`.
+
+    If `resident`, it is run again and again: see `Steady`. If it `replays`, it does so from its first run.
+    """
+
+    def __init__(
+        self, executable: Executable, device: Device, resident: bool = True, replays: bool = False
+    ) -> None:
+        self.executable, self.device = executable, device
+        device.build(executable.kernels())
+        if resident:
+            device.pool.settle()
+        before, main = executable.before, executable.main
+        self._before, self._main = Runner(before, device), Runner(main, device, replays=replays)
+        self._kept = _Kept()
+        self._steady = Steady(self._main) if resident else None
+        read = before.slots_used()
+        self._used = [position for slot, position in enumerate(executable.invariant) if slot in read]
+
+    def run(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        """Enqueue the executable. No argument is written to."""
+        inputs = [*arguments, *self._invariants(arguments)] if self._before.plan.steps else list(arguments)
+        buffers = inputs + (self._steady.run(inputs) if self._steady else self._call(self._main, inputs))
+        return [buffers[place] for place in self.executable.outputs]
+
+    def _invariants(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        sources, plan = [arguments[position] for position in self._used], self._before.plan
+        if not self._kept.is_from(sources):
+            steps = [(launch.kernel.name, launch.arguments, launch.items) for launch in plan.launches()]
+            key = self.device, repr((plan.inputs, plan.outputs, steps)), *plan.constants, *map(id, sources)
+            kept = self._kept = _KEPT.setdefault(key, _Kept())
+            if not kept.is_from(sources):
+                kept.sources, kept.results = None, []
+                inputs = [arguments[position] for position in self.executable.invariant]
+                kept.results = self._call(self._before, inputs)
+                kept.sources = list(map(weakref.ref, sources))
+        return self._kept.results
+
+    def _call(self, runner: Runner, inputs: list[Buffer]) -> list[Buffer]:
+        """Run a plan with scratch of its own, and return its outputs."""
+        outputs = list(map(self.device.allocate, runner.plan.outputs))
+        runner.call(inputs, outputs, list(map(self.device.allocate, runner.plan.scratch)))
+        return outputs

@@ -1,0 +1,248 @@
+"""Running a plan on a device."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from keras_gpubackend import reference
+from keras_gpubackend.ir import Type, Value, dtypes, untagged
+from keras_gpubackend.reference import check
+from keras_gpubackend.runtime import settings
+from keras_gpubackend.runtime.counters import counters
+from keras_gpubackend.runtime.device import Buffer, Device, Launcher
+from keras_gpubackend.runtime.launch.gate import charged_work
+from keras_gpubackend.runtime.launch.sequence import Series, in_series
+from keras_gpubackend.target.executable import STEP, Control, Launch, Plan
+
+# While it is set, each launch runs inside the context that it returns. `profile` times launches this way.
+watcher: ContextVar[Callable[[Plan, Launch], AbstractContextManager[None]] | None] = ContextVar(
+    "watcher", default=None
+)
+
+
+class Runner:
+    """A plan whose kernels are built, with a launcher for each step that keeps its arguments.
+
+    The runners of one plan share the buffers of its constants through `tables`. One that `replays` enqueues
+    each stretch of launches with one call, so that nothing can watch, check or wait for them one by one.
+    """
+
+    def __init__(
+        self, plan: Plan, device: Device, tables: dict[bytes, Buffer] | None = None, replays: bool = False
+    ) -> None:
+        self.plan, self.device, self._replays = plan, device, replays
+        self.tables: dict[bytes, Buffer] = {} if tables is None else tables
+        first_constant = self._first_constant = plan.inputs + len(plan.outputs) + len(plan.scratch)
+        self._slots: list[Any] = [None] * (first_constant + len(plan.constants))
+        self._handles = self._slots.copy()  # What the launchers' arguments are set to.
+        self._uses: list[list[tuple[Callable[[int, Any], None], int]]] = [[] for _ in self._slots]
+        self._step = 0
+        self._step_uses: list[tuple[Launcher, int]] = []
+        self._steps: list[Callable[[Runner], None]] = []
+        for kind, group in itertools.groupby(plan.steps, type):
+            steps: list[Any] = list(group)
+            self._steps += map(self._control, steps) if kind is Control else self._launches(steps)
+        for table in set(plan.constants) - set(self.tables):
+            self.tables[table] = device.upload(np.frombuffer(table, np.uint8))
+        self.bind([self.tables[table] for table in plan.constants], first_constant)
+
+    def bind(self, buffers: Sequence[Buffer], first: int = 0) -> None:
+        """Set the arguments whose memory is not what it was last time."""
+        self._slots[first : first + len(buffers)] = buffers
+        handles = self._handles
+        for slot, buffer in enumerate(buffers, first):
+            if handles[slot] is not buffer.handle:
+                handles[slot] = None  # In case of Ctrl-C half way.
+                for set_argument, position in self._uses[slot]:
+                    set_argument(position, buffer)
+                handles[slot] = buffer.handle
+
+    def release(self) -> None:
+        """Let go of the buffers, except for the constants."""
+        self._slots[: self._first_constant] = [None] * self._first_constant
+
+    def run(self) -> None:
+        watch = watcher.get()
+        if watch is None:
+            for step in self._steps:
+                step(self)
+            return
+        for step, planned in zip(self._steps, self.plan.steps):
+            with watch(self.plan, planned) if isinstance(planned, Launch) else nullcontext():
+                step(self)
+
+    def _launches(self, steps: Iterable[Launch]) -> list[Callable[[Runner], None]]:
+        if not self._replays:
+            return list(map(self._launch, steps))
+        return list(map(_as_step, in_series(map(self._launcher, steps), self.device.queue)))
+
+    def _launch(self, step: Launch) -> Callable[[Runner], None]:
+        launcher = self._launcher(step)
+        if step.meaning:
+            return functools.partial(Runner._checked, launcher=launcher, step=step)
+        return _as_step(launcher)
+
+    def _launcher(self, step: Launch) -> Launcher:
+        work = charged_work(step, self.device.profile)
+        launcher = self.device.prepare(step.kernel, step.items, work, step.origin)
+        for position, (parameter, argument) in enumerate(zip(step.kernel.parameters, step.arguments)):
+            if parameter == "buffer":
+                self._uses[argument].append((launcher.set, position))
+            elif argument is STEP:
+                self._step_uses.append((launcher, position))
+            else:
+                launcher.set(position, argument)
+        return launcher
+
+    def _checked(self, launcher: Launcher, step: Launch) -> None:
+        """Launch, and repeat the work on the reference."""
+        assert step.meaning
+        graphs, positions, rows = step.meaning
+        slots = {x: step.arguments[position] for x, position in positions.items()}
+
+        def download(x: Value) -> np.ndarray:
+            shape, dtype, row = untagged(x.shape), dtypes.NUMPY[x.dtype], self._step * (x in rows)
+            if x not in slots:  # The kernel has no use for its elements.
+                return np.zeros(shape, dtype)
+            return self.device.download(self._slots[slots[x]], (row + 1, *shape), dtype)[row, ...]
+
+        inputs = [list(map(download, graph.inputs)) for graph in graphs]
+        launcher.launch()
+        for graph, arrays in zip(graphs, inputs):
+            counters.host_ops += len(graph.nodes)
+            if settings.check() == "nan":
+                reference.run(graph, arrays, check.finite_step)
+            else:
+                outputs = list(map(download, graph.outputs))
+                check.compare(step.kernel.name, graph, arrays, outputs, settings.tolerance())
+
+    def _control(self, step: Control) -> Callable[[Runner], None]:
+        replays = self._replays and step.op != "scan"  # Its body has other arguments in each pass.
+        runners = [Runner(plan, self.device, self.tables, replays) for plan in step.plans]
+        run = functools.partial(_CONTROL[step.op], self.device, runners, **step.params)
+
+        def control(parent: Runner) -> None:  # It holds no parent, so buffers never wait for the collector.
+            try:
+                run(
+                    *(
+                        [parent._slots[slot] for slot in slots]
+                        for slots in (step.inputs, step.outputs, step.temporaries)
+                    )
+                )
+            finally:
+                for runner in runners:
+                    runner.release()
+
+        return control
+
+    def call(self, inputs: list[Buffer], outputs: list[Buffer], scratch: list[Buffer]) -> None:
+        try:
+            self.bind(inputs + outputs + scratch[: len(self.plan.scratch)])
+            self.run()
+        finally:
+            self.release()
+
+    def set_step(self, step: int) -> None:
+        self._step = step
+        for launcher, position in self._step_uses:
+            launcher.set(position, step)
+
+
+def _as_step(launcher: Launcher | Series) -> Callable[[Runner], None]:
+    return lambda _: launcher.launch()
+
+
+Buffers = list[Buffer]
+
+
+def _scan(
+    device: Device,
+    runners: list[Runner],
+    inputs: Buffers,
+    outputs: Buffers,
+    room: Buffers,
+    *,
+    length: int,
+    carries: int,
+    reverse: bool,
+) -> None:
+    """The carries go back and forth between two sets of buffers, and end in the outputs."""
+    [body], state, sides = runners, inputs[:carries], (outputs[:carries], room[:carries])
+    body.bind(inputs + outputs + room[carries:])
+    for left in range(length - 1, -1, -1):
+        body.bind(state)
+        body.bind(state := sides[left % 2], len(inputs))
+        body.set_step(left if reverse else length - 1 - left)
+        body.run()
+
+
+def _while(device: Device, runners: list[Runner], inputs: Buffers, outputs: Buffers, room: Buffers) -> None:
+    """The first carry says whether to go on. How often is unknown, so the last carries are copied out.
+
+    A replay has the body twice, before and after the copy, so that each keeps its arguments.
+    """
+    bodies, copy, count = itertools.cycle(runners[::2]), runners[1], len(outputs)
+    state, sides, scratch = inputs[:count], [room[:count], room[count : 2 * count]], room[2 * count :]
+    while device.download(state[0], (), dtypes.NUMPY["bool"]):
+        sides.reverse()
+        next(bodies).call(state + inputs[count:], sides[0], scratch)
+        state = sides[0]
+    copy.call(state, outputs, scratch)
+
+
+def _cond(device: Device, runners: list[Runner], inputs: Buffers, outputs: Buffers, room: Buffers) -> None:
+    index = int(device.download(inputs[0], (), dtypes.NUMPY["int32"]))
+    runners[min(max(index, 0), len(runners) - 1)].call(inputs[1:], outputs, room)
+
+
+def _host(
+    device: Device,
+    runners: list[Runner],
+    inputs: Buffers,
+    outputs: Buffers,
+    room: Buffers,
+    *,
+    operands: list[Type],
+    **params: Any,
+) -> None:
+    counters.host_ops += 1
+    arrays = [device.download(b, shape, dtypes.NUMPY[dtype]) for b, (shape, dtype) in zip(inputs, operands)]
+    runners[0].call([device.upload(y) for y in reference.evaluate("host", arrays, params)], outputs, room)
+
+
+def _collective(
+    device: Device,
+    runners: list[Runner],
+    inputs: Buffers,
+    outputs: Buffers,
+    room: Buffers,
+    *,
+    operands: list[Type],
+    function: Callable[..., Sequence[np.ndarray]],
+    meanwhile: Callable[..., None],
+    results: Any,
+) -> None:
+    """The tokens, which come first, hold nothing. With no other operand the device is not waited for."""
+    device.submit()
+    arguments = []
+    if inputs[1:]:
+        meanwhile(device.is_busy)
+        arguments = device.fetch(inputs[1:], operands[1:])
+    if arrays := function(*arguments):
+        device.overwrite(outputs[1:], arrays)
+
+
+_CONTROL: dict[str, Callable[..., None]] = {
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "host": _host,
+    "collective": _collective,
+}

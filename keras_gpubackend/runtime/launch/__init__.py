@@ -1,0 +1,1 @@
+"""Enqueuing kernel launches, within the device's limits."""

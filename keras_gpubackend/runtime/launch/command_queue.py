@@ -1,0 +1,168 @@
+"""A device's one queue: who may enqueue, when the work starts, and what a fault does to it."""
+
+import atexit
+import ctypes
+import gc
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from keras_gpubackend.errors import DeviceLostError, OutOfMemoryError, in_bytes
+from keras_gpubackend.runtime import settings
+from keras_gpubackend.runtime.counters import collectors
+from keras_gpubackend.runtime.driver import AllocationFailed, Driver, DriverError
+from keras_gpubackend.runtime.interrupts import deferring_handlers
+from keras_gpubackend.runtime.memory.pool import Pool
+from keras_gpubackend.runtime.timeline import BATCH_COMMANDS, COPY, Timeline
+from keras_gpubackend.target.profile import DeviceProfile
+
+KERNELS_NAMED = 12  # In the message of a fault.
+AFTER_FORK = (
+    "cannot be used in a forked process, because its driver was started before the fork. Start workers with "
+    "multiprocessing's 'spawn' method, use threads, or keep the workers to NumPy."
+)
+
+
+class Queue:
+    def __init__(self, name: str, driver: Driver, profile: DeviceProfile) -> None:
+        self.name, self.driver, self.timeline = name, driver, Timeline(driver)
+        self.pool = Pool(driver, profile, self.timeline)
+        self.lock = threading.RLock()
+        self.owners: weakref.WeakSet[Any] = weakref.WeakSet()  # Of the driver's other objects.
+        self.unusable = ""  # Why.
+        self._is_running = False
+        collectors.append(self._collect)
+        atexit.register(self._close)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forked)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Hold the device for a series of launches (reentrant), and flush them at the end."""
+        with deferring_handlers(), self.lock:
+            self.check()
+            if self._is_running:
+                yield
+                return
+            try:
+                self._is_running = True
+                self.timeline.batch_commands = 1 if settings.sync() else BATCH_COMMANDS
+                self.driver.activate()
+                self.pool.collect()
+                yield
+                self.submit()
+                self.pool.age()
+            except DriverError as error:
+                raise self.lose(error) from None
+            except KeyboardInterrupt:
+                self.timeline.note_launches([COPY])  # In case it came between a launch and the note of it.
+                raise
+            finally:
+                self._is_running = False
+
+    def submit(self, wait: bool | None = None) -> None:
+        """Start what has been enqueued. Call this under the lock. By default it waits if so set."""
+        self.check()
+        try:
+            if settings.sync() if wait is None else wait:
+                self.driver.activate()
+                self.timeline.drain()
+            else:
+                self.timeline.submit()
+        except DriverError as error:
+            raise self.lose(error) from None
+
+    def is_busy(self) -> bool:
+        """Say whether a launch has yet to end. Call this under `running`."""
+        return self.timeline.event_after(self.timeline.last_launch) is not None
+
+    def synchronize(self) -> None:
+        with deferring_handlers(), self.lock:
+            self.submit(wait=True)
+
+    def relieve(self) -> None:
+        """Give the driver back all the memory that can be spared."""
+        with self.lock:
+            gc.collect()
+            self.synchronize()
+            self.pool.collect()
+            self.pool.trim(0)
+
+    def _collect(self) -> None:
+        with deferring_handlers(), self.lock:
+            if not self.unusable:
+                self.driver.activate()
+                self.pool.collect()
+
+    # Faults.
+
+    @contextmanager
+    def translating(self, wanted: str) -> Iterator[None]:
+        """Turn the driver's errors into the user's."""
+        self.check()
+        try:
+            yield
+        except AllocationFailed as error:
+            raise self.out_of_memory(wanted, error) from None
+        except DriverError as error:
+            raise self.lose(error) from None
+
+    def out_of_memory(self, wanted: str, error: DriverError) -> OutOfMemoryError:
+        used, free = in_bytes(self.pool.live_bytes), in_bytes(self.pool.capacity - self.pool.live_bytes)
+        return OutOfMemoryError(
+            f"{self.name} is out of memory ({error}). Wanted: {wanted}. Free: at most {free}, "
+            f"with {used} in use by this process. Lower the batch size, or use a smaller model."
+        )
+
+    def lose(self, error: DriverError, launching: str = "") -> DeviceLostError:
+        """Give the device up after a fault. Only the first error tells the whole story."""
+        if self.unusable:
+            return DeviceLostError(f"{self.name} {self.unusable}")
+        commands = [*self.timeline.in_flight(), launching]
+        names = list(dict.fromkeys(name for name in commands if name and name != COPY))
+        self._abandon("was lost in an earlier fault. Restart the process.")
+        if len(names) > KERNELS_NAMED:
+            names[KERNELS_NAMED:] = [f"and {len(names) - KERNELS_NAMED} more"]
+        if not names:
+            suspects = "No kernel was in flight."
+        elif settings.sync():
+            suspects = f"The kernel at fault: {names[-1]}."
+        else:
+            suspects = (
+                "Launches are asynchronous, so the cause may be any of the kernels in flight: "
+                f"{', '.join(names)}. Set GPUBACKEND_SYNC=1 to find the one, and its layer."
+            )
+        story = f"{self.name} failed and is lost to this process: {error}. {suspects}"
+        return DeviceLostError(f"{story} Restart the process to go on.")
+
+    def retry(self, error: DriverError, nbytes: int, call: Callable[[], Any]) -> Any:
+        if not isinstance(error, AllocationFailed):
+            raise self.lose(error) from None
+        with self.translating(in_bytes(nbytes)):
+            self.relieve()
+            return call()
+
+    def check(self) -> None:
+        if self.unusable:
+            raise DeviceLostError(f"{self.name} {self.unusable}")
+
+    def _abandon(self, reason: str) -> None:
+        """Never release the driver's objects: each release could hang, or print a warning of its own."""
+        if not self.unusable:
+            self.unusable = reason
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object([self, *self.owners]))
+            self.driver.close(usable=False)
+
+    def _forked(self) -> None:
+        self.lock = threading.RLock()  # Its owner may be a thread that the fork left behind.
+        self._abandon(AFTER_FORK)
+
+    def _close(self) -> None:
+        if not self.unusable:
+            with suppress(DriverError):
+                self.driver.close(usable=True)
+                return
+            self._abandon("was lost as the process ended.")

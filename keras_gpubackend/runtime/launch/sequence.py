@@ -1,0 +1,58 @@
+"""Launches in a row, which reach the driver in one call and the timeline in one note."""
+
+from collections.abc import Iterable, Iterator
+
+from keras_gpubackend.runtime.counters import counters
+from keras_gpubackend.runtime.driver import Replay
+from keras_gpubackend.runtime.launch.command_queue import Queue
+from keras_gpubackend.runtime.launch.gate import Launcher
+from keras_gpubackend.runtime.timeline import BATCH_COMMANDS
+
+
+class Series:
+    """Once the driver has turned one of its launches down, they all pass the gate one by one again."""
+
+    def __init__(self, launchers: list[Launcher], queue: Queue) -> None:
+        self._launchers, self._queue = launchers, queue
+        self._labels = [launcher.label for launcher in launchers]
+        self._work = sum(launcher.work for launcher in launchers)
+        self._work_limit = max(launcher.work_limit for launcher in launchers)
+        self._replay: Replay | None = queue.driver.replay([x for each in launchers if (x := each.whole())])
+
+    def launch(self) -> None:
+        for launcher in self._launchers[self._enqueue(self._replay) if self._replay else 0 :]:
+            launcher.launch()
+
+    def _enqueue(self, replay: Replay) -> int:
+        """Return how many of the launches are done with."""
+        timeline = self._queue.timeline
+        if self._work_limit:
+            timeline.note_work(self._work, self._work_limit)
+        count, error = replay()
+        if count:
+            counters.launches += count
+            timeline.note_launches(self._labels[:count])
+        if count < len(self._launchers):
+            self._replay = None
+        if error:
+            self._launchers[count].launch_parts(error)
+        elif timeline.is_due:
+            self._queue.submit()
+        return count + bool(error)
+
+
+def in_series(launchers: Iterable[Launcher], queue: Queue) -> Iterator[Launcher | Series]:
+    """Join neighbours, up to a watchdog's work and a batch of commands. One cut into parts stays alone."""
+    rows: list[list[Launcher]] = []
+    work = 0
+    for launcher in launchers:
+        work += launcher.work
+        if (
+            not (rows and rows[-1][-1].whole() and launcher.whole())
+            or 0 < launcher.work_limit < work
+            or (len(rows[-1]) == BATCH_COMMANDS and not queue.driver.has_graphs)
+        ):
+            rows.append([])
+            work = launcher.work
+        rows[-1].append(launcher)
+    return (Series(row, queue) if len(row) > 1 else row[0] for row in rows)

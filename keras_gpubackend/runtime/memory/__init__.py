@@ -1,0 +1,1 @@
+"""Device memory: a caching allocator, and the scratch buffers that all executables share."""

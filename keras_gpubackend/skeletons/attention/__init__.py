@@ -1,0 +1,1 @@
+"""Fused attention kernels for GPUs with shared memory."""

@@ -1,0 +1,97 @@
+"""Stable sorts: their keys, and a GPU's merge sort, with the skeleton of one pass.
+
+A pass joins `ways` sorted runs at a time. Each element finds its own place, by a binary search of each of the
+other runs, so no work-item waits for another. More ways are more work in fewer launches.
+"""
+
+import math
+
+from keras_gpubackend.codegen.body import Body
+from keras_gpubackend.codegen.group import Group
+from keras_gpubackend.codegen.index import Index
+from keras_gpubackend.codegen.source import Expr
+from keras_gpubackend.ir import Dim, Value, dtypes, is_dynamic, nominal
+from keras_gpubackend.ir.dim import ceil_div
+from keras_gpubackend.skeletons.lowering import Lowering
+from keras_gpubackend.skeletons.pointwise import Tiles
+from keras_gpubackend.target import Geometry, Target
+
+IDLE_BITS, BUSY_BITS = 8, 2  # A GPU's pass has 2 to this many ways at most, by whether it has time to spare.
+
+
+def sort_keys(build: Lowering, x: Value) -> Value:
+    """Return integers in the order of `x`, with -0 as 0 and every NaN last."""
+    keys = build.widened(x)
+    if keys.dtype not in dtypes.FLOATS:
+        return keys
+    bits = build("bitcast", build("abs", keys), dtype=keys.dtype.replace("float", "int"))
+    signed = build("select", build("lt", keys, build.full((), 0, keys.dtype)), build("neg", bits), bits)
+    last = build.full((), dtypes.extremes(bits.dtype)[1], bits.dtype)
+    return build("select", build("ne", keys, keys), last, signed)
+
+
+def ascending(build: Lowering, keys: Value) -> Value:
+    """Return the order that sorts each row of `keys`."""
+    if "sort_rows" not in build.target.skeletons:
+        return sort(build, keys)[1]
+    rows = build.reshape(keys, math.prod(keys.shape[:-1]), keys.shape[-1])
+    return build.reshape(build.many("sort_rows", rows)[0], *keys.shape)
+
+
+def sort(build: Lowering, keys: Value) -> tuple[Value, Value]:
+    """Return the rows of `keys` in ascending order, and where each key came from."""
+    order, run = build.broadcast(build("iota", size=keys.shape[-1]), keys.shape), 1
+    for number, ways in enumerate(_passes(build.target, keys)):
+        # Both are arguments, so that the passes share their kernels, as the lengths of a class do.
+        tagged = Dim.named(f"ways{number}", ways)
+        keys, order = build.many("merge", keys, order, run=Dim.named(f"run{number}", run), ways=tagged)
+        run *= ways
+    return keys, order
+
+
+def _passes(target: Target, keys: Value) -> list[int]:
+    """Return the ways of each pass."""
+    length = keys.shape[-1]
+    bits = (int(length) - 1).bit_length()
+    most = IDLE_BITS if nominal(keys.size) <= 4 * target.enough_items else BUSY_BITS
+    count = max(ceil_div(bits + 1, most) if bits else 0, 2 * is_dynamic(length))
+    return [2 ** ((bits + count - 1 - number) // count) for number in range(count)]
+
+
+def search(body: Body, keys: Value, row: Index, start: object, stop: object, precedes: str) -> Expr:
+    """Return the first place from `start` to `stop` of a sorted row whose {key} no longer `precedes`."""
+    length = keys.shape[-1]
+    low, high = (body.variable(Expr(body.text(end), "int32")) for end in (start, stop))
+    with body.block(f"while ({low} < {high})"):
+        middle = body.named(f"{low} + ({high} - {low}) / 2", length - 1)
+        key, text = body.value(keys, row * length + middle), body.text(middle)
+        body.line(f"if ({precedes.format(key=key)}) {low} = {text} + 1;")
+        body.line(f"else {high} = {text};")
+    return low
+
+
+def emit(body: Body, group: Group) -> Geometry:
+    node = group.anchor
+    assert node
+    keys, length, ways = node.inputs[0], node.inputs[0].shape[-1], node.params["ways"]
+    tiles = Tiles(1, keys.size, 1, 1, 1)
+    run, end = body.text(node.params["run"]), body.text(length)
+    for position in tiles.positions(body, body.item(tiles.items)):
+        row, column = divmod(position, length)
+        key, i = body.value(keys, position), body.text(column)
+        own, first = (
+            body.let(f"{i} & -{run}"),
+            body.let(f"{i} & -({run} * {body.text(ways)})"),
+        )  # Powers of two.
+        place = body.variable(Expr(f"{first} + ({i} - {own})", "int32"))
+        with body.loop(1, ways, ways - 1) as way:
+            other = body.let(f"min({own} ^ ({body.text(way)} * {run}), {end})")
+            precedes = f"{{key}} < {key} || ({other} < {own} && {{key}} == {key})"
+            rank = search(body, keys, row, other, f"min({other} + {run}, {end})", precedes)
+            body.line(f"{place} += {rank} - {other};")
+        for operand, result in zip(node.inputs, node.outputs):
+            if result in group.outputs:
+                body.store(
+                    result, row * length + body.named(place, length - 1), body.value(operand, position)
+                )
+    return Geometry("merge", tiles.items, keys.size * 32 * ways)

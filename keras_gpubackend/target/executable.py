@@ -1,0 +1,127 @@
+"""A compiled graph as plain data: kernels, buffers, and launches and control flow over numbered slots."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import json
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from keras_gpubackend import files
+from keras_gpubackend.ir import Graph, Value
+from keras_gpubackend.target.kernel import Kernel
+
+MAX_NESTING = 100  # Of the JSON's lists and objects. A loop inside another takes four levels.
+STEP = None  # As a launch's argument: the step of the loop whose body the plan is.
+
+
+class Meaning(NamedTuple):
+    """What a launch computes. Values lie in its arguments at `positions`; `rows` at a loop's step."""
+
+    graphs: tuple[Graph, ...]
+    positions: dict[Value, int]
+    rows: Collection[Value]
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    arguments: tuple[Any, ...]  # A slot for each buffer; else a number, or STEP.
+    items: int
+    work: int
+    origin: str
+    bytes_moved: int  # The distinct ones that it reads, and those that it writes.
+    meaning: Meaning | None = None  # Only under GPUBACKEND_CHECK.
+    recipe: Any = None  # Of a matrix product that may be tuned: a `compiler.retiling.Recipe`.
+
+
+class Control(NamedTuple):
+    """A scan, while, cond, host call or collective. Its plans take their scratch from `temporaries`."""
+
+    op: str
+    params: dict[str, Any]
+    plans: tuple[Plan, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    temporaries: tuple[int, ...]  # For a loop, these start with room for the carries between steps.
+    origin: str
+
+
+@dataclass
+class Plan:
+    """The slots are numbered through the inputs, the outputs, the scratch and the constants."""
+
+    inputs: int
+    outputs: list[int]  # The bytes of each,
+    scratch: list[int]  # and likewise.
+    constants: list[bytes]
+    steps: list[Launch | Control]
+    refusals: list[str]  # Why neighbouring kernels were not fused.
+
+    def launches(self) -> Iterator[Launch]:
+        for step in self.steps:
+            if isinstance(step, Launch):
+                yield step
+            else:
+                for plan in step.plans:
+                    yield from plan.launches()
+
+    def slots_used(self) -> set[int]:
+        def used(step: Launch | Control) -> Iterable[int]:
+            if isinstance(step, Control):
+                return step.inputs
+            return (slot for slot, kind in zip(step.arguments, step.kernel.parameters) if kind == "buffer")
+
+        return {slot for step in self.steps for slot in used(step)}
+
+
+class Executable(NamedTuple):
+    """`before` computes what depends on the `invariant` inputs alone. `main` takes all the inputs, then those
+    results. `outputs` are positions among the inputs and outputs of `main`."""
+
+    invariant: list[int]
+    before: Plan
+    main: Plan
+    outputs: list[int]
+
+    def kernels(self) -> list[Kernel]:
+        return list(
+            {x.kernel.name: x.kernel for plan in (self.before, self.main) for x in plan.launches()}.values()
+        )
+
+    def to_json(self) -> str:
+        def plain(x: Any) -> Any:
+            if isinstance(x, Control) and "function" in x.params:
+                raise ValueError(f"{x.origin or 'The function'} has an op that runs on the host, in Python.")
+            if isinstance(x, Launch):
+                x = x._replace(kernel=x.kernel.name, meaning=None)  # type: ignore[arg-type]
+            if isinstance(x, Plan):
+                return vars(x) | {
+                    "constants": [base64.b64encode(c).decode() for c in x.constants],
+                    "steps": plain(x.steps),
+                }
+            if isinstance(x, Launch | Control | Executable):
+                return {name: plain(value) for name, value in x._asdict().items() if name != "recipe"}
+            return list(map(plain, x)) if isinstance(x, list | tuple) else x
+
+        return json.dumps(plain(self) | {"kernels": list(map(dataclasses.asdict, self.kernels()))})
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Executable:
+        def frozen(fields: dict[str, Any]) -> dict[str, Any]:
+            return {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
+
+        def step(fields: dict[str, Any]) -> Launch | Control:
+            if "kernel" in fields:
+                return Launch(**fields)._replace(kernel=kernels[fields["kernel"]])
+            return Control(**fields)._replace(plans=tuple(map(plan, fields["plans"])))
+
+        def plan(fields: dict[str, Any]) -> Plan:
+            fields["constants"] = list(map(base64.b64decode, fields["constants"]))
+            fields["steps"] = [step(frozen(each)) for each in fields["steps"]]
+            return Plan(**fields)
+
+        whole = files.parsed(text.encode() if isinstance(text, str) else text, MAX_NESTING)
+        kernels = {fields["name"]: Kernel(**frozen(fields)) for fields in whole["kernels"]}
+        return Executable(whole["invariant"], plan(whole["before"]), plan(whole["main"]), whole["outputs"])

@@ -1,0 +1,110 @@
+"""What a kernel is generated for: a device's profile, its dialect and its skeletons."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from keras_gpubackend.ir.dim import divides, nominal
+from keras_gpubackend.target.dialect import Dialect
+from keras_gpubackend.target.profile import DeviceProfile
+from keras_gpubackend.target.skeleton import ProductSkeleton, Skeleton
+
+MAX_BUFFERS = 32  # A kernel with more streams than this outruns the prefetchers and the registers.
+WIDE = 4  # The floats in a desktop GPU's widest load.
+RESERVED_SCALARS = 24  # The room among a kernel's arguments that buffers leave for its range and for sizes.
+
+
+class Options(NamedTuple):
+    """All that a compilation depends on, beside the graph and the profile."""
+
+    math: str = "default"  # As GPUBACKEND_MATH.
+    checks: bool = False  # Launches keep their meaning, for GPUBACKEND_CHECK.
+    verifies: bool = False  # The result of each pass is verified.
+    tuned: Callable[..., dict[str, int]] = lambda product, a, b: {}  # Choices for a product's `schedule`.
+    observe: Callable[[str, Any], None] = lambda name, graph: None  # It is shown the graph after each pass.
+    recipes: bool = False  # Matrix products keep what their kernels were generated from, for tuning.
+    chunk: int = 0  # As in `Case`.
+
+
+@dataclass(frozen=True)
+class Target:
+    profile: DeviceProfile
+    dialect: Dialect
+    skeletons: Mapping[str, Skeleton]  # By the name of a primitive or a composite; "map" where there is none.
+    products: Mapping[str, ProductSkeleton]  # By the operands' format; "" for any other.
+    options: Options = Options()  # noqa: RUF009 - It is immutable.
+
+    def __post_init__(self) -> None:
+        if untested := [name for name, skeleton in self.skeletons.items() if not skeleton.cases]:
+            raise ValueError(
+                f"The skeleton for {untested[0]} has no case for the self-test. Give it `cases`, as "
+                '"Adding a fused kernel" in docs/architecture.rst shows.'
+            )
+
+    def offers(self, op: str) -> bool:
+        """Say whether there is a skeleton for `op` that the self-test has not given up."""
+        skeleton = self.skeletons.get(op)
+        return skeleton is not None and [*skeleton.cases.values()][-1].form not in self.profile.plain
+
+    def product(self, format: str) -> ProductSkeleton:
+        return self.products.get(format) or self.products[""]
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.profile.family == "cpu"
+
+    @property
+    def on_one_core(self) -> Target:
+        return replace(self, profile=replace(self.profile, compute_units=1))
+
+    @cached_property
+    def for_64_bits(self) -> Target:
+        """The target of a node that `is_wide`: the general skeletons alone, with one lane and no shuffles."""
+        return replace(
+            self,
+            profile=replace(self.profile, vector_width=1, plain=(*self.profile.plain, "vectors")),
+            dialect=replace(self.dialect, subgroup=1),
+            skeletons={name: skeleton for name, skeleton in self.skeletons.items() if skeleton.is_general},
+            products={"": self.product("")._replace(is_tiled=False, alignment=1)},
+        )
+
+    def room_for_scalars(self, buffers: int) -> int:
+        """Return how many scalars a kernel may take beside so many buffers, counting its range."""
+        profile = self.profile
+        return min(
+            (profile.argument_bytes - buffers * profile.pointer_bytes) // 4, profile.max_arguments - buffers
+        )
+
+    @cached_property
+    def max_buffers(self) -> int:
+        return max(n for n in range(MAX_BUFFERS + 1) if self.room_for_scalars(n) >= RESERVED_SCALARS)
+
+    @property
+    def group(self) -> int:
+        """The work-items in a group, where they don't cooperate. A CPU's work-item has loops instead."""
+        return min(self.profile.max_group, {"cpu": 1, "mobile": 64, "desktop": 256}[self.profile.family])
+
+    def width(self, size: int, row: int) -> int:
+        """Return the lanes for going over `size` elements in rows of `row`, in words that every dialect has.
+
+        A desktop GPU gains from whole vectors only, and only once it has work-items to spare.
+        """
+        if self.profile.family != "desktop":
+            return self.profile.vector_width
+        is_wide = divides(WIDE, row) and nominal(size) >= 2 * self.enough_items
+        return WIDE if is_wide and "vectors" not in self.profile.plain else 1
+
+    def workgroup(self, length: int) -> int:
+        """Return the work-items that share a reduction's row of `length`: a power of two."""
+        can_share = self.profile.family == "desktop" and "workgroup reductions" not in self.profile.plain
+        if not can_share or length < 64 or self.group < self.dialect.subgroup:
+            return 1
+        return 1 << min(self.group, max(length // 4, 32)).bit_length() - 1
+
+    @property
+    def enough_items(self) -> int:
+        """The work-items that keep the whole device busy."""
+        return self.profile.compute_units * {"cpu": 4, "mobile": 256, "desktop": 1024}[self.profile.family]
