@@ -59,6 +59,7 @@ lint: $(VENV)/with-lint
 	"$(PYTHON)" -m ruff format --check .
 	"$(PYTHON)" -m mypy
 	"$(VENV)/bin/lint-imports" --no-logo
+	"$(PYTHON)" tools/check_layers.py
 
 test-arm: $(VENV)/with-report
 	@tools/system.sh debian-roots arm

@@ -5,6 +5,7 @@ import dataclasses
 from keras_gpubackend.skeletons import SHARED, cases
 from keras_gpubackend.skeletons.attention import flash, fma_products
 from keras_gpubackend.target import Target
+from keras_gpubackend.target.policy import desktop_policy
 from keras_gpubackend.target.profile import DeviceProfile
 
 from . import attention_mma, gemm
@@ -35,4 +36,4 @@ SKELETONS = (
 
 def target(profile: DeviceProfile) -> Target:
     dialect = dataclasses.replace(DIALECT, subgroup=profile.subgroup)
-    return Target(profile, dialect, SKELETONS, {"": gemm.SKELETON})
+    return Target(profile, desktop_policy(profile.unified_memory), dialect, SKELETONS, {"": gemm.SKELETON})

@@ -160,7 +160,11 @@ class Body(Source):
     def _coordinates(self, position: Index, shape: Shape, axis: int) -> tuple[list[Index], int]:
         """Unflatten. If the lanes run on across the axes after `axis`, merge those, and return their size."""
         at = unflatten(position, shape)
-        if not self.target.is_cpu or axis >= len(shape) or all(i.lane_stride is not None for i in at):
+        if (
+            not self.target.policy.shuffled_loads
+            or axis >= len(shape)
+            or all(i.lane_stride is not None for i in at)
+        ):
             return at, 1
         return unflatten(position, _merged(shape, axis + 1)), math.prod(shape[axis + 1 :])
 
@@ -217,7 +221,7 @@ class _Guard:
     def _straddling(self, i: Index, step: int, count: int) -> Index:
         """A vector may lie across an end. A CPU reads the nearest one inside, and shifts its lanes."""
         body, width = self.body, i.width
-        fits = body.target.is_cpu and is_never_negative(count - width)
+        fits = body.target.policy.shuffled_loads and is_never_negative(count - width)
         if not (fits and step == i.lane_stride == 1) or self.shift:
             raise _LanesDiffer
         first, last = body.let(body.text(i.first_lane)), body.text(count - width)

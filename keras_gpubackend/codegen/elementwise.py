@@ -67,7 +67,7 @@ def emit(source: Source, op: str, dtype: str, *operands: Expr) -> Expr:
         return source.let(f"{condition} ? {splat(on_true, width)} : {splat(on_false, width)}", dtype, width)
     if (
         op in ("max", "min")
-        and source.target.is_cpu
+        and source.dialect.selects_bounds
         and dtype in dtypes.FLOATS
         and operands[1] in source.bounds
     ):
@@ -141,7 +141,7 @@ def _nearest_quotient(source: Source, a: Expr, b: Expr) -> str:
         return let(f"as_{a.ctype}(as_{ctype('uint32', a.width)}({x}) & {bits})")
 
     quotient = let(f"{a} / {b}")
-    if source.target.profile.generation in ("bifrost", "valhall"):
+    if source.dialect.fast_fma:
         remainder = f"fma(-{quotient}, {b}, {a})"
     else:  # `fma` may be emulated, but products of 12-bit halves are exact without it.
         highs = [masked(x, "0xfffff000u") for x in (quotient, b)]

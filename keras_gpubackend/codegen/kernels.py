@@ -10,14 +10,11 @@ from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.source import storage_type
 from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value
-from keras_gpubackend.ir.dim import divides, factors, spelt
+from keras_gpubackend.ir.dim import factors, spelt
 from keras_gpubackend.target import Geometry, Target
 from keras_gpubackend.target.kernel import Kernel, Parameter
 
 SCALAR_TYPES = {"int32": "int", "uint32": "uint", "float32": "float"}
-MALI_LOAD = 600  # Buffers times operations.
-QUOTIENT_COST = 32  # On Midgard, correcting a quotient takes the registers of so many operations.
-MIDGARD_ARGUMENT_WORDS = 64  # It keeps arguments in its registers, and with many more it spills.
 
 
 class Argument(NamedTuple):
@@ -80,25 +77,6 @@ def _uses(group: Group, graph: Graph, kind: str) -> Iterator[str]:
                 types = ["float32" if dtype in NARROW_FLOATS else dtype for dtype in types]
             if node.op != "cast" or types[0] != types[1]:
                 yield ":".join([node.op, *types])
-
-
-def _within_registers(group: Group, target: Target) -> Target:
-    """A Mali has registers for 64 floats, so a long formula over many buffers takes fewer lanes at a time."""
-    profile, buffers = target.profile, len(group.inputs) + len(group.outputs)
-    # On Midgard, rows that end within a vector take unaligned loads, and a second copy of the formula.
-    anchor = group.anchor
-    rows = (anchor.inputs[0] if anchor else group.members[0]).shape[-1:]
-    is_ragged = not group.flat and not all(divides(4, n) for n in rows)
-    copies = 1 + (profile.generation == "midgard" and is_ragged and (not anchor or anchor.primitive.reduces))
-    cost = group.cost
-    if profile.generation == "midgard" and (not anchor or anchor.primitive.reduces):
-        quotients = sum(node.op == "div" for node in Graph(group.inputs, group.outputs).nodes)
-        cost += QUOTIENT_COST * quotients * (2 if anchor else 1)  # A reduction's loop has fewer to spare.
-    if not profile.generation or copies * buffers * cost < MALI_LOAD:
-        return target
-    return replace(
-        target, profile=replace(profile, vector_width=1 if group.anchor else min(profile.vector_width, 2))
-    )
 
 
 class Generator:
@@ -164,9 +142,7 @@ class Call:
         """Return the statement that runs one work-item of `part`."""
         text = f"({_declared(['int item'], part)}) {{\n{part.text}\n}}"
         name = f"{part.geometry.kind}_part_{_digest(text)}"
-        prefix = self._target.dialect.function
-        if self._target.is_cpu:  # Without the width, Clang splits AVX-512 vectors in two on Intel's cores.
-            prefix = f"__attribute__((noinline, min_vector_width({32 * self._target.profile.vector_width}))) "
+        prefix = self._target.dialect.outlined_function or self._target.dialect.function
         self._helpers.update(dict.fromkeys([*part.helpers, f"{prefix}void {name}{text}"]))
         return f"{name}({', '.join([item, *pointers, *scalars])});"
 
@@ -180,15 +156,13 @@ class Call:
 
 
 def side_by_side(parts: Sequence[Part], target: Target) -> Part:
-    """Join parts that don't depend on each other: each takes a range of the items.
-
-    On a CPU even a lone part is called, because PoCL compiles an entry point's own body three times.
-    """
-    if len(parts) == 1 and not target.is_cpu:
+    """Join parts that don't depend on each other: each takes a range of the items."""
+    if len(parts) == 1 and not target.dialect.outlined_function:
         return parts[0]
     call, lines, counts = Call(target), [], {factors(part.geometry.items) for part in parts}
     # Such parts have one item for each core, and the cores end together if each takes one of every part.
-    in_turn = target.is_cpu and len(counts) == 1 and all(part.geometry.kind == "matvec" for part in parts)
+    are_matvecs = all(part.geometry.kind == "matvec" for part in parts)
+    in_turn = target.policy.loops_over_blocks and len(counts) == 1 and are_matvecs
     for part in parts:
         pointers = [call.buffer(buffer.value, buffer.is_written) for buffer in part.buffers]
         line = call.part(part, "item", pointers, [call.scalar(x.value, x.parameter) for x in part.scalars])
@@ -205,7 +179,7 @@ def arguments_fit(parts: Sequence[Part], target: Target) -> bool:
     """Say whether the device surely takes the arguments of `parts` side by side, in number and in bytes."""
     scalars = 2 + sum(len(part.scalars) + (len(parts) > 1) for part in parts)
     buffers = sum(len(part.buffers) for part in parts)
-    if target.profile.generation == "midgard" and 2 * buffers + scalars > MIDGARD_ARGUMENT_WORDS:
+    if 0 < target.policy.argument_words < 2 * buffers + scalars:
         return False
     return scalars <= target.room_for_scalars(buffers)
 
@@ -217,8 +191,7 @@ def assemble(part: Part, target: Target) -> Kernel:
     header = f"({_declared(['int first', 'int end'], part)})"
     text = f"{header} {{\n  int item = first + {dialect.global_id};{guard}\n{part.text}\n}}"
     helpers, group = (dialect.preamble, *part.helpers), workgroup or target.group
-    # Every Mali runs groups of 64, but its compiler keeps registers back for larger ones unless it is told.
-    stated = bool(workgroup or target.profile.generation)
+    stated = bool(workgroup or dialect.always_declares_group)
     entry = dialect.workgroup_kernel.format(workgroup=group) if stated else dialect.kernel
     name = f"{part.geometry.kind}_{_digest(*helpers, text, entry if stated else str(group))}"
     parameters = tuple(argument.parameter for argument in part.buffers + part.scalars)
@@ -232,3 +205,10 @@ def _declared(leading: list[str], part: Part) -> str:
 
 def _digest(*texts: str) -> str:
     return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:20]
+
+
+def _within_registers(group: Group, target: Target) -> Target:
+    width = target.policy.lanes_without_spills(group, target.profile.vector_width)
+    if width == target.profile.vector_width:
+        return target
+    return replace(target, profile=replace(target.profile, vector_width=width))

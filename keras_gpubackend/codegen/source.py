@@ -26,7 +26,6 @@ STORAGE |= WIDE_TYPES
 UNSIGNED_STORAGE = {1: "uchar", 2: "ushort"}
 
 ALIGNMENT = 4  # Every buffer and local array starts at a whole vector of so many elements.
-SHUFFLED = 4  # The most vectors that a CPU loads for the lanes of one.
 OVERSHOOT = 2**22  # How far past its end a loop may count, by its last step or tile.
 
 
@@ -304,7 +303,7 @@ class Source:
     def array(self, element: str, size: int, name: str = "array") -> Memory:
         """Declare a private array."""
         name = self.name(name)
-        self.line(f"{element} {name}[{size}]{' __attribute__((aligned(64)))' * self.target.is_cpu};")
+        self.line(f"{element} {name}[{size}]{self.dialect.private_array};")
         return Memory(name, element, "")
 
     def local_array(self, element: str, size: int) -> Memory:
@@ -336,10 +335,10 @@ class Source:
     def shuffles(self, offset: Index) -> list[int]:
         """Return how far each lane lies from the first, if a CPU can pick them out of a few vectors."""
         lanes = Index(0, {atom: c for atom, c in offset.terms.items() if atom.is_of_lane})
-        if not self.target.is_cpu or (offset - lanes).width > 1:
+        if not (most := self.target.policy.shuffled_loads) or (offset - lanes).width > 1:
             return []
         places = [lanes.substitute(LANE, Index(lane)).constant for lane in range(offset.width)]
-        is_near = not is_dynamic(*places) and max(places) - min(places) < SHUFFLED * offset.width
+        is_near = not is_dynamic(*places) and max(places) - min(places) < most * offset.width
         return [place - places[0] for place in places] if is_near else []
 
     def _shuffled(self, memory: Memory, first: Index, places: list[int]) -> str:

@@ -21,7 +21,7 @@ def compile(
 ) -> Executable:
     """`invariant` holds the positions of the inputs that stay the same over many runs."""
     target = dataclasses.replace(target_for(profile), options=options or Options())
-    with size_classes(fine=profile.family == "desktop"):
+    with size_classes(fine=target.policy.fine_size_classes):
         return _compiled(graph, target, invariant)
 
 

@@ -16,17 +16,15 @@ __path__ = [str(Path(__file__).parents[2])]
 # are turned off in turn, the least loss first, until it passes. Each has what it changes in a dialect.
 FEATURES: dict[str, dict[str, Any]] = {
     "native functions": {"instructions": {}},  # Conversions of halves, and on CUDA exp and its like.
-    "built-in logarithms": {},  # See `opencl_kernels`.
+    "built-in logarithms": {},  # See `opencl_kernels.target`.
     "shuffles": {"subgroup": 1},
     "vector loads": {"load": "", "store": "", "aligned": ""},
-    "vectors": {},  # See below, and `Target.width`.
+    "vectors": {},  # See `opencl_kernels.target`, and `Target.width`.
     "workgroup reductions": {},  # See `Target.workgroup`.
 }
 
 
 def target_for(profile: DeviceProfile) -> Target:
-    if "vectors" in profile.plain and profile.family != "desktop":
-        profile = dataclasses.replace(profile, family="mobile", vector_width=1)
     target = importlib.import_module(f"{__name__}.{profile.api}_kernels").target(profile)
     changes = {field: x for name in profile.plain for field, x in FEATURES.get(name, {}).items()}
     return dataclasses.replace(target, dialect=dataclasses.replace(target.dialect, **changes))

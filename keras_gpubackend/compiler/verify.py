@@ -61,7 +61,7 @@ def types_agree(graph: Graph) -> Iterator[str]:
         stacked = range(first := node.params.get("carries", 0), first + node.params.get("sequences", 0))
         given = [(x.shape[position in stacked :], x.dtype) for position, x in enumerate(node.inputs)]
         for inner in node.graphs:
-            if [(x.shape, x.dtype) for x in inner.inputs] != given["branches" in node.params :]:
+            if [(x.shape, x.dtype) for x in inner.inputs] != (given[1:] if node.op == "cond" else given):
                 yield f"the graph in {node.op} takes {inner.inputs}, not {node.inputs}"
 
 

@@ -200,7 +200,7 @@ def _suits_host(
     op: str, operands: Sequence[ir.Typed], results: Sequence[ir.Typed], params: dict[str, Any]
 ) -> bool:
     """Of loops only one of unknown length does, which would wait for the device at each step."""
-    if "length" in params or any(math.prod(x.shape) > HOST_ELEMENTS for x in (*operands, *results)):
+    if op == "scan" or any(math.prod(x.shape) > HOST_ELEMENTS for x in (*operands, *results)):
         return False
     nodes = (node for graph in graphs_of(ir.PRIMITIVES[op], operands, params) for node in graph.nodes)
     return not settings.strict() and all(_suits_host(x.op, x.inputs, x.outputs, x.params) for x in nodes)

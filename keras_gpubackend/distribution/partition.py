@@ -122,7 +122,7 @@ class _Writer:
         if route.bodies:
             bodies = tuple(Graph(*_Writer(body, self.counts, self.chain).write()) for body in route.bodies)
             names = ("test", "body")[-len(bodies) :]
-            params.update({"branches": bodies} if "branches" in params else zip(names, bodies))
+            params.update({"branches": bodies} if node.op == "cond" else zip(names, bodies))
         elif node.primitive.reduces and isinstance(place, Partial) and not operands[0].size:
             return [_full(y.shape, dtypes.identity(place.op, y.dtype), y.dtype)]
         return ir.apply_many(node.op, *operands, **params)

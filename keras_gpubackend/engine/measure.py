@@ -19,11 +19,7 @@ from keras_gpubackend.target.profile import Rates
 LAUNCH_SECONDS = 0.01
 MOST_GROWTH = 8  # From one size to the next.
 REPEATS = 3
-# A work-item runs ROUNDS of UNROLLED multiply-adds on each of its sums. The sums are enough to hide the
-# latency of a multiply-add, and few enough to stay in registers.
-ROUNDS, UNROLLED, SUMS = 32, 16, {"cpu": 12, "mobile": 4, "desktop": 8}
-# The buffer that is swept is larger than the device's caches, which are smaller where a GPU is integrated.
-SWEPT_BYTES = {"cpu": 2**28, "mobile": 2**24, "integrated": 2**26, "desktop": 2**28}
+ROUNDS, UNROLLED = 32, 16  # A work-item runs ROUNDS of UNROLLED multiply-adds on each of its accumulators.
 SIMULATED_BYTES = 2**12
 WORD_BYTES = 16  # A work-item reads and writes a uint4.
 EMPTY_LAUNCHES = 128
@@ -57,8 +53,7 @@ def rates(device: Device, again: bool = False) -> Rates:
 def _measure(device: Device) -> Rates:
     profile = device.driver.profile
     target, room = target_for(profile), (device.pool.capacity - device.pool.live_bytes) // 8
-    kind = "integrated" if profile.family == "desktop" and profile.unified_memory else profile.family
-    size = min(SWEPT_BYTES[kind], device.profile.max_buffer_bytes, room)
+    size = min(target.policy.beyond_cache_bytes, device.profile.max_buffer_bytes, room)
     size = SIMULATED_BYTES if profile.exact_buffers else max(size, SIMULATED_BYTES)
     words = 1 << (size // WORD_BYTES).bit_length() - 1
     arithmetic, sweep = _arithmetic_kernel(target), _sweep_kernel(target)
@@ -68,7 +63,7 @@ def _measure(device: Device) -> Rates:
     def seconds(kernel: Kernel) -> Callable[[int], float]:
         return lambda items: _seconds(device, [_launcher(device, kernel, items, buffer, words)])
 
-    item_flops = 2 * ROUNDS * UNROLLED * SUMS[profile.family] * profile.vector_width
+    item_flops = 2 * ROUNDS * UNROLLED * target.policy.accumulators * profile.vector_width
     flops = item_flops * _items_per_second(seconds(arithmetic), 1)
     bandwidth = 2 * WORD_BYTES * _items_per_second(seconds(sweep), words)
     empty = [_launcher(device, sweep, 1, buffer, words) for _ in range(EMPTY_LAUNCHES)]
@@ -108,7 +103,7 @@ def _launcher(device: Device, kernel: Kernel, items: int, buffer: Buffer, words:
 
 def _arithmetic_kernel(target: Target) -> Kernel:
     """Chains of multiply-adds in which every lane differs, so that a compiler can leave none out."""
-    width, sums = target.profile.vector_width, [f"s{n}" for n in range(SUMS[target.profile.family])]
+    width, sums = target.profile.vector_width, [f"s{n}" for n in range(target.policy.accumulators)]
     kind = f"float{width}" if width > 1 else "float"
     lanes = ", ".join(f"c * (i + {lane})" for lane in range(width))
     total = " + ".join(f"total.s{lane:x}" for lane in range(width)) if width > 1 else "total"

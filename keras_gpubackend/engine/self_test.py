@@ -255,7 +255,7 @@ def _without(profile: DeviceProfile, names: Sequence[str]) -> DeviceProfile:
 def _code_version() -> str:
     """Return what changes with any file that has a part in a kernel. Sizes and times are quick to read."""
     package = Path(__file__).parents[1]
-    folders = [package / name for name in ("ir", "codegen", "skeletons", "compiler")]
+    folders = [package / name for name in ("ir", "codegen", "skeletons", "compiler", "composites", "target")]
     folders += [package.parent / f"{api}_kernels" for api in ("opencl", "cuda")]
     paths = sorted(
         os.path.join(parent, name)

@@ -130,7 +130,7 @@ class Builder:
             return self._elementwise(op, inputs, params, shape, dtype)
         if kind is Kind.VIEW and inputs:
             x, in_order = inputs[0], all(step == 1 for step in params.get("steps", ()))
-            if "shape" in params and in_order and are_same(x.shape, shape):
+            if op in ("reshape", "broadcast", "slice", "pad") and in_order and are_same(x.shape, shape):
                 return x
             if len(inputs) == 1 and (scalar := uniform(x)) and (op != "broadcast" or scalar is not x):
                 return self.broadcast(scalar, shape)

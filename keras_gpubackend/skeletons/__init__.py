@@ -32,8 +32,12 @@ SHARED = {
     "segment_reduce": _general(
         segments.emit, cases={"segments": Case(cases.sorted_scatter, "sorted scatter")}
     ),
-    "top_k": top_k.SKELETON._replace(cases={"heap": Case(cases.top_k, "top_k")}),
-    "matvec": Skeleton(matvec.emit, cases={"matvec": Case(cases.matvec, "matvec", by_dtype=True)}),
+    "top_k": Skeleton(
+        merge_sort.emit,
+        functools.partial(top_k.lower, top_k.by_blocks),
+        {"top_k": Case(cases.top_k, "top_k")},
+    ),
+    "matvec": Skeleton(matvec.emit, matvec.lower, {"matvec": Case(cases.matvec, "matvec", by_dtype=True)}),
     "user_kernel": _general(user_kernel.emit, cases={"user": Case(cases.user_kernel)}),
     "repair": repair.SKELETON,
     "winograd": Skeleton(winograd.emit, cases={"winograd": Case(cases.winograd)}),

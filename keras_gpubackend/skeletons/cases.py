@@ -241,3 +241,6 @@ def attention_cases(form: str, queries: int) -> dict[str, Case]:
 ATTENTION = attention_cases("attention", queries=45) | {
     "attention_row": Case(functools.partial(attention, queries=1), "attention", by_dtype=True)
 }
+
+
+REGISTER_PRODUCT = product_skeleton(product_case("matmul", 37, 168, 40, chunk=128))

@@ -11,7 +11,6 @@ from keras_gpubackend.ir.dim import ceil_div, divides, is_one
 from keras_gpubackend.skeletons.vectorization import Search, Sweep
 from keras_gpubackend.target import Geometry
 
-CPU_ITEM_ELEMENTS = 4096  # Hides the cost of starting a work-item, and still leaves items for every core.
 SCALAR_BELOW = 65  # Up to here vectors save less time than a second loop takes to compile.
 
 
@@ -36,9 +35,9 @@ class Tiles(NamedTuple):
             width //= 2
         if nominal(columns) < width:
             columns = size  # Vectors cross the ends of short rows.
-        if not body.target.is_cpu:
+        if not body.target.policy.loops_over_blocks:
             return Tiles(size // columns, columns, 1, width, width)
-        elements = max(CPU_ITEM_ELEMENTS // weight, 1)
+        elements = max(body.target.policy.elements_per_item // weight, 1)
         span = ceil_div(max(elements, 256), width) * width
         return Tiles(size // columns, columns, max(elements // nominal(columns), 1), span, width)
 

@@ -18,7 +18,7 @@ from keras_gpubackend.codegen.source import Expr, literal
 from keras_gpubackend.ir import Dim, Value, dtypes, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import are_same, ceil_div
-from keras_gpubackend.skeletons.pointwise import CPU_ITEM_ELEMENTS, Tiles, last_extent
+from keras_gpubackend.skeletons.pointwise import Tiles, last_extent
 from keras_gpubackend.skeletons.vectorization import Search, Sweep
 from keras_gpubackend.target import Geometry
 
@@ -253,7 +253,7 @@ def _along_rows(body: Body, nest: Nest) -> Geometry:
     width = nest.width(nest.size, nest.domain.shape[-1])
     while width > max(length // 2, 1):
         width = width // 2 if width > 4 else 1
-    height = max(CPU_ITEM_ELEMENTS // length, 1) if body.target.is_cpu else 1
+    height = max(body.target.policy.elements_per_item // length, 1)
     tiles, usual = Tiles(nest.results, 1, height, 1, 1), Sweep(nest.length, width)
     workgroup, anywhere = body.target.workgroup(length), Index.variable("kept", nest.kept - 1)
     along = Search(body, nest.length, lambda trial, rank: nest.try_out(trial, anywhere, rank))
@@ -279,10 +279,8 @@ def _along_rows(body: Body, nest: Nest) -> Geometry:
         body.bound.clear()
         chunk, kept = divmod(result, nest.kept) if nest.domain.chunk else (Index(), result)
         start, stop = nest.ranks(chunk)
-        if body.target.profile.generation and type(stop) is int:
-            stop = Dim.named(
-                f"end{stop}", stop
-            )  # Or Mesa unrolls every pass, and keeps the row in registers.
+        if body.target.policy.hides_row_length and type(stop) is int:
+            stop = Dim.named(f"end{stop}", stop)
         for level in range(max(nest.group.levels.values()) + 1):
             for x in nest.at(level, nest.after):
                 if not x.primitive.reduces:
@@ -311,8 +309,8 @@ def _along_rows(body: Body, nest: Nest) -> Geometry:
 def _row_for_each_lane(body: Body, nest: Nest, along: Search, sweep: Sweep) -> Tiles | None:
     """Return tiles of the results, if a CPU does better with those in its lanes than with a row's `sweep`."""
     length, any_rank = nominal(nest.length), Index.variable("rank", nest.length - 1)
-    is_short = length <= (SHORT_ROW if nest.group.flat else CPU_ITEM_ELEMENTS // 16)
-    if not (body.target.is_cpu and is_short and nominal(nest.size) >= MANY_SHORT_ROWS):
+    is_short = length <= (SHORT_ROW if nest.group.flat else body.target.policy.elements_per_item // 16)
+    if not (body.target.policy.shuffled_loads and is_short and nominal(nest.size) >= MANY_SHORT_ROWS):
         return None
     across = Search(body, nest.results, lambda trial, kept: nest.try_out(trial, kept, any_rank))
     tiles = Tiles.over(body, nest.results, nest.results, length).for_views(body, across.visit, length)
@@ -341,7 +339,9 @@ def _down_columns(body: Body, nest: Nest) -> Geometry:
     columns = nest.domain.shape[-1] if nest.group.flat else last_extent([nest.shape])
     tiles = Tiles.over(body, nest.kept, columns, length, nest.width(nest.results, columns))
     is_narrow = nominal(tiles.columns) < 2 * tiles.width
-    in_registers = not body.target.is_cpu or length <= (WINDOW if is_narrow else UNROLLED)
+    in_registers = not body.target.policy.cheap_private_arrays or length <= (
+        WINDOW if is_narrow else UNROLLED
+    )
     any_rank = Index.variable("rank", nest.length - 1)
     tiles = tiles.for_views(body, lambda trial, kept: nest.try_out(trial, kept, any_rank), length)
     chunks = nest.results // nest.kept

@@ -73,13 +73,13 @@ def scatter(body: Body, group: Group) -> Geometry:
     assert node
     (x, indices, updates), op = node.inputs, node.params["op"]
     (batch, rows, columns), count = x.shape, indices.shape[1]
-    width = body.target.profile.vector_width
-    span = 1024 if body.target.is_cpu else width
+    width, policy = body.target.profile.vector_width, body.target.policy
+    span = max(policy.elements_per_item // 4, width)
     # Every block reads all the indices, so there are only as many as keep the device busy.
     blocks = ceil_div(body.target.enough_items, nominal(batch) * ceil_div(nominal(columns), span))
-    if body.target.is_cpu and nominal(columns) <= SHORT_ROW and nominal(rows) <= nominal(count):
+    if policy.loops_over_blocks and nominal(columns) <= SHORT_ROW and nominal(rows) <= nominal(count):
         blocks = 1
-    elif not (body.target.is_cpu or group.in_place):
+    elif not (policy.loops_over_blocks or group.in_place):
         blocks = max(blocks, ceil_div(nominal(rows), MOST_ROWS))
     tiles = Tiles(rows, columns, ceil_div(rows, min(blocks, nominal(rows))), span, width)
     items = batch * tiles.items

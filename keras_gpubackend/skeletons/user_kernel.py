@@ -40,7 +40,7 @@ def emit(body: Body, group: Group) -> Geometry:
     body.helpers[f"{body.dialect.function}void {function}{text}"] = None
     count = node.outputs[0].size if node.params["items"] is None else node.params["items"]
     work = GUESSED_WORK * max(x.size for x in tensors)
-    tiles = Tiles(count, 1, 256 if body.target.is_cpu else 1, 1, 1)
+    tiles = Tiles(count, 1, max(body.target.policy.elements_per_item // 16, 1), 1, 1)
     for i in tiles.each_row(body, body.item(tiles.items) * tiles.height):
         body.line(f"{function}({', '.join([body.text(i), *parameters.values()])});")
     return Geometry("user", tiles.items, work)

@@ -94,7 +94,7 @@ class Search(NamedTuple):
         """Rows that are not the `usual` ones divide `within`, too."""
         body, group = self.body, self.body.group
         is_large = max(nominal(x.size) for x in (*group.inputs, *group.members)) >= FEWEST
-        if group.flat or not (body.target.is_cpu and is_large):
+        if group.flat or not (body.target.policy.shuffled_loads and is_large):
             return usual
         lost = self.lost(usual)
         if not lost and usual.width == body.target.profile.vector_width:

@@ -41,6 +41,9 @@ class Dialect:
     # The {value} of the work-item whose number is this one's xor {distance}, within `subgroup` neighbours.
     shuffle: str = ""
     subgroup: int = 1  # The profile's.
-    workgroup_kernel: str = (
-        ""  # In the place of `kernel`, where a group is sure to be a {workgroup} of work-items.
-    )
+    workgroup_kernel: str = ""  # Replaces `kernel` to declare that a group has {workgroup} work-items.
+    always_declares_group: bool = False  # Even kernels that do not cooperate use `workgroup_kernel`.
+    outlined_function: str = ""  # If set, each kernel's statements go into a function with this prefix.
+    private_array: str = ""  # The attributes of a private array.
+    fast_fma: bool = False  # `fma` is one instruction, and never emulated.
+    selects_bounds: bool = False  # `c > x ? c : x` is one instruction, and cheaper than the general `max`.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from keras_gpubackend import files
-from keras_gpubackend.ir import Graph, Value
+from keras_gpubackend.ir import PRIMITIVES, Graph, Value
 from keras_gpubackend.target.kernel import Kernel
 
 MAX_NESTING = 100  # Of the JSON's lists and objects. A loop inside another takes four levels.
@@ -92,7 +92,7 @@ class Executable(NamedTuple):
 
     def to_json(self) -> str:
         def plain(x: Any) -> Any:
-            if isinstance(x, Control) and "function" in x.params:
+            if isinstance(x, Control) and PRIMITIVES[x.op].calls_host:
                 raise ValueError(f"{x.origin or 'The function'} has an op that runs on the host, in Python.")
             if isinstance(x, Launch):
                 x = x._replace(kernel=x.kernel.name, meaning=None)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""What a kernel is generated for: a device's profile, its dialect and its skeletons."""
+"""What a kernel is generated for: a device's profile, its policy, its dialect and its skeletons."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from keras_gpubackend.ir.dim import divides, nominal
 from keras_gpubackend.target.dialect import Dialect
+from keras_gpubackend.target.policy import Policy
 from keras_gpubackend.target.profile import DeviceProfile
 from keras_gpubackend.target.skeleton import ProductSkeleton, Skeleton
 
@@ -32,6 +33,7 @@ class Options(NamedTuple):
 @dataclass(frozen=True)
 class Target:
     profile: DeviceProfile
+    policy: Policy
     dialect: Dialect
     skeletons: Mapping[str, Skeleton]  # By the name of a primitive or a composite; "map" where there is none.
     products: Mapping[str, ProductSkeleton]  # By the operands' format; "" for any other.
@@ -51,10 +53,6 @@ class Target:
 
     def product(self, format: str) -> ProductSkeleton:
         return self.products.get(format) or self.products[""]
-
-    @property
-    def is_cpu(self) -> bool:
-        return self.profile.family == "cpu"
 
     @property
     def on_one_core(self) -> Target:
@@ -84,22 +82,22 @@ class Target:
 
     @property
     def group(self) -> int:
-        """The work-items in a group, where they don't cooperate. A CPU's work-item has loops instead."""
-        return min(self.profile.max_group, {"cpu": 1, "mobile": 64, "desktop": 256}[self.profile.family])
+        """The work-items in a group, where they don't cooperate."""
+        return min(self.profile.max_group, self.policy.group)
 
     def width(self, size: int, row: int) -> int:
         """Return the lanes for going over `size` elements in rows of `row`, in words that every dialect has.
 
         A desktop GPU gains from whole vectors only, and only once it has work-items to spare.
         """
-        if self.profile.family != "desktop":
+        if not self.policy.wide_loads:
             return self.profile.vector_width
         is_wide = divides(WIDE, row) and nominal(size) >= 2 * self.enough_items
         return WIDE if is_wide and "vectors" not in self.profile.plain else 1
 
     def workgroup(self, length: int) -> int:
         """Return the work-items that share a reduction's row of `length`: a power of two."""
-        can_share = self.profile.family == "desktop" and "workgroup reductions" not in self.profile.plain
+        can_share = self.policy.workgroup_reductions and "workgroup reductions" not in self.profile.plain
         if not can_share or length < 64 or self.group < self.dialect.subgroup:
             return 1
         return 1 << min(self.group, max(length // 4, 32)).bit_length() - 1
@@ -107,4 +105,4 @@ class Target:
     @property
     def enough_items(self) -> int:
         """The work-items that keep the whole device busy."""
-        return self.profile.compute_units * {"cpu": 4, "mobile": 256, "desktop": 1024}[self.profile.family]
+        return self.profile.compute_units * self.policy.items_per_unit

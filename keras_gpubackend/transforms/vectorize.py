@@ -104,7 +104,7 @@ def _batched(node: ir.Node, size: int, *operands: _Operand) -> list[Tensor]:
     ]
     if links:  # The one that repeats the fewest operands.
         return _along(max(links, key=lambda link: link.count(None)), node, size, operands)
-    if primitive.multiplies and "strides" in node.params:  # Each row is a group of a convolution's channels.
+    if primitive.convolves:  # Each row is a group of a convolution's channels.
         return _along((len(node.outputs[0].shape) - 1,) * 3, node, size, operands)
     if primitive.decomposition:
         return [y.batch(size) for y in _replay(node.graphs[0], operands, size)]

@@ -19,7 +19,7 @@ from keras_gpubackend.codegen.source import Expr, literal, splat
 from keras_gpubackend.ir import Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.skeletons.depthwise import columns_under
-from keras_gpubackend.skeletons.pointwise import CPU_ITEM_ELEMENTS, Tiles
+from keras_gpubackend.skeletons.pointwise import Tiles
 from keras_gpubackend.target import Geometry, Skeleton
 
 from .gemm import LINE, is_light
@@ -66,7 +66,10 @@ def convolve(body: Body, group: Group) -> Geometry:
         params[name] for name in ("starts", "spacings", "strides", "dilations")
     )
     strip, lanes = _strip(body, width, taps, spacing), _lanes(body, channels)
-    strips, each = ceil_div(width, strip), max(2 * CPU_ITEM_ELEMENTS // (strip * channels), 1)
+    strips, each = (
+        ceil_div(width, strip),
+        max(2 * body.target.policy.elements_per_item // (strip * channels), 1),
+    )
     tiles = Tiles(batch * height, strips, max(each // nominal(strips), 1), each, 1)
     steps_back = spacing == 1 and not is_dynamic(width)
 

@@ -10,7 +10,7 @@ import pytest
 
 from keras_gpubackend import reference
 from keras_gpubackend.compiler import compile
-from keras_gpubackend.compiler.targets import opencl_kernels
+from keras_gpubackend.compiler.targets.opencl_kernels import desktop
 from keras_gpubackend.core import bind, lax
 from keras_gpubackend.engine.program import Program
 from keras_gpubackend.runtime import limits, selection
@@ -54,12 +54,12 @@ def assert_step_is_right(device, graph, arrays):
     "tiling",
     [
         pytest.param(tiling, marks=() if number in (0, 7) else pytest.mark.exhaustive)
-        for number, tiling in enumerate([*opencl_kernels.DESKTOP_TILINGS, *heuristics.LAST_RESORTS])
+        for number, tiling in enumerate([*desktop.TILINGS, *heuristics.LAST_RESORTS])
     ],
 )
 def test_each_tiling_sums_its_columns_and_serves_gates(device, tiling):
-    only = opencl_kernels.DESKTOP_PRODUCT._replace(schedule=functools.partial(heuristics.choose, [tiling]))
-    with mock.patch.dict(opencl_kernels.PRODUCTS, desktop={"": only}):
+    only = desktop.GEMM._replace(schedule=functools.partial(heuristics.choose, [tiling]))
+    with mock.patch.object(desktop, "GEMM", only):
         program = skeletons.column_statistics(device, 2 * tiling.height + 3, tiling.span + 4)
         written = program.executable.main.steps[0].kernel.source.count("__global float *")
         assert written == (4 if tiling.workgroup > 1 else 1)  # The result, two sums and the squares.

@@ -9,7 +9,7 @@ import pytest
 
 from keras_gpubackend.compiler import compile
 from keras_gpubackend.compiler.planning import retiling
-from keras_gpubackend.compiler.targets import opencl_kernels
+from keras_gpubackend.compiler.targets.opencl_kernels import desktop
 from keras_gpubackend.core import bind, lax
 from keras_gpubackend.runtime.execution.loaded_executable import Loaded
 from keras_gpubackend.skeletons.gemm import heuristics
@@ -100,11 +100,11 @@ def test_a_tile_that_sums_its_columns_changes_only_what_leaves_their_order():
     own = Tiling(height=32, span=32, depth=16, rows=4, columns=4)
     changes = {"span": 64, "depth": 8}, {"height": 64}, {"rows": 8}, {"columns": 8}, {"slices": 2}
     tilings = [dataclasses.replace(own, **change) for change in changes]
-    skeleton = opencl_kernels.DESKTOP_PRODUCT._replace(
+    skeleton = desktop.GEMM._replace(
         schedule=functools.partial(heuristics.choose, [own]),
         alternatives=functools.partial(heuristics.alternatives, tilings),
     )
-    with mock.patch.dict(opencl_kernels.PRODUCTS, desktop={"": skeleton}):
+    with mock.patch.object(desktop, "GEMM", skeleton):
         assert len(check_alternatives("intel-hd630", *with_column_sums())) == 1
 
 

@@ -14,7 +14,8 @@ import pytest
 
 import keras_gpubackend
 from keras_gpubackend.compiler import compile
-from keras_gpubackend.compiler.targets import FEATURES, opencl_kernels, target_for
+from keras_gpubackend.compiler.targets import FEATURES, target_for
+from keras_gpubackend.compiler.targets.opencl_kernels import desktop
 from keras_gpubackend.core import bind, lax
 from keras_gpubackend.engine import self_test
 from keras_gpubackend.errors import DeviceError, DeviceLostError, DeviceWarning
@@ -169,7 +170,7 @@ def test_each_case_reaches_the_kind_of_kernel_that_it_is_for(name):
     profile = (
         profile_like(selection.open_device("opencl").profile, name) if is_cpu else limits.published(name)
     )
-    unused = {"generic", *(("merge", "segments") if is_cpu else ("heap",))}
+    unused = {"generic", *(("merge", "segments") if is_cpu else ("top_k",))}
     kinds = {kind for row in target_for(profile).skeletons.values() for kind in row.cases} - unused
     for kind in sorted(kinds):
         [test] = self_test.known_answers([f"{kind}:float16"], profile, "default")
@@ -228,12 +229,12 @@ def sum_with(barrier, warning):
 
 
 def barriers_as(text):
-    dialect = dataclasses.replace(opencl_kernels.DESKTOP_DIALECT, barrier=text)
-    return mock.patch.dict(opencl_kernels.DIALECTS, desktop=dialect)
+    dialect = dataclasses.replace(desktop.DIALECT, barrier=text)
+    return mock.patch.object(desktop, "DIALECT", dialect)
 
 
 def test_a_transformer_trains_right_with_faulty_barriers_and_no_pass_outlives_the_build_flags():
-    assert in_new_process(sum_with, opencl_kernels.DIALECT.barrier, "") == 0
+    assert in_new_process(sum_with, desktop.DIALECT.barrier, "") == 0
     warning = ".*reduce.*attention.*matmul.*"
     assert in_new_process(train, warning, POCL_EXTRA_BUILD_FLAGS="-Dbarrier=mem_fence") == 0
 

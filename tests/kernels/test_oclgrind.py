@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from keras_gpubackend.codegen import kernels
-from keras_gpubackend.compiler.targets import opencl_kernels
+from keras_gpubackend.compiler.targets.opencl_kernels import desktop
 from keras_gpubackend.core import bind, lax
 from keras_gpubackend.engine.program import Program
 from keras_gpubackend.skeletons import SHARED
@@ -42,10 +42,10 @@ def test_no_skeleton_has_a_bad_access_a_race_or_an_uninitialised_read(oclgrind, 
 
 
 def run_tilings():
-    device, skeleton = simulated("intel-hd630"), opencl_kernels.DESKTOP_PRODUCT
-    for tiling in opencl_kernels.DESKTOP_TILINGS:
+    device, skeleton = simulated("intel-hd630"), desktop.GEMM
+    for tiling in desktop.TILINGS:
         only = skeleton._replace(schedule=functools.partial(heuristics.choose, [tiling]))
-        with mock.patch.dict(opencl_kernels.PRODUCTS, desktop={"": only}):
+        with mock.patch.object(desktop, "GEMM", only):
             length = tiling.depth + 4  # Both halves of local memory are used.
             check(device, lax.matmul, random(tiling.height - 1, length), random(length, tiling.span - 1))
 

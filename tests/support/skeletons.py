@@ -7,8 +7,9 @@ from unittest import mock
 
 import numpy as np
 
-from keras_gpubackend.compiler.lowering import matvec as few_rows
+from keras_gpubackend.compiler.lowering import matvec as lowering
 from keras_gpubackend.compiler.lowering import sorting as sorting_rules
+from keras_gpubackend.compiler.targets.opencl_kernels.cpu import matvec
 from keras_gpubackend.composites.fourier import dft
 from keras_gpubackend.composites.top_k import top_k
 from keras_gpubackend.core import Trace, bind, bind_many, lax
@@ -17,7 +18,7 @@ from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.execution import known_answers
 from keras_gpubackend.skeletons import reductions, vectorization
-from keras_gpubackend.skeletons.gemm import common, matvec
+from keras_gpubackend.skeletons.gemm import common
 from keras_gpubackend.target import Target
 from tests.support import attention
 from tests.support.graphs import check, random
@@ -159,7 +160,7 @@ def few_row_products(device, m=1, k=70, n=44):
     halves = (random(k, n, dtype="int32", seed=seed).astype("float16") for seed in range(2))
     codes = (random(*shape, dtype="int8") * np.int8(13) for shape in ((k, n // 2), (n, k // 2)))
     operands = random(m, k, dtype="int32").astype("float32"), *halves, *codes, random(k // 37 + 1, n)
-    with mock.patch.object(few_rows, "LARGE", 0), mock.patch.object(matvec, "SHARED_WORK", 0):
+    with mock.patch.object(lowering, "LARGE", 0), mock.patch.object(matvec, "SHARED_WORK", 0):
         program = check(device, function, *operands, np.int32(np.arange(k) // 37), invariant=range(1, 7))
     assert not program.executable.before.steps
     assert any("matvec" in text for x in program.executable.kernels() for text in (x.name, *x.helpers))

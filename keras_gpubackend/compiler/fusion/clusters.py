@@ -19,7 +19,6 @@ from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.skeletons.gemm.matvec import MOST_ROWS
 from keras_gpubackend.target import Target
 
-MIDGARD_PRODUCT_BUFFERS = 7  # Their pointers wait in the registers that its tile leaves.
 MAX_SIBLINGS = 8  # The latest readers of a value that a new one tries to join.
 
 # How a node reads a cut: each n stands for position // n, so 1 is in place; None is any other way.
@@ -49,10 +48,6 @@ def _anchor(nodes: list[Node]) -> Node | None:
 
 def _is_product(node: Node) -> bool:
     return node.primitive.multiplies and node.primitive.takes_maps
-
-
-def _is_tiled(node: Node) -> bool:
-    return _is_product(node) and "tiling" in node.params
 
 
 def with_own_buffers(graph: Graph) -> Graph:
@@ -178,7 +173,7 @@ class Fusion:
     def _unit(self, nodes: list[Node]) -> int:
         """Return the width of a gate, if `nodes` are a recurrent step's product and maps of its gates."""
         heavy = [node for node in nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)]
-        is_step = self._has_gates and len(heavy) == 1 and _is_tiled(heavy[0])
+        is_step = self._has_gates and len(heavy) == 1 and heavy[0].primitive.gemm
         return recurrence.unit_of(heavy[0], nodes, self.cuts) if is_step else 0
 
     def _conflict(self, nodes: list[Node]) -> str | None:
@@ -200,7 +195,7 @@ class Fusion:
             whole = kept = math.prod(Domain.of(next(n for n in heavy if n.primitive.reduces)).shape)
             if any(not sums.isdisjoint(self.reads[node]) for node in nodes):
                 return "one needs the sums of a whole tile of the other"
-        elif len(heavy) > 1 and self.target.profile.family == "desktop" and _are_alike(heavy):
+        elif len(heavy) > 1 and self.target.policy.fuses_matvecs and _are_alike(heavy):
             whole = kept = heavy[0].outputs[0].size
         elif len(heavy) > 1 or (heavy and not heavy[0].primitive.takes_maps):
             other = heavy[-1].op if len(heavy) > 1 else "map"
@@ -223,7 +218,7 @@ class Fusion:
         assert product
         return (
             self.target.product("").is_tiled
-            and _is_tiled(product)
+            and product.primitive.gemm
             and all(column_sums.joins(product, node) for node in heavy if node is not product)
         )
 
@@ -233,8 +228,8 @@ class Fusion:
         buffers = {x for node in nodes for x in self.reads[node]} - members
         buffers.update(self._outputs(nodes))
         cap = self.target.max_buffers
-        if self.target.profile.generation == "midgard" and any(node.primitive.multiplies for node in nodes):
-            cap = MIDGARD_PRODUCT_BUFFERS
+        if self.target.policy.gemm_buffers and any(node.primitive.multiplies for node in nodes):
+            cap = self.target.policy.gemm_buffers
         if len(buffers) > cap:
             return f"{len(buffers)} buffers exceed the cap of {cap}"
         return f"{cost} operations exceed the cap of {2 * MAX_COST}" if cost > 2 * MAX_COST else None
@@ -286,7 +281,7 @@ def _are_alike(nodes: list[Node]) -> bool:
 
 def _packs(product: Node, node: Node) -> bool:
     """Say whether `node` sums the results of `product` into words, none of which lies across two tiles."""
-    if not ("tiling" in product.params and node.primitive.reduces and node.outputs[0].dtype == "uint32"):
+    if not (product.primitive.gemm and node.primitive.reduces and node.outputs[0].dtype == "uint32"):
         return False
     domain, widths = Domain.of(node), (product.params["columns"], product.params["tiling"].span)
     return (

@@ -14,7 +14,6 @@ from keras_gpubackend.target import Target
 
 CHEAP = 6  # Operations that cost less than a load from a far cache.
 COSTLY = 16  # Operations that cost more than a store and a load.
-FEWEST_SAVED = 2**12  # On a large GPU, reading so few elements in fewer bytes is not worth a launch.
 MAX_COST = 400  # Of one expression; compilers slow down badly on far larger ones.
 MAX_VIEWS = 16  # Nested in one expression, since code generation recurses through them.
 
@@ -97,13 +96,13 @@ def _pays(
     is_index = x.size == 1 and x.dtype == "int32"  # It is not worth a launch, and leaves its readers' loops.
     if replaces or whole.cost > (CHEAP if repeated and not is_index else COSTLY):
         return True
-    fewest = FEWEST_SAVED if target.profile.family == "desktop" else 1
+    fewest = target.policy.smallest_materialized
     return 2 * sum(nominal(y.nbytes) for y in large) > 3 * nominal(x.nbytes) and nominal(x.size) > fewest
 
 
 def _widens(node: Node, target: Target) -> bool:
     """On a GPU a half is widened for nothing, so it is the half that goes to memory."""
-    if node.op != "cast" or target.is_cpu:
+    if node.op != "cast" or not target.policy.free_widening:
         return False
     return node.inputs[0].dtype in dtypes.FLOATS and node.outputs[0].dtype == "float32"
 

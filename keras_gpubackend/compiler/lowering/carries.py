@@ -50,7 +50,7 @@ def _parted(build: Builder, node: Node, operands: Sequence[Value]) -> Sequence[V
         inputs = [Value(x.shape, x.dtype) for x in _apart(Builder(), stacks, old.inputs)]
         outputs = inner.graph(old, _together(inner, stacks, inputs, old.inputs))
         params[name] = Graph(inputs, _apart(inner, stacks, outputs) if name == "body" else outputs)
-    if "carries" in params:
+    if node.op == "scan":
         params["carries"] += len(first) - len(operands)
     loop = build.many(node.op, *first, **params)[0].node
     assert loop

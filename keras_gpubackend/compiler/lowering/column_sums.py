@@ -100,7 +100,7 @@ def _latest_product(x: Value) -> Node | None:
     while waiting and len(seen) < FURTHEST:
         _, moved, node = heapq.heappop(waiting)
         if node.kind in (Kind.HEAVY, Kind.CONTROL):
-            return node if "tiling" in node.params and node.primitive.multiplies and not moved else None
+            return node if node.primitive.gemm and not moved else None
         moved |= not node.primitive.keeps_order
         for operand in node.inputs:
             if operand.node and (operand.node, moved) not in seen:

@@ -63,7 +63,7 @@ def _cond(build: Lowering, index: Value, *operands: Value, branches: tuple[Graph
 
 def _is_cheap(node: Node) -> bool:
     """A composite or another `cond` is as cheap as the nodes that it holds."""
-    holds = node.primitive.decomposition or "branches" in node.params
+    holds = node.primitive.decomposition or node.op == "cond"
     return bool(holds or node.primitive.reduces or node.kind not in (Kind.HEAVY, Kind.CONTROL))
 
 

@@ -3,9 +3,9 @@
 import functools
 
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
-from keras_gpubackend.codegen.views import is_plain_view, source_position, viewed
+from keras_gpubackend.codegen.views import is_plain_view, source_position
 from keras_gpubackend.ir import Dim, Kind, Value, nominal
-from keras_gpubackend.ir.dim import divides, is_one
+from keras_gpubackend.ir.dim import is_one
 from keras_gpubackend.skeletons.gemm import matvec
 from keras_gpubackend.skeletons.gemm.matvec import Layout
 from keras_gpubackend.skeletons.lowering import Lowering
@@ -25,17 +25,9 @@ def product(build: Lowering, a: Value, b: Value) -> Value | None:
     layout = _layout(b)
     if nominal(k) > LONGEST_LINE or not (is_large or (m == 1 and not is_one(batch) and not layout.along_sum)):
         return None
-    if layout.along_sum and layout.phases > 1 and divides(layout.phases, k) and build.target.is_cpu:
-        parted = build.transpose(build.reshape(a, batch, m, k // layout.phases, layout.phases), 0, 1, 3, 2)
-        a = build.reshape(build.transpose(build.stored(parted), 0, 1, 3, 2), batch, m, k)
-    elif (
-        (layout.along_sum or not build.target.is_cpu)
-        and (node := viewed(a).node)
-        and node.kind is Kind.ELEMENTWISE
-    ):
-        a = build.stored(a)  # Every work-item reads all of it.
-    chunk = matvec.chunk_for(build.target, layout, batch, k, n)
-    splits = build("matvec", a, b, chunk=chunk, layout=layout)
+    lower = build.target.skeletons["matvec"].lower
+    assert lower
+    splits = lower(build, a, b, layout=layout)
     count = splits.shape[0]
     if isinstance(count, Dim) or count > matvec.FEW_SPLITS:
         return build.sum(splits, [0])

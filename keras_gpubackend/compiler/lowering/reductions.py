@@ -14,7 +14,6 @@ from keras_gpubackend.target import Target
 
 CHAIN = 512  # The most terms that one accumulator adds up before the sum becomes a tree.
 LONGEST_CHAIN = 4096  # The same where a tagged extent is far above its nominal size. The error nears 1e-4.
-LONG_ROW = 2048  # A GPU reads a shorter one again from its nearest cache.
 
 
 def reduce(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
@@ -22,8 +21,8 @@ def reduce(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
     if total := column_sums.by_tiles(build, x, op=op, axes=axes):
         return total
     domain, target = Domain.of(Node("reduce", [x], {"op": op, "axes": axes})), build.target
-    length = nominal(domain.length)
-    if target.is_cpu:
+    length, policy = nominal(domain.length), target.policy
+    if policy.loops_over_blocks:
         chunk = _whole_rows(x.shape, axes, CHAIN * 16) if domain.reduced[-1] else CHAIN
     else:
         workgroup = target.workgroup(length) if domain.reduced[-1] else 1
@@ -33,17 +32,13 @@ def reduce(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
             * (CHAIN // 16 if idle else CHAIN)
             * (target.profile.vector_width if domain.reduced[-1] else 1)
         )
-    # A mobile GPU's one work-item is through a short row sooner than a further launch would start.
-    is_short = length <= 2 * chunk or (
-        target.profile.family == "mobile" and domain.is_rows and length < LONG_ROW
-    )
+    is_short = length <= 2 * chunk or (domain.is_rows and length <= policy.longest_serial_row)
     if is_short and not (op == "sum" and x.dtype in dtypes.FLOATS and _chain(domain, target) > LONGEST_CHAIN):
-        # A mobile GPU lacks the registers: Midgard spills.
-        is_long_row = target.profile.family == "desktop" and length >= LONG_ROW and domain.is_rows
+        is_long_row = 0 < policy.online_softmax_from <= length and domain.is_rows
         scores = _softmax_operand(x, axes) if op == "sum" and is_long_row else None
         return build("reduce", scores, op="sum_exp", axes=axes) if scores else None
     if op.startswith("arg"):
-        return None if target.is_cpu else _find(build, x, op, axes[0], chunk)
+        return None if policy.loops_over_blocks else _find(build, x, op, axes[0], chunk)
     wide = x if x.dtype == "bool" else build.widened(x)
     partial = build("partial_reduce", wide, op=op, axes=axes, chunk=chunk)
     return build.cast(build("reduce", partial, op=op, axes=(0,)), x.dtype)

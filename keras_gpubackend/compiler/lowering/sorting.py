@@ -21,7 +21,7 @@ def scatter(build: Lowering, x: Value, indices: Value, updates: Value, *, op: st
         wide = build("scatter", build.widened(x), indices, build.widened(updates), op=op)
         return build.cast(wide, x.dtype)
     count = nominal(indices.shape[1])
-    if build.target.is_cpu:
+    if not build.target.policy.sorts_scatters:
         return _sum_in_chunks(build, x, indices, updates) if (op, x.dtype) == ("sum", "float32") else None
     if count <= FEW_INDICES or not build.target.offers("segment_reduce"):
         return None

@@ -31,7 +31,7 @@ def as_one_kernel(node: Node, target: Target) -> tuple[Part, list[int]] | None:
     With it come the positions of the carries that it expects to find in its results' buffers.
     """
     body, carries, length = (node.params[name] for name in ("body", "carries", "length"))
-    if not target.is_cpu or any(inner.kind is Kind.CONTROL for inner in body.nodes):
+    if not target.policy.fuses_scans or any(inner.kind is Kind.CONTROL for inner in body.nodes):
         return None
     products = [inner for inner in body.nodes if inner.primitive.multiplies]
     work = sum(2 * inner.inputs[0].size * inner.params.get("columns", TAPS) for inner in products)

@@ -23,7 +23,6 @@ from keras_gpubackend.target.executable import Control, Launch, Meaning, Plan
 from keras_gpubackend.target.sizes import check_size
 
 SMALL_BYTES = 2**18  # A kernel that moves less than this costs about as much to launch as to run.
-SMALL_BYTES_PER_UNIT = 2**15  # A large GPU moves more in that time.
 
 
 class _Draft(NamedTuple):
@@ -97,7 +96,7 @@ class _Planner:
         for batch in schedule(
             fusion.clusters,
             lambda cluster: cluster in parts and _is_small(parts[cluster], self.target, fusion.replaced),
-            looks_ahead=self.target.profile.family == "desktop",
+            looks_ahead=self.target.policy.hoists_small_kernels,
         ):
             if batch[0].nodes[0].kind is Kind.CONTROL:
                 yield from self._control(batch[0].nodes[0])
@@ -139,10 +138,9 @@ class _Planner:
                 yield from self._fill(node.outputs[position], inputs[position])
             yield from self._launches([loop[0]])
             return
-        if (
-            "body" in params
-        ):  # A scan ends in its results' buffers; a `while` cannot tell which pass is its last.
-            carries, is_scan = params.get("carries", len(node.outputs)), "length" in params
+        if node.op in ("scan", "while"):
+            # A scan ends in its results' buffers; a `while` cannot tell which iteration is its last.
+            carries, is_scan = params.get("carries", len(node.outputs)), node.op == "scan"
             body = _Planner(params.pop("body"), target, carries, params.pop("sequences", None))
             moved = [
                 Value((0,), y.dtype) if i in body.fusion.in_place else y for i, y in enumerate(node.outputs)
@@ -155,7 +153,7 @@ class _Planner:
                 for side in (inputs, *sides):
                     side[position] = home
             params, room = params if is_scan else {}, [x for side in sides for x in side]
-        elif "branches" in params:
+        elif node.op == "cond":
             plans = [plan(lower(branch, target), target) for branch in params.pop("branches")]
         else:
             plans = [_copy(node.outputs, target)] if node.op == "host" else []
@@ -190,7 +188,7 @@ def _bytes_moved(part: Part, in_place: Collection[Value]) -> int:
 
 def _is_small(part: Part, target: Target, in_place: Collection[Value]) -> bool:
     geometry, profile = part.geometry, target.profile
-    most = max(SMALL_BYTES, SMALL_BYTES_PER_UNIT * profile.compute_units * (profile.family == "desktop"))
+    most = max(SMALL_BYTES, target.policy.small_bytes_per_unit * profile.compute_units)
     moved = sum(
         _bytes_in_reach(buffer.value, part) for buffer in part.buffers if buffer.value not in in_place
     )

@@ -28,14 +28,14 @@ class Recipe(NamedTuple):
 
 
 def recipe(group: Group, target: Target, sliding: Collection[Value], buffers: list[Value]) -> Recipe | None:
-    is_product = group.anchor and group.anchor.op == "contract"
+    is_product = group.anchor and group.anchor.primitive.gemm
     return Recipe(group, target, sliding, buffers) if is_product and target.options.recipes else None
 
 
 def alternatives(launch: Launch) -> dict[str, Any]:
     """Return the tilings that may replace a launch's own, the most promising first, by their `repr`."""
     group, target, sliding, _ = launch.recipe
-    with size_classes(fine=target.profile.family == "desktop"):
+    with size_classes(fine=target.policy.fine_size_classes):
         found = target.product(group.anchor.params["format"]).alternatives(Body(target, group, sliding))
     return {repr(tiling): tiling for tiling in found if tiling != group.anchor.params["tiling"]}
 
@@ -56,7 +56,7 @@ def _variant(launch: Launch, tiling: Any, buffers: list[Value]) -> Launch:
     group, target, sliding, _ = launch.recipe
     anchor = copy.copy(group.anchor)
     anchor.params = anchor.params | {"tiling": tiling or anchor.params["tiling"]}
-    with size_classes(fine=target.profile.family == "desktop"):
+    with size_classes(fine=target.policy.fine_size_classes):
         part = kernels.generate(dataclasses.replace(group, anchor=anchor), target, sliding)
         part = kernels.side_by_side([part], target)
     slots = [buffers.index(buffer.value) for buffer in part.buffers]

@@ -51,6 +51,8 @@ class Primitive(NamedTuple):
     looks_up: bool = False  # A view whose positions come from data.
     reduces: bool = False  # It combines the elements along `axes` by `op`.
     multiplies: bool = False  # Sums of products, which read each operand many times.
+    gemm: bool = False  # The lowered matrix product, whose parameters include its `tiling`.
+    convolves: bool = False  # A convolution, or one of its two gradients.
     rereads: tuple[int, ...] = ()  # The operands of any other primitive that are read many times.
     streams: tuple[int, ...] = ()  # The operands whose bytes bound its time, so that no wider copy pays.
     updates: bool = False  # Its result is its first operand, but for as many elements as its last has.

@@ -135,7 +135,7 @@ def _contract_links(*planes: Typed, **_: Any) -> list[Link]:
     return [(*(0, 0) * count, 1), (*(1, None) * count, 2)]
 
 
-@_lowered(Kind.HEAVY, reference=_contract, links=_contract_links, multiplies=True, takes_maps=True)
+@_lowered(Kind.HEAVY, reference=_contract, links=_contract_links, multiplies=True, gemm=True, takes_maps=True)
 def contract(
     a: Typed, b: Typed, *second_planes: Typed, columns: int, chunk: int, tiling: Any, format: str
 ) -> Type:

@@ -142,7 +142,7 @@ def _conv(x: np.ndarray, kernel: np.ndarray, **geometry: Any) -> np.ndarray:
     return _result(result, x)
 
 
-@_product(reference=_conv, links=linked((0, None, 0)))
+@_product(reference=_conv, convolves=True, links=linked((0, None, 0)))
 def conv(x: Typed, kernel: Typed, *, strides: Shape, padding: Padding, dilations: Shape) -> Type:
     """Correlates (n, *sizes, groups * c) with (*window, c, groups * f), after padding with zeros."""
     need(len(x.shape) == len(kernel.shape) == len(padding) + 2, "The input and the kernel need one rank.")
@@ -168,7 +168,7 @@ def _conv_input_gradient(
     return _result(inside, upstream)
 
 
-@_product(reference=_conv_input_gradient, links=linked((0, None, 0)))
+@_product(reference=_conv_input_gradient, convolves=True, links=linked((0, None, 0)))
 def conv_input_gradient(upstream: Typed, kernel: Typed, *, shape: Shape, **geometry: Any) -> Type:
     """The adjoint of conv in its input, which has `shape`: the transposed convolution."""
     result = conv(Type(shape, upstream.dtype), kernel, **geometry)
@@ -190,7 +190,7 @@ def _conv_kernel_gradient(
     return _result(_joined(total, shape), x)
 
 
-@_product(reference=_conv_kernel_gradient, links=linked((0, 0, None)))
+@_product(reference=_conv_kernel_gradient, convolves=True, links=linked((0, 0, None)))
 def conv_kernel_gradient(x: Typed, upstream: Typed, *, shape: Shape, **geometry: Any) -> Type:
     """The adjoint of conv in its kernel, which has `shape`."""
     result = conv(x, Type(shape, upstream.dtype), **geometry)

@@ -142,8 +142,8 @@ def input_gradient(
         )
     overlap = taps / math.prod(strides)
     # Folding has its vectors along the channels. It still beats phases that need several convolutions.
-    is_thin = build.target.is_cpu and overlap > 1 and shape[-1] < build.target.profile.vector_width
-    is_thin = is_thin and all(map(divides, strides, window))
+    is_thin = build.target.policy.vectorizes_channels and shape[-1] < build.target.profile.vector_width
+    is_thin = is_thin and overlap > 1 and all(map(divides, strides, window))
     if (
         (overlap >= MOST_OVERLAP or is_thin)
         and filters != groups

@@ -12,21 +12,13 @@ from keras_gpubackend.ir.primitives.views import window_counts
 from keras_gpubackend.skeletons.gemm.common import LONGEST_SUM
 from keras_gpubackend.skeletons.lowering import Lowering
 
-FEWEST_CHANNELS = 4  # For a CPU's narrowest vector.
-SMALL_WINDOW = 9  # Memory bounds it on a desktop GPU, where a reduction takes in the maps before it too.
-
-
-def widest_window(build: Lowering) -> int:
-    """The code has a row's taps written out, and a mobile GPU keeps them in registers."""
-    return {"cpu": 15, "mobile": 7, "desktop": 63}[build.target.profile.family]
-
 
 def is_available(build: Lowering, x: Value, kernel: Shape) -> bool:
     return (
         build.target.offers("depthwise")
         and x.dtype in dtypes.FLOATS
         and not is_dynamic(*kernel)
-        and (build.target.profile.family != "desktop" or math.prod(kernel[:-2]) > SMALL_WINDOW)
+        and math.prod(kernel[:-2]) >= build.target.policy.depthwise_min_taps
     )
 
 
@@ -36,9 +28,9 @@ def applies(build: Lowering, x: Value, channels: int, kernel: Shape) -> bool:
     return (
         is_available(build, x, kernel)
         and inputs == 1 < channels
-        and (filters >= FEWEST_CHANNELS or not build.target.is_cpu)
+        and filters >= build.target.policy.depthwise_min_channels
         and len(window) <= 2
-        and window[-1] <= widest_window(build)
+        and window[-1] <= build.target.policy.depthwise_width
     )
 
 
@@ -90,7 +82,7 @@ def input_gradient(
 def kernel_gradient(
     build: Lowering, padded: Value, upstream: Value, shape: Shape, strides: Shape, dilations: Shape
 ) -> Value | None:
-    if nominal(upstream.shape[-2]) > LONGEST_SUM and not build.target.is_cpu:
+    if nominal(upstream.shape[-2]) > LONGEST_SUM and not build.target.policy.loops_over_blocks:
         return None
     x, upstream = _image(build, _repeated(build, padded, shape[-1])), _image(build, upstream)
     total = summed(build, x, upstream, _pair(shape[:-2]), _pair(strides), _pair(dilations))
@@ -102,10 +94,10 @@ def summed(
 ) -> Value:
     """Return the gradient of a kernel of `window`, as (*window, channels) in float32."""
     (batch, height, width, channels), target = map(nominal, upstream.shape), build.target
-    items = batch * height * (1 if target.is_cpu else window[0] * channels // target.profile.vector_width)
+    per_row = 1 if target.policy.loops_over_blocks else window[0] * channels // target.profile.vector_width
+    items = batch * height * per_row
     chunk = max(min(items // (4 * target.enough_items), LONGEST_SUM // width), 1)
-    if target.profile.family == "desktop":  # The parts of the sum should be smaller than the images.
-        chunk = max(chunk, 2 * math.prod(window) // width)
+    chunk = max(chunk, target.policy.depthwise_terms_per_tap * math.prod(window) // width)
     geometry = {"window": window, "strides": strides, "dilations": dilations}
     return build.sum(build("depthwise_gradient", x, upstream, chunk=chunk, **geometry), [0])
 

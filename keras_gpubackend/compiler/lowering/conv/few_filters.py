@@ -30,11 +30,11 @@ class FewFilters(NamedTuple):
     @staticmethod
     def of(build: Lowering, x: Value, kernel: Shape, strides: Shape, dilations: Shape) -> FewFilters | None:
         *window, channels, filters = kernel
-        groups, family = x.shape[-1] // channels, build.target.profile.family
+        groups = x.shape[-1] // channels
         each, taps = filters // groups, math.prod(window)
         if is_dynamic(*kernel) or channels == 1 < groups or nominal(x.size) * taps < WORTH_A_LAUNCH:
             return None
-        if each > (1 if family == "mobile" else 3):  # A mobile GPU's tiles are four wide.
+        if each > build.target.policy.few_filters:
             return None
         for kept in range(len(window)):
             moved, waste = math.prod(window[kept:]), math.prod(strides[kept:])

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from keras_gpubackend.codegen.source import SHUFFLED
 from keras_gpubackend.compiler.lowering.conv import depthwise
 from keras_gpubackend.ir import Shape, Value
 from keras_gpubackend.ir.dim import ceil_div, divides
@@ -34,11 +33,12 @@ class Narrow(NamedTuple):
     @staticmethod
     def applies(build: Lowering, x: Value, kernel: Shape) -> bool:
         (inputs, filters), width = kernel[-2:], build.target.profile.vector_width
-        if not (build.target.is_cpu and depthwise.is_available(build, x, kernel)):
+        policy = build.target.policy
+        if not (policy.vectorizes_channels and depthwise.is_available(build, x, kernel)):
             return False
         outputs = filters // (x.shape[-1] // inputs)
-        is_shuffled = math.gcd(filters, width) % outputs == 0 and inputs <= SHUFFLED * outputs
-        fills = outputs < min(width, filters) and filters >= depthwise.FEWEST_CHANNELS and is_shuffled
+        is_shuffled = math.gcd(filters, width) % outputs == 0 and inputs <= policy.shuffled_loads * outputs
+        fills = outputs < min(width, filters) and filters >= policy.depthwise_min_channels and is_shuffled
         is_thin = filters == 1 and is_shuffled and math.prod(kernel[:-2]) > 9
         return math.prod(kernel) <= MOST_WEIGHTS and (fills or inputs == outputs == 1 or is_thin)
 
@@ -49,13 +49,15 @@ class Narrow(NamedTuple):
         groups, width = x.shape[-1] // inputs, build.target.profile.vector_width
         sizes = window_counts(x.shape[1:-1], tuple(window), strides, dilations)
         results = x.shape[0], *sizes, filters
-        together = width // math.gcd(width, filters) if filters < depthwise.FEWEST_CHANNELS else 1
+        together = (
+            width // math.gcd(width, filters) if filters < build.target.policy.depthwise_min_channels else 1
+        )
         taps = 1
         geometry: dict[str, Shape] = {"strides": (1, 1), "dilations": (1, 1)}
         if together > 1:
             more = (ceil_div(sizes[-1], together) * together - sizes[-1]) * strides[-1]
             x = build.pad(x, (0,) * len(x.shape), (*x.shape[:-2], x.shape[-2] + more, x.shape[-1]))
-        elif window[-1] <= depthwise.widest_window(build):
+        elif window[-1] <= build.target.policy.depthwise_width:
             taps, geometry = window[-1], {"strides": (1, strides[-1]), "dilations": (1, dilations[-1])}
             window, strides = [*window[:-1], 1], (*strides[:-1], 1)
         windows = build("unfold", x, window=tuple(window), strides=strides, dilations=dilations)

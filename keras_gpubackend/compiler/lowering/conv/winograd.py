@@ -63,7 +63,7 @@ class Winograd(NamedTuple):
         dilations: Shape,
     ) -> Winograd | None:
         plain = strides == dilations == (1, 1) and kernel[:3] == (3, 3, shape[-1])
-        allowed = build.target.is_cpu and build.target.options.math != "exact"
+        allowed = build.target.policy.winograd and build.target.options.math != "exact"
         if not (plain and allowed and dtype == "float32") or is_dynamic(*shape[1:]):
             return None
         results = (shape[0], *(n + low + high - 2 for n, (low, high) in zip(shape[1:3], padding)), kernel[3])

@@ -1,0 +1,56 @@
+"""For GPUs with fast local memory: coalesced loads, tiled GEMM and fused attention."""
+
+import dataclasses
+import functools
+
+from keras_gpubackend.skeletons import SHARED, cases
+from keras_gpubackend.skeletons.attention import flash, fma_products
+from keras_gpubackend.skeletons.gemm import heuristics, tiled
+from keras_gpubackend.target import ProductSkeleton, Target
+from keras_gpubackend.target.policy import desktop_policy
+from keras_gpubackend.target.profile import DeviceProfile
+
+from .. import dialect
+
+DIALECT = dataclasses.replace(
+    dialect.DIALECT,
+    # OpenCL contracts only within an expression, but a compiler that also serves CUDA or HIP must be told.
+    preamble=dialect.DIALECT.preamble
+    + """
+INLINE float multiply(float a, float b) {
+#pragma OPENCL FP_CONTRACT OFF
+  return a * b;
+}""",
+    multiply="multiply({0}, {1})",
+    lanewise=True,
+    # Every desktop GPU converts halves, though NVIDIA's and Apple's drivers list no cl_khr_fp16.
+    instructions=dialect.HALF_CONVERSIONS,
+    shuffle="intel_sub_group_shuffle_xor({value}, {distance}u)",
+)
+
+# Registers differ widely between vendors, so the largest tile is a modest one.
+TILINGS = (
+    tiled.Tiling(height=128, span=64, depth=8, rows=8, columns=4),
+    tiled.Tiling(height=64, span=64, depth=16, rows=4, columns=4),
+    *heuristics.SMALL_TILINGS[1:],
+    *heuristics.SLICED_TILINGS,
+)
+GEMM = ProductSkeleton(
+    functools.partial(heuristics.choose, TILINGS),
+    tiled.emit,
+    heuristics.CHOICES,
+    is_tiled=True,
+    alternatives=functools.partial(heuristics.alternatives, TILINGS),
+)
+# Of Intel's 128 registers, half may hold sums.
+ATTENTION = flash.skeletons(lambda profile, dtype: [(fma_products.TILINGS, 64)])
+SKELETONS = (
+    SHARED
+    | cases.product_skeleton(cases.product_case("matmul", 72, 104, 72, chunk=64, height=64, span=64))
+    | cases.tested_by(cases.ATTENTION, ATTENTION)
+)
+
+
+def target(profile: DeviceProfile) -> Target:
+    spelling = dataclasses.replace(DIALECT, subgroup=profile.subgroup)
+    return Target(profile, desktop_policy(profile.unified_memory), spelling, SKELETONS, {"": GEMM})
