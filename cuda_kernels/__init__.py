@@ -13,7 +13,7 @@ from .dialect import DIALECT
 
 
 def attention_tilings(profile: DeviceProfile, dtype: str) -> flash.Candidates:
-    takes_mma = profile.compute_capability >= (8, 0) and "attention_mma" not in profile.plain
+    takes_mma = profile.compute_capability >= (8, 0) and "attention_mma" not in profile.disabled
     return [
         (attention_mma.TILINGS if takes_mma and dtype in attention_mma.DTYPES else (), 160),
         (fma_products.TILINGS, 96),
@@ -22,10 +22,10 @@ def attention_tilings(profile: DeviceProfile, dtype: str) -> flash.Candidates:
 
 SKELETONS = (
     SHARED
-    | cases.product_skeleton(
+    | cases.gemm_skeleton(
         # The first split has more slabs than there are stages, so that each stage is filled again.
-        cases.product_case("matmul_mma", 136, 296, 72, chunk=256, both_layouts=True, height=128, span=64),
-        cases.product_case("matmul", 72, 104, 72, chunk=64, height=64, span=64),
+        cases.gemm_case("matmul_mma", 136, 296, 72, chunk=256, both_layouts=True, height=128, span=64),
+        cases.gemm_case("matmul", 72, 104, 72, chunk=64, height=64, span=64),
     )
     | cases.tested_by(
         cases.attention_cases("attention_mma", queries=200) | cases.ATTENTION,

@@ -66,16 +66,16 @@ class Tiles(fma_products.Tiles):
         self._buffers = {
             lines.x: self._slab(lines, 2 * self.tiling.span) for lines in dict.fromkeys(lines_at(Index()))
         }
-        self._side = body.variable(literal(0, "int32"))
-        body.line(body.dialect.barrier)  # An earlier walk may have had the same buffers.
-        self._prefetch(body.variable(Expr(body.text(start), "int32")))
+        self._side = body.snapshot(literal(0, "int32"))
+        body.barrier()  # An earlier walk may have had the same buffers.
+        self._prefetch(body.snapshot(Expr(body.text(start), "int32")))
 
     def advance(self, others: Sequence[Lines]) -> None:
         body = self.body
         if body.target.profile.async_copies:
             ptx.commit_copies(body)
             ptx.wait_for_copies(body, 0)
-        body.line(body.dialect.barrier)
+        body.barrier()
         self.others = {lines: self._buffer(lines) for lines in others}
         body.line(f"{self._side} ^= 1;")
         self._prefetch(others[0].first + self.tiling.span)
@@ -83,7 +83,7 @@ class Tiles(fma_products.Tiles):
     def _buffer(self, lines: Lines) -> Memory:
         """Return the one of an operand's two buffers whose turn it is."""
         both, words = self._buffers[lines.x], self.tiling.span * (_padded(lines.depth) + OCTET) // 2
-        return both._replace(pointer=f"({both.pointer} + {self.body.variable(self._side)} * {words})")
+        return both._replace(pointer=f"({both.pointer} + {self.body.snapshot(self._side)} * {words})")
 
     def _prefetch(self, first: object) -> None:
         body, span, extent = self.body, self.tiling.span, self._lines_at(Index())[0].x.shape[1]
@@ -117,7 +117,7 @@ class Tiles(fma_products.Tiles):
 
     def exp(self, x: str) -> Expr:
         """By the hardware's power of two, whose error is far below a half type's."""
-        power = self.body.variable(literal(0, "float32"))
+        power = self.body.snapshot(literal(0, "float32"))
         self.body.line(f'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"({power}) : "f"(({x}) * 1.44269504f));')
         return power
 
@@ -174,7 +174,7 @@ class Tiles(fma_products.Tiles):
         return f"{ptx.shared_address(self.body, slab)} + {self.body.text(offset * 2)}"
 
     def _packed(self, low: Expr, high: Expr) -> Expr:
-        word = self.body.variable(literal(0, "uint32"))
+        word = self.body.snapshot(literal(0, "uint32"))
         text = f"cvt.rn.{ptx.TYPES[self.dtype]}x2.f32 %0, %1, %2;"
         self.body.line(f'asm("{text}" : "=r"({word}) : "f"({high}), "f"({low}));')
         return word

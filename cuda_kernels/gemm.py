@@ -9,7 +9,7 @@ from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.primitives.lowered import THREE_PRODUCTS, TWO_PRODUCTS
 from keras_gpubackend.skeletons.gemm import heuristics, tiled
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.target import Geometry, Product, ProductSkeleton, Schedule
+from keras_gpubackend.target import GemmProblem, GemmSchedule, GemmSkeleton, LaunchConfig
 from keras_gpubackend.target.profile import DeviceProfile
 
 from . import gemm_mma, operands
@@ -32,7 +32,7 @@ def tensor_tilings(profile: DeviceProfile, format: str) -> Iterator[gemm_mma.Til
     """Yield the tilings of the card's tensor cores for operands of `format`."""
     if format not in FIRST_CAPABILITY or profile.compute_capability < FIRST_CAPABILITY[format]:
         return
-    for tiling in () if "matmul_mma" in profile.plain else gemm_mma.TILINGS:
+    for tiling in () if "matmul_mma" in profile.disabled else gemm_mma.TILINGS:
         if format == "float32":  # A slab has the same bytes whatever its type.
             tiling = replace(tiling, depth=tiling.depth // 2, itemsize=4)
         elif format in SPLIT:
@@ -45,13 +45,13 @@ def tensor_tilings(profile: DeviceProfile, format: str) -> Iterator[gemm_mma.Til
             yield tiling
 
 
-def prepare(build: Lowering, a: Value, b: Value, product: Product) -> tuple[list[Value], str]:
+def prepare(build: Lowering, a: Value, b: Value, product: GemmProblem) -> tuple[list[Value], str]:
     return operands.for_tensor_cores(
         build, a, b, product, lambda x: any(tensor_tilings(build.target.profile, x))
     )
 
 
-def schedule(profile: DeviceProfile, product: Product, **choices: int) -> Schedule:
+def schedule(profile: DeviceProfile, product: GemmProblem, **choices: int) -> GemmSchedule:
     is_allowed = product.dtype != "float32" or product.math == "fast"  # TF32 keeps 10 bits of 23.
     tilings = list(tensor_tilings(profile, product.dtype)) if is_allowed else []
     return heuristics.choose(tilings or TILINGS, profile, product, **choices)
@@ -63,12 +63,12 @@ def alternatives(body: Body) -> list[tiled.Tiling]:
     return heuristics.alternatives([*TILINGS, *tilings], body)
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     has_mma = isinstance(group.anchor.params["tiling"], gemm_mma.Tiling)
     return (gemm_mma if has_mma else tiled).Writer(body, group).write()
 
 
-SKELETON = ProductSkeleton(
+SKELETON = GemmSkeleton(
     schedule, emit, heuristics.CHOICES, is_tiled=True, alternatives=alternatives, prepare=prepare
 )

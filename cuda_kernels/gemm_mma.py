@@ -122,7 +122,7 @@ class Slabs(operand_tiles.Slabs):
 
         They come in the order of the registers that `mma` takes, which is `k_first` for its right operand.
         """
-        body, lane = self.body, self.body.member(self.workgroup) % WARP
+        body, lane = self.body, self.body.local_id(self.workgroup) % WARP
 
         def corner(matrix: Index) -> tuple[Index, Index]:
             across, along = divmod(matrix, 2)[:: 1 if k_first else -1]
@@ -133,7 +133,7 @@ class Slabs(operand_tiles.Slabs):
             address = self._address(side, *((top + line, start) if self.along_k else (top, start + line)))
             words = ptx.load_matrices(body, address, transposed=not self.along_k)
         else:  # `ldmatrix` transposes only halves.
-            words = [body.variable(literal(0, "uint32")) for _ in range(4)]
+            words = [body.snapshot(literal(0, "uint32")) for _ in range(4)]
             for word, (top, start) in zip(words, (corner(Index(matrix)) for matrix in range(4))):
                 body.line(f"{word} = {self._element('uint', side, top + lane // 4, start + lane % 4)};")
         for word in words if self.itemsize == 4 else ():

@@ -22,7 +22,7 @@ from keras_gpubackend.ir.dim import are_same, divides
 from keras_gpubackend.ir.primitives.lowered import ARITHMETIC, THREE_PRODUCTS, TWO_PRODUCTS
 from keras_gpubackend.skeletons.gemm.common import rounded
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.target import Product
+from keras_gpubackend.target import GemmProblem
 
 HALVES = ("float16", "bfloat16")
 VECTOR = 8  # The halves in one 128-bit load.
@@ -39,7 +39,7 @@ Rewrite = Callable[[Lowering, Value], Value]
 
 
 def for_tensor_cores(
-    build: Lowering, a: Value, b: Value, product: Product, takes: Callable[[str], bool]
+    build: Lowering, a: Value, b: Value, product: GemmProblem, takes: Callable[[str], bool]
 ) -> tuple[list[Value], str]:
     """Return the operands of `contract` and their format, if that is one which the card `takes`."""
     bases = [base_of(x, pads=True) for x in (a, b)]
@@ -75,11 +75,11 @@ def for_tensor_cores(
     return [_with_base(build, x, functools.partial(rewritten, plane)) for x, plane in views], format
 
 
-def _multiply_adds(product: Product) -> int:
+def _multiply_adds(product: GemmProblem) -> int:
     return math.prod(map(nominal, product[:5]))
 
 
-def _splitting_pays(build: Lowering, product: Product, format: str, bases: list[Value]) -> bool:
+def _splitting_pays(build: Lowering, product: GemmProblem, format: str, bases: list[Value]) -> bool:
     peak, operations = build.target.profile.peak, 2 * _multiply_adds(product)
     products = len(ARITHMETIC[format].planes)
     saved = operations * (

@@ -55,7 +55,7 @@ def wait_for_copies(body: Body, pending: int) -> None:
 
 def load_matrices(body: Body, address: str, transposed: bool) -> list[Expr]:
     """Load four 8 x 8 matrices of halves. Lane l has the `address` of row l % 8 of matrix l / 8."""
-    words = [body.variable(literal(0, "uint32")) for _ in range(4)]
+    words = [body.snapshot(literal(0, "uint32")) for _ in range(4)]
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {registers(0, 4)}, [%4]"
     instruction(body, text, operands("=r", words), operands("r", [address]))
     return words

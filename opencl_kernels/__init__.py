@@ -17,11 +17,11 @@ from . import logarithms
 
 
 def target(profile: DeviceProfile) -> Target:
-    if "vectors" in profile.plain and profile.family != "desktop":  # A CPU's kernels all need vectors.
+    if "vectors" in profile.disabled and profile.family != "desktop":  # A CPU's kernels all need vectors.
         profile = dataclasses.replace(profile, family="mobile", vector_width=1)
     claims = (x for x in folders().values() if hasattr(x, "serves") and x.serves(profile))
     chosen = next(claims, folders()[profile.family]).target(profile)
-    if "built-in logarithms" in profile.plain:
+    if "built-in logarithms" in profile.disabled:
         return dataclasses.replace(chosen, dialect=dataclasses.replace(chosen.dialect, ops=logarithms.OPS))
     return chosen
 

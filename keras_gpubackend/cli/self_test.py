@@ -23,7 +23,7 @@ def groups(profile: DeviceProfile) -> Iterator[tuple[str, list[str]]]:
     # A board that only runs exported files may have neither ml_dtypes nor Keras, which defines attention.
     floats = ["float32", "float16"]
     others = ["int8", *["bfloat16"] * bool(importlib.util.find_spec("ml_dtypes"))]
-    yield "loads, stores and conversions", [f"map:{dtype}" for dtype in (*floats, *others, "bool")]
+    yield "loads, stores and conversions", [f"elementwise:{dtype}" for dtype in (*floats, *others, "bool")]
     for dtype, other in (("float32", "int32"), ("int32", "float32"), ("uint32", "float32")):
         ops = [op for op, allowed in ELEMENTWISE.items() if dtype in allowed]
         uses = [f"{op}:{dtype}:{'bool' if op in COMPARISONS else dtype}" for op in ops]
@@ -32,8 +32,8 @@ def groups(profile: DeviceProfile) -> Iterator[tuple[str, list[str]]]:
     for op, skeleton in target_for(profile).skeletons.items():
         for kind, case in skeleton.cases.items() if op in PRIMITIVES else ():
             formats = floats + others if op == "contract" else floats
-            forms[case.form or next(iter(skeleton.cases))] += [f"{kind}:{format}" for format in formats]
-    yield from ((form, uses) for form, uses in forms.items() if form != "map")
+            forms[case.variant or next(iter(skeleton.cases))] += [f"{kind}:{format}" for format in formats]
+    yield from ((form, uses) for form, uses in forms.items() if form != "elementwise")
 
 
 def check(name: str) -> bool:

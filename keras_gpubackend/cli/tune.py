@@ -75,7 +75,7 @@ class Search:
 
     def __init__(self, device: Device, key: Key, a: ir.Value, b: ir.Value) -> None:
         self.device, self.key, self.a, self.b, target = device, key, a, b, target_for(device.profile)
-        self.allowed, self.best = target.product(key.dtype).choices, tuning_file.stored_choices(target, key)
+        self.allowed, self.best = target.gemm(key.dtype).choices, tuning_file.stored_choices(target, key)
         self.first = self.seconds = 0.0
         self.tried, self.has_improved, self.is_finished = 0, False, False
 

@@ -25,17 +25,17 @@ class _LanesDiffer(Exception):
 class Body(Source):
     """The kernel of one group. Positions are row-major offsets, of one lane or of a vector's."""
 
-    def __init__(self, target: Target, group: Group, sliding: Collection[Value] = ()) -> None:
-        super().__init__(target, sliding)
+    def __init__(self, target: Target, group: Group, per_step: Collection[Value] = ()) -> None:
+        super().__init__(target, per_step)
         self.group, self._members = group, set(group.members)
         self.bound: dict[Value, Expr] = {}  # Members that the skeleton has at hand, such as sums.
         self.share = 1.0  # Of the positions, those that reach the code being written.
 
-    def item(self, count: int) -> Index:
+    def global_id(self, count: int) -> Index:
         """Return the number of this work-item, one of `count`."""
         return Index.variable("item", count - 1)
 
-    def member(self, workgroup: int) -> Index:
+    def local_id(self, workgroup: int) -> Index:
         """Return the number of this work-item within its group of `workgroup`."""
         return self.named(self.dialect.local_id, workgroup - 1)
 
@@ -141,7 +141,7 @@ class Body(Source):
         own = _merged(x.shape, len(at))
         starts = (*starts[: len(at) - 1], starts[len(at) - 1] * inner)
         at = [guard.place(i - start, step, n) for i, start, step, n in zip(at, starts, steps, own)]
-        result = self.variable(self.splat(self.value(fill, Index()), position.width))
+        result = self.snapshot(self.splat(self.value(fill, Index()), position.width))
         guard.assign(result, x, at, node.outputs[0])
         return result
 
@@ -152,7 +152,7 @@ class Body(Source):
             guard, count = _Guard(self), x.shape[axis] * inner
             parts.append((guard, x, [*at[:axis], guard.place(at[axis] - start, 1, count), *at[axis + 1 :]]))
             start += count
-        result = self.variable(self.splat(literal(0, whole.dtype), position.width))
+        result = self.snapshot(self.splat(literal(0, whole.dtype), position.width))
         for guard, x, place in parts:
             guard.assign(result, x, place, whole)
         return result
@@ -182,7 +182,7 @@ class Body(Source):
             else:
                 counts.append(guard.place(i - tap * dilation, stride, count))
                 offsets.append(tap)
-        result = self.variable(self.splat(literal(0, windows.dtype), position.width))
+        result = self.snapshot(self.splat(literal(0, windows.dtype), position.width))
         guard.assign(result, windows, [at[0], *counts, *offsets, at[-1]], windows)
         return result
 

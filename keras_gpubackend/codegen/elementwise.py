@@ -107,7 +107,7 @@ def emit(source: Source, op: str, dtype: str, *operands: Expr) -> Expr:
 def _spelt(table: dict[str, str], op: str, operands: tuple[Expr, ...]) -> str:
     """An op that is not in the table is a built-in function."""
     x, template = operands[0], table.get(op) or f"{op}({', '.join(['{}'] * len(operands))})"
-    bits = 64 if x.dtype in dtypes.WIDE else 32
+    bits = 64 if x.dtype in dtypes.TYPES_64_BIT else 32
     return template.format(*operands, t=x.ctype, u=ctype(f"uint{bits}", x.width), top=bits - 1)
 
 
@@ -191,7 +191,7 @@ def _bitcast(source: Source, x: Expr, dtype: str) -> Expr:
 
 def _threefry(source: Source, key0: Expr, key1: Expr, counter: Expr) -> tuple[Expr, Expr]:
     keys = key0, key1, source.let(f"{key0} ^ {key1} ^ 0x1bd11bdau", "uint32", key0.width)
-    a, b = source.variable(key0), source.variable(counter._replace(text=f"{counter} + {key1}"))
+    a, b = source.snapshot(key0), source.snapshot(counter._replace(text=f"{counter} + {key1}"))
     for block in range(1, 6):
         for turn in THREEFRY_ROTATIONS[(block - 1) % 2]:
             source.line(f"{a} += {b}; {b} = ({b} << {turn} | {b} >> {32 - turn}) ^ {a};")

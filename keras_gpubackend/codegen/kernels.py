@@ -10,8 +10,8 @@ from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.source import storage_type
 from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value
-from keras_gpubackend.ir.dim import factors, spelt
-from keras_gpubackend.target import Geometry, Target
+from keras_gpubackend.ir.dim import factors, structural_key
+from keras_gpubackend.target import LaunchConfig, Target
 from keras_gpubackend.target.kernel import Kernel, Parameter
 
 SCALAR_TYPES = {"int32": "int", "uint32": "uint", "float32": "float"}
@@ -35,44 +35,45 @@ class Part(NamedTuple):
     helpers: tuple[str, ...]
     buffers: list[Argument]
     scalars: list[Argument]
-    geometry: Geometry
+    config: LaunchConfig
     graphs: tuple[Graph, ...]  # What it computes, from buffers to buffers.
     origins: tuple[str, ...]
     uses: frozenset[str]  # As in `Kernel`.
     local_bytes: int = 0
 
 
-def generate(group: Group, target: Target, sliding: Collection[Value] = ()) -> Part:
-    graph, is_wide = Graph(group.inputs, group.outputs), any(x.node and x.node.is_wide for x in group.members)
-    body = Body(target.for_64_bits if is_wide else _within_registers(group, target), group, sliding)
+def generate(group: Group, target: Target, per_step: Collection[Value] = ()) -> Part:
+    graph, is_wide = (
+        Graph(group.inputs, group.outputs),
+        any(x.node and x.node.is_64_bit for x in group.members),
+    )
+    body = Body(target.for_64_bits if is_wide else _within_registers(group, target), group, per_step)
     if is_wide:
         body.helpers[target.dialect.int64_preamble] = None
         if any(x.dtype == "float64" for node in graph.nodes for x in node.inputs + node.outputs):
             body.helpers[target.dialect.float64_preamble] = None
-    skeleton = target.skeletons[group.anchor.op if group.anchor else "map"]
-    if (geometry := skeleton.emit(body, group)).kind not in skeleton.cases:
+    skeleton = target.skeletons[group.anchor.op if group.anchor else "elementwise"]
+    if (config := skeleton.emit(body, group)).kind not in skeleton.cases:
         raise ValueError(
-            f"A kernel of the kind {geometry.kind!r} needs a self-test among its skeleton's `cases`."
+            f"A kernel of the kind {config.kind!r} needs a self-test among its skeleton's `cases`."
         )
     buffers = [_pointer(name, x, x in body.written, target) for x, name in body.buffers.items()]
     scalars = [Argument(name, SCALAR_TYPES[kind], kind, value) for name, kind, value in body.scalars.values()]
     text, graphs, origins = "\n".join(body.lines), (graph,), _origins(group)
-    uses = frozenset(_uses(group, graph, geometry.kind))
-    return Part(
-        text, tuple(body.helpers), buffers, scalars, geometry, graphs, origins, uses, body.local_bytes
-    )
+    uses = frozenset(_uses(group, graph, config.kind))
+    return Part(text, tuple(body.helpers), buffers, scalars, config, graphs, origins, uses, body.local_bytes)
 
 
 def _uses(group: Group, graph: Graph, kind: str) -> Iterator[str]:
-    """Yield "KIND:FORMAT" for the skeleton, "map:DTYPE" for what is moved, and "OP:FROM:TO" for each op."""
+    """Yield "KIND:FORMAT" for the skeleton, "elementwise:DTYPE" for each buffer and "OP:FROM:TO" for ops."""
     if anchor := group.anchor:
         yield f"{kind}:{anchor.params.get('format') or (*anchor.inputs, *anchor.outputs)[0].dtype}"
-    yield from (f"map:{x.dtype}" for x in (*graph.inputs, *graph.outputs))
+    yield from (f"elementwise:{x.dtype}" for x in (*graph.inputs, *graph.outputs))
     for node in graph.nodes:
         if node.kind is Kind.ELEMENTWISE and not node.primitive.lowered:
             types = [node.inputs[-1].dtype, node.outputs[0].dtype]
             # A narrow float is computed as float32, and the case of its map tests the conversions.
-            yield from (f"map:{dtype}" for dtype in types if dtype in NARROW_FLOATS)
+            yield from (f"elementwise:{dtype}" for dtype in types if dtype in NARROW_FLOATS)
             if node.op != "bitcast":
                 types = ["float32" if dtype in NARROW_FLOATS else dtype for dtype in types]
             if node.op != "cast" or types[0] != types[1]:
@@ -82,8 +83,8 @@ def _uses(group: Group, graph: Graph, kind: str) -> Iterator[str]:
 class Generator:
     """Generates each structure of group once, so that a model's repeated blocks cost little more than one."""
 
-    def __init__(self, target: Target, sliding: Collection[Value]) -> None:
-        self._target, self._sliding = target, sliding
+    def __init__(self, target: Target, per_step: Collection[Value]) -> None:
+        self._target, self._per_step = target, per_step
         self._known: dict[Any, tuple[Part, list[int]]] = {}
 
     def __call__(self, group: Group) -> Part:
@@ -91,13 +92,15 @@ class Generator:
         values = [*group.inputs, *(y for node in nodes for y in node.outputs)]
         number = {x: place for place, x in enumerate(values)}
         key = (
-            tuple((spelt(x.shape), x.dtype, x in self._sliding, group.levels.get(x)) for x in values),
-            tuple((node.op, _spelt_params(node), *map(number.get, node.inputs)) for node in nodes),
+            tuple(
+                (structural_key(x.shape), x.dtype, x in self._per_step, group.levels.get(x)) for x in values
+            ),
+            tuple((node.op, _params_key(node), *map(number.get, node.inputs)) for node in nodes),
             *(tuple(map(number.get, xs)) for xs in (group.members, group.outputs)),
             *(field for field in vars(group).values() if isinstance(field, int)),
         )
         if key not in self._known:
-            part = generate(group, self._target, self._sliding)
+            part = generate(group, self._target, self._per_step)
             self._known[key] = part, [number[buffer.value] for buffer in part.buffers]
         part, places = self._known[key]
         buffers = [buffer._replace(value=values[place]) for buffer, place in zip(part.buffers, places)]
@@ -106,9 +109,9 @@ class Generator:
         )
 
 
-def _spelt_params(node: Node) -> Any:
+def _params_key(node: Node) -> Any:
     known = node.outputs[0].known
-    return spelt(tuple(node.params.items())) if known is None else known.tobytes()
+    return structural_key(tuple(node.params.items())) if known is None else known.tobytes()
 
 
 def _origins(group: Group) -> tuple[str, ...]:
@@ -141,38 +144,38 @@ class Call:
     def part(self, part: Part, item: str, pointers: list[str], scalars: list[str]) -> str:
         """Return the statement that runs one work-item of `part`."""
         text = f"({_declared(['int item'], part)}) {{\n{part.text}\n}}"
-        name = f"{part.geometry.kind}_part_{_digest(text)}"
+        name = f"{part.config.kind}_part_{_digest(text)}"
         prefix = self._target.dialect.outlined_function or self._target.dialect.function
         self._helpers.update(dict.fromkeys([*part.helpers, f"{prefix}void {name}{text}"]))
         return f"{name}({', '.join([item, *pointers, *scalars])});"
 
-    def finished(self, lines: list[str], geometry: Geometry, parts: Sequence[Part]) -> Part:
+    def finished(self, lines: list[str], config: LaunchConfig, parts: Sequence[Part]) -> Part:
         text, arguments = "\n".join(f"  {line}" for line in lines), (self._buffers, self._scalars)
         buffers, scalars = (list(named.values()) for named in arguments)
         graphs = tuple(graph for part in parts for graph in part.graphs)
         origins = tuple(origin for part in parts for origin in part.origins)
         uses = frozenset(use for part in parts for use in part.uses)
-        return Part(text, tuple(self._helpers), buffers, scalars, geometry, graphs, origins, uses)
+        return Part(text, tuple(self._helpers), buffers, scalars, config, graphs, origins, uses)
 
 
-def side_by_side(parts: Sequence[Part], target: Target) -> Part:
+def fuse_horizontally(parts: Sequence[Part], target: Target) -> Part:
     """Join parts that don't depend on each other: each takes a range of the items."""
     if len(parts) == 1 and not target.dialect.outlined_function:
         return parts[0]
-    call, lines, counts = Call(target), [], {factors(part.geometry.items) for part in parts}
+    call, lines, counts = Call(target), [], {factors(part.config.items) for part in parts}
     # Such parts have one item for each core, and the cores end together if each takes one of every part.
-    are_matvecs = all(part.geometry.kind == "matvec" for part in parts)
+    are_matvecs = all(part.config.kind == "matvec" for part in parts)
     in_turn = target.policy.loops_over_blocks and len(counts) == 1 and are_matvecs
     for part in parts:
         pointers = [call.buffer(buffer.value, buffer.is_written) for buffer in part.buffers]
         line = call.part(part, "item", pointers, [call.scalar(x.value, x.parameter) for x in part.scalars])
         if part is not parts[-1] and not in_turn:
-            items = call.scalar(part.geometry.items)
+            items = call.scalar(part.config.items)
             line = f"if (item < {items}) {{ {line} return; }} else item -= {items};"
         lines.append(line)
-    kind = "several" if len(parts) > 1 else parts[0].geometry.kind
-    total, work = (sum(int(part.geometry[field]) for part in parts) for field in (1, 2))
-    return call.finished(lines, Geometry(kind, total // len(parts) if in_turn else total, work), parts)
+    kind = "several" if len(parts) > 1 else parts[0].config.kind
+    total, work = (sum(int(part.config[field]) for part in parts) for field in (1, 2))
+    return call.finished(lines, LaunchConfig(kind, total // len(parts) if in_turn else total, work), parts)
 
 
 def arguments_fit(parts: Sequence[Part], target: Target) -> bool:
@@ -186,14 +189,14 @@ def arguments_fit(parts: Sequence[Part], target: Target) -> bool:
 
 def assemble(part: Part, target: Target) -> Kernel:
     """Give `part` an entry point. Its arguments are the buffers, then the scalars."""
-    dialect, workgroup = target.dialect, part.geometry.workgroup
+    dialect, workgroup = target.dialect, part.config.workgroup
     guard = "" if workgroup else "\n  if (item >= end) return;"  # A workgroup is launched whole.
     header = f"({_declared(['int first', 'int end'], part)})"
     text = f"{header} {{\n  int item = first + {dialect.global_id};{guard}\n{part.text}\n}}"
     helpers, group = (dialect.preamble, *part.helpers), workgroup or target.group
     stated = bool(workgroup or dialect.always_declares_group)
     entry = dialect.workgroup_kernel.format(workgroup=group) if stated else dialect.kernel
-    name = f"{part.geometry.kind}_{_digest(*helpers, text, entry if stated else str(group))}"
+    name = f"{part.config.kind}_{_digest(*helpers, text, entry if stated else str(group))}"
     parameters = tuple(argument.parameter for argument in part.buffers + part.scalars)
     source, uses = f"{entry} {name}{text}", tuple(sorted(part.uses))
     return Kernel(name, source, helpers, parameters, group, workgroup > 0, part.local_bytes, stated, uses)

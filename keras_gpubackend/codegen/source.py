@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ UNSIGNED_STORAGE = {1: "uchar", 2: "ushort"}
 
 ALIGNMENT = 4  # Every buffer and local array starts at a whole vector of so many elements.
 OVERSHOOT = 2**22  # How far past its end a loop may count, by its last step or tile.
+MUTABLE = re.compile(r"\bmut\d")  # The names of the variables that may be assigned to.
 
 
 class Expr(NamedTuple):
@@ -72,7 +74,7 @@ def storage_type(dtype: str) -> str:
 def literal(value: Any, dtype: str, width: int = 1) -> Expr:
     if dtype == "float64" and np.isfinite(value):
         text = np.format_float_scientific(float(value), trim="0")
-    elif dtype in dtypes.WIDE:
+    elif dtype in dtypes.TYPES_64_BIT:
         text = f"as_{ctype(dtype)}((u64){_bits(value, dtype):#x}ul)"
     elif dtype not in dtypes.FLOATS:
         text = "(-2147483647 - 1)" if value == -(2**31) else f"{int(value)}{'u' * (dtype in dtypes.UNSIGNED)}"
@@ -106,11 +108,11 @@ def _check_range(n: int) -> None:
 class Source:
     """The statements of one kernel, and the parameters that they have asked for.
 
-    The values in `sliding` are rows of a loop's stacked buffers, and lie at the loop's current step.
+    The values in `per_step` are rows of a loop's stacked buffers, and lie at the loop's current step.
     """
 
-    def __init__(self, target: Target, sliding: Collection[Value] = ()) -> None:
-        self.target, self.dialect, self.sliding = target, target.dialect, sliding
+    def __init__(self, target: Target, per_step: Collection[Value] = ()) -> None:
+        self.target, self.dialect, self.per_step = target, target.dialect, per_step
         self.lines: list[str] = []
         self.helpers: dict[str, None] = {}
         self.buffers: dict[Value, str] = {}
@@ -135,17 +137,48 @@ class Source:
                 return scope[key]
         return None
 
-    def variable(self, initial: Expr) -> Expr:
-        """Declare a variable that may be assigned to."""
-        name = self.name()
-        self.line(f"{initial.ctype} {name} = {initial};")
-        return initial._replace(text=name)
+    def snapshot(self, x: Expr, prefix: str = "v") -> Expr:
+        """Name the value that `x` has at this point in the kernel. The name is never assigned to again."""
+        name = self.name(prefix)
+        self.line(f"{x.ctype} {name} = {x};")
+        return x._replace(text=name)
+
+    def mutable(self, initial: Expr) -> Expr:
+        """Declare a variable for `assign` and `accumulate`. No expression that reads it is ever reused."""
+        return self.snapshot(initial, "mut")
+
+    def assign(self, variable: Expr, value: object) -> None:
+        assert MUTABLE.match(variable.text), f"{variable} was not declared by `mutable`."
+        self.line(f"{variable} = {value};")
+
+    def accumulate(self, total: Expr, *factors: object) -> None:
+        """Add the product of `factors` to `total`. The device's compiler may use a fused multiply-add."""
+        assert MUTABLE.match(total.text), f"{total} was not declared by `mutable`."
+        self.line(f"{total} += {' * '.join(map(str, factors))};")
+
+    def minimum(self, a: object, b: object) -> Expr:
+        """Return the lesser of two sizes or indices, such as the end of a tile and that of its axis."""
+        return self.let(f"min({self.text(a)}, {self.text(b)})")
+
+    def clamp(self, index: object, high: int, step: int = 1) -> Index:
+        """Return `index`, or `high` if that is less. Both must be multiples of `step`, and not negative."""
+        return Index.variable(self.minimum(index, high).text, high, step)
+
+    def when(self, *conditions: object) -> contextlib.AbstractContextManager[None]:
+        """Open a block that runs if all of `conditions` hold. Empty ones are left out."""
+        test = " && ".join(str(x) for x in conditions if x)
+        return self.block(f"if ({test})") if test else contextlib.nullcontext()
+
+    def barrier(self) -> None:
+        self.line(self.dialect.barrier)
 
     def let(self, text: str, dtype: str = "int32", width: int = 1) -> Expr:
-        """Name an expression whose operands never change; an equal one in scope is used again."""
+        """Name an expression. An equal one in scope is reused, unless it reads a mutable variable."""
         key = text, dtype, width
+        if "mut" in text and MUTABLE.search(text):
+            return self.snapshot(Expr(*key))
         if (known := self.recall(key)) is None:
-            known = self.scopes[-1][key] = self.variable(Expr(*key))
+            known = self.scopes[-1][key] = self.snapshot(Expr(*key))
         return known
 
     def call(self, function: str, dtype: str, *arguments: Expr) -> Expr:
@@ -277,7 +310,7 @@ class Source:
 
     def _argument(self, value: Value, number: Any) -> str | None:
         """Return C for a constant that is passed to the kernel. One of 64 bits comes as two words."""
-        if value.dtype not in dtypes.WIDE:
+        if value.dtype not in dtypes.TYPES_64_BIT:
             parameter: Any = f"{ctype(value.dtype)}32"
             return self._scalar(value, parameter, number)
         words = enumerate(divmod(_bits(number, value.dtype), 2**32))
@@ -295,7 +328,7 @@ class Source:
     def memory(self, value: Value) -> Memory:
         """Return the buffer of `value`, which becomes a parameter."""
         pointer, alignment = self.buffers.setdefault(value, f"b{len(self.buffers)}"), ALIGNMENT
-        if value in self.sliding:
+        if value in self.per_step:
             pointer = f"({pointer} + {self._scalar(STEP, 'int32', STEP)} * {self.text(value.size)})"
             alignment = math.gcd(alignment, factors(value.size)[0])
         return Memory(pointer, storage_type(value.dtype), self.dialect.global_memory, alignment)
@@ -363,7 +396,7 @@ class Source:
                 for start in (0, half)
             )
             element, like = ctype(vectors[0].dtype), vectors[0]
-            vectors = [self.variable(like._replace(text=self.vector(element, each))) for each in interleaved]
+            vectors = [self.snapshot(like._replace(text=self.vector(element, each))) for each in interleaved]
         return list(vectors)
 
     def vector(self, element: str, lanes: Sequence[object]) -> str:
@@ -420,7 +453,7 @@ class Source:
 
     def fetch(self, memory: Memory, offset: Index, dtype: str) -> Expr:
         """Read values that are stored as they are computed."""
-        return self.variable(Expr(self.read(memory, offset), dtype, offset.width))
+        return self.snapshot(Expr(self.read(memory, offset), dtype, offset.width))
 
     def load(self, value: Value, offset: Index) -> Expr:
         dtype, width, memory = value.dtype, offset.width, self.memory(value)
@@ -434,10 +467,10 @@ class Source:
     def _widened(self, stored: str, dtype: str, width: int) -> Expr:
         if dtype in functions.NARROW_FLOATS:
             bits = Expr(self.convert(stored, "uint", width), "uint32", width)
-            return self.call(f"from_{dtype}", dtype, self.variable(bits))
+            return self.call(f"from_{dtype}", dtype, self.snapshot(bits))
         text = self.convert(stored, ctype(dtype), width)
         # Compared, or LLVM 15 for AVX-512 loads the bytes of a few bools as the bits of one mask.
-        return self.variable(Expr(f"{text} != 0" if dtype == "bool" else text, dtype, width))
+        return self.snapshot(Expr(f"{text} != 0" if dtype == "bool" else text, dtype, width))
 
     def store(self, value: Value, offset: Index, x: Expr) -> None:
         memory, width = self.memory(value), offset.width

@@ -27,7 +27,7 @@ def compile(
 
 def _check_dtypes(graph: Graph, profile: DeviceProfile) -> None:
     """Casts come last, since a layer's caller makes those for it, and the error should name the layer."""
-    for node in sorted((node for node in graph.walk() if node.is_wide), key=lambda node: node.op == "cast"):
+    for node in sorted((node for node in graph.walk() if node.is_64_bit), key=lambda node: node.op == "cast"):
         for x in node.inputs + node.outputs:
             check_dtype(profile, x.dtype, node.origin)
 

@@ -26,5 +26,5 @@ FEATURES: dict[str, dict[str, Any]] = {
 
 def target_for(profile: DeviceProfile) -> Target:
     target = importlib.import_module(f"{__name__}.{profile.api}_kernels").target(profile)
-    changes = {field: x for name in profile.plain for field, x in FEATURES.get(name, {}).items()}
+    changes = {field: x for name in profile.disabled for field, x in FEATURES.get(name, {}).items()}
     return dataclasses.replace(target, dialect=dataclasses.replace(target.dialect, **changes))

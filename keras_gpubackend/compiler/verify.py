@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from keras_gpubackend.ir import Graph, Kind, Value
-from keras_gpubackend.ir.dim import spelt
+from keras_gpubackend.ir.dim import structural_key
 from keras_gpubackend.ir.primitives import infer
 from keras_gpubackend.target import Target
 
@@ -54,7 +54,7 @@ def is_closed(graph: Graph) -> Iterator[str]:
 def types_agree(graph: Graph) -> Iterator[str]:
     """Shapes, dtypes and tags are those that the rules give, and a subgraph takes what its node gives it."""
     for node in graph.walk():
-        if spelt(tuple(infer(node.op, node.inputs, node.params))) != spelt(
+        if structural_key(tuple(infer(node.op, node.inputs, node.params))) != structural_key(
             tuple((y.shape, y.dtype) for y in node.outputs)
         ):
             yield f"{node.op} of {node.inputs} does not give {node.outputs}"

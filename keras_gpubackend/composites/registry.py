@@ -7,7 +7,7 @@ from typing import Any
 from keras_gpubackend import ir
 from keras_gpubackend.core import Tensor, Trace, bind_many, replay
 from keras_gpubackend.core.trace import Record, outside_traces
-from keras_gpubackend.ir.dim import size_classes, spelt
+from keras_gpubackend.ir.dim import size_classes, structural_key
 from keras_gpubackend.ir.primitives import Link
 from keras_gpubackend.ir.primitives.base import Primitive
 from keras_gpubackend.transforms.gradient import partial_gradients
@@ -36,7 +36,7 @@ def composite(**facts: Any) -> Callable[[Function], Function]:
 
         def decomposition(*operands: ir.Typed, **params: Any) -> ir.Graph:
             arguments = tuple(ir.Type(x.shape, x.dtype) for x in operands), tuple(params.items())
-            return traced(*arguments, spelt(arguments))
+            return traced(*arguments, structural_key(arguments))
 
         def rule(*operands: ir.Typed, **params: Any) -> list[ir.Type]:
             return [ir.Type(y.shape, y.dtype) for y in decomposition(*operands, **params).outputs]

@@ -122,7 +122,7 @@ def execute(op: str, operands: Sequence[Array], params: dict[str, Any]) -> list[
     ):
         counters.host_ops += 1
         return evaluate_on_host(op, operands, params)
-    if not dtypes.WIDE.keys().isdisjoint([x.dtype for x in operands]):
+    if not dtypes.TYPES_64_BIT.keys().isdisjoint([x.dtype for x in operands]):
         if _converts_data(op, operands):
             return evaluate_on_host(op, operands, params)
         for x in operands:  # Not the result, which may be a cast that a layer's caller makes for it.
@@ -157,7 +157,7 @@ def is_conversion(op: str) -> bool:
 
 def _converts_data(op: str, operands: Sequence[Array]) -> bool:
     """64-bit data that is still on the host is converted there, so that the device need not have its type."""
-    are_data = all(x.is_on_host and x.dtype in dtypes.WIDE for x in operands)
+    are_data = all(x.is_on_host and x.dtype in dtypes.TYPES_64_BIT for x in operands)
     return are_data and is_conversion(op) and sum(x.size > 1 for x in operands) <= 1
 
 

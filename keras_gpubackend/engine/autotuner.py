@@ -23,7 +23,7 @@ from keras_gpubackend.errors import (
 )
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.device import Buffer, Device
-from keras_gpubackend.runtime.execution.loaded_executable import Loaded
+from keras_gpubackend.runtime.execution.loaded_executable import LoadedExecutable
 from keras_gpubackend.runtime.execution.plan_runner import watcher
 from keras_gpubackend.runtime.execution.replay import PLAIN_RUNS
 from keras_gpubackend.target.executable import Control, Executable, Launch, Plan
@@ -74,8 +74,8 @@ def _unsaved(path: Path, section: str) -> dict[str, Progress]:
     return {}
 
 
-class SelfTuning:
-    """A resident `Loaded`, with the tilings that runs have found for its kernels."""
+class Autotuner:
+    """A resident `LoadedExecutable`, with the tilings that runs have found for its kernels."""
 
     def __init__(self, executable: Executable, device: Device) -> None:
         self._untuned, self._device = executable, device
@@ -93,7 +93,7 @@ class SelfTuning:
         is_alone = not any(isinstance(step, Control) and step.op == "collective" for step, _ in steps)
         self._open = [name for name, share in self._shares.items() if share >= LEAST_COST and is_alone]
         self._winners: dict[str, str] = {}
-        self.loaded = self._with_new_winners() or Loaded(executable, device)
+        self.loaded = self._with_new_winners() or LoadedExecutable(executable, device)
 
     def run(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         if self._open and settings.tune() and not (settings.check() or settings.sync() or watcher.get()):
@@ -159,14 +159,14 @@ class SelfTuning:
             tuning_file.write(self._device.profile, kernels=unsaved)
             unsaved.clear()
 
-    def _with_new_winners(self) -> Loaded | None:
+    def _with_new_winners(self) -> LoadedExecutable | None:
         found = self._progress() if self._launches else {}
         winners = {name: progress.tiling for name, progress in found.items() if progress.tiling}
         if winners == self._winners:
             return None
         profile, loaded = self._device.profile, None
         try:
-            loaded = Loaded(retiling.retiled(self._untuned, winners), self._device)
+            loaded = LoadedExecutable(retiling.retiled(self._untuned, winners), self._device)
         except OutOfMemoryError:
             return None
         except (BuildError, ProfileChanged) as error:  # The file may be from before a change of driver.

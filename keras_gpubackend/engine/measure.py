@@ -9,8 +9,8 @@ from contextlib import suppress
 from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.errors import BuildError, OutOfMemoryError
 from keras_gpubackend.runtime.build.cache import digest
-from keras_gpubackend.runtime.device import Buffer, Device, Launcher
-from keras_gpubackend.runtime.launch.sequence import Series, in_series
+from keras_gpubackend.runtime.device import BoundKernel, Buffer, Device
+from keras_gpubackend.runtime.launch.sequence import LaunchSequence, in_sequences
 from keras_gpubackend.target import Target
 from keras_gpubackend.target.kernel import MAX_INDEX, Kernel
 from keras_gpubackend.target.profile import Rates
@@ -67,7 +67,7 @@ def _measure(device: Device) -> Rates:
     flops = item_flops * _items_per_second(seconds(arithmetic), 1)
     bandwidth = 2 * WORD_BYTES * _items_per_second(seconds(sweep), words)
     empty = [_launcher(device, sweep, 1, buffer, words) for _ in range(EMPTY_LAUNCHES)]
-    replayed = list(in_series(empty, device.queue))  # As the launches of a step are.
+    replayed = list(in_sequences(empty, device.queue))  # As the launches of a step are.
     launch_seconds = min(_seconds(device, replayed) for _ in range(REPEATS)) / EMPTY_LAUNCHES
     return Rates(flops, bandwidth, launch_seconds)
 
@@ -85,7 +85,7 @@ def _items_per_second(seconds: Callable[[int], float], items: int) -> float:
         items = min(int(items * growth) + 1, MAX_INDEX // 2)
 
 
-def _seconds(device: Device, launches: Sequence[Launcher | Series]) -> float:
+def _seconds(device: Device, launches: Sequence[BoundKernel | LaunchSequence]) -> float:
     device.synchronize()
     start = time.perf_counter()
     for each in launches:
@@ -94,7 +94,7 @@ def _seconds(device: Device, launches: Sequence[Launcher | Series]) -> float:
     return time.perf_counter() - start
 
 
-def _launcher(device: Device, kernel: Kernel, items: int, buffer: Buffer, words: int) -> Launcher:
+def _launcher(device: Device, kernel: Kernel, items: int, buffer: Buffer, words: int) -> BoundKernel:
     launcher = device.prepare(kernel, items, 0, "measuring the device")  # With no work, it is never cut.
     for position, value in enumerate((buffer, words - 1, ROUNDS, 0.5)):
         launcher.set(position, value)

@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 from keras_gpubackend import ir
 from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.engine import measure, tuning_file
-from keras_gpubackend.engine.autotuner import SelfTuning
+from keras_gpubackend.engine.autotuner import Autotuner
 from keras_gpubackend.engine.self_test import compile_tested
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.device import Buffer, Device, ProfileChanged
-from keras_gpubackend.runtime.execution.loaded_executable import Loaded
+from keras_gpubackend.runtime.execution.loaded_executable import LoadedExecutable
 from keras_gpubackend.target import Options
 from keras_gpubackend.target.executable import Executable
 from keras_gpubackend.target.profile import DeviceProfile
@@ -25,14 +25,14 @@ class Program:
     """`device` is None for the reference, which interprets the graph as it stands.
 
     `invariant` holds the positions of inputs that seldom change, such as the weights in prediction: what
-    depends on them alone is kept until one of them is another buffer. For `resident` see `Loaded`.
+    depends on them alone is kept until one of them is another buffer. For `resident` see `LoadedExecutable`.
     """
 
     def __init__(
         self, graph: ir.Graph, device: Device | None, invariant: Collection[int] = (), resident: bool = True
     ) -> None:
         self.graph, self.device, self.invariant, self._resident = graph, device, list(invariant), resident
-        self._loaded: Loaded | SelfTuning | None = None
+        self._loaded: LoadedExecutable | Autotuner | None = None
 
     def compile(self) -> Executable:
         """Return the executable for the device as it is, without the tilings that long runs have found."""
@@ -51,7 +51,11 @@ class Program:
                 try:
                     if self._loaded is None:
                         self.executable = self.compile()
-                        load = SelfTuning if self._resident else functools.partial(Loaded, resident=False)
+                        load = (
+                            Autotuner
+                            if self._resident
+                            else functools.partial(LoadedExecutable, resident=False)
+                        )
                         self._loaded = load(self.executable, device)
                     return self._loaded.run(arguments)
                 except ProfileChanged:

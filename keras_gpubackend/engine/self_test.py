@@ -2,7 +2,7 @@
 
 Each kernel lists its `uses`. The cases of those not yet known to pass are joined into as few graphs as
 possible, since building them is what costs time. Only a graph that fails is taken apart, to find the case at
-fault. What that case then gives up joins the profile's `plain`, which the compiler obeys.
+fault. What that case then gives up joins the profile's `disabled`, which the compiler obeys.
 """
 
 import contextlib
@@ -137,7 +137,7 @@ class Tester:
 
     def _search(self, tests: Sequence[Test]) -> bool:
         """Find the tests that fail, and give up what each calls for before the next. Say if all could."""
-        tests = [test for test in tests if test.case.form not in self.profile.plain]
+        tests = [test for test in tests if test.case.variant not in self.profile.disabled]
         if not tests or (outcome := self._outcome(tests)) == PASSED:
             return True
         if len(tests) == 1:
@@ -151,9 +151,9 @@ class Tester:
         return True
 
     def _remedy(self, test: Test) -> tuple[str, ...] | None:
-        if test.case.form:
-            return (test.case.form,)
-        features = tuple(name for name in FEATURES if name not in self.profile.plain)
+        if test.case.variant:
+            return (test.case.variant,)
+        features = tuple(name for name in FEATURES if name not in self.profile.disabled)
         choices = [*((name,) for name in features), features]
         return next((names for names in choices if self._outcome([test], names) == PASSED), None)
 
@@ -173,15 +173,17 @@ def _tests(uses: Iterable[str], profile: DeviceProfile) -> list[Test]:
     tests: list[Test] = []
     for name, *types in (use.split(":") for use in sorted(uses)):
         if name in tables:
-            case, forms = tables[name][name], [each.form for each in tables[name].values()]
-            better = tuple(dict.fromkeys(forms[: forms.index(case.form)]))
-            is_own = case.by_dtype or types[0] in dtypes.WIDE
+            case, forms = tables[name][name], [each.variant for each in tables[name].values()]
+            better = tuple(dict.fromkeys(forms[: forms.index(case.variant)]))
+            is_own = case.by_dtype or types[0] in dtypes.TYPES_64_BIT
             test = Test(name, case, (types[0] if is_own else "float32",), better)
         else:
             test = Test(name, Case(cases.elementwise), (name, *types))
         if all(test[1:] != other[1:] for other in tests):
             tests.append(test)
-    return sorted(tests, key=lambda test: (test.name != "map", test.name in tables, bool(test.case.form)))
+    return sorted(
+        tests, key=lambda test: (test.name != "elementwise", test.name in tables, bool(test.case.variant))
+    )
 
 
 def _batches(tests: Sequence[Test]) -> list[list[Test]]:
@@ -196,7 +198,7 @@ def _batches(tests: Sequence[Test]) -> list[list[Test]]:
 
 def _parts(tests: Sequence[Test]) -> list[Sequence[Test]]:
     """Maps and ops are many and seldom wrong, so they are halved. Each other test goes by itself."""
-    count = sum(test.name == "map" or test.case.results is cases.elementwise for test in tests)
+    count = sum(test.name == "elementwise" or test.case.results is cases.elementwise for test in tests)
     if count == len(tests):
         return [tests[: count // 2], tests[count // 2 :]]
     return [tests[:count], *([test] for test in tests[count:])]
@@ -248,7 +250,7 @@ def _tolerances(y: Value, answer: np.ndarray) -> tuple[float, float]:
 
 
 def _without(profile: DeviceProfile, names: Sequence[str]) -> DeviceProfile:
-    return dataclasses.replace(profile, plain=tuple(sorted({*profile.plain, *names})))
+    return dataclasses.replace(profile, disabled=tuple(sorted({*profile.disabled, *names})))
 
 
 @functools.cache

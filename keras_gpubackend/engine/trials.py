@@ -16,7 +16,7 @@ from keras_gpubackend.runtime import host
 from keras_gpubackend.runtime.build import progress
 from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.device import Buffer, Device
-from keras_gpubackend.runtime.execution.loaded_executable import Loaded
+from keras_gpubackend.runtime.execution.loaded_executable import LoadedExecutable
 from keras_gpubackend.target.executable import Executable
 
 # Noise only adds time. So the two take turns, and a candidate must twice beat the other's best time.
@@ -59,7 +59,7 @@ def trial(
         # The data are new and the candidate goes first, so no memory that it gets holds the right results.
         rng = np.random.default_rng(next(_seeds))
         buffers = [device.upload(_made_up(rng, x, exact)) for x in inputs]
-        new, old = (Loaded(x, device, resident=False) for x in (candidate, in_use))
+        new, old = (LoadedExecutable(x, device, resident=False) for x in (candidate, in_use))
         results = new.run(buffers)
         seconds, candidate_seconds = _race(old, new, buffers)
         is_faster = candidate_seconds < MARGIN * seconds
@@ -94,7 +94,7 @@ def _bytes(device: Device, x: Value, buffer: Buffer) -> np.ndarray:
     return device.download(buffer, (int(x.nbytes),), dtypes.NUMPY["uint8"])
 
 
-def _race(old: Loaded, new: Loaded, buffers: list[Buffer]) -> tuple[float, float]:
+def _race(old: LoadedExecutable, new: LoadedExecutable, buffers: list[Buffer]) -> tuple[float, float]:
     """Return the best time of `old`, and the second best of `new`."""
     old.run(buffers)
     repeats = min(int(ROUND_SECONDS / seconds_of(old, buffers)) + 1, MOST_REPEATS)
@@ -109,15 +109,15 @@ def _race(old: Loaded, new: Loaded, buffers: list[Buffer]) -> tuple[float, float
     return olds[0], news[1]
 
 
-def _repeated(once: Loaded, repeats: int, buffers: list[Buffer]) -> Loaded:
+def _repeated(once: LoadedExecutable, repeats: int, buffers: list[Buffer]) -> LoadedExecutable:
     """As in a step, the launches reach the driver in one call. Else the host's time would hide theirs."""
     main = dataclasses.replace(once.executable.main, steps=once.executable.main.steps * repeats)
-    loaded = Loaded(once.executable._replace(main=main), once.device, resident=False, replays=True)
+    loaded = LoadedExecutable(once.executable._replace(main=main), once.device, resident=False, replays=True)
     loaded.run(buffers)
     return loaded
 
 
-def seconds_of(loaded: Loaded, buffers: list[Buffer]) -> float:
+def seconds_of(loaded: LoadedExecutable, buffers: list[Buffer]) -> float:
     loaded.device.synchronize()
     start = time.perf_counter()
     loaded.run(buffers)

@@ -21,7 +21,7 @@ from keras_gpubackend.ir import Value, nominal
 from keras_gpubackend.ir.dim import size_classes
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.build import cache
-from keras_gpubackend.target import Product, Target
+from keras_gpubackend.target import GemmProblem, Target
 from keras_gpubackend.target.profile import DeviceProfile
 
 FORMAT = 1
@@ -46,7 +46,7 @@ class Key(NamedTuple):
     transposed: bool
 
     @staticmethod
-    def of(product: Product) -> "Key":
+    def of(product: GemmProblem) -> "Key":
         batch, m, runs, run, n = map(nominal, product[:5])
         return Key(batch, m, runs * run, n, product.dtype, product.invariant, product.transposed)
 
@@ -83,7 +83,7 @@ def choosing(chooser: Callable[[Key, Value, Value], Choices]) -> Iterator[None]:
         _chooser.reset(token)
 
 
-def choices(target: Target, product: Product, a: Value, b: Value) -> Choices:
+def choices(target: Target, product: GemmProblem, a: Value, b: Value) -> Choices:
     """Return the parameters for the skeleton's `schedule` that differ from its defaults."""
     key = Key.of(product)
     if chooser := _chooser.get():
@@ -100,7 +100,7 @@ def stored_choices(target: Target, *keys: Key) -> Choices:
     )
     if (nearest := next(near, None)) is None:
         return {}
-    allowed = target.product(nearest.dtype).choices
+    allowed = target.gemm(nearest.dtype).choices
     return {name: value for name, value in entries[nearest].items() if value in allowed.get(name, ())}
 
 

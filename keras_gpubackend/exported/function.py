@@ -15,7 +15,7 @@ from keras_gpubackend.runtime import selection, settings
 from keras_gpubackend.runtime.build.cache import digest
 from keras_gpubackend.runtime.device import Buffer, Device
 from keras_gpubackend.runtime.execution import known_answers
-from keras_gpubackend.runtime.execution.loaded_executable import Loaded
+from keras_gpubackend.runtime.execution.loaded_executable import LoadedExecutable
 from keras_gpubackend.target.executable import Executable
 
 
@@ -62,7 +62,7 @@ class Function:
                 f"on {device}. Export it again for this device."
             )
         self._buffers: dict[int | None, Buffer] = {}
-        self._loaded: dict[int, Loaded] = {}
+        self._loaded: dict[int, LoadedExecutable] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         """A model takes its inputs as `predict` does, or one by one."""
@@ -149,7 +149,7 @@ class Function:
             buffers.update(zip(variant.writes, outputs[count:]))
             return device.fetch(outputs[:count], variant.results)
 
-    def _prepare(self, variant: Variant) -> Loaded:
+    def _prepare(self, variant: Variant) -> LoadedExecutable:
         with container.checking(self._path):
             executable = Executable.from_json(files.expanded(self._packed[variant.executable]))
         if not self._loaded:
@@ -157,7 +157,7 @@ class Function:
         for number in set(variant.inputs) - set(self._buffers):
             blob = np.empty(0, np.uint8) if number is None else self._blobs[number]
             self._buffers[number] = self._device.upload(blob if blob.size % 4 else blob.view(np.uint32))
-        self._loaded[variant.executable] = loaded = Loaded(executable, self._device)
+        self._loaded[variant.executable] = loaded = LoadedExecutable(executable, self._device)
         return loaded
 
     def _self_test(self, upcoming: Executable) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_gpubackend import ir
 from keras_gpubackend.ir import Graph, Kind, Shape, Value, dtypes
-from keras_gpubackend.ir.dim import are_same, factors, is_dynamic, is_never_negative, is_one, spelt
+from keras_gpubackend.ir.dim import are_same, factors, is_dynamic, is_never_negative, is_one, structural_key
 from keras_gpubackend.ir.primitives import broadcast_shapes, infer
 
 # Constants that say something about the formula. Any other may be a batch size, and is an argument.
@@ -67,7 +67,7 @@ class Builder:
             return inputs[: params.get("count", 1)]
         if kind is Kind.CONTROL:
             return self.node(op, inputs, params)
-        key = op, inputs, spelt(tuple(params.items()))
+        key = op, inputs, structural_key(tuple(params.items()))
         if (known := self._made.get(key)) is None:
             simpler = (
                 None

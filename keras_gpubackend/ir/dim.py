@@ -90,9 +90,9 @@ def factors(n: int) -> tuple[int, tuple[Symbol, ...]]:
     return (n.factor, n.symbols) if isinstance(n, Dim) else (int(n), ())
 
 
-def spelt(x: Any) -> Any:
+def structural_key(x: Any) -> Any:
     """Return a key for nested tuples, in which sizes that only happen to be equal differ."""
-    return tuple(map(spelt, x)) if isinstance(x, tuple) else factors(x) if isinstance(x, Dim) else x
+    return tuple(map(structural_key, x)) if isinstance(x, tuple) else factors(x) if isinstance(x, Dim) else x
 
 
 def divides(divisor: int, n: int) -> bool:

@@ -10,7 +10,11 @@ SIGNED = ("int32", "int16", "int8", "int64")
 UNSIGNED = ("uint32", "uint16", "uint8", "uint64")
 INTEGERS = SIGNED + UNSIGNED
 ALL = (*FLOATS, *INTEGERS, "bool")
-WIDE = {"float64": "float32", "int64": "int32", "uint64": "uint32"}  # Each with its 32-bit counterpart.
+TYPES_64_BIT = {
+    "float64": "float32",
+    "int64": "int32",
+    "uint64": "uint32",
+}  # Each with its 32-bit counterpart.
 
 
 class _NumPyTypes(dict[str, np.dtype]):
@@ -44,12 +48,12 @@ def canonical(dtype: str | np.dtype) -> str:
 
 
 def narrowed(dtype: str) -> str:
-    return WIDE.get(dtype, dtype)
+    return TYPES_64_BIT.get(dtype, dtype)
 
 
 def accumulator(dtype: str) -> str:
     """Return the type of 32 bits or more in which values of `dtype` are multiplied and summed."""
-    return dtype if dtype in WIDE or dtype == "uint32" else "float32" if dtype in FLOATS else "int32"
+    return dtype if dtype in TYPES_64_BIT or dtype == "uint32" else "float32" if dtype in FLOATS else "int32"
 
 
 def working_float(*dtypes: str) -> str:

@@ -73,9 +73,9 @@ class Node:
         return graphs_of(self.primitive, self.inputs, self.params)
 
     @property
-    def is_wide(self) -> bool:
+    def is_64_bit(self) -> bool:
         """Say whether it takes or gives a 64-bit value."""
-        return any(x.dtype in dtypes.WIDE for x in self.inputs + self.outputs)
+        return any(x.dtype in dtypes.TYPES_64_BIT for x in self.inputs + self.outputs)
 
 
 def graphs_of(primitive: Primitive, operands: Sequence[Typed], params: dict[str, Any]) -> list[Graph]:

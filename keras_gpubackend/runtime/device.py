@@ -12,15 +12,15 @@ from keras_gpubackend.ir import Shape, Type, dtypes
 from keras_gpubackend.runtime.build.library import Library
 from keras_gpubackend.runtime.driver import Driver, DriverError
 from keras_gpubackend.runtime.interrupts import deferring_handlers
-from keras_gpubackend.runtime.launch.command_queue import Queue
-from keras_gpubackend.runtime.launch.gate import Gate, Launcher
+from keras_gpubackend.runtime.launch.command_queue import CommandQueue
+from keras_gpubackend.runtime.launch.gate import BoundKernel, Gate
 from keras_gpubackend.runtime.memory.pool import Block, Buffer
 from keras_gpubackend.runtime.memory.scratch import Scratch
 from keras_gpubackend.target.kernel import Kernel
 from keras_gpubackend.target.profile import DeviceProfile
 from keras_gpubackend.target.sizes import check_size, too_large
 
-__all__ = ["Buffer", "Device", "Launcher", "ProfileChanged"]
+__all__ = ["BoundKernel", "Buffer", "Device", "ProfileChanged"]
 
 WORTH_A_WAIT = 2**21  # Bytes. A staged copy of them would take the cores that a CPU's kernels use.
 
@@ -30,7 +30,7 @@ class Device:
 
     def __init__(self, label: str, driver: Driver, profile: DeviceProfile | None = None) -> None:
         self.label, self.driver, profile = label, driver, profile or driver.profile
-        self.queue = queue = Queue(f"{label} ({profile.name})", driver, profile)
+        self.queue = queue = CommandQueue(f"{label} ({profile.name})", driver, profile)
         self.timeline, self.pool = queue.timeline, queue.pool
         self.running, self.submit, self.is_busy = queue.running, queue.submit, queue.is_busy
         self.synchronize = queue.synchronize
@@ -148,12 +148,12 @@ class Device:
         with self.queue.translating("a program"):
             self.library.build(kernels)
 
-    def prepare(self, kernel: Kernel, items: int, work: int, origin: str) -> Launcher:
+    def prepare(self, kernel: Kernel, items: int, work: int, origin: str) -> BoundKernel:
         """Pass a kernel through the launch gate. `work` estimates its operations, for watchdogs."""
         self.build([kernel])
         with self.queue.lock, self.queue.translating(f"kernel {kernel.name}"):
             self.driver.activate()
-            return Launcher(self.gate, self.library.entry(kernel), kernel, int(items), int(work), origin)
+            return BoundKernel(self.gate, self.library.entry(kernel), kernel, int(items), int(work), origin)
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:

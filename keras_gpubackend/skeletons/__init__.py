@@ -23,7 +23,7 @@ REDUCTION = _general(reductions.emit, cases=dict.fromkeys(("reduce", "generic"),
 
 # Each family adds its own row for "contract", with cases that suit its tiles.
 SHARED = {
-    "map": _general(pointwise.emit, cases={"map": Case(cases.moves, by_dtype=True)}),
+    "elementwise": _general(pointwise.emit, cases={"elementwise": Case(cases.moves, by_dtype=True)}),
     "reduce": REDUCTION,
     "partial_reduce": REDUCTION,
     "cumulate": _general(serial.cumulate, cases={"cumulate": Case(cases.running_totals)}),

@@ -206,7 +206,7 @@ def user_kernel(dtype: str) -> list[Value]:
     return [apply("user_kernel", sample(300), kernel=kernel, results=(Type((300,), "float32"),), items=None)]
 
 
-def product_case(
+def gemm_case(
     form: str, m: int, k: int, n: int, chunk: int, both_layouts: bool = False, **choices: int
 ) -> dict[str, Case]:
     """Return the case of one form of the matrix product. The sizes should exceed the tile and the `chunk`."""
@@ -217,7 +217,7 @@ def product_case(
     return {form: Case(results, form, True, choices, chunk)}
 
 
-def product_skeleton(*forms: dict[str, Case]) -> dict[str, Skeleton]:
+def gemm_skeleton(*forms: dict[str, Case]) -> dict[str, Skeleton]:
     """Return the row for "contract", given the case of each form, the best first."""
     return {"contract": Skeleton(emit, cases={kind: case for form in forms for kind, case in form.items()})}
 
@@ -243,4 +243,4 @@ ATTENTION = attention_cases("attention", queries=45) | {
 }
 
 
-REGISTER_PRODUCT = product_skeleton(product_case("matmul", 37, 168, 40, chunk=128))
+REGISTER_GEMM = gemm_skeleton(gemm_case("matmul", 37, 168, 40, chunk=128))

@@ -15,7 +15,7 @@ from keras_gpubackend.codegen.source import Expr, literal
 from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.skeletons.gemm.common import rounded
-from keras_gpubackend.target import WIDE, Geometry, Skeleton
+from keras_gpubackend.target import WIDEST_LOAD, LaunchConfig, Skeleton
 
 STRIP, MOST_SUMS = 4, 36
 
@@ -37,7 +37,7 @@ def columns_under(
 
 
 def _zeros(body: Body, lanes: int) -> list[Expr]:
-    return [body.variable(literal(0, "float32")) for _ in range(lanes)]
+    return [body.snapshot(literal(0, "float32")) for _ in range(lanes)]
 
 
 def _read(body: Body, x: Value, *at: Index) -> list[Expr]:
@@ -53,16 +53,16 @@ def _finish(body: Body, y: Value, sums: list[Expr], *at: Index) -> None:
     body.finish(body.group.members, flatten(at, y.shape))
 
 
-def convolve(body: Body, group: Group) -> Geometry:
+def convolve(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     (x, kernel), [y], params = group.anchor.inputs, group.anchor.outputs, group.anchor.params
     (_, batch, height, width, channels), (rows, taps, _) = y.shape, kernel.shape
     (above, _), (gap, spacing), (down, stride), (apart, _) = (
         params[name] for name in ("starts", "spacings", "strides", "dilations")
     )
-    lanes, strip = WIDE if divides(WIDE, channels) else 1, rounded(STRIP, spacing)
+    lanes, strip = WIDEST_LOAD if divides(WIDEST_LOAD, channels) else 1, rounded(STRIP, spacing)
     counts = batch, height, ceil_div(width, strip), channels // lanes
-    image, y_row, which, vector = unflatten(body.item(math.prod(counts)), counts)
+    image, y_row, which, vector = unflatten(body.global_id(math.prod(counts)), counts)
     channel, (users, shift) = vector * lanes + Index.lanes(lanes), columns_under(strip, taps, params)
     sums = [_zeros(body, lanes) for _ in range(strip)]
     body.line("#pragma nounroll")
@@ -86,18 +86,18 @@ def convolve(body: Body, group: Group) -> Geometry:
         right = body.text(which * strip + nth)
         with body.block("" if divides(strip, width) else f"if ({right} < {body.text(width)})"):
             _finish(body, y, total, Index(), image, y_row, body.named(right, width - 1), channel)
-    return Geometry("depthwise", math.prod(counts), 2 * y.size * rows * taps // (gap * spacing))
+    return LaunchConfig("depthwise", math.prod(counts), 2 * y.size * rows * taps // (gap * spacing))
 
 
-def kernel_gradient(body: Body, group: Group) -> Geometry:
+def kernel_gradient(body: Body, group: Group) -> LaunchConfig:
     """Its x comes padded."""
     assert group.anchor
     (x, upstream), [y], params = group.anchor.inputs, group.anchor.outputs, group.anchor.params
     (splits, rows, taps, channels), (batch, height, width, _) = y.shape, upstream.shape
     (down, stride), (apart, dilation), chunk = params["strides"], params["dilations"], params["chunk"]
-    lanes = WIDE if divides(WIDE, channels) and taps * WIDE <= MOST_SUMS else 1
+    lanes = WIDEST_LOAD if divides(WIDEST_LOAD, channels) and taps * WIDEST_LOAD <= MOST_SUMS else 1
     counts = splits, rows, channels // lanes
-    split, row, vector = unflatten(body.item(math.prod(counts)), counts)
+    split, row, vector = unflatten(body.global_id(math.prod(counts)), counts)
     channel, sums = vector * lanes + Index.lanes(lanes), [_zeros(body, lanes) for _ in range(taps)]
     stop = body.let(f"min({body.text(split * chunk + chunk)}, {body.text(batch * height)})")
     with body.loop(split * chunk, stop, batch * height - 1) as line:
@@ -110,7 +110,7 @@ def kernel_gradient(body: Body, group: Group) -> Geometry:
                     _add(body, total, _read(body, x, *at), gradient)
     for tap, total in enumerate(sums):
         _finish(body, y, total, split, row, Index(tap), channel)
-    return Geometry("depthwise_gradient", math.prod(counts), 2 * upstream.size * rows * taps)
+    return LaunchConfig("depthwise_gradient", math.prod(counts), 2 * upstream.size * rows * taps)
 
 
 SKELETONS = {"depthwise": Skeleton(convolve), "depthwise_gradient": Skeleton(kernel_gradient)}

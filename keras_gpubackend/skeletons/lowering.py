@@ -30,7 +30,9 @@ class Lowering(Builder):
 
     def node(self, op: str, inputs: Sequence[Value], params: dict[str, Any]) -> Sequence[Value]:
         """While a node of 64-bit operands is expanded, `target` offers only what suits those."""
-        is_wide = any(x.dtype in dtypes.WIDE for x in inputs) and ir.PRIMITIVES[op].kind is not Kind.CONTROL
+        is_wide = (
+            any(x.dtype in dtypes.TYPES_64_BIT for x in inputs) and ir.PRIMITIVES[op].kind is not Kind.CONTROL
+        )
         outer, self.target = self.target, self._whole_target.for_64_bits if is_wide else self._whole_target
         outputs = self._expanded(op, inputs, params)
         self.target = outer
@@ -40,15 +42,15 @@ class Lowering(Builder):
         expand, decomposition = self._expansions.get(op), ir.PRIMITIVES[op].decomposition
         if decomposition and self.target.offers(op) and all(x.size for x in inputs):
             expand = self.target.skeletons[op].lower or (
-                lambda build, *xs, **params: build.plain(op, *xs, **params)
+                lambda build, *xs, **params: build.unexpanded(op, *xs, **params)
             )
         if expand and (expanded := expand(self, *inputs, **params)) is not None:
             return expanded if isinstance(expanded, list) else [expanded]
         if decomposition:
             return self.graph(decomposition(*inputs, **params), inputs)
-        return self.plain(op, *inputs, **params)
+        return self.unexpanded(op, *inputs, **params)
 
-    def plain(self, op: str, /, *inputs: Value, **params: Any) -> list[Value]:
+    def unexpanded(self, op: str, /, *inputs: Value, **params: Any) -> list[Value]:
         """Make a node without expanding it."""
         outputs = ir.apply_many(op, *inputs, **params)
         if all(x in self.invariant or x.known is not None for x in inputs):

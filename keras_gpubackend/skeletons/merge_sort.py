@@ -14,7 +14,7 @@ from keras_gpubackend.ir import Dim, Value, dtypes, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.pointwise import Tiles
-from keras_gpubackend.target import Geometry, Target
+from keras_gpubackend.target import LaunchConfig, Target
 
 IDLE_BITS, BUSY_BITS = 8, 2  # A GPU's pass has 2 to this many ways at most, by whether it has time to spare.
 
@@ -53,7 +53,7 @@ def _passes(target: Target, keys: Value) -> list[int]:
     """Return the ways of each pass."""
     length = keys.shape[-1]
     bits = (int(length) - 1).bit_length()
-    most = IDLE_BITS if nominal(keys.size) <= 4 * target.enough_items else BUSY_BITS
+    most = IDLE_BITS if nominal(keys.size) <= 4 * target.saturating_items else BUSY_BITS
     count = max(ceil_div(bits + 1, most) if bits else 0, 2 * is_dynamic(length))
     return [2 ** ((bits + count - 1 - number) // count) for number in range(count)]
 
@@ -61,7 +61,7 @@ def _passes(target: Target, keys: Value) -> list[int]:
 def search(body: Body, keys: Value, row: Index, start: object, stop: object, precedes: str) -> Expr:
     """Return the first place from `start` to `stop` of a sorted row whose {key} no longer `precedes`."""
     length = keys.shape[-1]
-    low, high = (body.variable(Expr(body.text(end), "int32")) for end in (start, stop))
+    low, high = (body.snapshot(Expr(body.text(end), "int32")) for end in (start, stop))
     with body.block(f"while ({low} < {high})"):
         middle = body.named(f"{low} + ({high} - {low}) / 2", length - 1)
         key, text = body.value(keys, row * length + middle), body.text(middle)
@@ -70,20 +70,20 @@ def search(body: Body, keys: Value, row: Index, start: object, stop: object, pre
     return low
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     node = group.anchor
     assert node
     keys, length, ways = node.inputs[0], node.inputs[0].shape[-1], node.params["ways"]
     tiles = Tiles(1, keys.size, 1, 1, 1)
     run, end = body.text(node.params["run"]), body.text(length)
-    for position in tiles.positions(body, body.item(tiles.items)):
+    for position in tiles.positions(body, body.global_id(tiles.items)):
         row, column = divmod(position, length)
         key, i = body.value(keys, position), body.text(column)
         own, first = (
             body.let(f"{i} & -{run}"),
             body.let(f"{i} & -({run} * {body.text(ways)})"),
         )  # Powers of two.
-        place = body.variable(Expr(f"{first} + ({i} - {own})", "int32"))
+        place = body.snapshot(Expr(f"{first} + ({i} - {own})", "int32"))
         with body.loop(1, ways, ways - 1) as way:
             other = body.let(f"min({own} ^ ({body.text(way)} * {run}), {end})")
             precedes = f"{{key}} < {key} || ({other} < {own} && {{key}} == {key})"
@@ -94,4 +94,4 @@ def emit(body: Body, group: Group) -> Geometry:
                 body.store(
                     result, row * length + body.named(place, length - 1), body.value(operand, position)
                 )
-    return Geometry("merge", tiles.items, keys.size * 32 * ways)
+    return LaunchConfig("merge", tiles.items, keys.size * 32 * ways)

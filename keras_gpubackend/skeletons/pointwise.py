@@ -9,7 +9,7 @@ from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.ir import Dim, Shape, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides, is_one
 from keras_gpubackend.skeletons.vectorization import Search, Sweep
-from keras_gpubackend.target import Geometry
+from keras_gpubackend.target import LaunchConfig
 
 SCALAR_BELOW = 65  # Up to here vectors save less time than a second loop takes to compile.
 
@@ -100,7 +100,7 @@ def last_extent(shapes: list[Shape]) -> int:
     return min((next((n for n in reversed(shape) if not is_one(n)), 1) for shape in shapes), key=nominal)
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     size = group.members[0].size
     columns = size if group.flat else last_extent([x.shape for x in group.members])
     width = body.target.width(size, columns)
@@ -112,6 +112,6 @@ def emit(body: Body, group: Group) -> Geometry:
         tiles = Tiles.over(body, 2**20, 2**20, width=width)._replace(
             columns=Dim.named("size", size // unit) * unit
         )
-    for position in tiles.positions(body, body.item(tiles.items)):
+    for position in tiles.positions(body, body.global_id(tiles.items)):
         body.finish(group.members, position)
-    return Geometry("map", tiles.items, size * group.cost)
+    return LaunchConfig("elementwise", tiles.items, size * group.cost)

@@ -20,7 +20,7 @@ from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import are_same, ceil_div
 from keras_gpubackend.skeletons.pointwise import Tiles, last_extent
 from keras_gpubackend.skeletons.vectorization import Search, Sweep
-from keras_gpubackend.target import Geometry
+from keras_gpubackend.target import LaunchConfig
 
 COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 UNROLLED = 9  # Windows up to 3 x 3 are written out, so that their offsets are constants.
@@ -50,7 +50,7 @@ class Reduction:
         return [self.body.splat(x, width) for x in state[: 1 + self.finds_index]]
 
     def start(self, width: int) -> State:
-        return [self.body.variable(x) for x in self.identity(width)]
+        return [self.body.snapshot(x) for x in self.identity(width)]
 
     def element(self, position: Index, rank: Index) -> State:
         """Return the state of the one element at `position`, the `rank`th of those reduced."""
@@ -67,12 +67,12 @@ class Reduction:
         )
 
     def result(self, state: State) -> Expr:
-        return elementwise.rounded(self.body, self.body.variable(state[-1]._replace(dtype=self.member.dtype)))
+        return elementwise.rounded(self.body, self.body.snapshot(state[-1]._replace(dtype=self.member.dtype)))
 
     def update(self, state: State, other: State, in_order: bool = True) -> None:
         """Combine `other` into the variables of `state`. `in_order` says that its elements come later."""
         body, width, dtype = self.body, state[0].width, self.dtype
-        old, other = [body.variable(x) for x in state], [body.splat(x, width) for x in other]
+        old, other = [body.snapshot(x) for x in state], [body.splat(x, width) for x in other]
         if not self.finds_index:
             body.line(f"{state[0]} = {elementwise.emit(body, COMBINE[self.op], dtype, old[0], other[0])};")
             return
@@ -94,7 +94,7 @@ class Reduction:
     def across_lanes(self, state: State) -> State:
         if self.body.dialect.lanewise and state[0].width > 1:
             first, *others = zip(*(self.body.lanes(x, x.width) for x in state))
-            state = list(map(self.body.variable, first))
+            state = list(map(self.body.snapshot, first))
             for other in others:
                 self.update(state, list(other), in_order=False)
         while (width := state[0].width // 2) > 0:
@@ -104,32 +104,32 @@ class Reduction:
             high = [x._replace(text=f"({x.ctype})({upper.format(whole)})") for x, whole in zip(low, state)]
             if width == 1 and self.operand.dtype == "bool":
                 low[0], high[0] = (x._replace(text=f"(-{x})") for x in (low[0], high[0]))
-            state = [self.body.variable(x) for x in low]
+            state = [self.body.snapshot(x) for x in low]
             self.update(state, high, in_order=False)
         return state
 
     def across_workgroup(self, state: State, workgroup: int) -> None:
         """Leave the whole workgroup's result with each of its members."""
-        for _, theirs in partners(self.body, state, workgroup):
+        for _, theirs in butterfly_exchange(self.body, state, workgroup):
             self.update(state, theirs, in_order=False)
 
 
-def partners(body: Body, state: State, workgroup: int) -> Iterator[tuple[object, State]]:
+def butterfly_exchange(body: Body, state: State, workgroup: int) -> Iterator[tuple[object, State]]:
     """Swap variables with ever farther partners. Yields the xor of the two's numbers, and what came."""
     subgroup = min(body.dialect.subgroup, workgroup)
     for near in (1 << n for n in range(subgroup.bit_length() - 1)):
         shuffled = [x._replace(text=body.dialect.shuffle.format(value=x, distance=near)) for x in state]
-        yield near, list(map(body.variable, shuffled))
+        yield near, list(map(body.snapshot, shuffled))
     if workgroup > subgroup:
-        me, far = body.member(workgroup), body.name("d")
+        me, far = body.local_id(workgroup), body.name("d")
         arrays = [body.local_array(x.ctype, workgroup) for x in state]
         with body.block(f"for (int {far} = {subgroup}; {far} < {workgroup}; {far} *= 2)"):
             for array, x in zip(arrays, state):
                 body.write(array, me, x)
-            body.line(body.dialect.barrier)
+            body.barrier()
             partner = body.named(f"{body.text(me)} ^ {far}", workgroup - 1)
             yield far, [body.fetch(array, partner, x.dtype) for array, x in zip(arrays, state)]
-            body.line(body.dialect.barrier)
+            body.barrier()
 
 
 class SumOfExponentials(Reduction):
@@ -143,11 +143,11 @@ class SumOfExponentials(Reduction):
 
     def result(self, state: State) -> Expr:
         """As in two passes, an infinite peak gives NaN."""
-        peak, total = map(self.body.variable, state)
+        peak, total = map(self.body.snapshot, state)
         return self._emit("add", total, self._emit("sub", peak, peak))
 
     def update(self, state: State, other: State, in_order: bool = True) -> None:
-        emit, (peak, total), (rival, more) = self._emit, map(self.body.variable, state), other
+        emit, (peak, total), (rival, more) = self._emit, map(self.body.snapshot, state), other
         rises, factor = (
             emit("lt", peak, rival),
             emit("exp", emit("neg", emit("abs", emit("sub", peak, rival)))),
@@ -168,7 +168,7 @@ class Squares(Reduction):
         return [literal(1, "float32"), self.body.value(self.operand, position), literal(0, "float32")]
 
     def update(self, state: State, other: State, in_order: bool = True) -> None:
-        emit, (count, mean, squares) = self._emit, map(self.body.variable, state)
+        emit, (count, mean, squares) = self._emit, map(self.body.snapshot, state)
         both, apart = emit("add", count, other[0]), emit("sub", other[1], mean)
         step = emit("mul", apart, emit("div", other[0], emit("max", both, literal(1, "float32"))))
         between = emit("mul", apart, emit("mul", step, count))
@@ -230,8 +230,8 @@ class Nest:
     def at(self, level: int, members: list[Value]) -> list[Value]:
         return [x for x in members if self.group.levels[x] == level]
 
-    def geometry(self, items: int, workgroup: int = 0) -> Geometry:
-        return Geometry(
+    def launch_config(self, items: int, workgroup: int = 0) -> LaunchConfig:
+        return LaunchConfig(
             "generic" if self._is_heavy else "reduce", items, self.size * self.group.cost, workgroup
         )
 
@@ -243,12 +243,12 @@ class Nest:
         return is_product and nominal(self.size) > max(MANY_TERMS, MUCH_REUSE * elements)
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     nest = Nest(body, group)
     return _along_rows(body, nest) if nest.domain.reduced[-1] else _down_columns(body, nest)
 
 
-def _along_rows(body: Body, nest: Nest) -> Geometry:
+def _along_rows(body: Body, nest: Nest) -> LaunchConfig:
     length = nominal(nest.domain.chunk or nest.length)
     width = nest.width(nest.size, nest.domain.shape[-1])
     while width > max(length // 2, 1):
@@ -260,9 +260,9 @@ def _along_rows(body: Body, nest: Nest) -> Geometry:
     sweep = along.cheapest(usual, nest.domain.chunk)
     if across := _row_for_each_lane(body, nest, along, sweep):
         tiles, sweep = across, (usual := Sweep(nest.length, 1))
-        results = tiles.positions(body, body.item(tiles.items))
+        results = tiles.positions(body, body.global_id(tiles.items))
     else:
-        results = tiles.each_row(body, body.item(tiles.items * workgroup) // workgroup * height)
+        results = tiles.each_row(body, body.global_id(tiles.items * workgroup) // workgroup * height)
     width = sweep.width
 
     def share(start: Index, stop: object) -> Iterator[tuple[Index, Expr | None]]:
@@ -271,7 +271,7 @@ def _along_rows(body: Body, nest: Nest) -> Geometry:
         elif workgroup == 1:
             yield from ((rank, None) for rank in body.sweep(start, stop, nest.length, width))
         else:
-            first, last = start + body.member(workgroup) * width, nest.length - width
+            first, last = start + body.local_id(workgroup) * width, nest.length - width
             with body.loop(first, stop, last, workgroup * width) as i:
                 yield body.named(i, last, width) + Index.lanes(width), None
 
@@ -303,7 +303,7 @@ def _along_rows(body: Body, nest: Nest) -> Geometry:
                 body.bound[reduction.member] = reduction.result(total)
         with body.block(f"if ({body.dialect.local_id} == 0)" if workgroup > 1 else ""):
             body.finish(nest.after, result)
-    return nest.geometry(tiles.items * workgroup, workgroup if workgroup > 1 else 0)
+    return nest.launch_config(tiles.items * workgroup, workgroup if workgroup > 1 else 0)
 
 
 def _row_for_each_lane(body: Body, nest: Nest, along: Search, sweep: Sweep) -> Tiles | None:
@@ -334,7 +334,7 @@ def _in_rows(
             yield row * columns + column, None if plain == column else body.let(test, "bool", width)
 
 
-def _down_columns(body: Body, nest: Nest) -> Geometry:
+def _down_columns(body: Body, nest: Nest) -> LaunchConfig:
     length = nominal(nest.domain.chunk or nest.length)
     columns = nest.domain.shape[-1] if nest.group.flat else last_extent([nest.shape])
     tiles = Tiles.over(body, nest.kept, columns, length, nest.width(nest.results, columns))
@@ -349,7 +349,9 @@ def _down_columns(body: Body, nest: Nest) -> Geometry:
         wide = tiles._replace(span=PAGE // tiles.span * tiles.span)
         tiles = wide if nominal(wide.items * chunks) >= 2 * body.target.profile.compute_units else tiles
     items = tiles.items * chunks
-    chunk, item = divmod(body.item(items), tiles.items) if nest.domain.chunk else (Index(), body.item(items))
+    chunk, item = (
+        divmod(body.global_id(items), tiles.items) if nest.domain.chunk else (Index(), body.global_id(items))
+    )
     start, stop = nest.ranks(chunk)
 
     def add(kept: Index, rank: Index, states: list[State]) -> None:
@@ -375,7 +377,7 @@ def _down_columns(body: Body, nest: Nest) -> Geometry:
             for rank in each_rank():
                 add(kept, rank, states)
             finish(kept, states)
-        return nest.geometry(items)
+        return nest.launch_config(items)
 
     # The running results of the item's strip of columns wait in private arrays.
     span = tiles.span if isinstance(tiles.columns, Dim) else min(tiles.span, ceil_div(tiles.columns, 16) * 16)
@@ -403,4 +405,4 @@ def _down_columns(body: Body, nest: Nest) -> Geometry:
                 keep(slot, states)
         for slot, column in strip():
             finish(row * tiles.columns + column, fetch(slot))
-    return nest.geometry(items)
+    return nest.launch_config(items)

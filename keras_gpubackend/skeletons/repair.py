@@ -12,7 +12,7 @@ from keras_gpubackend.codegen.source import Expr, literal
 from keras_gpubackend.ir import Value, apply, dtypes
 from keras_gpubackend.skeletons.cases import Sample, sample
 from keras_gpubackend.skeletons.pointwise import Tiles
-from keras_gpubackend.target import Case, Geometry, Skeleton
+from keras_gpubackend.target import Case, LaunchConfig, Skeleton
 
 BLOCK = 256  # Terms that are summed apart, for accuracy. After each block, a sum that is NaN stops.
 
@@ -30,20 +30,20 @@ def _repaired(body: Body, position: Index, y: Value, a: Value, b: Value, *masks:
     dtype, width, depth = dtypes.working_float(y.dtype), position.width, a.shape[2]
     compute, test = (functools.partial(_apply, body, result) for result in (dtype, "bool"))
     zero, fast = body.splat(literal(0, dtype), width), body.splat(body.value(y, position), width)
-    is_suspect, result = test("ne", compute("sub", fast, fast), zero), body.variable(fast)
+    is_suspect, result = test("ne", compute("sub", fast, fast), zero), body.snapshot(fast)
     with body.block(f"if ({any_lane(body, is_suspect)})"):
-        (batch, row, column), total = unflatten(position, y.shape), body.variable(zero)
+        (batch, row, column), total = unflatten(position, y.shape), body.snapshot(zero)
         body.line("#pragma nounroll")
         with body.loop(0, depth, depth - 1, BLOCK) as first:
-            part, stop = body.variable(zero), f"min({body.text(first + BLOCK)}, {body.text(depth)})"
+            part, stop = body.snapshot(zero), f"min({body.text(first + BLOCK)}, {body.text(depth)})"
             body.line("#pragma nounroll")
             with body.loop(first, stop, depth - 1) as k:
                 left, right = flatten([batch, row, k], a.shape), flatten([batch, k, column], b.shape)
                 term = compute("mul", body.value(a, left), body.value(b, right))
                 for mask in masks:
                     term = compute("select", body.value(mask, left), term, zero)
-                body.line(f"{part} = {compute('add', body.variable(part), term)};")
-            so_far = compute("add", body.variable(total), part)
+                body.line(f"{part} = {compute('add', body.snapshot(part), term)};")
+            so_far = compute("add", body.snapshot(total), part)
             body.line(f"{total} = {so_far};")
             body.line(f"if (!({any_lane(body, test('and', is_suspect, test('eq', so_far, so_far)))})) break;")
         exact = elementwise.rounded(body, total._replace(dtype=y.dtype))
@@ -55,14 +55,14 @@ def _apply(body: Body, dtype: str, op: str, *operands: Expr) -> Expr:
     return elementwise.emit(body, op, dtype, *operands)
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     operands, [y] = group.anchor.inputs, group.anchor.outputs
     tiles = Tiles.over(body, y.size, y.shape[2], width=body.target.width(y.size, y.shape[2]))
-    for position in tiles.positions(body, body.item(tiles.items)):
+    for position in tiles.positions(body, body.global_id(tiles.items)):
         body.bound[y] = _repaired(body, position, *operands)
         body.finish(group.members, position)
-    return Geometry("repair", tiles.items, y.size * (group.cost + 1))
+    return LaunchConfig("repair", tiles.items, y.size * (group.cost + 1))
 
 
 def _case(dtype: str) -> list[Value]:

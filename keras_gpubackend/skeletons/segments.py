@@ -13,10 +13,10 @@ from keras_gpubackend.codegen.source import Expr
 from keras_gpubackend.ir.dim import divides
 from keras_gpubackend.skeletons.merge_sort import search
 from keras_gpubackend.skeletons.reductions import COMBINE
-from keras_gpubackend.target import Geometry
+from keras_gpubackend.target import LaunchConfig
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     node = group.anchor
     assert node
     (x, keys, order, updates, *totals), op = node.inputs, node.params["op"]
@@ -24,14 +24,14 @@ def emit(body: Body, group: Group) -> Geometry:
     width = body.target.width(x.size, columns)
     width = width if divides(width, columns) else 1
     items = x.size // width
-    line, column = divmod(body.item(items), columns // width)
+    line, column = divmod(body.global_id(items), columns // width)
     (outer, row), column = divmod(line, rows), column * width + Index.lanes(width)
     position, wanted, end = line * columns + column, body.text(row), body.text(count)
-    result = body.variable(body.splat(body.value(x, position), width))
+    result = body.snapshot(body.splat(body.value(x, position), width))
 
     def take(term: Expr) -> None:
         if op != "set":
-            term = elementwise.emit(body, COMBINE[op], x.dtype, body.variable(result), term)
+            term = elementwise.emit(body, COMBINE[op], x.dtype, body.snapshot(result), term)
         body.line(f"{result} = {body.splat(term, width)};")
 
     def take_update(i: Index) -> None:
@@ -62,4 +62,4 @@ def emit(body: Body, group: Group) -> Geometry:
             body.line(f"{cursor}++;")
     body.bound[node.outputs[0]] = result
     body.finish(group.members, position)
-    return Geometry("segments", items, (x.size + updates.size) * group.cost + items * 64)
+    return LaunchConfig("segments", items, (x.size + updates.size) * group.cost + items * 64)

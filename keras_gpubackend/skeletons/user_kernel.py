@@ -10,16 +10,16 @@ from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.ir import Value
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.pointwise import Tiles
-from keras_gpubackend.target import Geometry
+from keras_gpubackend.target import LaunchConfig
 
 GUESSED_WORK = 64  # For each element of the largest tensor. The launch gate cuts a long kernel by this.
 
 
 def lower(build: Lowering, *inputs: Value, **params: Any) -> list[Value]:
-    return build.plain("user_kernel", *map(build.stored, inputs), **params)
+    return build.unexpanded("user_kernel", *map(build.stored, inputs), **params)
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     node, api = group.anchor, body.target.profile.api
     assert node
     if (source := dict(node.params["kernel"].sources).get(api)) is None:
@@ -41,6 +41,6 @@ def emit(body: Body, group: Group) -> Geometry:
     count = node.outputs[0].size if node.params["items"] is None else node.params["items"]
     work = GUESSED_WORK * max(x.size for x in tensors)
     tiles = Tiles(count, 1, max(body.target.policy.elements_per_item // 16, 1), 1, 1)
-    for i in tiles.each_row(body, body.item(tiles.items) * tiles.height):
+    for i in tiles.each_row(body, body.global_id(tiles.items) * tiles.height):
         body.line(f"{function}({', '.join([body.text(i), *parameters.values()])});")
-    return Geometry("user", tiles.items, work)
+    return LaunchConfig("user", tiles.items, work)

@@ -75,7 +75,7 @@ class Search(NamedTuple):
         body, (columns, width, period) = self.body, sweep
         if width == 1:
             return 0
-        trial, aligned = _Trial(body.target, body.group, body.sliding), 1
+        trial, aligned = _Trial(body.target, body.group, body.per_step), 1
         if period == 1 and (divides(width, columns) or are_same([columns], [self.size])):
             aligned = width
         column = Index.variable("column", (columns - width) // period, aligned) * period

@@ -8,12 +8,12 @@ from keras_gpubackend.codegen.index import Index, flatten
 from keras_gpubackend.codegen.source import Expr, literal, splat
 from keras_gpubackend.skeletons.gemm.common import rounded
 from keras_gpubackend.skeletons.pointwise import Tiles
-from keras_gpubackend.target import Geometry
+from keras_gpubackend.target import LaunchConfig
 
 STRIP = 256  # Elements of each plane at a time: long runs for the prefetcher, yet the halfway ones stay near.
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     [result], node = group.members, group.anchor
     assert node
     [x], matrix = node.inputs, node.params["matrix"]
@@ -22,7 +22,7 @@ def emit(body: Body, group: Group) -> Geometry:
     span = min(rounded(channels, width), STRIP)
     tiles = Tiles(count, channels, STRIP // span, span, width)
     halfway, pitch = body.array("float", m * n * (STRIP + 16), "halfway"), STRIP + 16
-    first, left, right = tiles.corner(body, body.item(tiles.items))
+    first, left, right = tiles.corner(body, body.global_id(tiles.items))
 
     def strip() -> Iterator[tuple[Index, Index, Index]]:
         for tile in tiles.each_row(body, first):
@@ -41,7 +41,7 @@ def emit(body: Body, group: Group) -> Geometry:
                 body.store(
                     result, flatten([down, Index(k), tile, c], result.shape), _dot(body, row, line, c.width)
                 )
-    return Geometry("winograd", tiles.items, (x.size + result.size) * 8)
+    return LaunchConfig("winograd", tiles.items, (x.size + result.size) * 8)
 
 
 def _dot(body: Body, weights: Sequence[float], values: Sequence[Expr], width: int) -> Expr:

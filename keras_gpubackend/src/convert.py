@@ -123,7 +123,7 @@ def _operand(x: Any, operands: Sequence[Any], also: Any) -> Tensor:
     if isinstance(x, np.ndarray | np.generic) and (x.dtype == np.float64 or (also and x.dtype == np.int64)):
         beside = {y.dtype for y in operands if isinstance(y, Tensor | KerasVariable)}
         follows = not beside.isdisjoint(dtypes.FLOATS if x.ndim else dtypes.ALL)
-        if follows and beside.isdisjoint(dtypes.WIDE) and also != "float64":
+        if follows and beside.isdisjoint(dtypes.TYPES_64_BIT) and also != "float64":
             return Tensor.of(x, "float32")
     return convert_to_tensor(x)
 
@@ -154,7 +154,7 @@ def to_device(x: Any, dtype: str | None = None) -> Tensor:
         return convert_to_tensor(x, dtype)
     array = to_host(x)
     dtype = dtype or _allowed(dtypes.canonical(array.dtype))
-    if dtype in dtypes.WIDE:
+    if dtype in dtypes.TYPES_64_BIT:
         return Tensor(Array.on_host(array.astype(dtype, order="C")))
     device.check_size(array.shape, dtype)
     if array.dtype.kind in "iu" and array.itemsize == 8:

@@ -73,7 +73,7 @@ def _add_function(writer: "_Writer", function: Callable[..., Any], examples: tup
 
 def _narrowed(examples: Any, trace: Callable[[Any], tuple[Any, ...]]) -> Any:
     """Return `examples` with 32 bits where 64 would only be narrowed, so that the file needs no such type."""
-    if not any(str(getattr(x, "dtype", "")) in dtypes.WIDE for x in tree.flatten(examples)):
+    if not any(str(getattr(x, "dtype", "")) in dtypes.TYPES_64_BIT for x in tree.flatten(examples)):
         return examples
     compiled, arguments, _ = trace(examples)
 
@@ -263,7 +263,9 @@ def _needs(executable: Executable, inputs: list[int], profile: DeviceProfile) ->
         needs["family"] = "cpu"
     texts = [text for kernel in kernels for text in (kernel.source, *kernel.helpers)]
     types = {word for kernel in kernels for use in kernel.uses for word in use.split(":")}
-    needs |= {"float_bits" if x == "float64" else "integer_bits": 64 for x in dtypes.WIDE if x in types}
+    needs |= {
+        "float_bits" if x == "float64" else "integer_bits": 64 for x in dtypes.TYPES_64_BIT if x in types
+    }
     if any("asm" in text for text in texts):
         needs["compute_capability"] = min(profile.compute_capability, NEWEST_PTX)
     return needs

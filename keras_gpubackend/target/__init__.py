@@ -2,19 +2,26 @@
 
 from keras_gpubackend.target.dialect import Dialect
 from keras_gpubackend.target.policy import Policy
-from keras_gpubackend.target.skeleton import Case, Geometry, Product, ProductSkeleton, Schedule, Skeleton
-from keras_gpubackend.target.target import WIDE, Options, Target
+from keras_gpubackend.target.skeleton import (
+    Case,
+    GemmProblem,
+    GemmSchedule,
+    GemmSkeleton,
+    LaunchConfig,
+    Skeleton,
+)
+from keras_gpubackend.target.target import WIDEST_LOAD, Options, Target
 
 __all__ = [
-    "WIDE",
+    "WIDEST_LOAD",
     "Case",
     "Dialect",
-    "Geometry",
+    "GemmProblem",
+    "GemmSchedule",
+    "GemmSkeleton",
+    "LaunchConfig",
     "Options",
     "Policy",
-    "Product",
-    "ProductSkeleton",
-    "Schedule",
     "Skeleton",
     "Target",
 ]

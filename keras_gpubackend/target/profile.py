@@ -51,7 +51,7 @@ class DeviceProfile:
     integer_dot: bool = False  # One instruction sums four products of int8.
     compute_capability: tuple[int, int] = (0, 0)  # CUDA only.
     async_copies: bool = False  # Local memory can be filled from a buffer without waiting, and no register.
-    plain: tuple[str, ...] = ()  # The forms of kernels, and the features, that the self-test has given up.
+    disabled: tuple[str, ...] = ()  # The kernel variants and features that have failed the self-test.
     watchdog_seconds: float = 0.5  # What the driver allows a job, if it has a watchdog; Panfrost's limit.
     kernel_timeout: bool = False  # CUDA only: the card has a watchdog, as one that drives a display does.
     # The theoretical rates, from published or queried facts. They never vary, so schedules may rest on them.

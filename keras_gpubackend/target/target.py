@@ -11,10 +11,10 @@ from keras_gpubackend.ir.dim import divides, nominal
 from keras_gpubackend.target.dialect import Dialect
 from keras_gpubackend.target.policy import Policy
 from keras_gpubackend.target.profile import DeviceProfile
-from keras_gpubackend.target.skeleton import ProductSkeleton, Skeleton
+from keras_gpubackend.target.skeleton import GemmSkeleton, Skeleton
 
 MAX_BUFFERS = 32  # A kernel with more streams than this outruns the prefetchers and the registers.
-WIDE = 4  # The floats in a desktop GPU's widest load.
+WIDEST_LOAD = 4  # The floats in a desktop GPU's widest load.
 RESERVED_SCALARS = 24  # The room among a kernel's arguments that buffers leave for its range and for sizes.
 
 
@@ -35,8 +35,10 @@ class Target:
     profile: DeviceProfile
     policy: Policy
     dialect: Dialect
-    skeletons: Mapping[str, Skeleton]  # By the name of a primitive or a composite; "map" where there is none.
-    products: Mapping[str, ProductSkeleton]  # By the operands' format; "" for any other.
+    skeletons: Mapping[
+        str, Skeleton
+    ]  # By the name of a primitive or a composite; "elementwise" where there is none.
+    gemms: Mapping[str, GemmSkeleton]  # By the operands' format; "" for any other.
     options: Options = Options()  # noqa: RUF009 - It is immutable.
 
     def __post_init__(self) -> None:
@@ -49,10 +51,10 @@ class Target:
     def offers(self, op: str) -> bool:
         """Say whether there is a skeleton for `op` that the self-test has not given up."""
         skeleton = self.skeletons.get(op)
-        return skeleton is not None and [*skeleton.cases.values()][-1].form not in self.profile.plain
+        return skeleton is not None and [*skeleton.cases.values()][-1].variant not in self.profile.disabled
 
-    def product(self, format: str) -> ProductSkeleton:
-        return self.products.get(format) or self.products[""]
+    def gemm(self, format: str) -> GemmSkeleton:
+        return self.gemms.get(format) or self.gemms[""]
 
     @property
     def on_one_core(self) -> Target:
@@ -60,13 +62,13 @@ class Target:
 
     @cached_property
     def for_64_bits(self) -> Target:
-        """The target of a node that `is_wide`: the general skeletons alone, with one lane and no shuffles."""
+        """The target of a 64-bit node: the general skeletons alone, with one lane and no shuffles."""
         return replace(
             self,
-            profile=replace(self.profile, vector_width=1, plain=(*self.profile.plain, "vectors")),
+            profile=replace(self.profile, vector_width=1, disabled=(*self.profile.disabled, "vectors")),
             dialect=replace(self.dialect, subgroup=1),
             skeletons={name: skeleton for name, skeleton in self.skeletons.items() if skeleton.is_general},
-            products={"": self.product("")._replace(is_tiled=False, alignment=1)},
+            gemms={"": self.gemm("")._replace(is_tiled=False, alignment=1)},
         )
 
     def room_for_scalars(self, buffers: int) -> int:
@@ -92,17 +94,17 @@ class Target:
         """
         if not self.policy.wide_loads:
             return self.profile.vector_width
-        is_wide = divides(WIDE, row) and nominal(size) >= 2 * self.enough_items
-        return WIDE if is_wide and "vectors" not in self.profile.plain else 1
+        is_wide = divides(WIDEST_LOAD, row) and nominal(size) >= 2 * self.saturating_items
+        return WIDEST_LOAD if is_wide and "vectors" not in self.profile.disabled else 1
 
     def workgroup(self, length: int) -> int:
         """Return the work-items that share a reduction's row of `length`: a power of two."""
-        can_share = self.policy.workgroup_reductions and "workgroup reductions" not in self.profile.plain
+        can_share = self.policy.workgroup_reductions and "workgroup reductions" not in self.profile.disabled
         if not can_share or length < 64 or self.group < self.dialect.subgroup:
             return 1
         return 1 << min(self.group, max(length // 4, 32)).bit_length() - 1
 
     @property
-    def enough_items(self) -> int:
+    def saturating_items(self) -> int:
         """The work-items that keep the whole device busy."""
         return self.profile.compute_units * self.policy.items_per_unit

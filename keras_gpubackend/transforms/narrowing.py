@@ -18,7 +18,7 @@ def conversions(graph: Graph, count: int) -> dict[int, Graph]:
 
     An input is left out if `graph` does anything else with it.
     """
-    wide = {position: x for position, x in enumerate(graph.inputs[:count]) if x.dtype in dtypes.WIDE}
+    wide = {position: x for position, x in enumerate(graph.inputs[:count]) if x.dtype in dtypes.TYPES_64_BIT}
     return {position: Graph([x], ends) for position, x in wide.items() if (ends := _narrowed(graph, x))}
 
 
@@ -28,7 +28,7 @@ def _narrowed(graph: Graph, x: Value) -> list[Value]:
         if not wide.isdisjoint(node.inputs):
             if not is_conversion(node.op) or any(y not in wide and number(y) is None for y in node.inputs):
                 return []
-            wide.update(y for y in node.outputs if y.dtype in dtypes.WIDE)
+            wide.update(y for y in node.outputs if y.dtype in dtypes.TYPES_64_BIT)
             ends += [y for y in node.outputs if y not in wide]
     return ends if wide.isdisjoint(graph.outputs) else []
 

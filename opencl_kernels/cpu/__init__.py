@@ -65,7 +65,7 @@ ATTENTION_CASES = {
 }
 SKELETONS = (
     SHARED
-    | cases.REGISTER_PRODUCT
+    | cases.REGISTER_GEMM
     | cases.tested_by(SHARED["matvec"].cases, {"matvec": matvec.SKELETON})
     | cases.tested_by({"heap": SHARED["top_k"].cases["top_k"]}, {"top_k": top_k.SKELETON})
     | cases.tested_by(ATTENTION_CASES, attention.SKELETONS)

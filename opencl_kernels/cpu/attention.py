@@ -27,7 +27,7 @@ from keras_gpubackend.ir.primitives.attention import LOWEST, MASKED, Pattern, by
 from keras_gpubackend.skeletons.attention.flash import takes_gradient, wanted_gradients
 from keras_gpubackend.skeletons.gemm.common import rounded
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.target import Geometry, Skeleton
+from keras_gpubackend.target import LaunchConfig, Skeleton
 
 from .blocks import ABSENT, ROWS, Block
 
@@ -104,7 +104,7 @@ class _Walk:
         self.query, self.key, self.value, factor = group.anchor.inputs[:4]
         (batch, queries, heads, _), (keys, groups) = self.query.shape, self.key.shape[1:3]
         self.shape, self.items = (batch, heads, queries, keys), batch * groups * splits
-        at = unflatten(body.item(self.items), (batch, groups, splits))
+        at = unflatten(body.global_id(self.items), (batch, groups, splits))
         self.batch, self.group, self.split = (
             body.named(i, n - 1) for i, n in zip(at, (batch, groups, splits))
         )
@@ -175,14 +175,14 @@ class _Walk:
         if not self.has_masks:
             return None
         body, width = self.body, math.gcd(x.shape[3], self.body.target.profile.vector_width)
-        total = body.variable(literal(0, "float32", width))
+        total = body.snapshot(literal(0, "float32", width))
         with (
             body.loop(start, stop, x.shape[1] - 1) as row,
             body.loop(0, x.shape[3], x.shape[3] - width, width) as d,
         ):
             one = body.value(x, flatten([self.batch, row, head, d + Index.lanes(width)], x.shape))
             body.line(f"{total} += {one} * {one};")
-        return body.variable(Expr(f"!({_across(body, total)} < {literal(math.inf, 'float32')})", "bool"))
+        return body.snapshot(Expr(f"!({_across(body, total)} < {literal(math.inf, 'float32')})", "bool"))
 
     @contextlib.contextmanager
     def tiles(self) -> Iterator[None]:
@@ -209,7 +209,7 @@ class _Walk:
     def diagonal(self, may_stop: object) -> Expr:
         """Return a variable with the end of the walk."""
         keys, edge = self.body.text(self.shape[3]), self.body.text(self.down[0] + self.height)
-        return self.body.variable(
+        return self.body.snapshot(
             Expr(f"{may_stop} ? min({edge}, {keys}) : {keys}" if self.skips else keys, "int32")
         )
 
@@ -299,9 +299,11 @@ class _Walk:
         scale = literal(1 / self.pattern.keep, "float32")
         return [_apply(body, "select", is_kept, _apply(body, "mul", x, scale), _ZERO) for x in values]
 
-    def geometry(self, name: str, depths: int) -> Geometry:
+    def launch_config(self, name: str, depths: int) -> LaunchConfig:
         """`depths` is the sum of those of the kernel's products."""
-        return Geometry(name, self.items, math.prod(map(int, self.shape)) * depths * (1 if self.skips else 2))
+        return LaunchConfig(
+            name, self.items, math.prod(map(int, self.shape)) * depths * (1 if self.skips else 2)
+        )
 
 
 def _apply(body: Body, op: str, *operands: Expr) -> Expr:
@@ -311,11 +313,11 @@ def _apply(body: Body, op: str, *operands: Expr) -> Expr:
 def _across(body: Body, x: Expr) -> Expr:
     """Return the sum of the lanes."""
     while x.width > 1:
-        x = body.variable(Expr(f"{x}.lo + {x}.hi", x.dtype, x.width // 2))
+        x = body.snapshot(Expr(f"{x}.lo + {x}.hi", x.dtype, x.width // 2))
     return x
 
 
-def _forward(body: Body, group: Group) -> Geometry:
+def _forward(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     (query, key, value, _, *extras), (result, *statistics) = group.anchor.inputs, group.anchor.outputs
     height, apply = group.anchor.params["tiling"], functools.partial(_apply, body)
@@ -328,8 +330,8 @@ def _forward(body: Body, group: Group) -> Geometry:
             block.fill(start)
         with walk.spans(stop := walk.diagonal(1)):
             with walk.lanes() as j:
-                peak, total = peaks.get(_FIRST, j), body.variable(literal(0, "float32", j.width))
-                high = body.variable(peak)
+                peak, total = peaks.get(_FIRST, j), body.snapshot(literal(0, "float32", j.width))
+                high = body.snapshot(peak)
                 for i, at in walk.each_key():
                     scores.set(i, j, score := walk.score(i, at, j)[0])
                     body.line(f"{high} = {score} > {high} ? {score} : {high};")
@@ -359,10 +361,10 @@ def _forward(body: Body, group: Group) -> Geometry:
             for d in sums.columns(value.shape[3]) if result in group.outputs else ():
                 position = flatten([walk.batch, row, walk.head, d], result.shape)
                 body.store(result, position, apply("mul", sums.get(i, d), share))
-    return walk.geometry("attention", key.shape[3] + value.shape[3])
+    return walk.launch_config("attention", key.shape[3] + value.shape[3])
 
 
-def _backward(body: Body, group: Group) -> Geometry:
+def _backward(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     query, key, value, _, upstream, result, peak, share, *extras = group.anchor.inputs
     of_query, of_key, of_value, *of_scores = group.anchor.outputs
@@ -397,7 +399,7 @@ def _backward(body: Body, group: Group) -> Geometry:
         means.fill(0)
         for i, line in walk.rows(result, of_keys=False):
             means.set(_FIRST, i, _mean(upstreams, i, result, line))
-        end, may_stop = f"{body.text(top)} + {count}", body.variable(literal(1, "bool"))
+        end, may_stop = f"{body.text(top)} + {count}", body.snapshot(literal(1, "bool"))
         outlying = {x: walk.has_outliers(x, walk.head, top, end) for *_, x in sides}
         for i, _ in walk.each_query() if walk.skips else ():
             body.line(f"{may_stop} &= {walk.sees(peaks.get(_FIRST, i))};")
@@ -437,13 +439,13 @@ def _backward(body: Body, group: Group) -> Geometry:
         for i, line in walk.rows(of_query, of_keys=False) if of_query in group.outputs else ():
             for d in sums.columns(query.shape[3]):
                 body.store(of_query, line + d, apply("mul", sums.get(i, d), walk.factor))
-    return walk.geometry("attention_gradients", 3 * key.shape[3] + 2 * value.shape[3])
+    return walk.launch_config("attention_gradients", 3 * key.shape[3] + 2 * value.shape[3])
 
 
 def _mean(upstreams: Block, i: Index, result: Value, line: Index) -> Expr:
     """Return a query's upstream times its result, summed; NaN if the upstream is not finite."""
     body, width = upstreams.body, math.gcd(result.shape[3], upstreams.width)
-    total = body.variable(literal(0, "float32", width))
+    total = body.snapshot(literal(0, "float32", width))
     with body.loop(0, result.shape[3], result.shape[3] - width, width) as d:
         x, y = upstreams.get(i, d + Index.lanes(width)), body.value(result, line + d + Index.lanes(width))
         body.line(f"{total} += {x} * {y} + ({x} - {x});")

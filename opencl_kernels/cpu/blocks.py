@@ -97,7 +97,7 @@ class Block(NamedTuple):
             body.loop(0, sizes[0], self.rows, height) as i,
         ):
             columns = [Index.lanes(width) + v * width for v in range(vectors)]
-            sums = [[body.variable(literal(0, "float32", width)) for _ in columns] for _ in range(height)]
+            sums = [[body.snapshot(literal(0, "float32", width)) for _ in columns] for _ in range(height)]
             a, b = body.advanced(left.memory, i * down), body.advanced(right.memory, j)
             body.line("#pragma nounroll")
             with body.loop(0, sizes[1], right.rows) as k:

@@ -20,7 +20,7 @@ from keras_gpubackend.ir import Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.skeletons.depthwise import columns_under
 from keras_gpubackend.skeletons.pointwise import Tiles
-from keras_gpubackend.target import Geometry, Skeleton
+from keras_gpubackend.target import LaunchConfig, Skeleton
 
 from .gemm import LINE, is_light
 
@@ -58,7 +58,7 @@ def _strip(body: Body, width: int, taps: int, spacing: int) -> int:
     return min(fitting, key=lambda n: ceil_div(nominal(width), n) * (n + 3))
 
 
-def convolve(body: Body, group: Group) -> Geometry:
+def convolve(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     (x, kernel), [y], params = group.anchor.inputs, group.anchor.outputs, group.anchor.params
     (_, batch, height, width, channels), (rows, taps, _) = y.shape, kernel.shape
@@ -81,7 +81,7 @@ def convolve(body: Body, group: Group) -> Geometry:
             if place.is_at_least(0) and place.is_below(x.shape[2]):
                 value = _element(body, x, image, top, place, channel)
             else:
-                value = body.variable(literal(0, "float32", lanes))
+                value = body.snapshot(literal(0, "float32", lanes))
                 with body.block(f"if ((uint){body.text(place)} < {body.text(x.shape[2])})"):
                     inside = body.named(place, x.shape[2] - 1)
                     body.line(f"{value} = {_element(body, x, image, top, inside, channel)};")
@@ -102,7 +102,7 @@ def convolve(body: Body, group: Group) -> Geometry:
         body.finish(group.members, flatten([Index(), *at], y.shape))
 
     results = body.array("float", strip * lanes, "sums")
-    first_line, first_strip, end = tiles.corner(body, body.item(tiles.items))
+    first_line, first_strip, end = tiles.corner(body, body.global_id(tiles.items))
     for line in tiles.each_row(body, first_line):
         image, y_row = divmod(line, height)
         with (
@@ -112,7 +112,7 @@ def convolve(body: Body, group: Group) -> Geometry:
             corner = which * strip
             if steps_back:
                 corner = body.named(f"min({body.text(corner)}, {width - strip})", width - strip)
-            sums = [body.variable(literal(0, "float32", lanes)) for _ in range(strip)]
+            sums = [body.snapshot(literal(0, "float32", lanes)) for _ in range(strip)]
             with body.loop(0, rows, rows - 1) as row:
                 place = y_row * down + row * apart - above
                 if gap > 1 or not (place.is_at_least(0) and place.is_below(x.shape[1])):
@@ -143,10 +143,10 @@ def convolve(body: Body, group: Group) -> Geometry:
             with body.loop(0, count, strip - 1) as i:
                 total = body.fetch(results, i * lanes + Index.lanes(lanes), "float32")
                 finish(total, image, y_row, body.named(corner + i, width - 1), channel)
-    return Geometry("depthwise", tiles.items, 2 * y.size * rows * taps // (gap * spacing))
+    return LaunchConfig("depthwise", tiles.items, 2 * y.size * rows * taps // (gap * spacing))
 
 
-def kernel_gradient(body: Body, group: Group) -> Geometry:
+def kernel_gradient(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     (x, upstream), [y], params = group.anchor.inputs, group.anchor.outputs, group.anchor.params
     (splits, rows, taps, channels), (batch, height, width, _) = y.shape, upstream.shape
@@ -157,7 +157,7 @@ def kernel_gradient(body: Body, group: Group) -> Geometry:
     while 0 < channels % span < lanes:  # A last block of less than a vector would step back into another's.
         span += lanes
     counts = splits, ceil_div(channels, span)
-    split, block = unflatten(body.item(math.prod(counts)), counts)
+    split, block = unflatten(body.global_id(math.prod(counts)), counts)
     totals, zero = body.array("float", rows * taps * span, "sums"), literal(0, "float32", lanes)
     with body.loop(0, rows * taps * span, rows * taps * span - lanes, lanes) as i:
         body.write(totals, i + Index.lanes(lanes), zero)
@@ -170,7 +170,7 @@ def kernel_gradient(body: Body, group: Group) -> Geometry:
         image, top = divmod(line, height)
         with own_vectors() as (slot, channel), body.loop(0, rows, rows - 1) as row:
             copies = ceil_div(TURN, taps)  # A sum is free again only after some cycles.
-            sums = [[body.variable(zero) for _ in range(copies)] for _ in range(taps)]
+            sums = [[body.snapshot(zero) for _ in range(copies)] for _ in range(taps)]
             for step in body.sweep(Index(), width, width, TURN):
                 for ahead in range(step.width):
                     place = step.first_lane + ahead
@@ -184,7 +184,7 @@ def kernel_gradient(body: Body, group: Group) -> Geometry:
     with body.loop(0, rows * taps, rows * taps - 1) as tap_, own_vectors() as (slot, channel):
         body.bound[y] = body.fetch(totals, tap_ * span + slot, "float32")
         body.finish(group.members, (split * (rows * taps) + tap_) * channels + channel)
-    return Geometry("depthwise_gradient", math.prod(counts), 2 * upstream.size * rows * taps)
+    return LaunchConfig("depthwise_gradient", math.prod(counts), 2 * upstream.size * rows * taps)
 
 
 SKELETONS = {"depthwise": Skeleton(convolve), "depthwise_gradient": Skeleton(kernel_gradient)}

@@ -22,7 +22,7 @@ from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.ir.primitives.lowered import roots_of_unity
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.target import Geometry, Skeleton
+from keras_gpubackend.target import LaunchConfig, Skeleton
 
 LONGEST = 2048  # 16 lines of this length take 256 KiB.
 LARGEST_RADIX = 127  # A pass costs about its radix for each element. Beyond this, Bluestein's method wins.
@@ -78,7 +78,7 @@ class _Lines(NamedTuple):
         return real, imag
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     places, first = group.anchor.inputs[1:3]
     (outer, given, inner), n = first.shape, places.size
@@ -88,7 +88,7 @@ def emit(body: Body, group: Group) -> Geometry:
 
         def position(length: int, lane: Index, i: Index) -> Index:
             """The last row stands in for those beyond it."""
-            own = f"min({body.text(body.item(items) * width + lane)}, {body.text(outer)} - 1)"
+            own = f"min({body.text(body.global_id(items) * width + lane)}, {body.text(outer)} - 1)"
             return body.named(own, outer - 1) * length + i
 
         _emit_lines(body, group, width, position)
@@ -96,7 +96,7 @@ def emit(body: Body, group: Group) -> Geometry:
         width = min(width, 1 << inner.bit_length() - 1)
         blocks = inner // width
         items = outer * blocks
-        row, block = divmod(body.item(items), blocks)
+        row, block = divmod(body.global_id(items), blocks)
 
         def emit_at(column: Index) -> None:
             _emit_lines(
@@ -108,7 +108,7 @@ def emit(body: Body, group: Group) -> Geometry:
                 emit_at(block * width + turn * (inner % width))
         else:
             emit_at(block * width)
-    return Geometry("fourier", items, outer * inner * (given * group.cost + 4 * n * sum(_radices(n))))
+    return LaunchConfig("fourier", items, outer * inner * (given * group.cost + 4 * n * sum(_radices(n))))
 
 
 def _emit_lines(body: Body, group: Group, width: int, position: Callable[[int, Index, Index], Index]) -> None:
@@ -240,7 +240,7 @@ def _odd_butterfly(
     folded = lines._replace(memory=body.array("float", 4 * half * width))
 
     def variables(z: Complex) -> Complex:
-        real, imag = (body.variable(Expr(str(x), "float32", width)) for x in z)
+        real, imag = (body.snapshot(Expr(str(x), "float32", width)) for x in z)
         return real, imag
 
     def accumulate(total: Complex, z: Complex, factor: object = "1.0f") -> None:
@@ -254,7 +254,7 @@ def _odd_butterfly(
         accumulate(total, lines.sum(a, "+", b))
     finish(0, total)
     with body.loop(1, half + 1, half) as k:
-        even, odd, power = variables(first), variables(("0.0f", "0.0f")), body.variable(literal(0, "int32"))
+        even, odd, power = variables(first), variables(("0.0f", "0.0f")), body.snapshot(literal(0, "int32"))
         with body.loop(0, half, half - 1) as q:
             body.line(f"{power} += {body.text(k)} - ({power} + {body.text(k)} < {radix} ? 0 : {radix});")
             cosine, sine = root(body.named(power, radix - 1))

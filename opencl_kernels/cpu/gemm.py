@@ -24,7 +24,7 @@ from keras_gpubackend.ir import Dim, Shape, Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides, is_one
 from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.skeletons.gemm.common import Contraction, rounded
-from keras_gpubackend.target import Geometry, Product, ProductSkeleton, Schedule
+from keras_gpubackend.target import GemmProblem, GemmSchedule, GemmSkeleton, LaunchConfig
 from keras_gpubackend.target.profile import DeviceProfile
 
 NEAR = 64  # Elements. Rows further apart than this crowd into a few sets of the cache.
@@ -58,13 +58,13 @@ class Tiling(NamedTuple):
 
 def schedule(
     profile: DeviceProfile,
-    product: Product,
+    product: GemmProblem,
     vectors: int = 0,
     tallest: int = 264,
     widest: int = 256,
     depth: int = 256,
     split: int = 1024,
-) -> Schedule:
+) -> GemmSchedule:
     """By default a block of each operand and the sums fit a second-level cache together.
 
     `split` is the length of the parts of a long sum that different work-items take.
@@ -90,7 +90,7 @@ def schedule(
         chunk //= 2 if k < 2 * cores * split else 1
     matrices = batch * (ceil_div(runs if runs > 1 else run, chunk) if chunk else 1)
     block = _block(product, cores, matrices, rows, panel, packs, tallest, widest)
-    return Schedule(Tiling(rows, vectors, width, *block, depth), chunk, panel * packs)
+    return GemmSchedule(Tiling(rows, vectors, width, *block, depth), chunk, panel * packs)
 
 
 def alternatives(body: Body) -> list[Tiling]:
@@ -98,7 +98,7 @@ def alternatives(body: Body) -> list[Tiling]:
     writer, profile = _Writer(body, body.group), body.target.profile
     own, depth, (splits, batch, m, n) = writer.tiling, writer.choose_staging(), writer.out.shape
     runs, run = writer.a.shape[2:]
-    product = Product(batch, m, runs, run, n, writer.format, invariant=False, transposed=False)
+    product = GemmProblem(batch, m, runs, run, n, writer.format, invariant=False, transposed=False)
     best_rows: dict[int, int] = {}
     for rows, vectors in _register_tiles(profile, product, own.width):
         if vectors <= 4 or rows == 1:
@@ -116,7 +116,14 @@ def alternatives(body: Body) -> list[Tiling]:
 
 
 def _block(
-    product: Product, cores: int, matrices: int, rows: int, panel: int, packs: bool, tallest: int, widest: int
+    product: GemmProblem,
+    cores: int,
+    matrices: int,
+    rows: int,
+    panel: int,
+    packs: bool,
+    tallest: int,
+    widest: int,
 ) -> tuple[int, int]:
     """Return the height and the span of a work-item's results."""
     batch, m, runs, run, n = map(nominal, product[:5])
@@ -129,7 +136,7 @@ def _block(
     return rounded(height if isinstance(product.rows, Dim) else min(height, m), rows), span
 
 
-def _register_tiles(profile: DeviceProfile, product: Product, width: int) -> list[tuple[int, int]]:
+def _register_tiles(profile: DeviceProfile, product: GemmProblem, width: int) -> list[tuple[int, int]]:
     """Return the rows and vectors that fit the registers, by what they waste on edges and on loads."""
     m, n = nominal(product.rows), nominal(product.columns)
     registers = 16 if profile.vector_width == 8 else 32  # AVX2 has 16; AVX-512 and NEON have 32.
@@ -189,7 +196,7 @@ class _Writer(Contraction):
             self.tiling, group.anchor.outputs[0].shape, body.target.profile.compute_units
         )
         super().__init__(body, group, height, self.tiling.span)
-        self.place(body.item(self.tiles))
+        self.place(body.global_id(self.tiles))
         self.rows = self._part(self.down, height, self.m)
         self.columns = self._part(self.across, self.tiling.span, self.n)
         (runs, run), chunk = self.a.shape[2:], self.chunk
@@ -287,7 +294,7 @@ class _Writer(Contraction):
             return None, []
         return found[0].stride("k"), [(x - found[0]).constant for x in found]
 
-    def write(self) -> Geometry:
+    def write(self) -> LaunchConfig:
         body, tiling, element = self.body, self.tiling, ctype(self.out.dtype)
         runs, run = self.a.shape[2:]
         depth = self.choose_staging()
@@ -309,7 +316,7 @@ class _Writer(Contraction):
                 self._stage_right(runs_now, run_now)
             with body.loop(0, self.rows.size, tiling.height - tiling.rows, tiling.rows) as i:
                 self._strip(i, runs_now, run_now)
-        return self.geometry()
+        return self.launch_config()
 
     def _strip(self, i: Index, runs: _Range, run: _Range) -> None:
         """Sum the tiles from row `i` over one block, and after the last block finish their rows."""
@@ -458,7 +465,7 @@ class _Writer(Contraction):
                 body.named(text if divides(tiling.rows, m) else f"min({text}, {body.text(m - 1)})", m - 1)
             )
         zero = literal(0, dtype, width)
-        sums = [[body.variable(zero) for _ in range(tiling.vectors)] for _ in range(tiling.rows)]
+        sums = [[body.snapshot(zero) for _ in range(tiling.vectors)] for _ in range(tiling.rows)]
         first = body.named(run.start, run.extent - 1) if run.start.terms else run.start
         gaps = range(0, tiling.panel, width) if self.b_step is None else self.b_gaps
         for r, which in self._each(runs):
@@ -500,6 +507,6 @@ class _Writer(Contraction):
             body.write(self.sums, offset, total)
 
 
-SKELETON = ProductSkeleton(
+SKELETON = GemmSkeleton(
     schedule, lambda body, group: _Writer(body, group).write(), CHOICES, alternatives=alternatives
 )

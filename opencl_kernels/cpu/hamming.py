@@ -19,7 +19,7 @@ from keras_gpubackend.ir import nominal
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.skeletons.gemm.common import Contraction, rounded
-from keras_gpubackend.target import Geometry, Product, ProductSkeleton, Schedule
+from keras_gpubackend.target import GemmProblem, GemmSchedule, GemmSkeleton, LaunchConfig
 from keras_gpubackend.target.profile import DeviceProfile
 
 LEVELS = 4
@@ -36,8 +36,8 @@ class Tiling(NamedTuple):
 
 
 def schedule(
-    profile: DeviceProfile, product: Product, panel_words: int = 4096, item_words: int = 2**18
-) -> Schedule:
+    profile: DeviceProfile, product: GemmProblem, panel_words: int = 4096, item_words: int = 2**18
+) -> GemmSchedule:
     """A work-item keeps about `panel_words` of b in the cache, and compares about `item_words` with them."""
     _, m, runs, run, n = map(nominal, product[:5])
     k, width = runs * run, profile.vector_width
@@ -46,7 +46,7 @@ def schedule(
     parts = ceil_div(n, min(max(panel_words // k, WORD_BITS), WIDEST))
     span = rounded(ceil_div(n, parts), WORD_BITS)  # Whole words, so that the results can be packed in turn.
     height = min(item_words // (k * span), m * parts // (2 * profile.compute_units))
-    return Schedule(Tiling(width, max(height, 1), span), panel=width)
+    return GemmSchedule(Tiling(width, max(height, 1), span), panel=width)
 
 
 class _Counter:
@@ -54,11 +54,11 @@ class _Counter:
 
     def __init__(self, body: Body, width: int) -> None:
         self.body, self.zero = body, literal(0, "uint32", width)
-        self.total = body.variable(self.zero)
+        self.total = body.snapshot(self.zero)
         self.waiting: list[list[Expr]] = [[] for _ in range(LEVELS)]
 
     def _word(self, text: str) -> Expr:
-        return self.body.variable(self.zero._replace(text=text))
+        return self.body.snapshot(self.zero._replace(text=text))
 
     def _count(self, word: Expr, level: int) -> None:
         self.body.line(
@@ -79,7 +79,7 @@ class _Counter:
 
     def use_variables(self) -> None:
         """Start each level with a variable, for loops to carry. `settle` must end each loop's body."""
-        self.variables = [self.body.variable(self.zero) for _ in range(LEVELS)]
+        self.variables = [self.body.snapshot(self.zero) for _ in range(LEVELS)]
         self.waiting = [[variable] for variable in self.variables]
 
     def settle(self) -> None:
@@ -107,7 +107,7 @@ def _distances(body: Body, product: Contraction, row: Index, columns: Index) -> 
         for k in range(count):
             x = splat(body.value(product.a, product.in_a(row, which, start + k)), columns.width)
             y = body.value(product.b, product.in_b(which, start + k, columns))
-            counter.add(body.variable(x._replace(text=f"{x} ^ {y}")))
+            counter.add(body.snapshot(x._replace(text=f"{x} ^ {y}")))
 
     if runs * run <= UNROLLED:
         for which in range(runs):
@@ -125,11 +125,11 @@ def _distances(body: Body, product: Contraction, row: Index, columns: Index) -> 
     return counter.result()
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     width, height, span = group.anchor.params["tiling"]
     product = Contraction(body, group, height, span)
-    product.place(body.item(product.tiles))
+    product.place(body.global_id(product.tiles))
     m, n, lanes = product.m, product.n, Index.lanes(width)
     top, left = product.down * height, product.across * span
     bottom = body.let(f"min({body.text(top + height)}, {body.text(m)})")
@@ -140,7 +140,7 @@ def emit(body: Body, group: Group) -> Geometry:
             columns = body.named(left + j, rounded(n, width) - width, width) + lanes
             body.write(sums, j + lanes, _distances(body, product, row, columns))
         product.finish_row(row, left, count, width, sums, Index())
-    return product.geometry()
+    return product.launch_config()
 
 
-SKELETON = ProductSkeleton(schedule, emit, CHOICES)
+SKELETON = GemmSkeleton(schedule, emit, CHOICES)

@@ -13,7 +13,7 @@ from keras_gpubackend.skeletons.gemm import matvec
 from keras_gpubackend.skeletons.gemm.common import rounded
 from keras_gpubackend.skeletons.gemm.matvec import BLOCK, MOST_ROWS, folded
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.target import Geometry, Skeleton
+from keras_gpubackend.target import LaunchConfig, Skeleton
 
 SPAN = 2048  # The most running sums of one work-item, which should stay in the L1 cache.
 CACHED, AHEAD = 2**15, 2**14  # Bytes: a matrix that needs no prefetching, and how far that goes.
@@ -55,9 +55,9 @@ class _Products(matvec.Products):
         body, firsts = self.body, {}
         expression = Graph(self.group.inputs, [node.inputs[1] for node in self.nodes])
         tables = dict.fromkeys(node.inputs[1] for node in expression.nodes if node.primitive.looks_up)
-        same = body.variable(Expr(f"{body.text(first + count)} <= {body.text(stop)}", "bool"))
+        same = body.snapshot(Expr(f"{body.text(first + count)} <= {body.text(stop)}", "bool"))
         for table in (x for x in tables if are_same([x.size], [self.k])):
-            firsts[table], width = body.variable(literal(0, table.dtype)), min(count, 16)
+            firsts[table], width = body.snapshot(literal(0, table.dtype)), min(count, 16)
             with body.block(f"if ({same})"):
                 body.line(f"{firsts[table]} = {body.value(table, first)};")
                 parts = [body.value(table, first + i + Index.lanes(width)) for i in range(0, count, width)]
@@ -68,7 +68,7 @@ class _Products(matvec.Products):
             yield
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     products = _Products(body, group)
     return (_along_sum if products.layout.along_sum else _across)(body, products)
 
@@ -79,13 +79,13 @@ def _parts(body: Body, products: _Products) -> int:
     return ceil_div(body.target.profile.compute_units, matrices) if size >= SHARED_WORK else 1
 
 
-def _across(body: Body, products: _Products) -> Geometry:
+def _across(body: Body, products: _Products) -> LaunchConfig:
     n, dtype, width = products.n, products.out.dtype, body.target.profile.vector_width
     wide, block = width * products.layout.phases, BLOCK if products.m == 1 else BLOCK // 2
     parts = _parts(body, products)
     span = rounded(ceil_div(nominal(n), rounded(ceil_div(nominal(n), SPAN), parts)), wide)
     items = products.splits * products.batches * ceil_div(n, span)
-    matrix, strip = divmod(body.item(items), ceil_div(n, span))
+    matrix, strip = divmod(body.global_id(items), ceil_div(n, span))
     (start, stop), left = products.place(matrix), strip * span
     right = body.let(f"min({body.text(left + span)}, {body.text(n)})")
     arrays = [body.array(ctype(dtype), span, "sums") for _ in products.rows]
@@ -119,16 +119,16 @@ def _across(body: Body, products: _Products) -> Geometry:
             add([(k, products.left(k))])
     for column, slot in columns():
         products.finish([body.fetch(array, slot, dtype) for array in arrays], column)
-    return products.geometry(items)
+    return products.launch_config(items)
 
 
-def _along_sum(body: Body, products: _Products) -> Geometry:
+def _along_sum(body: Body, products: _Products) -> LaunchConfig:
     """Several columns go at once, to share the loads of a."""
     n, k, width = products.n, products.k, body.target.profile.vector_width
     wide, together = width * products.layout.phases, MOST_ROWS // products.m
     span = rounded(ceil_div(nominal(n), _parts(body, products)), together)
     items = products.batches * ceil_div(n, span)
-    matrix, strip = divmod(body.item(items), ceil_div(n, span))
+    matrix, strip = divmod(body.global_id(items), ceil_div(n, span))
     products.place(matrix)
     right = body.let(f"min({body.text(strip * span + span)}, {body.text(n)})")
     with body.loop(strip * span, right, n - 1, together) as left:
@@ -152,8 +152,8 @@ def _along_sum(body: Body, products: _Products) -> Geometry:
         for column, lanes, rest in zip(columns, vectors, scalars):
             totals = [y._replace(text=f"{folded(body, x, '+')} + {y}") for x, y in zip(lanes, rest)]
             with body.block():
-                products.finish(list(map(body.variable, totals)), column)
-    return products.geometry(items)
+                products.finish(list(map(body.snapshot, totals)), column)
+    return products.launch_config(items)
 
 
 SKELETON = Skeleton(emit, lower)

@@ -11,19 +11,19 @@ from keras_gpubackend.codegen.source import Expr, Memory, literal
 from keras_gpubackend.ir import Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.skeletons.pointwise import Tiles
-from keras_gpubackend.target import Geometry, Skeleton
+from keras_gpubackend.target import LaunchConfig, Skeleton
 
 SHORT_VECTORS = 8  # Up to a row of so many, counting takes less time than four passes and their tables.
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     [keys], (order, spare) = group.anchor.inputs, group.anchor.outputs
     (rows, length), width = keys.shape, body.target.profile.vector_width
     short = SHORT_VECTORS * width
     # Each work-item uses the spare room of its first row again, so with few of them it stays in cache.
-    tiles = Tiles(rows, 1, ceil_div(rows, min(nominal(rows), 2 * body.target.enough_items)), 1, 1)
-    first = body.item(tiles.items) * tiles.height
+    tiles = Tiles(rows, 1, ceil_div(rows, min(nominal(rows), 2 * body.target.saturating_items)), 1, 1)
+    first = body.global_id(tiles.items) * tiles.height
     if is_dynamic(length):
         with body.block(f"if ({body.text(length)} <= {short})"):
             _by_counting(body, keys, order, tiles, first, short)
@@ -33,7 +33,7 @@ def emit(body: Body, group: Group) -> Geometry:
         _by_counting(body, keys, order, tiles, first, ceil_div(length, width) * width)
     else:
         _by_radix(body, keys, order, tiles, first, spare)
-    return Geometry("sort", tiles.items, keys.size * (group.cost + 256))
+    return LaunchConfig("sort", tiles.items, keys.size * (group.cost + 256))
 
 
 def _stage(body: Body, keys: Value, row: Index, memory: Memory) -> None:
@@ -53,7 +53,7 @@ def _by_counting(body: Body, keys: Value, order: Value, tiles: Tiles, first: Ind
         _stage(body, keys, row, staged)
         with body.loop(0, length, room - width, width) as i:
             own, places = body.fetch(staged, i + lanes, "uint32"), body.integer(i + lanes)
-            rank = body.variable(literal(0, "int32", width))
+            rank = body.snapshot(literal(0, "int32", width))
             with body.loop(0, length, length - 1) as j:
                 other = body.fetch(staged, j, "uint32")
                 precedes = f"({other} < {own}) | (({other} == {own}) & ({body.text(j)} < {places}))"

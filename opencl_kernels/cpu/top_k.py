@@ -10,12 +10,12 @@ from keras_gpubackend.ir import Value, dtypes, nominal
 from keras_gpubackend.skeletons import top_k
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.pointwise import Tiles
-from keras_gpubackend.target import Geometry, Skeleton
+from keras_gpubackend.target import LaunchConfig, Skeleton
 
 HEAP_COST = 24  # For each level of each entry, over a row, against that of sorting one element.
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     node = group.anchor
     assert node
     [x], [heap], k = node.inputs, node.outputs, node.params["k"]
@@ -37,7 +37,7 @@ def emit(body: Body, group: Group) -> Geometry:
 
     def sift(new: Expr, start: object, size: object) -> None:
         """Put `new` into the hole at `start` or below it, so that each entry beats the one above."""
-        hole, end = body.variable(Expr(body.text(start), "int32")), body.text(size)
+        hole, end = body.snapshot(Expr(body.text(start), "int32")), body.text(size)
         with body.block(f"while ({hole} < {end} >> 1)"):
             left = body.let(f"2 * {hole} + 1")
             right = body.let(f"min({left} + 1, {end} - 1)")
@@ -50,11 +50,11 @@ def emit(body: Body, group: Group) -> Geometry:
             body.line(f"{hole} = {child};")
         body.store(heap, slot(hole), new)
 
-    for row in tiles.each_row(body, body.item(tiles.items) * tiles.height):
+    for row in tiles.each_row(body, body.global_id(tiles.items) * tiles.height):
         with body.loop(0, k, k - 1) as i:
             backwards = body.let(body.text(i * -1 + (k - 1)))
             sift(backwards, backwards, k)
-        worst = body.variable(element(body.load(heap, row * k)))
+        worst = body.snapshot(element(body.load(heap, row * k)))
         with body.loop(k, length, length - 1) as i, body.block(f"if ({is_larger(element(i), worst)})"):
             sift(body.let(body.text(i)), 0, k)
             body.line(f"{worst} = {element(body.load(heap, row * k))};")
@@ -63,12 +63,12 @@ def emit(body: Body, group: Group) -> Geometry:
             last = body.load(heap, slot(size))
             body.store(heap, slot(size), body.load(heap, row * k))
             sift(last, 0, size)
-    return Geometry("heap", tiles.items, x.size * group.cost + heap.size * 256)
+    return LaunchConfig("heap", tiles.items, x.size * group.cost + heap.size * 256)
 
 
 def _select(build: Lowering, x: Value, k: int) -> Value:
     if HEAP_COST * nominal(k) * nominal(k).bit_length() < nominal(x.shape[1]):
-        return build.plain("top_k", x, k=k)[0]
+        return build.unexpanded("top_k", x, k=k)[0]
     return top_k.by_sorting(build, x, k)
 
 

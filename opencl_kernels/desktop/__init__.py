@@ -6,7 +6,7 @@ import functools
 from keras_gpubackend.skeletons import SHARED, cases
 from keras_gpubackend.skeletons.attention import flash, fma_products
 from keras_gpubackend.skeletons.gemm import heuristics, tiled
-from keras_gpubackend.target import ProductSkeleton, Target
+from keras_gpubackend.target import GemmSkeleton, Target
 from keras_gpubackend.target.policy import desktop_policy
 from keras_gpubackend.target.profile import DeviceProfile
 
@@ -35,7 +35,7 @@ TILINGS = (
     *heuristics.SMALL_TILINGS[1:],
     *heuristics.SLICED_TILINGS,
 )
-GEMM = ProductSkeleton(
+GEMM = GemmSkeleton(
     functools.partial(heuristics.choose, TILINGS),
     tiled.emit,
     heuristics.CHOICES,
@@ -46,7 +46,7 @@ GEMM = ProductSkeleton(
 ATTENTION = flash.skeletons(lambda profile, dtype: [(fma_products.TILINGS, 64)])
 SKELETONS = (
     SHARED
-    | cases.product_skeleton(cases.product_case("matmul", 72, 104, 72, chunk=64, height=64, span=64))
+    | cases.gemm_skeleton(cases.gemm_case("matmul", 72, 104, 72, chunk=64, height=64, span=64))
     | cases.tested_by(cases.ATTENTION, ATTENTION)
 )
 

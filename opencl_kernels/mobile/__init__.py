@@ -10,9 +10,7 @@ from keras_gpubackend.target.profile import DeviceProfile
 from .. import dialect
 from . import depthwise, gemm
 
-SKELETONS = (
-    SHARED | cases.REGISTER_PRODUCT | cases.tested_by(cases.depthwise_cases((3, 3)), depthwise.SKELETONS)
-)
+SKELETONS = SHARED | cases.REGISTER_GEMM | cases.tested_by(cases.depthwise_cases((3, 3)), depthwise.SKELETONS)
 
 
 def target(profile: DeviceProfile) -> Target:

@@ -21,7 +21,7 @@ from keras_gpubackend.ir import Value, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import ceil_div, divides, is_never_negative
 from keras_gpubackend.skeletons.depthwise import columns_under
-from keras_gpubackend.target import Geometry, Skeleton
+from keras_gpubackend.target import LaunchConfig, Skeleton
 
 from . import registers
 from .operands import STEP, Cursor, widened
@@ -43,7 +43,7 @@ def _cursor(body: Body, x: Value, at: Iterable[Index]) -> Cursor:
     return Cursor(body, without_reshapes(x), flatten(at, x.shape), Index())
 
 
-def convolve(body: Body, group: Group) -> Geometry:
+def convolve(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     (x, kernel), [y], params = group.anchor.inputs, group.anchor.outputs, group.anchor.params
     (_, batch, height, width, channels), taps = y.shape, kernel.shape[1]
@@ -51,13 +51,13 @@ def convolve(body: Body, group: Group) -> Geometry:
     lanes, strip = WIDTH if divides(WIDTH, channels) else 1, _strip(body, width, taps, spacing)
     counts = batch, height, ceil_div(width, strip), channels // lanes
     items = math.prod(counts)
-    image, row, which, vector = unflatten(body.item(items), counts)
+    image, row, which, vector = unflatten(body.global_id(items), counts)
     channel, left = vector * lanes, which * (strip * stride // spacing)
 
     users, shift = columns_under(strip, taps, params)
     first, end, top = _kernel_rows(body, row, x.shape[1], kernel.shape[0], params)
     padding = _padding_terms(body, kernel, channel, lanes, first, end, params["spacings"][0])
-    sums = [body.variable(padding) for _ in range(strip)]
+    sums = [body.snapshot(padding) for _ in range(strip)]
     step, rows = Index.variable(STEP, kernel.shape[0]), params["spacings"][0]
     corner = (
         (image * x.shape[1] + top + step * params["dilations"][0]) * x.shape[2] + left - shift
@@ -73,7 +73,7 @@ def convolve(body: Body, group: Group) -> Geometry:
             if place.is_at_least(0) and is_never_negative(x.shape[2] - 1 - place.high):
                 value = _read(inputs, column * channels, lanes)
             else:
-                value = body.variable(literal(0, "float32", lanes))
+                value = body.snapshot(literal(0, "float32", lanes))
                 with body.block(f"if ((uint){body.text(place)} < {body.text(x.shape[2])})"):
                     body.line(f"{value} = {_read(inputs, column * channels, lanes)};")
             for result, tap in users[column]:
@@ -89,7 +89,7 @@ def convolve(body: Body, group: Group) -> Geometry:
             body.bound[y] = total
             body.finish(group.members, flatten(at, y.shape))
     work = 2 * y.size * kernel.shape[0] * taps // (rows * spacing)
-    return Geometry("depthwise", items, work)
+    return LaunchConfig("depthwise", items, work)
 
 
 def _kernel_rows(
@@ -116,7 +116,7 @@ def _padding_terms(
     body: Body, kernel: Value, channel: Index, lanes: int, first: Index, end: Expr, spacing: int
 ) -> Expr:
     """Return the sum over the rows that the loop leaves out: zero, or NaN if a weight there is not finite."""
-    total, (rows, taps, channels) = body.variable(literal(0, "float32", lanes)), kernel.shape
+    total, (rows, taps, channels) = body.snapshot(literal(0, "float32", lanes)), kernel.shape
     if spacing == 1:
         with (
             body.block(f"if ({body.text(first)} > 0 || {end} < {rows})"),
@@ -131,16 +131,16 @@ def _padding_terms(
     return total
 
 
-def kernel_gradient(body: Body, group: Group) -> Geometry:
+def kernel_gradient(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     (x, upstream), [y], params = group.anchor.inputs, group.anchor.outputs, group.anchor.params
     (splits, rows, taps, channels), (batch, height, width, _) = y.shape, upstream.shape
     strides, dilations, chunk = params["strides"], params["dilations"], params["chunk"]
     lanes = WIDTH if divides(WIDTH, channels) else 1
     items = splits * rows * (channels // lanes)
-    split, row, vector = unflatten(body.item(items), (splits, rows, channels // lanes))
+    split, row, vector = unflatten(body.global_id(items), (splits, rows, channels // lanes))
     channel, step = vector * lanes, Index.variable(STEP, width - 1)
-    sums = [body.variable(literal(0, "float32", lanes)) for _ in range(taps)]
+    sums = [body.snapshot(literal(0, "float32", lanes)) for _ in range(taps)]
     most = 4 if is_scalar(body.target.profile) and taps <= 4 else 2 if taps <= 5 else 1  # Steps in a turn.
     stop = body.let(f"min({body.text(split * chunk + chunk)}, {body.text(batch * height)})")
     with registers.loop(body, split * chunk, stop, batch * height - 1) as line:
@@ -161,7 +161,7 @@ def kernel_gradient(body: Body, group: Group) -> Geometry:
     for nth, total in registers.each_sum(body, group, sums):
         body.bound[y] = total
         body.finish(group.members, flatten([split, row, nth, channel + Index.lanes(lanes)], y.shape))
-    return Geometry("depthwise_gradient", items, 2 * upstream.size * rows * taps)
+    return LaunchConfig("depthwise_gradient", items, 2 * upstream.size * rows * taps)
 
 
 SKELETONS = {"depthwise": Skeleton(convolve), "depthwise_gradient": Skeleton(kernel_gradient)}

@@ -24,7 +24,7 @@ from keras_gpubackend.ir.dim import ceil_div, divides, factors, is_one
 from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.ir.primitives.lowered import BYTES, SHORT_SUMS
 from keras_gpubackend.skeletons.gemm.common import Contraction, chunk_for, rounded
-from keras_gpubackend.target import Geometry, Product, ProductSkeleton, Schedule
+from keras_gpubackend.target import GemmProblem, GemmSchedule, GemmSkeleton, LaunchConfig
 from keras_gpubackend.target.profile import DeviceProfile
 
 from . import arithmetic, registers
@@ -55,12 +55,12 @@ class Tiling(NamedTuple):
 
 def schedule(
     profile: DeviceProfile,
-    product: Product,
+    product: GemmProblem,
     rows: int = 0,
     vectors: int = 0,
     band: int = 4,
     items_per_unit: int = ITEMS_PER_UNIT,
-) -> Schedule:
+) -> GemmSchedule:
     batch, m, runs, run, n = map(nominal, product[:5])
     is_scalar, (height, width) = registers.is_scalar(profile), _largest_tile(profile, product.dtype)
     rows, vectors = rows or height, vectors or (width if n > 32 or ceil_div(n, WIDTH) % width == 0 else 1)
@@ -74,7 +74,7 @@ def schedule(
     packs |= is_scalar and product.dtype in NARROW_FLOATS and m >= MANY_ROWS and not may_be_few
     unit = HALF_TERMS if product.dtype == SHORT_SUMS else LONGEST_TURN  # A split starts with a whole turn.
     chunk = chunk_for(product, splits, unit, 2)  # Launches are dear, so a sum may be twice the usual length.
-    return Schedule(tiling, chunk, panel if packs else 0)
+    return GemmSchedule(tiling, chunk, panel if packs else 0)
 
 
 def alternatives(body: Body) -> list[Tiling]:
@@ -139,13 +139,13 @@ class Rows(NamedTuple):
         return self.are_even and factors(m)[0] < self.height
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     height, vectors, band, span = group.anchor.params["tiling"]
     span = span if any(x.primitive.reduces for x in group.members) else vectors * WIDTH
     height, are_even = Rows.fitting(Contraction(body, group, height, span), height)
     product = Contraction(body, group, height * band, span)
-    tile_of_band, within = divmod(body.item(product.tiles * band), band)
+    tile_of_band, within = divmod(body.global_id(product.tiles * band), band)
     product.place(tile_of_band)
     m, n, panel = product.m, product.n, vectors * WIDTH
     top = first = body.named((product.down * band + within) * height, rounded(m, height) - height, height)
@@ -158,19 +158,19 @@ def emit(body: Body, group: Group) -> Geometry:
     if not product.packs:
         _finish(product, rows, left, _sums(product, rows, left, vectors))
     else:
-        words = [body.variable(literal(0, "uint32")) for _ in range(height)]
+        words = [body.snapshot(literal(0, "uint32")) for _ in range(height)]
         with registers.loop(body, 0, span, span - panel, panel) as j:
             _finish(product, rows, left + j, _sums(product, rows, left + j, vectors), words)
         for r, word in registers.each_sum(body, group, words):
             with registers.only_if(body, rows.tests(body, r, m)):
                 product.finish_word(body.named(first + r, m - 1), left, word)
-    return product.geometry()._replace(items=product.tiles * band)
+    return product.launch_config()._replace(items=product.tiles * band)
 
 
 def _sums(product: Contraction, rows: Rows, left: Index, vectors: int) -> list[Expr]:
     """Return a tile's vectors of sums, row by row."""
     body, columns = product.body, left + Index.lanes(vectors * WIDTH)
-    sums = [body.variable(literal(0, product.out.dtype, WIDTH)) for _ in range(rows.height * vectors)]
+    sums = [body.snapshot(literal(0, product.out.dtype, WIDTH)) for _ in range(rows.height * vectors)]
     if product.format == BYTES:
         body.helpers[arithmetic.BYTE_DOTS] = None
     if rows.may_be_few(product.m):  # One of two loops runs. As two branches they would take more registers.
@@ -280,4 +280,4 @@ def _finish(
                     body.line(f"if ({body.text(r)} == {i}) {word} += {bits};")
 
 
-SKELETON = ProductSkeleton(schedule, emit, CHOICES, alignment=WIDTH, alternatives=alternatives)
+SKELETON = GemmSkeleton(schedule, emit, CHOICES, alignment=WIDTH, alternatives=alternatives)

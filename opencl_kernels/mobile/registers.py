@@ -79,12 +79,12 @@ def each_sum(body: Body, group: Group, sums: Sequence[Expr]) -> Iterator[tuple[I
     if is_cheap:
         body.line("#pragma unroll")
     with (body.loop if is_cheap else functools.partial(loop, body))(0, len(sums), len(sums) - 1) as number:
-        yield number, body.variable(sums[0])
+        yield number, body.snapshot(sums[0])
         body.line(" ".join(f"{first} = {second};" for first, second in itertools.pairwise(sums)))
 
 
 def each_lane(body: Body, vector: Expr) -> Iterator[tuple[Index, Expr]]:
     """Loop over the lanes of a variable in the same way."""
     with loop(body, 0, vector.width, vector.width - 1) as lane:
-        yield lane, body.variable(Expr(body.lane(vector, 0), vector.dtype))
+        yield lane, body.snapshot(Expr(body.lane(vector, 0), vector.dtype))
         body.line(f"{vector} = {vector}.s1230;")

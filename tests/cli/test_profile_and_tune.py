@@ -112,7 +112,7 @@ def test_tune_keeps_the_fastest_right_candidate_and_other_boards_entries(
     assert [*devices[tuning.section(BOARD)].values()] == [{"rows": 2}]
     [winner] = devices[tuning.section(device.profile)].values()
     assert winner and all(
-        v in target_for(device.profile).product("float32").choices[k] for k, v in winner.items()
+        v in target_for(device.profile).gemm("float32").choices[k] for k, v in winner.items()
     )
     assert "The winners are in" in capsys.readouterr().out
 
@@ -163,7 +163,7 @@ def test_a_loss_does_not_replace_a_winner_and_the_oldest_kernels_go(tuning_file,
 
 
 def test_every_choice_computes_the_same_product(device):
-    allowed = target_for(device.profile).product("float32").choices
+    allowed = target_for(device.profile).gemm("float32").choices
     for turn in range(max(map(len, allowed.values()))):
         chosen = {name: values[turn % len(values)] for name, values in allowed.items()}
         with tuning.choosing(lambda *_, chosen=chosen: chosen):

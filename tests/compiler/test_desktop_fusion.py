@@ -88,7 +88,7 @@ def test_padding_with_zeros_is_never_stored(device):
         padded = lax.pad(x, [(0, 0), (2, 0), (0, 1), (0, 0)], fill)
         return bind("conv", padded, kernel, strides=(1, 2), padding=((1, 1), (1, 1)), dilations=(2, 1))
 
-    for fill, expected in ((0, ["matmul"]), (1, ["map", "matmul"])):
+    for fill, expected in ((0, ["matmul"]), (1, ["elementwise", "matmul"])):
         operands = random(2, 5, 6, 4), random(3, 3, 4, 7)
         program = check(device, functools.partial(function, fill), *operands, tags=["batch"])
         assert kinds(program.executable.main) == expected

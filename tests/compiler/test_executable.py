@@ -9,7 +9,7 @@ from keras_gpubackend.compiler.lowering import lower
 from keras_gpubackend.compiler.planning import memory, planner
 from keras_gpubackend.compiler.verify import InvariantError
 from keras_gpubackend.core import Tensor, bind, lax
-from keras_gpubackend.runtime.execution.loaded_executable import Loaded
+from keras_gpubackend.runtime.execution.loaded_executable import LoadedExecutable
 from keras_gpubackend.target import Options
 from keras_gpubackend.target.executable import Executable
 from keras_gpubackend.target.profile import DeviceProfile
@@ -41,7 +41,7 @@ def test_an_executable_gives_the_same_bits_after_a_round_trip_through_json(profi
 
     def bits(executable):
         with device.running():
-            buffers = Loaded(executable, device).run(list(map(device.upload, arrays)))
+            buffers = LoadedExecutable(executable, device).run(list(map(device.upload, arrays)))
         return [device.download(buffer, (5, 9), np.dtype("uint32")) for buffer in buffers]
 
     np.testing.assert_equal(bits(copy), bits(executable))
@@ -63,7 +63,7 @@ def verify():
 
 
 def retagged(build, x, **params):
-    [y] = build.plain("cumulate", x, **params)
+    [y] = build.unexpanded("cumulate", x, **params)
     y.shape = y.shape[::-1]
     return y
 
@@ -73,8 +73,8 @@ def retagged(build, x, **params):
     [
         ("cumulate", retagged, "does not give"),
         ("cumulate", lambda build, x, **_: ir.Value(x.shape, x.dtype), "neither an input nor computed"),
-        ("add", lambda build, a, b: build.plain("matmul", a, b), "has no skeleton"),
-        ("add", lambda build, a, b: build.plain("add", a, build.sum(b, [0])), "broadcasts by itself"),
+        ("add", lambda build, a, b: build.unexpanded("matmul", a, b), "has no skeleton"),
+        ("add", lambda build, a, b: build.unexpanded("add", a, build.sum(b, [0])), "broadcasts by itself"),
     ],
 )
 def test_the_verifier_finds_a_faulty_pass(monkeypatch, op, expansion, message):

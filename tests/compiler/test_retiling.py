@@ -11,7 +11,7 @@ from keras_gpubackend.compiler import compile
 from keras_gpubackend.compiler.planning import retiling
 from keras_gpubackend.compiler.targets.opencl_kernels import desktop
 from keras_gpubackend.core import bind, lax
-from keras_gpubackend.runtime.execution.loaded_executable import Loaded
+from keras_gpubackend.runtime.execution.loaded_executable import LoadedExecutable
 from keras_gpubackend.skeletons.gemm import heuristics
 from keras_gpubackend.skeletons.gemm.tiled import Tiling
 from keras_gpubackend.target import Options
@@ -45,7 +45,7 @@ def with_column_sums():
 
 def bits(device, executable, graph, arrays):
     with device.running():
-        buffers = Loaded(executable, device, resident=False).run(list(map(device.upload, arrays)))
+        buffers = LoadedExecutable(executable, device, resident=False).run(list(map(device.upload, arrays)))
     sizes = [int(y.nbytes) for y in graph.outputs]
     return [device.download(y, (size,), np.dtype("uint8")).tobytes() for y, size in zip(buffers, sizes)]
 

@@ -20,13 +20,13 @@ from tests.support.rig import FLOAT, Growth, fresh_device, reopen
 def gpu(monkeypatch, tmp_path):
     """Return a function that opens a device with a watchdog, as a new process would."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(measure, "SWEPT_BYTES", dict.fromkeys(measure.SWEPT_BYTES, 2**16))
     monkeypatch.setattr(measure, "LAUNCH_SECONDS", 1e-4)
 
     def open_gpu(key="mali-t628"):
         device = fresh_device()
         device.driver.profile = device.profile = limits.imitate(device.profile, key)
         device.driver.has_watchdog = True
+        device.profile = dataclasses.replace(device.profile, max_buffer_bytes=2**16)  # A quick sweep.
         return device
 
     return open_gpu

@@ -149,7 +149,7 @@ def test_a_sound_driver_gives_no_warning_and_a_warm_start_generates_no_case(name
     before = keras_gpubackend.stats()["launches"]
     program = loss(device := opened(name))
     assert keras_gpubackend.stats()["launches"] - before == len(program.executable.main.steps)
-    assert not device.profile.plain
+    assert not device.profile.disabled
 
 
 def test_without_a_cache_a_process_still_tests_only_once(monkeypatch):
@@ -179,12 +179,12 @@ def test_each_case_reaches_the_kind_of_kernel_that_it_is_for(name):
 
 def test_a_skeleton_cannot_be_registered_without_a_case(monkeypatch):
     target = target_for(profile := limits.published(MALI))
-    with pytest.raises(ValueError, match="skeleton for map has no case"):
-        dataclasses.replace(target, skeletons={"map": Skeleton(pointwise.emit)})
+    with pytest.raises(ValueError, match="skeleton for elementwise has no case"):
+        dataclasses.replace(target, skeletons={"elementwise": Skeleton(pointwise.emit)})
     monkeypatch.setitem(
-        target.skeletons, "map", Skeleton(pointwise.emit, cases=target.skeletons["reduce"].cases)
+        target.skeletons, "elementwise", Skeleton(pointwise.emit, cases=target.skeletons["reduce"].cases)
     )
-    with pytest.raises(ValueError, match="kind 'map' needs a self-test"):
+    with pytest.raises(ValueError, match="kind 'elementwise' needs a self-test"):
         compile(trace(lax.exp, np.ones(3, "float32"))[0], profile)
 
 
@@ -296,10 +296,10 @@ def test_an_exported_file_carries_its_self_test(tmp_path):
 
 def everything_but(device, *names):
     forms = {
-        case.form for row in target_for(device.profile).skeletons.values() for case in row.cases.values()
+        case.variant for row in target_for(device.profile).skeletons.values() for case in row.cases.values()
     }
     plain = {*forms, *FEATURES} - {"", *names}
-    device.profile = dataclasses.replace(device.profile, plain=tuple(plain))
+    device.profile = dataclasses.replace(device.profile, disabled=tuple(plain))
     return device
 
 
@@ -330,7 +330,9 @@ def test_a_binary_product_has_a_simpler_form_too():
 @pytest.mark.parametrize("name", [DESKTOP, MALI, "mali-t628", "videocore-iv"])
 def test_a_sound_driver_passes_every_case_in_every_dtype(name, monkeypatch):
     device, computed = opened(name), ("float32", *dtypes.INTEGERS, "bool")
-    uses = [f"map:{dtype}" for dtype in dtypes.ALL] + [f"select:{dtype}:{dtype}" for dtype in computed]
+    uses = [f"elementwise:{dtype}" for dtype in dtypes.ALL] + [
+        f"select:{dtype}:{dtype}" for dtype in computed
+    ]
     for op, allowed in ELEMENTWISE.items():
         uses += [f"{op}:{x}:{'bool' if op in COMPARISONS else x}" for x in computed if x in allowed]
     uses += [f"cast:{a}:{b}" for a, b in itertools.permutations(computed, 2)]

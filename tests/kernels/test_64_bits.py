@@ -95,6 +95,8 @@ def test_the_self_test_runs_each_kind_of_kernel_and_op_in_the_type_that_is_used(
 def test_nvrtc_compiles_each_kind_of_kernel_and_op():
     harness.require_toolkit()
     profile = limits.published("h100")
-    tests = self_test.known_answers(set().union(*(uses(profile, x) for x in dtypes.WIDE)), profile, "default")
+    tests = self_test.known_answers(
+        set().union(*(uses(profile, x) for x in dtypes.TYPES_64_BIT)), profile, "default"
+    )
     kernels = {kernel.name: kernel for test in tests for kernel in test.executable.kernels()}
     assert kernels.keys() <= on_nvidia(program_source(list(kernels.values())), "sm_90").keys()

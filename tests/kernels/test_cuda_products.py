@@ -185,7 +185,7 @@ def test_the_self_test_gives_up_wrong_forms_one_by_one():
         with pytest.warns(DeviceWarning, match=r"attention_mma \(float16\) gave wrong results"):
             program = attention.check(device, *attention.case(9, 9, dtype="float16"))
         assert attention.kinds(program.executable) == ["attention", "attention_keys", "attention_queries"]
-        assert device.profile.plain == ("attention_mma", "matmul_mma")
+        assert device.profile.disabled == ("attention_mma", "matmul_mma")
 
 
 @on_standin()

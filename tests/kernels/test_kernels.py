@@ -31,7 +31,9 @@ def operands(dtype):
     return [x.ravel() for x in np.meshgrid(values, values)]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int32", "uint32", "int8", "uint16", "bool", *dtypes.WIDE])
+@pytest.mark.parametrize(
+    "dtype", ["float32", "int32", "uint32", "int8", "uint16", "bool", *dtypes.TYPES_64_BIT]
+)
 def test_elementwise_primitives_agree_on_every_pair_of_awkward_values(device, dtype):
     def everything(a, b):
         counts = {name: 3 if "threefry" in name else 1 + (name in BINARY) for name in ELEMENTWISE}
@@ -58,7 +60,9 @@ def test_our_own_functions_are_accurate_over_their_whole_range(device, op):
     np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=2e-38)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int32", "uint32", "uint8", "float16", "bool", *dtypes.WIDE])
+@pytest.mark.parametrize(
+    "dtype", ["float32", "int32", "uint32", "uint8", "float16", "bool", *dtypes.TYPES_64_BIT]
+)
 def test_casts_saturate_wrap_and_round_as_the_reference_does(device, dtype):
     x = operands(dtype)[0]
     x = (

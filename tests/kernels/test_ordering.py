@@ -117,7 +117,7 @@ def test_an_embeddings_gradient_and_update_take_four_launches_or_for_few_indices
         )
 
     assert launches(1024, 20) == launches(129, 20) == ["merge", "merge", "reduce", "segments"]
-    assert launches(32) == launches(2, 20) == ["scatter", "map"]
+    assert launches(32) == launches(2, 20) == ["scatter", "elementwise"]
 
 
 @pytest.mark.parametrize("profile", ["mali-g610", "h100"])

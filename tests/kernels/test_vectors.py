@@ -91,5 +91,5 @@ def test_subgroups_swap_values_where_the_device_lists_them():
 
 
 def test_random_graphs_agree_with_the_reference_in_a_desktop_gpus_vectors(monkeypatch):
-    monkeypatch.setattr(Target, "enough_items", 1)
+    monkeypatch.setattr(Target, "saturating_items", 1)
     random_graphs.check(imitating("amd-rx5500xt"), 15, unfused=False)

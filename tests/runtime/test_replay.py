@@ -15,8 +15,8 @@ from keras_gpubackend.errors import DeviceLostError, OutOfMemoryError
 from keras_gpubackend.runtime import timeline
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.execution import plan_runner, replay, unroll
-from keras_gpubackend.runtime.launch.gate import Launcher
-from keras_gpubackend.runtime.launch.sequence import in_series
+from keras_gpubackend.runtime.launch.gate import BoundKernel
+from keras_gpubackend.runtime.launch.sequence import in_sequences
 from keras_gpubackend.transforms.control import cond, scan, while_loop
 from tests.support.graphs import run, trace
 from tests.support.rig import ADD, FLOAT, Growth, Layer, adder, in_own_process, reopen
@@ -65,7 +65,7 @@ def test_a_steady_step_sets_no_argument_and_runs_no_python_for_a_launch(gpu):
         return calls
 
     assert len(calls(7)) == len(long := calls(201))
-    assert Launcher.set.__qualname__ not in long
+    assert BoundKernel.set.__qualname__ not in long
 
 
 def test_later_passes_of_a_while_set_no_argument(gpu):
@@ -79,7 +79,7 @@ def test_later_passes_of_a_while_set_no_argument(gpu):
     def arguments_set(passes):
         calls = python_calls(lambda: results.append(run(program, [x, np.int32(passes)])[0]))
         np.testing.assert_array_equal(results[-1], x + 4 * passes)
-        return calls.count(Launcher.set.__qualname__)
+        return calls.count(BoundKernel.set.__qualname__)
 
     x, results = np.arange(4, dtype=FLOAT), []
     program = Program(trace(count_up, x, np.int32(0))[0], gpu)
@@ -107,7 +107,7 @@ def test_the_sides_keep_their_addresses_when_another_plan_takes_a_turn(gpu):
     chain.state = None
     chain.state, other.state = other.step().state, None
     chain.expected += 2
-    assert Launcher.set.__qualname__ not in python_calls(lambda: chain.step(3))
+    assert BoundKernel.set.__qualname__ not in python_calls(lambda: chain.step(3))
     chain.check()
 
 
@@ -199,7 +199,7 @@ def row_of_adders(device, kernels, items, work):
         launchers.append(launcher := device.prepare(kernel, items, work, "dense"))
         for position, value in enumerate((x, x, 1)):
             launcher.set(position, value)
-    series = list(in_series(launchers, device.queue))
+    series = list(in_sequences(launchers, device.queue))
 
     def add():
         with device.running():

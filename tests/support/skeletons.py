@@ -90,7 +90,7 @@ def wide_loads(device):
         shifted = lax.pad(lax.slice_axis(lax.cast(x, "float32"), 1, 1, 128), [(0, 0), (4, 0)])
         return [lax.lt(shifted, row), lax.sum(x, 0), lax.sub(x, lax.reduce("max", x, 1, keepdims=True))]
 
-    with mock.patch.object(Target, "enough_items", 1):
+    with mock.patch.object(Target, "saturating_items", 1):
         return check(device, function, random(2, 132, dtype="float16"), random(132))
 
 

@@ -8,7 +8,7 @@ from keras_gpubackend import ir, reference
 from keras_gpubackend.core import Tensor, bind_many, lax
 from keras_gpubackend.engine.program import Program
 from keras_gpubackend.runtime import selection
-from keras_gpubackend.runtime.execution.plan_runner import Runner
+from keras_gpubackend.runtime.execution.plan_runner import PlanRunner
 from keras_gpubackend.transforms.control import cond, scan, while_loop
 from tests.support.graphs import assert_same, random, trace
 from tests.support.rig import FLOAT, Growth, small_model
@@ -77,13 +77,13 @@ def assert_control_flow_is_replayed_right(device):
 
 def addresses_in_fit(device, **options):
     """Return the handles of all the buffers of each step of one epoch, and the weights after it."""
-    steps, call = [], Runner.call
+    steps, call = [], PlanRunner.call
 
     def note(runner, *buffers):
         steps.append((runner.plan.inputs, [buffer.handle for each in buffers for buffer in each]))
         call(runner, *buffers)
 
-    with selection.use_device(device), mock.patch.object(Runner, "call", note):
+    with selection.use_device(device), mock.patch.object(PlanRunner, "call", note):
         model, x, y = small_model()
         model.compile("adam", "mse", metrics=["mae"])
         model.fit(np.tile(x, (3, 1)), np.tile(y, (3, 1)), batch_size=2, shuffle=False, **options)

@@ -47,7 +47,7 @@ def _anchor(nodes: list[Node]) -> Node | None:
 
 
 def _is_product(node: Node) -> bool:
-    return node.primitive.multiplies and node.primitive.takes_maps
+    return node.primitive.multiplies and node.primitive.has_epilogue
 
 
 def with_own_buffers(graph: Graph) -> Graph:
@@ -65,7 +65,7 @@ class Fusion:
     def __init__(
         self, graph: Graph, target: Target, stored: Collection[Value] = (), in_loop: bool = False
     ) -> None:
-        self.target, self._has_gates = target, in_loop and target.product("").is_tiled
+        self.target, self._has_gates = target, in_loop and target.gemm("").is_tiled
         self.cuts: dict[Value, Expression] = choose_cuts(graph, target, stored)
         self.refusals: list[str] = []
         self.reads: dict[Node, Reads] = {}
@@ -147,7 +147,7 @@ class Fusion:
         for one, other in ((a, b), (b, a)):
             if any(between.ancestors & one.bit for between in other.needs):
                 return "other work must run between them"
-        if a.nodes[0].is_wide != b.nodes[0].is_wide:
+        if a.nodes[0].is_64_bit != b.nodes[0].is_64_bit:
             return "64-bit values take kernels of their own"
         nodes = sorted(a.nodes + b.nodes, key=lambda node: node.serial)
         if (reason := self._conflict(nodes)) and not self._unit(nodes):
@@ -197,8 +197,8 @@ class Fusion:
                 return "one needs the sums of a whole tile of the other"
         elif len(heavy) > 1 and self.target.policy.fuses_matvecs and _are_alike(heavy):
             whole = kept = heavy[0].outputs[0].size
-        elif len(heavy) > 1 or (heavy and not heavy[0].primitive.takes_maps):
-            other = heavy[-1].op if len(heavy) > 1 else "map"
+        elif len(heavy) > 1 or (heavy and not heavy[0].primitive.has_epilogue):
+            other = heavy[-1].op if len(heavy) > 1 else "elementwise"
             return f"a {heavy[0].op} and a {other} need a kernel each"
         members = {node.outputs[0] for node in nodes} - sums
         if any(factors(x.size) not in (factors(whole), factors(kept)) for x in members):
@@ -217,7 +217,7 @@ class Fusion:
         product = _anchor(heavy)
         assert product
         return (
-            self.target.product("").is_tiled
+            self.target.gemm("").is_tiled
             and product.primitive.gemm
             and all(column_sums.joins(product, node) for node in heavy if node is not product)
         )

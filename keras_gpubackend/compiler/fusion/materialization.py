@@ -118,10 +118,10 @@ def _required(graph: Graph, target: Target) -> set[Value]:
         elif node.primitive.divides and node.outputs[0].dtype in dtypes.INTEGERS:
             required.update(node.outputs)  # Never under a view's condition: see `Source.divided`.
         elif node.primitive.multiplies:
-            pads = node.primitive.takes_maps and target.product("").is_tiled
+            pads = node.primitive.has_epilogue and target.gemm("").is_tiled
             required.update(base_of(x, pads) for x in node.inputs)
-        elif node.is_wide:  # So no other kernel's expression holds a 64-bit value.
-            required.update(y for y in node.outputs if y.dtype not in dtypes.WIDE)
+        elif node.is_64_bit:  # So no other kernel's expression holds a 64-bit value.
+            required.update(y for y in node.outputs if y.dtype not in dtypes.TYPES_64_BIT)
     return required
 
 

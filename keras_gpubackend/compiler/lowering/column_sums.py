@@ -16,7 +16,7 @@ FURTHEST = 64  # The nodes that are searched for a product.
 
 def by_tiles(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
     """Return `reduce` as the sum of its tiles' sums, if `x` comes straight from a product."""
-    if op != "sum" or axes != tuple(range(len(axes))) or not build.target.product("").is_tiled:
+    if op != "sum" or axes != tuple(range(len(axes))) or not build.target.gemm("").is_tiled:
         return None
     kept = x.shape[len(axes) :]
     rows, columns = math.prod(x.shape[: len(axes)]), math.prod(kept)

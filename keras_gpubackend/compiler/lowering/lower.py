@@ -75,7 +75,7 @@ def _scan(build: Lowering, *operands: Value, body: Graph, **params: Any) -> list
         return results
     varying = params["carries"] + params["sequences"]
     body, invariants = _loop_body(build, body, operands[varying:])
-    return build.plain("scan", *operands[:varying], *invariants, body=body, **params)
+    return build.unexpanded("scan", *operands[:varying], *invariants, body=body, **params)
 
 
 def _while(build: Lowering, *operands: Value, test: Graph, body: Graph) -> list[Value]:
@@ -86,7 +86,7 @@ def _while(build: Lowering, *operands: Value, test: Graph, body: Graph) -> list[
     both = Graph([going, *inputs], test.inline([*carries, *inputs[count:]]) + carries)
     both, invariants = _loop_body(build, both, operands[count:])
     first = [*build.graph(test, operands), *operands[:count], *invariants]
-    return build.plain("while", *first, test=None, body=both)[1:]
+    return build.unexpanded("while", *first, test=None, body=both)[1:]
 
 
 def _loop_body(build: Lowering, body: Graph, invariants: Sequence[Value]) -> tuple[Graph, list[Value]]:
@@ -94,7 +94,9 @@ def _loop_body(build: Lowering, body: Graph, invariants: Sequence[Value]) -> tup
     varying = len(body.inputs) - len(invariants)
     positions = range(varying, len(body.inputs))
     before, body = split(lower(body, build.target, positions, build.predicts, in_loop=True), positions)
-    hoisted = before.evaluate(invariants, lambda node, inputs: build.plain(node.op, *inputs, **node.params))
+    hoisted = before.evaluate(
+        invariants, lambda node, inputs: build.unexpanded(node.op, *inputs, **node.params)
+    )
     return body, [*invariants, *hoisted]
 
 

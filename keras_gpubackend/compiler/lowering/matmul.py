@@ -10,7 +10,7 @@ from keras_gpubackend.ir import Value, dtypes, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides, is_one
 from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.target import Product
+from keras_gpubackend.target import GemmProblem
 
 WORTH_A_COPY = 2**22  # Multiply-adds that make up for the launch of a copy, on an embedded GPU.
 MOST_TERMS = 2**30  # Of a product that is one reduction. They are never stored, but an int32 counts them.
@@ -49,16 +49,14 @@ def wide_contract(build: Lowering, a: Value, b: Value, format: str = "") -> Valu
     has_no_tile = is_tiny or n == 1 or runs * run == 1 or (m == 1 and transposed)
     if (has_no_tile and not format) or not build.target.offers("contract"):
         return _streamed(build, a, b, format)
-    product = Product(batch, m, runs, run, n, format or a.dtype, b in build.invariant, transposed)
+    product = GemmProblem(batch, m, runs, run, n, format or a.dtype, b in build.invariant, transposed)
     product = product._replace(in_loop=build.in_loop, math=build.target.options.math)
     choices = build.target.options.tuned(product, a, b)
     a, b, native = _in_native_form(build, a, b, product)
     product = product._replace(run=a.shape[3], dtype=native)
-    (a, b, *planes), native = build.target.product(native).prepare(build, a, b, product)
+    (a, b, *planes), native = build.target.gemm(native).prepare(build, a, b, product)
     product = product._replace(dtype=native)
-    tiling, chunk, panel = build.target.product(product.dtype).schedule(
-        build.target.profile, product, **choices
-    )
+    tiling, chunk, panel = build.target.gemm(product.dtype).schedule(build.target.profile, product, **choices)
     if panel:
         b = _packed(build, b if native == SHORT_SUMS else build.widened(b), panel)
     chunk = build.target.options.chunk or chunk
@@ -76,7 +74,7 @@ def _streamed(build: Lowering, a: Value, b: Value, format: str) -> Value:
     order = (0, 1, 3, 2)
     if n == 1 < m and are_neighbours(a, Index(), Index(runs * run)):
         order = (0, 2, 3, 1)
-    elif a.dtype in dtypes.WIDE and are_neighbours(b, Index(), Index(1)):
+    elif a.dtype in dtypes.TYPES_64_BIT and are_neighbours(b, Index(), Index(1)):
         order = (0, 1, 2, 3)
     pair = build.transpose(left, *order), build.transpose(right, *order)
     terms = _count_bits(build, build("xor", *pair)) if format == BITS else build("mul", *pair)
@@ -106,11 +104,11 @@ def _count_bits(build: Lowering, x: Value) -> Value:
     return x
 
 
-def _in_native_form(build: Lowering, a: Value, b: Value, product: Product) -> tuple[Value, Value, str]:
+def _in_native_form(build: Lowering, a: Value, b: Value, product: GemmProblem) -> tuple[Value, Value, str]:
     """Return the operands and their format, as the target multiplies them fastest."""
     target, format, (batch, m, runs, run, n) = build.target, product.dtype, product[:5]
-    width = target.product(format).alignment
-    if format == "int8" and BYTES in target.products and runs == 1 and (product.invariant or nominal(m) > 16):
+    width = target.gemm(format).alignment
+    if format == "int8" and BYTES in target.gemms and runs == 1 and (product.invariant or nominal(m) > 16):
         a, b = _lengthened(build, a, b, 4 * width)
         return _in_words(build, a, 3), _in_words(build, b, 2), BYTES
     along_rows = divides(width, run) and are_neighbours(a, Index(), Index(1))
@@ -119,7 +117,7 @@ def _in_native_form(build: Lowering, a: Value, b: Value, product: Product) -> tu
     if width > 1 and runs == 1 and is_large and not (along_rows or down_columns):
         a, b = _lengthened(build, a, b, width)
         a, b = build.stored(a), b if divides(width, run) else build.stored(b)
-    is_short = format == "float16" and SHORT_SUMS in target.products and target.options.math == "fast"
+    is_short = format == "float16" and SHORT_SUMS in target.gemms and target.options.math == "fast"
     return a, b, SHORT_SUMS if is_short else format
 
 

@@ -23,7 +23,7 @@ def rotated(build: Lowering, operands: Sequence[Value], body: Graph, **params: A
     """
     carries, length = params["carries"], params["length"]
     varying = carries + params["sequences"]
-    if not build.target.product("").is_tiled or not (tail := _tail(body, carries, varying)):
+    if not build.target.gemm("").is_tiled or not (tail := _tail(body, carries, varying)):
         return None
     late = [i for i in range(carries) if body.outputs[i].node in tail]
     early = [i for i in range(carries) if i not in late]

@@ -26,7 +26,7 @@ def reduce(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
         chunk = _whole_rows(x.shape, axes, CHAIN * 16) if domain.reduced[-1] else CHAIN
     else:
         workgroup = target.workgroup(length) if domain.reduced[-1] else 1
-        idle = nominal(x.size) // length * workgroup < target.enough_items
+        idle = nominal(x.size) // length * workgroup < target.saturating_items
         chunk = (
             workgroup
             * (CHAIN // 16 if idle else CHAIN)

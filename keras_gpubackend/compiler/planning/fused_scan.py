@@ -15,7 +15,7 @@ from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import are_same, ceil_div
 from keras_gpubackend.skeletons.gemm.common import rounded
-from keras_gpubackend.target import Geometry, Target
+from keras_gpubackend.target import LaunchConfig, Target
 from keras_gpubackend.target.kernel import Parameter
 
 # The operations in a step above which launches that use every core on it do better: if the rows can be
@@ -105,9 +105,9 @@ def as_one_kernel(node: Node, target: Target) -> tuple[Part, list[int]] | None:
     for part, other in zip(parts, last_parts):
         scalars = [either(a.value, b.value, a.parameter) for a, b in zip(part.scalars, other.scalars)]
         invocation = call.part(part, "i", [pointers[buffer.value] for buffer in part.buffers], scalars)
-        items = either(part.geometry.items, other.geometry.items)
+        items = either(part.config.items, other.config.items)
         lines.append(f"  for (int i = 0; i < {items}; i++) {invocation}")
-    loop = call.finished([*lines, "}"], Geometry("scan", shares, length * work), parts)
+    loop = call.finished([*lines, "}"], LaunchConfig("scan", shares, length * work), parts)
     loop = loop._replace(graphs=(Graph(dict.fromkeys(map(without_reshapes, node.inputs)), node.outputs),))
     return (loop, fusion.in_place) if kernels.arguments_fit([loop], target) else None
 

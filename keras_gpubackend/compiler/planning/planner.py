@@ -52,7 +52,7 @@ class _Planner:
             graph = Graph(graph.inputs, results[:carries] + [ir.apply("store", y) for y in results[carries:]])
         self.graph = graph = verified("buffered", with_own_buffers(graph), target)
         self.target, self.fusion = target, LoopFusion(graph, target, carries)
-        self.sliding = {*(graph.inputs[position] for position in rows), *graph.outputs[first_row:]}
+        self.per_step = {*(graph.inputs[position] for position in rows), *graph.outputs[first_row:]}
         # The value whose buffer another uses, and the one whose elements it finds there.
         self.homes, self.replaced = dict(self.fusion.homes), dict(self.fusion.replaced)
 
@@ -86,7 +86,7 @@ class _Planner:
         return Plan(len(graph.inputs), outputs, scratch, list(tables.values()), steps, self.fusion.refusals)
 
     def _drafts(self) -> Iterator[_Draft]:
-        fusion, generate = self.fusion, kernels.Generator(self.target, self.sliding)
+        fusion, generate = self.fusion, kernels.Generator(self.target, self.per_step)
         groups = {
             cluster: fusion.group(cluster)
             for cluster in fusion.clusters
@@ -111,21 +111,21 @@ class _Planner:
             count = 1
             while count < len(parts) and kernels.arguments_fit(parts[: count + 1], target):
                 count += 1
-            part, parts = kernels.side_by_side(parts[:count], target), parts[count:]
+            part, parts = kernels.fuse_horizontally(parts[:count], target), parts[count:]
             arguments = tuple(argument.value for argument in part.buffers + part.scalars)
             origin = ", ".join(filter(None, dict.fromkeys(part.origins)))
             values = [buffer.value for buffer in part.buffers]
             positions = {
                 x: position for position, y in enumerate(values) for x in (self.replaced.get(y, y), y)
             }
-            meaning = Meaning(part.graphs, positions, self.sliding) if target.options.checks else None
+            meaning = Meaning(part.graphs, positions, self.per_step) if target.options.checks else None
             costs = (
-                int(part.geometry.items),
-                int(part.geometry.work),
+                int(part.config.items),
+                int(part.config.work),
                 origin,
                 _bytes_moved(part, self.fusion.replaced),
             )
-            recipe = group and retiling.recipe(group, target, self.sliding, values)
+            recipe = group and retiling.recipe(group, target, self.per_step, values)
             launch = Launch(kernels.assemble(part, target), arguments, *costs, meaning, recipe)
             yield _Draft(launch, values, [buffer.value for buffer in part.buffers if buffer.is_written])
 
@@ -168,7 +168,7 @@ class _Planner:
         """Copy `x` into the buffer of `home`."""
         self.homes[copy := ir.apply("store", x)] = home
         group = Group([x], [copy], [copy], {x, copy}, None, {copy: 0}, flat=True, cost=1)
-        return self._launches([kernels.generate(group, self.target, self.sliding)])
+        return self._launches([kernels.generate(group, self.target, self.per_step)])
 
 
 def _bytes_moved(part: Part, in_place: Collection[Value]) -> int:
@@ -187,16 +187,16 @@ def _bytes_moved(part: Part, in_place: Collection[Value]) -> int:
 
 
 def _is_small(part: Part, target: Target, in_place: Collection[Value]) -> bool:
-    geometry, profile = part.geometry, target.profile
+    config, profile = part.config, target.profile
     most = max(SMALL_BYTES, target.policy.small_bytes_per_unit * profile.compute_units)
     moved = sum(
         _bytes_in_reach(buffer.value, part) for buffer in part.buffers if buffer.value not in in_place
     )
     return (
-        not geometry.workgroup
-        and geometry.kind
+        not config.workgroup
+        and config.kind
         not in ("matmul", "scan", "depthwise", "depthwise_gradient")  # They need all the registers.
-        and (geometry.kind == "matvec" or moved < most)
+        and (config.kind == "matvec" or moved < most)
     )
 
 

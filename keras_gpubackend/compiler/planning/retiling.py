@@ -23,20 +23,20 @@ class Recipe(NamedTuple):
 
     group: Group
     target: Target
-    sliding: Collection[Value]
+    per_step: Collection[Value]
     buffers: list[Value]
 
 
-def recipe(group: Group, target: Target, sliding: Collection[Value], buffers: list[Value]) -> Recipe | None:
+def recipe(group: Group, target: Target, per_step: Collection[Value], buffers: list[Value]) -> Recipe | None:
     is_product = group.anchor and group.anchor.primitive.gemm
-    return Recipe(group, target, sliding, buffers) if is_product and target.options.recipes else None
+    return Recipe(group, target, per_step, buffers) if is_product and target.options.recipes else None
 
 
 def alternatives(launch: Launch) -> dict[str, Any]:
     """Return the tilings that may replace a launch's own, the most promising first, by their `repr`."""
-    group, target, sliding, _ = launch.recipe
+    group, target, per_step, _ = launch.recipe
     with size_classes(fine=target.policy.fine_size_classes):
-        found = target.product(group.anchor.params["format"]).alternatives(Body(target, group, sliding))
+        found = target.gemm(group.anchor.params["format"]).alternatives(Body(target, group, per_step))
     return {repr(tiling): tiling for tiling in found if tiling != group.anchor.params["tiling"]}
 
 
@@ -53,16 +53,16 @@ def alone(launch: Launch, tiling: Any = None) -> tuple[Executable, list[Value], 
 
 def _variant(launch: Launch, tiling: Any, buffers: list[Value]) -> Launch:
     """Return a launch with another tiling, whose slots are positions in `buffers`."""
-    group, target, sliding, _ = launch.recipe
+    group, target, per_step, _ = launch.recipe
     anchor = copy.copy(group.anchor)
     anchor.params = anchor.params | {"tiling": tiling or anchor.params["tiling"]}
     with size_classes(fine=target.policy.fine_size_classes):
-        part = kernels.generate(dataclasses.replace(group, anchor=anchor), target, sliding)
-        part = kernels.side_by_side([part], target)
+        part = kernels.generate(dataclasses.replace(group, anchor=anchor), target, per_step)
+        part = kernels.fuse_horizontally([part], target)
     slots = [buffers.index(buffer.value) for buffer in part.buffers]
     scalars = [int(x.value) if isinstance(x.value, int) else x.value for x in part.scalars]
     return launch._replace(
-        kernel=kernels.assemble(part, target), arguments=(*slots, *scalars), items=int(part.geometry.items)
+        kernel=kernels.assemble(part, target), arguments=(*slots, *scalars), items=int(part.config.items)
     )
 
 

@@ -56,7 +56,7 @@ class Primitive(NamedTuple):
     rereads: tuple[int, ...] = ()  # The operands of any other primitive that are read many times.
     streams: tuple[int, ...] = ()  # The operands whose bytes bound its time, so that no wider copy pays.
     updates: bool = False  # Its result is its first operand, but for as many elements as its last has.
-    takes_maps: bool = False  # Its skeleton also runs the maps that read its result, as a product's does.
+    has_epilogue: bool = False  # Its skeleton also runs the maps that read its result, as a product's does.
     divides: bool = False  # On integers it is an instruction that may trap.
     linear: bool = False  # It may be applied to the terms of a sum, in the place of the sum.
     exact: bool = False  # It never rounds.

@@ -29,7 +29,7 @@ def _depthwise(
     reference=_depthwise,
     links=linked((0, None, 1), (3, 2, 4)),
     multiplies=True,
-    takes_maps=True,
+    has_epilogue=True,
     lowered=True,
 )
 def depthwise(
@@ -54,7 +54,7 @@ def _depthwise_gradient(x: np.ndarray, upstream: np.ndarray, *, chunk: int, **ge
     reference=_depthwise_gradient,
     links=linked((3, 3, 3)),
     multiplies=True,
-    takes_maps=True,
+    has_epilogue=True,
     lowered=True,
 )
 def depthwise_gradient(

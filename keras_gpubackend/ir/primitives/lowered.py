@@ -135,7 +135,9 @@ def _contract_links(*planes: Typed, **_: Any) -> list[Link]:
     return [(*(0, 0) * count, 1), (*(1, None) * count, 2)]
 
 
-@_lowered(Kind.HEAVY, reference=_contract, links=_contract_links, multiplies=True, gemm=True, takes_maps=True)
+@_lowered(
+    Kind.HEAVY, reference=_contract, links=_contract_links, multiplies=True, gemm=True, has_epilogue=True
+)
 def contract(
     a: Typed, b: Typed, *second_planes: Typed, columns: int, chunk: int, tiling: Any, format: str
 ) -> Type:
@@ -162,7 +164,7 @@ def _matvec(a: np.ndarray, b: np.ndarray, *, chunk: int, layout: Any) -> np.ndar
     )
 
 
-@_lowered(Kind.HEAVY, reference=_matvec, links=linked((0, 0, 1)), takes_maps=True, streams=(1,))
+@_lowered(Kind.HEAVY, reference=_matvec, links=linked((0, 0, 1)), has_epilogue=True, streams=(1,))
 def matvec(a: Typed, b: Typed, *, chunk: int, layout: Any) -> Type:
     """(batch, m, k) times (batch, k, n) is (splits, batch, m, n), in 32 bits, for a small m.
 
@@ -211,7 +213,7 @@ def _segment_reduce(
     return scattered(x, keys, np.take_along_axis(updates, order[..., None], 1), op=op)
 
 
-@_lowered(Kind.HEAVY, reference=_segment_reduce, rereads=(1,), takes_maps=True)
+@_lowered(Kind.HEAVY, reference=_segment_reduce, rereads=(1,), has_epilogue=True)
 def segment_reduce(
     x: Typed, keys: Typed, order: Typed, updates: Typed, *totals: Typed, op: str, block: int
 ) -> Type:

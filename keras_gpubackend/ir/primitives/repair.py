@@ -23,7 +23,7 @@ def _repair(y: np.ndarray, a: np.ndarray, b: np.ndarray, *masks: np.ndarray) -> 
     Kind.HEAVY,
     reference=_repair,
     links=lambda *operands: [(0,) * (len(operands) + 1)],
-    takes_maps=True,
+    has_epilogue=True,
     lowered=True,
 )
 def repair(y: Typed, a: Typed, b: Typed, *masks: Typed) -> Type:

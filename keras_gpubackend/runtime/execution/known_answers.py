@@ -26,7 +26,7 @@ from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.build.cache import digest
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.driver import DriverError
-from keras_gpubackend.runtime.execution.loaded_executable import Loaded
+from keras_gpubackend.runtime.execution.loaded_executable import LoadedExecutable
 from keras_gpubackend.target.executable import Executable
 from keras_gpubackend.target.kernel import Kernel
 
@@ -94,7 +94,7 @@ class KnownAnswers(NamedTuple):
         )
         with device.running(), device.queue.translating("the self-test's buffers"):
             try:
-                loaded = Loaded(executable, device, resident=False)
+                loaded = LoadedExecutable(executable, device, resident=False)
                 buffers = loaded.run(list(map(device.upload, inputs)))
             except BuildError:
                 return NOT_BUILT

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_gpubackend.runtime.device import Buffer, Device
-from keras_gpubackend.runtime.execution.plan_runner import Runner
-from keras_gpubackend.runtime.execution.replay import Steady
+from keras_gpubackend.runtime.execution.plan_runner import PlanRunner
+from keras_gpubackend.runtime.execution.replay import Replayer
 from keras_gpubackend.target.executable import Executable
 
 
@@ -25,10 +25,10 @@ class _Kept:
 _KEPT: weakref.WeakValueDictionary[Any, _Kept] = weakref.WeakValueDictionary()
 
 
-class Loaded:
+class LoadedExecutable:
     """Make it and run it under `device.running()`.
 
-    If `resident`, it is run again and again: see `Steady`. If it `replays`, it does so from its first run.
+    If `resident`, it is run again and again: see `Replayer`. If it `replays`, it does so from its first run.
     """
 
     def __init__(
@@ -39,9 +39,9 @@ class Loaded:
         if resident:
             device.pool.settle()
         before, main = executable.before, executable.main
-        self._before, self._main = Runner(before, device), Runner(main, device, replays=replays)
+        self._before, self._main = PlanRunner(before, device), PlanRunner(main, device, replays=replays)
         self._kept = _Kept()
-        self._steady = Steady(self._main) if resident else None
+        self._steady = Replayer(self._main) if resident else None
         read = before.slots_used()
         self._used = [position for slot, position in enumerate(executable.invariant) if slot in read]
 
@@ -64,7 +64,7 @@ class Loaded:
                 kept.sources = list(map(weakref.ref, sources))
         return self._kept.results
 
-    def _call(self, runner: Runner, inputs: list[Buffer]) -> list[Buffer]:
+    def _call(self, runner: PlanRunner, inputs: list[Buffer]) -> list[Buffer]:
         """Run a plan with scratch of its own, and return its outputs."""
         outputs = list(map(self.device.allocate, runner.plan.outputs))
         runner.call(inputs, outputs, list(map(self.device.allocate, runner.plan.scratch)))

@@ -16,9 +16,9 @@ from keras_gpubackend.ir import Type, Value, dtypes, untagged
 from keras_gpubackend.reference import check
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.counters import counters
-from keras_gpubackend.runtime.device import Buffer, Device, Launcher
+from keras_gpubackend.runtime.device import BoundKernel, Buffer, Device
 from keras_gpubackend.runtime.launch.gate import charged_work
-from keras_gpubackend.runtime.launch.sequence import Series, in_series
+from keras_gpubackend.runtime.launch.sequence import LaunchSequence, in_sequences
 from keras_gpubackend.target.executable import STEP, Control, Launch, Plan
 
 # While it is set, each launch runs inside the context that it returns. `profile` times launches this way.
@@ -27,7 +27,7 @@ watcher: ContextVar[Callable[[Plan, Launch], AbstractContextManager[None]] | Non
 )
 
 
-class Runner:
+class PlanRunner:
     """A plan whose kernels are built, with a launcher for each step that keeps its arguments.
 
     The runners of one plan share the buffers of its constants through `tables`. One that `replays` enqueues
@@ -44,8 +44,8 @@ class Runner:
         self._handles = self._slots.copy()  # What the launchers' arguments are set to.
         self._uses: list[list[tuple[Callable[[int, Any], None], int]]] = [[] for _ in self._slots]
         self._step = 0
-        self._step_uses: list[tuple[Launcher, int]] = []
-        self._steps: list[Callable[[Runner], None]] = []
+        self._step_uses: list[tuple[BoundKernel, int]] = []
+        self._steps: list[Callable[[PlanRunner], None]] = []
         for kind, group in itertools.groupby(plan.steps, type):
             steps: list[Any] = list(group)
             self._steps += map(self._control, steps) if kind is Control else self._launches(steps)
@@ -78,18 +78,18 @@ class Runner:
             with watch(self.plan, planned) if isinstance(planned, Launch) else nullcontext():
                 step(self)
 
-    def _launches(self, steps: Iterable[Launch]) -> list[Callable[[Runner], None]]:
+    def _launches(self, steps: Iterable[Launch]) -> list[Callable[[PlanRunner], None]]:
         if not self._replays:
             return list(map(self._launch, steps))
-        return list(map(_as_step, in_series(map(self._launcher, steps), self.device.queue)))
+        return list(map(_as_step, in_sequences(map(self._launcher, steps), self.device.queue)))
 
-    def _launch(self, step: Launch) -> Callable[[Runner], None]:
+    def _launch(self, step: Launch) -> Callable[[PlanRunner], None]:
         launcher = self._launcher(step)
         if step.meaning:
-            return functools.partial(Runner._checked, launcher=launcher, step=step)
+            return functools.partial(PlanRunner._checked, launcher=launcher, step=step)
         return _as_step(launcher)
 
-    def _launcher(self, step: Launch) -> Launcher:
+    def _launcher(self, step: Launch) -> BoundKernel:
         work = charged_work(step, self.device.profile)
         launcher = self.device.prepare(step.kernel, step.items, work, step.origin)
         for position, (parameter, argument) in enumerate(zip(step.kernel.parameters, step.arguments)):
@@ -101,7 +101,7 @@ class Runner:
                 launcher.set(position, argument)
         return launcher
 
-    def _checked(self, launcher: Launcher, step: Launch) -> None:
+    def _checked(self, launcher: BoundKernel, step: Launch) -> None:
         """Launch, and repeat the work on the reference."""
         assert step.meaning
         graphs, positions, rows = step.meaning
@@ -123,12 +123,14 @@ class Runner:
                 outputs = list(map(download, graph.outputs))
                 check.compare(step.kernel.name, graph, arrays, outputs, settings.tolerance())
 
-    def _control(self, step: Control) -> Callable[[Runner], None]:
+    def _control(self, step: Control) -> Callable[[PlanRunner], None]:
         replays = self._replays and step.op != "scan"  # Its body has other arguments in each pass.
-        runners = [Runner(plan, self.device, self.tables, replays) for plan in step.plans]
+        runners = [PlanRunner(plan, self.device, self.tables, replays) for plan in step.plans]
         run = functools.partial(_CONTROL[step.op], self.device, runners, **step.params)
 
-        def control(parent: Runner) -> None:  # It holds no parent, so buffers never wait for the collector.
+        def control(
+            parent: PlanRunner,
+        ) -> None:  # It holds no parent, so buffers never wait for the collector.
             try:
                 run(
                     *(
@@ -155,7 +157,7 @@ class Runner:
             launcher.set(position, step)
 
 
-def _as_step(launcher: Launcher | Series) -> Callable[[Runner], None]:
+def _as_step(launcher: BoundKernel | LaunchSequence) -> Callable[[PlanRunner], None]:
     return lambda _: launcher.launch()
 
 
@@ -164,7 +166,7 @@ Buffers = list[Buffer]
 
 def _scan(
     device: Device,
-    runners: list[Runner],
+    runners: list[PlanRunner],
     inputs: Buffers,
     outputs: Buffers,
     room: Buffers,
@@ -183,7 +185,9 @@ def _scan(
         body.run()
 
 
-def _while(device: Device, runners: list[Runner], inputs: Buffers, outputs: Buffers, room: Buffers) -> None:
+def _while(
+    device: Device, runners: list[PlanRunner], inputs: Buffers, outputs: Buffers, room: Buffers
+) -> None:
     """The first carry says whether to go on. How often is unknown, so the last carries are copied out.
 
     A replay has the body twice, before and after the copy, so that each keeps its arguments.
@@ -197,14 +201,16 @@ def _while(device: Device, runners: list[Runner], inputs: Buffers, outputs: Buff
     copy.call(state, outputs, scratch)
 
 
-def _cond(device: Device, runners: list[Runner], inputs: Buffers, outputs: Buffers, room: Buffers) -> None:
+def _cond(
+    device: Device, runners: list[PlanRunner], inputs: Buffers, outputs: Buffers, room: Buffers
+) -> None:
     index = int(device.download(inputs[0], (), dtypes.NUMPY["int32"]))
     runners[min(max(index, 0), len(runners) - 1)].call(inputs[1:], outputs, room)
 
 
 def _host(
     device: Device,
-    runners: list[Runner],
+    runners: list[PlanRunner],
     inputs: Buffers,
     outputs: Buffers,
     room: Buffers,
@@ -219,7 +225,7 @@ def _host(
 
 def _collective(
     device: Device,
-    runners: list[Runner],
+    runners: list[PlanRunner],
     inputs: Buffers,
     outputs: Buffers,
     room: Buffers,

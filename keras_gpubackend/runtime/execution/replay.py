@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from keras_gpubackend.errors import BuildError, OutOfMemoryError, ProfileChanged
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.device import Buffer
-from keras_gpubackend.runtime.execution.plan_runner import Runner, watcher
+from keras_gpubackend.runtime.execution.plan_runner import PlanRunner, watcher
 from keras_gpubackend.runtime.execution.unroll import unrolled
 from keras_gpubackend.runtime.memory.pool import Block
 
@@ -24,19 +24,19 @@ class _Side:
     """One set of addresses: where its outputs were last time, and a runner with its arguments set to them."""
 
     blocks: list[Block] = field(default_factory=list)
-    runner: Runner | None = None
+    runner: PlanRunner | None = None
 
     def count_in_use(self) -> int:
         return sum(map(_is_lent, self.blocks))
 
 
-class Steady:
+class Replayer:
     """Runs take turns on two sides, because each step's outputs are the next one's inputs.
 
     No result depends on that. Memory that is still held is passed over, and the arguments are set anew.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: PlanRunner) -> None:
         self._plain, self._device = runner, runner.device
         self._scratch = runner.device.scratch(runner.plan.scratch)
         self._sides = [_Side(), _Side()]  # The last one first.
@@ -55,14 +55,14 @@ class Steady:
         self._runs, self._last_run = self._runs + 1, device.timeline.clock
         return outputs
 
-    def _runner(self, side: _Side) -> Runner:
+    def _runner(self, side: _Side) -> PlanRunner:
         if self._runs < self._plain_runs or self._is_checked or settings.sync() or watcher.get():
             return self._plain
         if side.runner is None:
             plan = unrolled(self._plain.plan, MAX_UNROLLED)
             self._make_way(sum(1 for _ in plan.launches()))
             try:
-                side.runner = Runner(plan, self._device, self._plain.tables, replays=True)
+                side.runner = PlanRunner(plan, self._device, self._plain.tables, replays=True)
             except (BuildError, OutOfMemoryError, ProfileChanged):  # The plain runner has its kernels.
                 self._stop_replaying()
         return side.runner or self._plain

@@ -26,7 +26,7 @@ AFTER_FORK = (
 )
 
 
-class Queue:
+class CommandQueue:
     def __init__(self, name: str, driver: Driver, profile: DeviceProfile) -> None:
         self.name, self.driver, self.timeline = name, driver, Timeline(driver)
         self.pool = Pool(driver, profile, self.timeline)

@@ -9,7 +9,7 @@ import numpy as np
 from keras_gpubackend.errors import DeviceError, ProfileChanged
 from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, Entry, LaunchRefused, Whole
-from keras_gpubackend.runtime.launch.command_queue import Queue
+from keras_gpubackend.runtime.launch.command_queue import CommandQueue
 from keras_gpubackend.runtime.launch.private_memory import private_bytes
 from keras_gpubackend.target.executable import Launch
 from keras_gpubackend.target.kernel import MAX_INDEX, Kernel
@@ -59,7 +59,7 @@ def count_parts(group: int, items: int, work: int, profile: DeviceProfile) -> in
 class Gate:
     """A device's limits, and what its refusals have taught."""
 
-    def __init__(self, queue: Queue, profile: DeviceProfile) -> None:
+    def __init__(self, queue: CommandQueue, profile: DeviceProfile) -> None:
         self.queue, self.profile, self.local_bytes = queue, profile, profile.usable_local_bytes
         self.has_watchdog = queue.driver.has_watchdog or has_watchdog(profile)
         self.groups: dict[str, int] = {}  # By name, for the kernels whose own was refused.
@@ -72,7 +72,7 @@ class Gate:
         self.profile = profile
 
 
-class Launcher:
+class BoundKernel:
     """A kernel with its range, which keeps its arguments from one launch to the next."""
 
     def __init__(self, gate: Gate, entry: Entry, kernel: Kernel, items: int, work: int, origin: str):

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator
 
 from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.driver import Replay
-from keras_gpubackend.runtime.launch.command_queue import Queue
-from keras_gpubackend.runtime.launch.gate import Launcher
+from keras_gpubackend.runtime.launch.command_queue import CommandQueue
+from keras_gpubackend.runtime.launch.gate import BoundKernel
 from keras_gpubackend.runtime.timeline import BATCH_COMMANDS
 
 
-class Series:
+class LaunchSequence:
     """Once the driver has turned one of its launches down, they all pass the gate one by one again."""
 
-    def __init__(self, launchers: list[Launcher], queue: Queue) -> None:
+    def __init__(self, launchers: list[BoundKernel], queue: CommandQueue) -> None:
         self._launchers, self._queue = launchers, queue
         self._labels = [launcher.label for launcher in launchers]
         self._work = sum(launcher.work for launcher in launchers)
@@ -41,9 +41,11 @@ class Series:
         return count + bool(error)
 
 
-def in_series(launchers: Iterable[Launcher], queue: Queue) -> Iterator[Launcher | Series]:
+def in_sequences(
+    launchers: Iterable[BoundKernel], queue: CommandQueue
+) -> Iterator[BoundKernel | LaunchSequence]:
     """Join neighbours, up to a watchdog's work and a batch of commands. One cut into parts stays alone."""
-    rows: list[list[Launcher]] = []
+    rows: list[list[BoundKernel]] = []
     work = 0
     for launcher in launchers:
         work += launcher.work
@@ -55,4 +57,4 @@ def in_series(launchers: Iterable[Launcher], queue: Queue) -> Iterator[Launcher 
             rows.append([])
             work = launcher.work
         rows[-1].append(launcher)
-    return (Series(row, queue) if len(row) > 1 else row[0] for row in rows)
+    return (LaunchSequence(row, queue) if len(row) > 1 else row[0] for row in rows)

@@ -28,7 +28,7 @@ from keras_gpubackend.ir.primitives.attention import LOWEST, MASKED, Pattern, by
 from keras_gpubackend.skeletons.attention.fma_products import QUAD, ZERO, Grid, Lines, Tiling
 from keras_gpubackend.skeletons.attention.single_query import MOST_KEYS, WORKGROUP, RowTiling
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.target import Geometry, Skeleton
+from keras_gpubackend.target import LaunchConfig, Skeleton
 from keras_gpubackend.target.profile import DeviceProfile
 
 # Kinds of tilings, the best first, each with the registers in which a work-item may keep sums.
@@ -160,7 +160,7 @@ class _Walk:
         self.extent = (self.query if self.for_keys else self.key).shape[1]  # Of the other side.
         self.repeats, count = self.query.shape[2] // self.key.shape[2], ceil_div(self.length, height)
         self.items = batch * heads * count * self.tiling.workgroup
-        at = unflatten(body.item(self.items) // self.tiling.workgroup, (batch, heads, count))
+        at = unflatten(body.global_id(self.items) // self.tiling.workgroup, (batch, heads, count))
         self.batch, self.head = body.named(at[0], batch - 1), body.named(at[1], heads - 1)
         tile = at[2] if self.for_keys else at[2] * -1 + (count - 1)  # The longest walks start first.
         self.top = body.named(tile * height, (count - 1) * height, height)
@@ -178,15 +178,15 @@ class _Walk:
         end = self.body.text(self.extent)
         if self.pattern.is_causal:
             end = f"min({self.body.text(self.top + self.tiling.height)}, {end})"
-        return self.body.variable(Expr(end, "int32"))
+        return self.body.snapshot(Expr(end, "int32"))
 
     def least(self, x: Expr) -> None:
         """Replace the variable `x` by its minimum over the group."""
         body, workgroup = self.body, self.tiling.workgroup
         votes = body.local_array("int", workgroup)
-        body.line(body.dialect.barrier)
+        body.barrier()
         body.write(votes, self.tiles.member, x)
-        body.line(body.dialect.barrier)
+        body.barrier()
         with body.loop(0, workgroup, workgroup - 1) as i:
             body.line(f"{x} = min({x}, {body.read(votes, i)});")
 
@@ -229,7 +229,7 @@ class _Walk:
         body, cap, times, squashed = self.body, self.pattern.cap, self.body.dialect.multiply.format, None
         body.line(f"{score} = {times(score, self.factor)};")
         if cap is not None:
-            scaled = body.variable(Expr(times(score, literal(1 / cap, "float32")), "float32"))
+            scaled = body.snapshot(Expr(times(score, literal(1 / cap, "float32")), "float32"))
             squashed = body.call("tanh", "float32", scaled)
             body.line(f"{score} = {times(squashed, literal(cap, 'float32'))};")
         for bias in self.biases:
@@ -295,9 +295,9 @@ class _Walk:
         """Return a bit for each row of `sums` that is not finite, if a masked pair may be the cause."""
         if y not in self.group.outputs or not (self.masks or self.pattern.is_banded):
             return None
-        totals = [self.body.variable(Expr(" + ".join(map(str, line)), "float32")) for line in sums]
+        totals = [self.body.snapshot(Expr(" + ".join(map(str, line)), "float32")) for line in sums]
         bits = (f"({x} - {x} == {ZERO} ? 0 : {1 << i})" for i, x in enumerate(totals))
-        return self.body.variable(Expr(" | ".join(bits), "int32"))
+        return self.body.snapshot(Expr(" | ".join(bits), "int32"))
 
     def repair(
         self, y: Value, suspects: Expr, x: Value, factor: Expr, weigh: Callable[[Index, list[Index]], Expr]
@@ -315,14 +315,14 @@ class _Walk:
             )
             at, totals = (
                 body.named(own, self.length - 1),
-                [body.variable(ZERO) for _ in self.tiles.depths(x.shape[3])],
+                [body.snapshot(ZERO) for _ in self.tiles.depths(x.shape[3])],
             )
             with self._rolled(repeats * self.extent) as step:
                 repeat, other = (Index(), step) if is_one(repeats) else divmod(step, self.extent)
                 head = self.head * repeats + repeat
                 weight = weigh(i, [self.batch, head, *((other, at) if self.for_keys else (at, other))])
                 lines = Lines(x, self.batch, head if self.for_keys else head // self.repeats, other)
-                is_over = body.variable(literal(1, "bool"))  # Once every sum is NaN.
+                is_over = body.snapshot(literal(1, "bool"))  # Once every sum is NaN.
                 for total, d in zip(totals, self.tiles.depths(lines.depth)):
                     if d.constant < lines.depth:
                         with self.tiles.inside(lines, Index(), d) as position:
@@ -337,7 +337,7 @@ class _Walk:
 
     def dot(self, of_queries: Value, of_keys: Value, place: Sequence[Index]) -> Expr:
         """Return a variable with the dot product of one pair's lines."""
-        body, (batch, head, query, key), total = self.body, place, self.body.variable(ZERO)
+        body, (batch, head, query, key), total = self.body, place, self.body.snapshot(ZERO)
         with self._rolled(of_keys.shape[3]) as d:
             left = body.value(of_queries, flatten([batch, query, head, d], of_queries.shape))
             right = body.value(of_keys, flatten([batch, key, head // self.repeats, d], of_keys.shape))
@@ -349,7 +349,7 @@ class _Walk:
 
         If it `averages`, a fully masked query has a weight for every key.
         """
-        body, score, squashed = self.body, self.body.variable(_MASKED), self.body.variable(ZERO)
+        body, score, squashed = self.body, self.body.snapshot(_MASKED), self.body.snapshot(ZERO)
         causal = [f"{body.text(place[3])} <= {body.text(place[2])}"] * self.pattern.is_causal
         with body.block(f"if ({' && '.join(causal + self._tests(place))})"):
             tanh = self._adjust(product := self.dot(self.query, self.key, place), place)
@@ -357,26 +357,26 @@ class _Walk:
         # The running maximum passes over a score that is NaN, but the sum does not.
         sees = f" && ({peak} > {_MASKED} || {share} != {share})" * (averages and not self.pattern.zeroes)
         body.line(f"if ({score} == {_MASKED}{sees}) continue;")
-        return [body.variable(Expr(f"{self.tiles.exp(f'{score} - {peak}')} * {share}", "float32")), squashed]
+        return [body.snapshot(Expr(f"{self.tiles.exp(f'{score} - {peak}')} * {share}", "float32")), squashed]
 
-    def geometry(self, name: str, depths: int) -> Geometry:
+    def launch_config(self, name: str, depths: int) -> LaunchConfig:
         """`depths` is the sum of those of the kernel's products."""
         work = math.prod(map(int, self.shape)) * depths * (1 if self.pattern.is_causal else 2)
-        return Geometry(f"{self.tiles.kind}{name}", self.items, work, self.tiling.workgroup)
+        return LaunchConfig(f"{self.tiles.kind}{name}", self.items, work, self.tiling.workgroup)
 
 
-def _forward(body: Body, group: Group) -> Geometry:
+def _forward(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     (query, key, value, _, *extras), (result, *statistics) = group.anchor.inputs, group.anchor.outputs
     walk = _Walk(body, group, [query], extras)
     tiles, span = walk.tiles, walk.tiling.span
     sums = tiles.zeros(walk.tiling.share(value.shape[3]))
-    peaks, totals = ([body.variable(literal(x, "float32")) for _ in sums] for x in (LOWEST, 0))
-    start, stop = body.variable(literal(0, "int32")), walk.diagonal()
+    peaks, totals = ([body.snapshot(literal(x, "float32")) for _ in sums] for x in (LOWEST, 0))
+    start, stop = body.snapshot(literal(0, "int32")), walk.diagonal()
     with body.loop(0, 2, 1) if walk.may_be_blind else contextlib.nullcontext():
         with walk.tile(start, stop, walk.head) as (keys, values):
             scores, _ = walk.scores(keys)
-            highs = [body.variable(peak) for peak in peaks]
+            highs = [body.snapshot(peak) for peak in peaks]
             for high, line in zip(highs, scores):
                 body.line(" ".join(f"{high} = fmax({high}, {score});" for score in line))
             tiles.over_rows("fmax({}, {})", highs)
@@ -389,12 +389,12 @@ def _forward(body: Body, group: Group) -> Geometry:
                 walk.drop(place, score)
             tiles.accumulate(sums, scores, values)
         if walk.may_be_blind:
-            sees = body.variable(Expr(" && ".join(f"{peak} > {_MASKED}" for peak in peaks), "int32"))
+            sees = body.snapshot(Expr(" && ".join(f"{peak} > {_MASKED}" for peak in peaks), "int32"))
             walk.least(sees)
             body.line(
                 f"{start} = ({stop} + {span - 1}) & -{span}; {stop} = {sees} ? 0 : {body.text(walk.extent)};"
             )
-    body.line(body.dialect.barrier)
+    body.barrier()
     tiles.complete(sums)
     tiles.over_rows("{} + {}", totals)
     ones = [f"({peak} == {_MASKED} ? {ZERO} : {_ONE})" if walk.pattern.zeroes else _ONE for peak in peaks]
@@ -416,16 +416,16 @@ def _forward(body: Body, group: Group) -> Geometry:
 
     if suspects:
         walk.repair(result, suspects, value, _ONE, weigh)
-    return walk.geometry("", key.shape[3] + value.shape[3])
+    return walk.launch_config("", key.shape[3] + value.shape[3])
 
 
 def _picked(body: Body, values: Sequence[Expr], i: Index) -> Expr:
     """Return `values[i]` without an array, which would not stay in registers."""
     choices = (f"{body.text(i)} == {n} ? {x} : " for n, x in enumerate(values[:-1]))
-    return body.variable(Expr(f"{''.join(choices)}{values[-1]}", "float32"))
+    return body.snapshot(Expr(f"{''.join(choices)}{values[-1]}", "float32"))
 
 
-def _backward(body: Body, group: Group) -> Geometry:
+def _backward(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     query, key, value, _, upstream, peak, share, mean, *extras = group.anchor.inputs
     for_keys, results = group.anchor.params["for_keys"], group.anchor.outputs
@@ -447,7 +447,7 @@ def _backward(body: Body, group: Group) -> Geometry:
         (weights, squashed), slopes = walk.scores(others[0]), tiles.product(walk.own[1], others[1])
         for i, j, place in walk.cells():
             weight, slope = weights[i][j], slopes[i][j]
-            is_masked = body.variable(Expr(f"{weight} == {_MASKED}", "bool"))
+            is_masked = body.snapshot(Expr(f"{weight} == {_MASKED}", "bool"))
             power = tiles.exp(f"{weight} - {walk.at(peak, place)}")
             whole = body.let(f"{power} * {walk.at(share, place)}", "float32")
             body.line(f"{weight} = {whole};")
@@ -482,13 +482,13 @@ def _backward(body: Body, group: Group) -> Geometry:
         if rows:
             walk.repair(y, rows, x, factor, weigh)
     depths = 2 * key.shape[3] + (1 + for_keys) * value.shape[3]
-    return walk.geometry("_keys" if for_keys else "_queries", depths)
+    return walk.launch_config("_keys" if for_keys else "_queries", depths)
 
 
 def _first_query(walk: _Walk, peak: Value, head: Index) -> Expr:
     """Return the first query that may give any weight to the group's keys."""
     body, queries = walk.body, walk.extent
-    first = body.variable(Expr(body.text(walk.top), "int32"))
+    first = body.snapshot(Expr(body.text(walk.top), "int32"))
     if walk.may_be_blind:
         stop = f"min({body.text(walk.top)}, {body.text(queries)})"
         with body.loop(walk.tiles.member, stop, queries - 1, walk.tiling.workgroup) as step:

@@ -82,13 +82,13 @@ class Tiles:
     kind = "attention"
 
     def __init__(self, body: Body, tiling: Tiling, own: Sequence[Lines]) -> None:
-        self.body, self.tiling, self.member = body, tiling, body.member(tiling.workgroup)
+        self.body, self.tiling, self.member = body, tiling, body.local_id(tiling.workgroup)
         self.y, self.x = divmod(self.member, tiling.across)
         self._partial: Memory | None = None
         self.allocate(own)
 
     def zeros(self, columns: int) -> Grid:
-        return [[self.body.variable(ZERO) for _ in range(columns)] for _ in range(self.tiling.rows)]
+        return [[self.body.snapshot(ZERO) for _ in range(columns)] for _ in range(self.tiling.rows)]
 
     def over_rows(self, combine: str, values: list[Expr]) -> None:
         """Replace each of `values` by that of its whole row. There must be a barrier between two calls."""
@@ -104,7 +104,7 @@ class Tiles:
         )
         for row, x in zip(self.rows, values):
             body.write(partial, row * (across + 1) + self.x, x)
-        body.line(body.dialect.barrier)
+        body.barrier()
         for row, x in zip(self.rows, values):
             body.line(f"{x} = {body.read(partial, row * (across + 1))};")
             with body.loop(1, across, across - 1) as i:
@@ -156,10 +156,10 @@ class Tiles:
         body, tiling, grid = self.body, self.tiling, self.zeros(self.tiling.columns)
         for start in range(0, own.depth, tiling.span):
             chunk = min(tiling.span, ceil_div(own.depth - start, QUAD) * QUAD)
-            body.line(body.dialect.barrier)
+            body.barrier()
             self._stage(self.left, own, tiling.height, start, chunk)
             self._stage(self.right, other, tiling.span, start, chunk)
-            body.line(body.dialect.barrier)
+            body.barrier()
             body.line(ROLLED)
             with body.loop(0, chunk, chunk - QUAD, QUAD) as d:
                 lefts = [self._fetch(self.left, row, d, QUAD) for row in self.rows]
@@ -173,12 +173,12 @@ class Tiles:
         """Add the lines of `other` to each row of `sums`, by that row's `weights`."""
         body, tiling, width = self.body, self.tiling, self.tiling.width(other.depth)
         for j in range(0, len(sums[0]), width):
-            body.line(body.dialect.barrier)
+            body.barrier()
             for row, line in zip(self.rows, weights if j == 0 else ()):
                 for column, weight in zip(self.columns, line):
                     body.write(self.left, row * self.pitch + column, weight)
             self._stage(self.right, other, tiling.span, j * tiling.across, width * tiling.across)
-            body.line(body.dialect.barrier)
+            body.barrier()
             body.line(ROLLED)
             with body.loop(0, tiling.span, tiling.span - QUAD, QUAD) as column:
                 lefts = [self._fetch(self.left, row, column, QUAD) for row in self.rows]
@@ -193,13 +193,13 @@ class Tiles:
         """Bring together what other work-items hold of `sums`. There must be a barrier before."""
 
     def exp(self, x: str) -> Expr:
-        return self.body.call("exp", "float32", self.body.variable(Expr(x, "float32")))
+        return self.body.call("exp", "float32", self.body.snapshot(Expr(x, "float32")))
 
     def _stage(self, slab: Memory, lines: Lines, count: int, start: int, chunk: int) -> None:
         body, width = self.body, 1 if lines.depth % QUAD else QUAD
         body.line(ROLLED)
         with self.pieces(count, chunk, width) as (line, d):
-            piece = body.variable(body.splat(ZERO, width))
+            piece = body.snapshot(body.splat(ZERO, width))
             with self.inside(lines, line, d + start, width) as position:
                 body.line(f"{piece} = {body.splat(body.value(lines.x, position), width)};")
             body.write(slab, line * self.pitch + d + Index.lanes(width), piece)

@@ -11,7 +11,7 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr
 from keras_gpubackend.skeletons.attention.fma_products import QUAD, Grid, Lines, Tiles
-from keras_gpubackend.skeletons.reductions import partners
+from keras_gpubackend.skeletons.reductions import butterfly_exchange
 
 WORKGROUP = 256
 MOST_KEYS = 1024  # More are better shared between groups, as two products and a softmax share them.
@@ -43,7 +43,7 @@ class _Row(Tiles):
         self.shared = self.body.local_array("float", WORKGROUP * QUAD)
 
     def over_rows(self, combine: str, values: list[Expr]) -> None:
-        for _, [theirs] in partners(self.body, values, WORKGROUP):
+        for _, [theirs] in butterfly_exchange(self.body, values, WORKGROUP):
             self.body.line(f"{values[0]} = {combine.format(values[0], theirs)};")
 
     def product(self, own: Lines, other: Lines) -> Grid:
@@ -62,9 +62,9 @@ class _Row(Tiles):
         body, self.lanes = self.body, other.depth // QUAD
         (team, lane), teams = divmod(self.member, self.lanes), WORKGROUP // self.lanes
         first = body.let(f"{body.text(team)} < {teams} ? {body.text(team)} : {WORKGROUP}")
-        body.line(body.dialect.barrier)
+        body.barrier()
         body.write(self.shared, self.member, weights[0][0])
-        body.line(body.dialect.barrier)
+        body.barrier()
         body.line("#pragma unroll 4")
         with body.loop(first, WORKGROUP, WORKGROUP - 1, teams) as step:
             key = body.named(step, WORKGROUP - 1)
@@ -76,7 +76,7 @@ class _Row(Tiles):
         body, depth = self.body, self.lanes * QUAD
         for j, total in enumerate(sums[0]):
             body.write(self.shared, self.member * QUAD + j, total)
-        body.line(body.dialect.barrier)
+        body.barrier()
         teams = f"({body.text(self.member)} < {self.lanes} ? {WORKGROUP // self.lanes} : 0)"
         with body.loop(1, teams, WORKGROUP) as team:
             for j, total in enumerate(sums[0]):

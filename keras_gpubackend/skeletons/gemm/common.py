@@ -10,14 +10,14 @@ from keras_gpubackend.ir.dim import are_same, ceil_div
 from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.ir.primitives.lowered import ARITHMETIC
 from keras_gpubackend.skeletons.reductions import Reduction
-from keras_gpubackend.target import Geometry, Product
+from keras_gpubackend.target import GemmProblem, LaunchConfig
 
 LONGEST_SUM = 4096  # For one accumulator; a longer sum is split, and so becomes a tree.
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
-    return body.target.product(group.anchor.params["format"]).emit(body, group)
+    return body.target.gemm(group.anchor.params["format"]).emit(body, group)
 
 
 def rounded(n: int, unit: int) -> int:
@@ -34,7 +34,7 @@ def fewest_splits(length: int, slices: int) -> int:
     return ceil_div(length, LONGEST_SUM * slices)
 
 
-def chunk_for(product: Product, splits: int, unit: int, slices: int = 1) -> int:
+def chunk_for(product: GemmProblem, splits: int, unit: int, slices: int = 1) -> int:
     """Return the `chunk` that cuts the sum into about `splits`, or more if it is long; 0 for none."""
     runs, run = nominal(product.runs), nominal(product.run)
     splits = max(splits, fewest_splits(runs * run, slices))
@@ -131,14 +131,14 @@ class Contraction:
             return
         with body.loop(0, count, n - WORD_BITS, WORD_BITS) as j:
             first = body.named(left + j, n - WORD_BITS, WORD_BITS)
-            terms = body.variable(literal(0, "uint32", width))
+            terms = body.snapshot(literal(0, "uint32", width))
             for bit in body.sweep(Index(), WORD_BITS, WORD_BITS, width):
                 total = body.fetch(sums, start + j + bit, dtype)
                 body.line(f"{terms} += {self.finish(row, first + bit, total)};")
             self.finish_word(row, first, terms)
 
-    def geometry(self, workgroup: int = 0) -> Geometry:
-        return Geometry(
+    def launch_config(self, workgroup: int = 0) -> LaunchConfig:
+        return LaunchConfig(
             "matmul",
             self.tiles * (workgroup or 1),
             self.arithmetic.operations * self.a.size * self.n,

@@ -70,7 +70,7 @@ class ColumnSquares(ColumnSum):
 
     def __init__(self, body: Body, reduction: Reduction, width: int) -> None:
         super().__init__(body, reduction, width)
-        self.count = body.variable(literal(0, "float32"))
+        self.count = body.snapshot(literal(0, "float32"))
 
     def _emit(self, op: str, *operands: Expr) -> Expr:
         return elementwise.emit(self.body, op, "bool" if op == "eq" else "float32", *operands)
@@ -78,7 +78,7 @@ class ColumnSquares(ColumnSum):
     def add(self, position: Index, row: Index) -> None:
         body, emit = self.body, self._emit
         x = body.splat(body.value(self.reduction.operand, position), position.width)
-        count, first, total, squares = map(body.variable, (self.count, *self.state))
+        count, first, total, squares = map(body.snapshot, (self.count, *self.state))
         first = emit("select", emit("eq", count, literal(0, "float32")), x, first)
         apart = emit("sub", x, first)
         updated = first, emit("add", total, apart), emit("add", squares, emit("mul", apart, apart))
@@ -89,7 +89,7 @@ class ColumnSquares(ColumnSum):
         )
 
     def gathered(self) -> State:
-        emit, (count, first, total, squares) = self._emit, map(self.body.variable, (self.count, *self.state))
+        emit, (count, first, total, squares) = self._emit, map(self.body.snapshot, (self.count, *self.state))
         step = emit("div", total, emit("max", count, literal(1, "float32")))
         squares = emit("sub", squares, emit("mul", total, step))
         return [self.body.splat(count, first.width), emit("add", first, step), squares]
@@ -118,17 +118,17 @@ class Epilogue:
         rounds = body.loop(0, height, height - self.lines, self.lines)
         with rounds if self.lines < height else contextlib.nullcontext(Index()) as first:
             self._stage(first)
-            body.line(body.dialect.barrier)
+            body.barrier()
             for results in self._results(first, self.width, self._rows_at_once()):
                 self._finish(results, sums)
-            body.line(body.dialect.barrier)
+            body.barrier()
             if product.packs:  # Each word's terms have taken the places of their results.
                 for [(row, left, place)] in self._results(first, WORD_BITS, 1):
-                    word = body.variable(literal(0, "uint32"))
+                    word = body.snapshot(literal(0, "uint32"))
                     with body.loop(0, WORD_BITS, WORD_BITS - 1) as bit:
                         body.line(f"{word} += as_uint({body.read(self.stage, place + bit)});")
                     product.finish_word(row, left, word)
-                body.line(body.dialect.barrier)
+                body.barrier()
         for each in sums:
             self._finish_column(each.reduction, each.gathered())
 
@@ -166,7 +166,7 @@ class Epilogue:
         across = writer.reach // step
         abreast = min(across, workgroup)
         stride, top = workgroup // abreast, writer.top + first
-        y, x = divmod(body.member(workgroup), abreast)
+        y, x = divmod(body.local_id(workgroup), abreast)
         is_whole = divides(self.tiling.height, product.m) and self.lines % (at_once * stride) == 0
         left_over = f"min({self.lines}, {body.text(product.m)} - {body.text(top)}) - {body.text(y)}"
         end = self.lines if is_whole else body.let(left_over)
@@ -226,19 +226,19 @@ class Epilogue:
     def _finish_column(self, reduction: Reduction, state: State) -> None:
         """A work-item has kept to its columns throughout. Those with the same ones now merge as a tree."""
         body, product, workgroup, width = self.body, self.product, self.tiling.workgroup, self.width
-        me, lanes, abreast = body.member(workgroup), Index.lanes(width), self.tiling.span // width
-        state, distance = list(map(body.variable, state)), body.name("d")
+        me, lanes, abreast = body.local_id(workgroup), Index.lanes(width), self.tiling.span // width
+        state, distance = list(map(body.snapshot, state)), body.name("d")
         starts = range(0, len(state) * workgroup * width, workgroup * width)
         with body.block(f"for (int {distance} = {workgroup // 2}; {distance} >= {abreast}; {distance} /= 2)"):
             for start, x in zip(starts, state):
                 body.write(self.stage, me * width + lanes + start, x)
-            body.line(body.dialect.barrier)
+            body.barrier()
             with body.block(f"if ({body.text(me)} < {distance})"):
                 other = body.named(f"{body.text(me)} + {distance}", workgroup - 1) * width + lanes
                 reduction.update(
                     state, [body.fetch(self.stage, other + start, "float32") for start in starts]
                 )
-            body.line(body.dialect.barrier)
+            body.barrier()
         column = self.writer.left + me * width
         with body.block(f"if ({body.text(me)} < {abreast} && {body.text(column)} < {body.text(product.n)})"):
             place = product.down * product.n + body.named(column, product.n - width, width) + lanes

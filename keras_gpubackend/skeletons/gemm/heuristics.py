@@ -11,7 +11,7 @@ from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.ir.primitives.lowered import ARITHMETIC, BITS
 from keras_gpubackend.skeletons.gemm.common import fewest_splits
 from keras_gpubackend.skeletons.gemm.tiled import Tiling
-from keras_gpubackend.target import Product, Schedule
+from keras_gpubackend.target import GemmProblem, GemmSchedule
 from keras_gpubackend.target.profile import DeviceProfile
 
 SHORTEST_SPLIT = 128  # Of the sum.
@@ -51,11 +51,11 @@ CHOICES: dict[str, tuple[int, ...]] = {
 def choose(
     tilings: Sequence[Tiling],
     profile: DeviceProfile,
-    product: Product,
+    product: GemmProblem,
     height: int = 0,
     span: int = 0,
     groups_per_unit: int = 2,
-) -> Schedule:
+) -> GemmSchedule:
     """Take the tiling, and the splits of the sum, that should end soonest.
 
     Tilings with the `height` and `span` asked for come first.
@@ -65,7 +65,7 @@ def choose(
         usable = [t for t in usable if t.span % WORD_BITS == 0] or usable  # It can pack its signs into words.
     typical, actual = _sized(product, nominal), _sized(product, int)
 
-    def fastest(t: Tiling, sizes: Product) -> tuple[float, int]:
+    def fastest(t: Tiling, sizes: GemmProblem) -> tuple[float, int]:
         length = sizes.runs * sizes.run
         # Whether a sum is too long to stay whole goes by its real length: accuracy is worth a build.
         least = max(
@@ -80,16 +80,16 @@ def choose(
 
     best = min(usable, key=lambda t: ((t.height != height) + (t.span != span), fastest(t, typical)))
     if fastest(best, typical)[1] == 1:
-        return Schedule(best)
+        return GemmSchedule(best)
     unit, axis = (best.depth, "run") if product.runs == 1 else (1, "runs")
 
-    def steps(sizes: Product) -> int:
+    def steps(sizes: GemmProblem) -> int:
         return ceil_div(getattr(sizes, axis), fastest(best, sizes)[1] * unit)
 
     if not is_dynamic(*product[:5]):
-        return Schedule(best, steps(typical) * unit)
+        return GemmSchedule(best, steps(typical) * unit)
     # The chunk is then an argument, so it can suit today's sizes, and the kernel still serves their class.
-    return Schedule(best, Dim.like(steps(typical), steps(actual)) * unit)
+    return GemmSchedule(best, Dim.like(steps(typical), steps(actual)) * unit)
 
 
 def alternatives(tilings: Sequence[Tiling], body: Body) -> list[Tiling]:
@@ -114,7 +114,7 @@ def alternatives(tilings: Sequence[Tiling], body: Body) -> list[Tiling]:
         )
 
     batch, m, runs, run, n = map(nominal, (batch, m, *a.shape[2:], n))
-    product = Product(batch, m, runs, run, n, params["format"], invariant=False, transposed=False)
+    product = GemmProblem(batch, m, runs, run, n, params["format"], invariant=False, transposed=False)
     return sorted(
         filter(is_alike, _fitting(tilings, profile)),
         key=lambda t: _seconds(t, nominal(splits), profile, product, is_nominal=True),
@@ -125,12 +125,12 @@ def _fitting(tilings: Sequence[Tiling], profile: DeviceProfile) -> list[Tiling]:
     return [t for t in tilings if t.fits(profile)]
 
 
-def _sized(product: Product, size: Callable[[int], int]) -> Product:
+def _sized(product: GemmProblem, size: Callable[[int], int]) -> GemmProblem:
     batch, rows, runs, run, columns = map(size, product[:5])
     return product._replace(batch=batch, rows=rows, runs=runs, run=run, columns=columns)
 
 
-def _tiles(t: Tiling, product: Product) -> int:
+def _tiles(t: Tiling, product: GemmProblem) -> int:
     return product.batch * ceil_div(product.rows, t.height) * ceil_div(product.columns, t.span)
 
 
@@ -139,7 +139,7 @@ def _units(profile: DeviceProfile) -> int:
     return profile.compute_units if profile.api == "cuda" else math.ceil(profile.peak.flops / UNIT_FLOPS)
 
 
-def _seconds(t: Tiling, splits: int, profile: DeviceProfile, product: Product, is_nominal: bool) -> float:
+def _seconds(t: Tiling, splits: int, profile: DeviceProfile, product: GemmProblem, is_nominal: bool) -> float:
     """Estimate a product's time. If its sizes are nominal, the last wave of groups counts as half full."""
     peak, units, results = profile.peak, _units(profile), product.batch * product.rows * product.columns
     slabs, groups = ceil_div(product.runs * product.run, splits * t.depth), _tiles(t, product) * splits

@@ -16,8 +16,8 @@ from keras_gpubackend.ir import Kind, Value, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.skeletons.gemm.common import LONGEST_SUM, rounded, widened
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.skeletons.reductions import partners
-from keras_gpubackend.target import WIDE, Geometry, Target
+from keras_gpubackend.skeletons.reductions import butterfly_exchange
+from keras_gpubackend.target import WIDEST_LOAD, LaunchConfig, Target
 
 MOST_ROWS = 4
 FEW_SPLITS = 4  # Whatever reads the result can add so many, which saves a launch.
@@ -36,7 +36,7 @@ def lower(build: Lowering, a: Value, b: Value, *, layout: Layout) -> Value:
     a = materialized(build, a)
     if layout.along_sum or _workgroup(target):
         return build("matvec", a, b, chunk=0, layout=layout)
-    splits = min(target.enough_items * WIDE // (batch * n), k // 32)
+    splits = min(target.saturating_items * WIDEST_LOAD // (batch * n), k // 32)
     return build("matvec", a, b, chunk=chunk_for(k, splits), layout=layout)
 
 
@@ -54,7 +54,7 @@ def chunk_for(k: int, splits: int) -> int:
 
 def _workgroup(target: Target) -> int:
     """Return the work-items that share a strip of columns through local memory, or 0."""
-    fits = target.profile.local_bytes >= 4 * WIDE * MOST_ROWS * target.group
+    fits = target.profile.local_bytes >= 4 * WIDEST_LOAD * MOST_ROWS * target.group
     return target.group if target.policy.workgroup_reductions and fits and target.group >= 64 else 0
 
 
@@ -80,7 +80,7 @@ class Products:
         ) if self.chunk else self.k
 
     def zeros(self, width: int) -> list[Expr]:
-        return [self.body.variable(self.body.splat(literal(0, self.out.dtype), width)) for _ in self.rows]
+        return [self.body.snapshot(self.body.splat(literal(0, self.out.dtype), width)) for _ in self.rows]
 
     def _element(self, x: Value, *at: Index) -> Expr:
         return widened(self.body, self.body.value(x, flatten([self.batch, *at], x.shape)), self.out.dtype)
@@ -100,9 +100,9 @@ class Products:
             self.body.bound.update(zip((node.outputs[0] for node in self.nodes), sums[row :: self.m]))
             self.body.finish(self.group.members, (self.matrix * self.m + row) * self.n + column)
 
-    def geometry(self, items: int, workgroup: int = 0) -> Geometry:
+    def launch_config(self, items: int, workgroup: int = 0) -> LaunchConfig:
         work = 2 * len(self.rows) * self.batches * self.k * self.n
-        return Geometry("matvec", items * (workgroup or 1), work, workgroup)
+        return LaunchConfig("matvec", items * (workgroup or 1), work, workgroup)
 
 
 def folded(body: Body, x: Expr, operator: str) -> Expr:
@@ -110,24 +110,24 @@ def folded(body: Body, x: Expr, operator: str) -> Expr:
     while x.width > 1 and not body.dialect.lanewise:
         half = x.width // 2
         upper = ", ".join(body.lane(x, lane) for lane in range(half, x.width))
-        x = body.variable(Expr(f"{x}.lo {operator} ({ctype(x.dtype, half)})({upper})", x.dtype, half))
-    return body.variable(Expr(f" {operator} ".join(map(str, body.lanes(x, x.width))), x.dtype))
+        x = body.snapshot(Expr(f"{x}.lo {operator} ({ctype(x.dtype, half)})({upper})", x.dtype, half))
+    return body.snapshot(Expr(f" {operator} ".join(map(str, body.lanes(x, x.width))), x.dtype))
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     products = Products(body, group)
     return (_along_sum if products.layout.along_sum else _across)(body, products)
 
 
-def _across(body: Body, products: Products) -> Geometry:
+def _across(body: Body, products: Products) -> LaunchConfig:
     """A work-item has one vector of columns. In a workgroup, several share its rows."""
     n, workgroup = products.n, _workgroup(body.target)
-    width = WIDE if divides(WIDE, n) else 1
-    span = ABREAST * WIDE if workgroup else width
+    width = WIDEST_LOAD if divides(WIDEST_LOAD, n) else 1
+    span = ABREAST * WIDEST_LOAD if workgroup else width
     abreast, items = span // width, products.splits * products.batches * ceil_div(n, span)
     depth = workgroup // abreast or 1
-    matrix, strip = divmod(body.item(items * (workgroup or 1)) // (workgroup or 1), ceil_div(n, span))
-    (start, stop), me = products.place(matrix), body.member(workgroup) if workgroup else Index()
+    matrix, strip = divmod(body.global_id(items * (workgroup or 1)) // (workgroup or 1), ceil_div(n, span))
+    (start, stop), me = products.place(matrix), body.local_id(workgroup) if workgroup else Index()
     column = f"min({body.text(strip * span + me % abreast * width)}, {body.text(n - width)})"
     columns, sums = body.named(column, n - width, width) + Index.lanes(width), products.zeros(width)
     first = body.named(start + me // abreast, products.k + depth)  # The pragma must stand next to its loop.
@@ -136,35 +136,35 @@ def _across(body: Body, products: Products) -> Geometry:
         products.add(sums, products.left(k), k, columns)
     if not workgroup:
         products.finish(sums, columns)
-        return products.geometry(items)
+        return products.launch_config(items)
     arrays = [body.local_array(ctype(x.dtype), workgroup * width) for x in sums]
     for array, total in zip(arrays, sums):
         body.write(array, me * width + Index.lanes(width), total)
-    body.line(body.dialect.barrier)
+    body.barrier()
     with body.block(f"if ({body.text(me)} < min({span}, {body.text(n)} - {body.text(strip * span)}))"):
         totals = products.zeros(1)
         with body.loop(0, depth, depth - 1) as i:
             for array, total in zip(arrays, totals):
                 body.line(f"{total} += {body.read(array, i * span + me)};")
         products.finish(totals, body.named(strip * span + me, n - 1))
-    return products.geometry(items, workgroup)
+    return products.launch_config(items, workgroup)
 
 
-def _along_sum(body: Body, products: Products) -> Geometry:
+def _along_sum(body: Body, products: Products) -> LaunchConfig:
     """A work-item has one column, or on a desktop GPU a workgroup has."""
     n, k, items = products.n, products.k, products.batches * products.n
-    width = WIDE if divides(WIDE, k) else 1
+    width = WIDEST_LOAD if divides(WIDEST_LOAD, k) else 1
     workgroup = body.target.workgroup(nominal(k) // width)
-    matrix, column = divmod(body.item(items * workgroup) // workgroup, n)
+    matrix, column = divmod(body.global_id(items * workgroup) // workgroup, n)
     products.place(matrix)
-    sums, me = products.zeros(width), body.member(workgroup) if workgroup > 1 else Index()
+    sums, me = products.zeros(width), body.local_id(workgroup) if workgroup > 1 else Index()
     body.line("#pragma unroll 4")
     with body.loop(me * width, k, k - width, workgroup * width) as i:
         at = body.named(i, k - width, width) + Index.lanes(width)
         products.add(sums, products.left(at), at, column)
     totals = [folded(body, x, "+") for x in sums]
-    for _, theirs in partners(body, totals, workgroup):
+    for _, theirs in butterfly_exchange(body, totals, workgroup):
         body.line(" ".join(f"{x} += {y};" for x, y in zip(totals, theirs)))
     with body.block(f"if ({body.text(me)} == 0)" if workgroup > 1 else ""):
         products.finish(totals, column)
-    return products.geometry(items, workgroup if workgroup > 1 else 0)
+    return products.launch_config(items, workgroup if workgroup > 1 else 0)

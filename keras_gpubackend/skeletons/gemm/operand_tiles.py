@@ -118,7 +118,7 @@ class Slabs:
         """Yield this work-item's registers, each with where in the slab it starts: (outer, k)."""
         body, across = self.body, (self.depth if self.along_k else self.size) // self.width
         for turn, registers in enumerate(self.waiting):
-            number = body.member(self.workgroup) + turn * self.workgroup  # Neighbours read neighbours.
+            number = body.local_id(self.workgroup) + turn * self.workgroup  # Neighbours read neighbours.
             short = (turn + 1) * self.workgroup > self.count
             with (
                 body.block(f"if ({body.text(number)} < {self.count})") if short else contextlib.nullcontext()
@@ -173,7 +173,7 @@ class Slabs:
     def registers(self) -> list[Expr]:
         """A narrow float waits as its bits."""
         dtype = "uint32" if self.x.dtype in NARROW_FLOATS else self.dtype
-        return [self.body.variable(literal(0, dtype)) for _ in range(self.width)]
+        return [self.body.snapshot(literal(0, dtype)) for _ in range(self.width)]
 
     def request(self, registers: list[Expr], read: Read, place: tuple[Index, ...]) -> None:
         """Read what is bound for `place`, a (side, outer, k), or take zeros."""

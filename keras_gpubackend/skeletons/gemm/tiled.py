@@ -23,7 +23,7 @@ from keras_gpubackend.ir import nominal
 from keras_gpubackend.skeletons.gemm.common import Contraction, rounded
 from keras_gpubackend.skeletons.gemm.epilogue import Epilogue
 from keras_gpubackend.skeletons.gemm.operand_tiles import QUAD, Operand, Slabs
-from keras_gpubackend.target import Geometry
+from keras_gpubackend.target import LaunchConfig
 from keras_gpubackend.target.profile import DeviceProfile, Rates
 
 BAND = 16  # Rows of tiles that are taken a column at a time, so that the tiles in flight share what L2 holds.
@@ -93,7 +93,7 @@ class Writer:
         parts = group.anchor.params["columns"] // group.unit if group.unit else 1
         self.reach = reach = tiling.span >> (parts - 1).bit_length()
         self.product = product = Contraction(body, group, tiling.height, reach)
-        product.place(self._in_bands(body.item(product.tiles * tiling.workgroup) // tiling.workgroup))
+        product.place(self._in_bands(body.global_id(product.tiles * tiling.workgroup) // tiling.workgroup))
         m, unit, run, height = product.m, product.unit, product.a.shape[3], tiling.height
         self.top = body.named(product.down * height, rounded(m, height) - height, height)
         self.left = body.named(product.across * reach, rounded(unit, reach) - reach, reach)
@@ -114,10 +114,10 @@ class Writer:
             )
             base += tiling.stages * tiling.slab_words(operand.size) // (len(inputs) // 2)
         self.chunk = product.chunk * (run if product.a.shape[2] != 1 else 1)
-        self.slice, member = divmod(body.member(tiling.workgroup), tiling.workgroup // tiling.slices)
+        self.slice, member = divmod(body.local_id(tiling.workgroup), tiling.workgroup // tiling.slices)
         self.y, self.x = self.seat(member)
         zero = literal(0, product.out.dtype)
-        self.sums = [[body.variable(zero) for _ in range(tiling.columns)] for _ in range(tiling.rows)]
+        self.sums = [[body.snapshot(zero) for _ in range(tiling.columns)] for _ in range(tiling.rows)]
 
     def _in_bands(self, number: Index) -> Index:
         """Return the row-major number of the `number`th tile to start. A partial band goes by rows."""
@@ -130,25 +130,25 @@ class Writer:
         choice = f"{body.text(band)} < {body.text(down // BAND)} ? {body.text(banded)} : {body.text(own)}"
         return matrix * (down * across) + body.named(choice, down * across - 1)
 
-    def write(self) -> Geometry:
+    def write(self) -> LaunchConfig:
         body, tiling, total = self.body, self.tiling, self.operands[0].total
         start, stop = self.product.split * self.chunk, body.text(total)
         if self.chunk:
             stop = body.let(f"min({body.text(start + self.chunk)}, {stop})").text
-        side, last = body.variable(literal(0, "int32")), tiling.stages - 1
+        side, last = body.snapshot(literal(0, "int32")), tiling.stages - 1
         lead = last * tiling.depth
         # Each turn fetches one slab and multiplies the oldest, so there are more turns than slabs.
         with body.loop(start, f"{stop} + {lead}", total + lead, tiling.depth) as k:
-            newest = body.named(body.variable(side), last)
+            newest = body.named(body.snapshot(side), last)
             body.line(f"{side} = {side} == {last} ? 0 : {side} + 1;")
             self.fetch(newest, k, stop)
             with body.block(f"if ({body.text(k)} >= {body.text(start + lead)})"):
-                self.multiply(body.named(body.variable(side), last))
+                self.multiply(body.named(body.snapshot(side), last))
             for operand in self.operands:
                 operand.deposit(newest)
             self.wait()
         Epilogue(self).write()
-        return self.product.geometry(tiling.workgroup)._replace(kind=self.kind)
+        return self.product.launch_config(tiling.workgroup)._replace(kind=self.kind)
 
     def allocate(self) -> Memory:
         return self.body.local_array(ctype(self.product.out.dtype), self.tiling.local_bytes // 4)
@@ -159,7 +159,7 @@ class Writer:
 
     def wait(self) -> None:
         """Wait until the oldest slabs are whole."""
-        self.body.line(self.body.dialect.barrier)
+        self.body.barrier()
 
     def seat(self, member: Index) -> tuple[Index, Index]:
         """Return a work-item's (y, x). Four neighbours form a square, so pairs share each local read."""
@@ -194,5 +194,5 @@ class Writer:
                 body.line(" ".join(self.product.add(total, x, y) for total, y in zip(line, rights)))
 
 
-def emit(body: Body, group: Group) -> Geometry:
+def emit(body: Body, group: Group) -> LaunchConfig:
     return Writer(body, group).write()

@@ -61,7 +61,7 @@ def randint(shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: An
         raise ValueError(f"[randint] Needs an integer dtype, got {dtype}. Cast the sample afterwards.")
     (lowest, highest), word = dtypes.extremes(dtype), dtypes.accumulator(dtype)
     bits, unsigned, draw = (
-        (64, "uint64", Stream.wide_bits) if dtype in dtypes.WIDE else (32, "uint32", Stream.bits)
+        (64, "uint64", Stream.wide_bits) if dtype in dtypes.TYPES_64_BIT else (32, "uint32", Stream.bits)
     )
 
     def bound(name: str, value: Any, offset: int) -> Tensor:

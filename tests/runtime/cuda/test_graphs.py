@@ -1,4 +1,4 @@
-"""Steady steps on the stand-in: as graphs through cuda-bindings, and as plain calls through PyCUDA."""
+"""Replayed steps on the stand-in: as graphs through cuda-bindings, and as plain calls through PyCUDA."""
 
 import ctypes
 import os
@@ -10,7 +10,7 @@ import pytest
 from keras_gpubackend.errors import DeviceLostError, DeviceWarning
 from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.execution import replay
-from keras_gpubackend.runtime.launch.sequence import in_series
+from keras_gpubackend.runtime.launch.sequence import in_sequences
 from tests.standin.harness import kernels_run, on_each_binding, on_standin, pooled_device
 from tests.support.rig import FLOAT, Growth
 from tests.support.skeletons import trusted
@@ -126,7 +126,7 @@ def test_under_a_watchdog_a_graph_holds_no_more_work_than_a_flush_and_a_fault_na
             for position, (kind, x) in enumerate(zip(launch.kernel.parameters, launch.arguments)):
                 launcher.set(position, buffer if kind == "buffer" else x or 0)
         with device.running():
-            for each in in_series(launchers, device.queue):
+            for each in in_sequences(launchers, device.queue):
                 each.launch()
 
     assert spent(lambda: series(large, 9))["cuGraphLaunch"] == 3

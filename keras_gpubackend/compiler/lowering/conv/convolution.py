@@ -261,7 +261,7 @@ def _narrow(
 
 def _aligned_channels(build: Lowering, x: Value, kernel: Shape) -> int:
     """Return the channels, if more, with which the target's product reads a window in whole vectors."""
-    unit, channels = build.target.product(x.dtype).alignment, x.shape[-1]
+    unit, channels = build.target.gemm(x.dtype).alignment, x.shape[-1]
     # Zeros must not double the work. A pointwise product pads for itself, where that is worth a launch.
     pays = channels == kernel[-2] and 2 * nominal(channels) > unit and math.prod(kernel[:-2]) > 1
     return ceil_div(channels, unit) * unit if pays and not divides(unit, channels) else 0

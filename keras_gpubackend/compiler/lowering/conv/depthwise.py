@@ -96,7 +96,7 @@ def summed(
     (batch, height, width, channels), target = map(nominal, upstream.shape), build.target
     per_row = 1 if target.policy.loops_over_blocks else window[0] * channels // target.profile.vector_width
     items = batch * height * per_row
-    chunk = max(min(items // (4 * target.enough_items), LONGEST_SUM // width), 1)
+    chunk = max(min(items // (4 * target.saturating_items), LONGEST_SUM // width), 1)
     chunk = max(chunk, target.policy.depthwise_terms_per_tap * math.prod(window) // width)
     geometry = {"window": window, "strides": strides, "dilations": dilations}
     return build.sum(build("depthwise_gradient", x, upstream, chunk=chunk, **geometry), [0])
