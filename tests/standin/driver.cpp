@@ -1,5 +1,5 @@
 // A stand-in for libcuda.so.1: the part of the driver API that the runtime reaches through a binding. It
-// refuses what cuda.h says a driver refuses. docs/cuda.rst lists its STANDIN_* variables.
+// refuses what cuda.h says a driver refuses. docs/contributing/cuda-stand-in.rst lists its STANDIN_* variables.
 //
 // Work waits in its stream until the host asks for it, and then runs in the most awkward legal order: what a
 // stream waits for first, other streams not at all. So a missing event, or memory reused too soon, gives a
