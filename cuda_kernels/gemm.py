@@ -17,9 +17,9 @@ from . import gemm_mma, operands
 # With at most 128 threads, two blocks fit a multiprocessor whatever their registers, and one fits the limit
 # of a small Tegra. 256 threads with 8 x 8 sums take 147 registers each, and spill if held to 128.
 TILINGS = (
-    tiled.Tiling(height=128, span=128, depth=8, rows=8, columns=16),
-    tiled.Tiling(height=128, span=64, depth=8, rows=8, columns=8),
-    tiled.Tiling(height=128, span=32, depth=8, rows=8, columns=4),
+    tiled.Tiling(block_m=128, block_n=128, block_k=8, thread_m=8, thread_n=16),
+    tiled.Tiling(block_m=128, block_n=64, block_k=8, thread_m=8, thread_n=8),
+    tiled.Tiling(block_m=128, block_n=32, block_k=8, thread_m=8, thread_n=4),
     *heuristics.SMALL_TILINGS,
     *heuristics.SLICED_TILINGS,
 )
@@ -34,9 +34,9 @@ def tensor_tilings(profile: DeviceProfile, format: str) -> Iterator[gemm_mma.Til
         return
     for tiling in () if "matmul_mma" in profile.disabled else gemm_mma.TILINGS:
         if format == "float32":  # A slab has the same bytes whatever its type.
-            tiling = replace(tiling, depth=tiling.depth // 2, itemsize=4)
+            tiling = replace(tiling, block_k=tiling.block_k // 2, itemsize=4)
         elif format in SPLIT:
-            tiling = replace(tiling, depth=max(tiling.depth // 2, 32, 16 * tiling.slices), planes=2)
+            tiling = replace(tiling, block_k=max(tiling.block_k // 2, 32, 16 * tiling.slices), planes=2)
         # Stages beyond two take asynchronous copies, and must leave room for a second block.
         room = profile.usable_local_bytes // 2 if profile.async_copies else 0
         while tiling.stages > 2 and tiling.local_bytes > room:

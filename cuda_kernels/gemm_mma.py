@@ -37,20 +37,20 @@ class Tiling(tiled.Tiling):
     PADDING: ClassVar[int] = 8
 
     @property
-    def slab_bytes(self) -> int:
-        return 4 * self.slab_words(self.height + self.span)
+    def step_bytes(self) -> int:
+        return 4 * self.tile_words(self.block_m + self.block_n)
 
     def room(self, profile: DeviceProfile) -> int:
         return profile.usable_local_bytes
 
     def flops(self, peak: Rates) -> float:
-        return 0.6 * peak.matrix_flops * 2 / self.itemsize / (1 + 1 / self.rows + 2 / self.columns)
+        return 0.6 * peak.matrix_flops * 2 / self.itemsize / (1 + 1 / self.thread_m + 2 / self.thread_n)
 
-    def slab_words(self, size: int) -> int:
-        return self.planes * size * self.depth * self.itemsize // 4
+    def tile_words(self, size: int) -> int:
+        return self.planes * size * self.block_k * self.itemsize // 4
 
 
-class Slabs(operand_tiles.Slabs):
+class TileLoader(operand_tiles.TileLoader):
     @property
     def itemsize(self) -> int:
         return dtypes.NUMPY[self.x.dtype].itemsize
@@ -142,8 +142,8 @@ class Slabs(operand_tiles.Slabs):
 
 
 class Writer(tiled.Writer):
-    kind, slabs = "matmul_mma", Slabs
-    operands: list[Slabs]  # type: ignore[assignment]
+    kind, slabs = "matmul_mma", TileLoader
+    operands: list[TileLoader]  # type: ignore[assignment]
 
     @property
     def is_async(self) -> bool:
@@ -164,41 +164,41 @@ class Writer(tiled.Writer):
             ptx.wait_for_copies(self.body, self.tiling.stages - 2)
         super().wait()
 
-    def seat(self, member: Index) -> tuple[Index, Index]:
-        warp, lane = divmod(member, WARP)
-        down, across = divmod(warp, self.tiling.span // (4 * self.tiling.columns))
+    def thread_coordinates(self, local_id: Index) -> tuple[Index, Index]:
+        warp, lane = divmod(local_id, WARP)
+        down, across = divmod(warp, self.tiling.block_n // (4 * self.tiling.thread_n))
         return down * 8 + lane // 4, across * 4 + lane % 4
 
     def row(self, y: Index, i: Index) -> Index:
-        return i // 2 * (2 * self.tiling.seats) + y // 8 * PIECE + i % 2 * 8 + y % 8
+        return i // 2 * (2 * self.tiling.threads_m) + y // 8 * PIECE + i % 2 * 8 + y % 8
 
     def column(self, x: Index, j: Index) -> Index:
-        return x // 4 * (4 * self.tiling.columns) + j // 2 * 8 + x % 4 * 2 + j % 2
+        return x // 4 * (4 * self.tiling.thread_n) + j // 2 * 8 + x % 4 * 2 + j % 2
 
     def multiply(self, side: Index) -> None:
         body, tiling, dtype = self.body, self.tiling, self.product.a.dtype
         lefts, rights = self.operands[::2], self.operands[1::2]
-        left = self.x // 4 * (4 * tiling.columns)
-        step, share = 2 * lefts[0].widest, tiling.depth // tiling.slices
+        left = self.x // 4 * (4 * tiling.thread_n)
+        step, share = 2 * lefts[0].widest, tiling.block_k // tiling.slices
         for k in (self.slice * share + k for k in range(0, share, step)):
-            columns = range(0, 4 * tiling.columns, PIECE)
+            columns = range(0, 4 * tiling.thread_n, PIECE)
             b = [[word for j in columns for word in x.piece(side, left + j, k, True)] for x in rights]
-            for i in range(0, tiling.rows, 2):
+            for i in range(0, tiling.thread_m, 2):
                 a = [x.piece(side, self.row(self.y // 8 * 8, Index(i)), k, False) for x in lefts]
                 for first, second in self.product.arithmetic.planes:
-                    for j in range(0, tiling.columns, 2):
+                    for j in range(0, tiling.thread_n, 2):
                         sums = [total for line in self.sums[i : i + 2] for total in line[j : j + 2]]
                         ptx.mma(body, dtype, sums, a[first], b[second][j : j + 2])
 
 
 # For halves. Two blocks of 128 threads fit a multiprocessor whatever their registers.
 TILINGS = (
-    Tiling(height=128, span=128, depth=32, rows=8, columns=16, stages=4),
-    Tiling(height=128, span=64, depth=32, rows=8, columns=8, stages=4),
-    Tiling(height=64, span=64, depth=32, rows=4, columns=8, stages=4),
-    Tiling(height=32, span=32, depth=32, rows=2, columns=4, stages=4),
-    Tiling(height=64, span=16, depth=32, rows=2, columns=4, stages=4),
-    Tiling(height=16, span=64, depth=32, rows=2, columns=4, stages=4),
-    Tiling(height=32, span=32, depth=64, rows=2, columns=8, slices=4, stages=4),
-    Tiling(height=32, span=16, depth=128, rows=4, columns=4, slices=8, stages=4),
+    Tiling(block_m=128, block_n=128, block_k=32, thread_m=8, thread_n=16, stages=4),
+    Tiling(block_m=128, block_n=64, block_k=32, thread_m=8, thread_n=8, stages=4),
+    Tiling(block_m=64, block_n=64, block_k=32, thread_m=4, thread_n=8, stages=4),
+    Tiling(block_m=32, block_n=32, block_k=32, thread_m=2, thread_n=4, stages=4),
+    Tiling(block_m=64, block_n=16, block_k=32, thread_m=2, thread_n=4, stages=4),
+    Tiling(block_m=16, block_n=64, block_k=32, thread_m=2, thread_n=4, stages=4),
+    Tiling(block_m=32, block_n=32, block_k=64, thread_m=2, thread_n=8, slices=4, stages=4),
+    Tiling(block_m=32, block_n=16, block_k=128, thread_m=4, thread_n=4, slices=8, stages=4),
 )

@@ -43,17 +43,17 @@ ALTERNATIVES = ((0, 264, 256), (1, 264, 256), (0, 48, 256), (0, 264, 64), (2, 26
 
 
 class Tiling(NamedTuple):
-    rows: int
-    vectors: int
+    block_m: int
+    block_n: int
+    block_k: int
+    thread_m: int
+    thread_n: int
     width: int
-    height: int
-    span: int
-    depth: int
     is_depth_fixed: bool = False  # Else a block is half or twice as deep, by what is staged.
 
     @property
-    def panel(self) -> int:
-        return self.vectors * self.width
+    def vectors(self) -> int:
+        return self.thread_n // self.width
 
 
 def schedule(
@@ -90,7 +90,7 @@ def schedule(
         chunk //= 2 if k < 2 * cores * split else 1
     matrices = batch * (ceil_div(runs if runs > 1 else run, chunk) if chunk else 1)
     block = _block(product, cores, matrices, rows, panel, packs, tallest, widest)
-    return GemmSchedule(Tiling(rows, vectors, width, *block, depth), chunk, panel * packs)
+    return GemmSchedule(Tiling(*block, depth, rows, panel, width), chunk, panel * packs)
 
 
 def alternatives(body: Body) -> list[Tiling]:
@@ -107,11 +107,13 @@ def alternatives(body: Body) -> list[Tiling]:
     found = []
     for rank, tallest, widest in ALTERNATIVES:
         rows, vectors = tiles[rank]
-        is_packed = writer.b_step == own.panel and divides(vectors * own.width, writer.b.shape[3])
+        is_packed = writer.b_step == own.thread_n and divides(vectors * own.width, writer.b.shape[3])
         sizes = profile.compute_units, nominal(splits * batch), rows, vectors * own.width
         height, span = _block(product, *sizes, is_packed, tallest, widest)
         if not writer.packs or span % WORD_BITS == 0:
-            found.append(Tiling(rows, vectors, own.width, height, span, depth, is_depth_fixed=True))
+            found.append(
+                Tiling(height, span, depth, rows, vectors * own.width, own.width, is_depth_fixed=True)
+            )
     return found
 
 
@@ -166,11 +168,11 @@ def _even_part(n: int, most: int, unit: int) -> int:
 def _balanced_height(tiling: Tiling, shape: Shape, cores: int) -> int:
     """Return the rows for each work-item that give every core an equal share. It may be an argument."""
     splits, batch, m, n = map(int, shape)
-    others, parts = splits * batch * ceil_div(n, tiling.span), ceil_div(m, tiling.height)
-    while others * parts % cores and others * parts < 16 * cores and m >= 2 * parts * tiling.rows:
+    others, parts = splits * batch * ceil_div(n, tiling.block_n), ceil_div(m, tiling.block_m)
+    while others * parts % cores and others * parts < 16 * cores and m >= 2 * parts * tiling.thread_m:
         parts += 1
-    tiles = ceil_div(ceil_div(m, parts), tiling.rows)
-    return (Dim.named("tiles", tiles) if is_dynamic(*shape) else tiles) * tiling.rows
+    tiles = ceil_div(ceil_div(m, parts), tiling.thread_m)
+    return (Dim.named("tiles", tiles) if is_dynamic(*shape) else tiles) * tiling.thread_m
 
 
 class _Range(NamedTuple):
@@ -195,10 +197,10 @@ class _Writer(Contraction):
         height = _balanced_height(
             self.tiling, group.anchor.outputs[0].shape, body.target.profile.compute_units
         )
-        super().__init__(body, group, height, self.tiling.span)
+        super().__init__(body, group, height, self.tiling.block_n)
         self.place(body.global_id(self.tiles))
         self.rows = self._part(self.down, height, self.m)
-        self.columns = self._part(self.across, self.tiling.span, self.n)
+        self.columns = self._part(self.across, self.tiling.block_n, self.n)
         (runs, run), chunk = self.a.shape[2:], self.chunk
         self.runs = self._share(runs, 1) if chunk and runs != 1 else self._whole(runs)
         self.run = self._share(run, LINE) if chunk and runs == 1 else self._whole(run)
@@ -257,7 +259,7 @@ class _Writer(Contraction):
 
     def choose_staging(self) -> int:
         """Set each operand's stride along k, or None if it is staged. Return the depth of a block."""
-        (_, m, runs, run), n, panel = self.a.shape, self.b.shape[3], self.tiling.panel
+        (_, m, runs, run), n, panel = self.a.shape, self.b.shape[3], self.tiling.thread_n
         row, r, k = (
             Index.variable("row", m - 1),
             Index.variable("run", runs - 1),
@@ -272,18 +274,20 @@ class _Writer(Contraction):
         if not self.a_by_rows:
             self.a_step = None
         self.b_step, self.b_gaps = self._strides_in_b(r, k) if divides(panel, n) else (None, [])
-        if self.b_step and nominal(abs(self.b_step)) > NEAR and nominal(m) > 2 * self.tiling.rows:
+        if self.b_step and nominal(abs(self.b_step)) > NEAR and nominal(m) > 2 * self.tiling.thread_m:
             self.b_step = None
         if self.tiling.is_depth_fixed:
-            return self.tiling.depth
-        depth = self.tiling.depth if self.a_by_rows and self.b_step is not None else self.tiling.depth // 2
+            return self.tiling.block_k
+        depth = (
+            self.tiling.block_k if self.a_by_rows and self.b_step is not None else self.tiling.block_k // 2
+        )
         # If nothing is staged, no copies need room in the cache.
         return depth * 2 if self.a_step is not None and self.b_step is not None else depth
 
     def _strides_in_b(self, r: Index, k: Index) -> tuple[int | None, list[int]]:
         """Return b's stride along k, and how far each vector of a tile lies from the first, if those are
         fixed. The vectors are apart where b was packed for a narrower tile."""
-        n, width, panel = self.b.shape[3], self.tiling.width, self.tiling.panel
+        n, width, panel = self.b.shape[3], self.tiling.width, self.tiling.thread_n
         first = Index.variable("panel", n // panel - 1) * panel
         whole = self.offset(self.b, self.in_b(r, k, first + Index.lanes(panel)))
         if whole and whole.lane_stride == 1:
@@ -302,30 +306,32 @@ class _Writer(Contraction):
         together = 1 if isinstance(run, Dim) else min(max(depth // run, 1), nominal(runs))
         self.pitch = together * self.length
         # With a single block, no sum outlives its strip.
-        height = tiling.rows if self.runs.fits(together) and self.run.fits(self.length) else tiling.height
-        self.sums = body.array(element, height * tiling.span, "sums")
+        height = (
+            tiling.thread_m if self.runs.fits(together) and self.run.fits(self.length) else tiling.block_m
+        )
+        self.sums = body.array(element, height * tiling.block_n, "sums")
         if self.a_step is None:
-            self.left = body.array(element, (tiling.height + tiling.width) * self.pitch, "left")
+            self.left = body.array(element, (tiling.block_m + tiling.width) * self.pitch, "left")
         if self.b_step is None:
-            self.right = body.array(element, self.pitch * tiling.span, "right")
+            self.right = body.array(element, self.pitch * tiling.block_n, "right")
 
         with self._blocks(self.runs, together) as runs_now, self._blocks(self.run, self.length) as run_now:
             if self.a_step is None:
                 self._stage_left(runs_now, run_now)
             if self.b_step is None:
                 self._stage_right(runs_now, run_now)
-            with body.loop(0, self.rows.size, tiling.height - tiling.rows, tiling.rows) as i:
+            with body.loop(0, self.rows.size, tiling.block_m - tiling.thread_m, tiling.thread_m) as i:
                 self._strip(i, runs_now, run_now)
         return self.launch_config()
 
     def _strip(self, i: Index, runs: _Range, run: _Range) -> None:
         """Sum the tiles from row `i` over one block, and after the last block finish their rows."""
-        body, tiling, panel = self.body, self.tiling, self.tiling.panel
+        body, tiling, panel = self.body, self.tiling, self.tiling.thread_n
         cut = [block for block in (runs, run) if block.is_later]
-        top = i * tiling.span if cut else Index()
+        top = i * tiling.block_n if cut else Index()
         if_last = f"if ({' && '.join(block.is_last for block in cut)})" if cut else ""
         at_once = not (cut or self.packs) and divides(panel, self.n) and self._is_short
-        with body.loop(0, self.columns.size, tiling.span - panel, panel) as j:
+        with body.loop(0, self.columns.size, tiling.block_n - panel, panel) as j:
             start = body.named(self.columns.start + j, rounded(self.n, panel) - panel, panel)
             with body.block(if_last):
                 self._prefetch(self.in_out(self.rows.start + i, start))
@@ -336,10 +342,10 @@ class _Writer(Contraction):
                 self._keep(tile, top + j, " | ".join(block.is_later for block in cut))
         if at_once:
             return
-        count = f"min({tiling.rows}, {self.rows.size} - {body.text(i)})"
-        with body.block(if_last), body.loop(0, count, tiling.rows - 1) as r:
+        count = f"min({tiling.thread_m}, {self.rows.size} - {body.text(i)})"
+        with body.block(if_last), body.loop(0, count, tiling.thread_m - 1) as r:
             row = Index() if is_one(self.m) else body.named(self.rows.start + i + r, self.m - 1)
-            line = top + r * tiling.span
+            line = top + r * tiling.block_n
             if self.packs:
                 self.finish_row(row, *self.columns[:2], tiling.width, self.sums, line)
                 return
@@ -365,8 +371,8 @@ class _Writer(Contraction):
         """Have what the fused maps read and write for one tile fetched while the tile is summed."""
         body, tiling = self.body, self.tiling
         first = body.let(body.text(corner))
-        with body.loop(0, tiling.rows, tiling.rows - 1) as r:
-            for x, column in itertools.product(self.streams(), range(0, tiling.panel, LINE)):
+        with body.loop(0, tiling.thread_m, tiling.thread_m - 1) as r:
+            for x, column in itertools.product(self.streams(), range(0, tiling.thread_n, LINE)):
                 body.line(f"PREFETCH({body.memory(x).pointer} + {first} + {body.text(r * self.n + column)});")
 
     def _stage(self, array: Memory, offset: Index, x: Value, position: Index) -> None:
@@ -374,7 +380,7 @@ class _Writer(Contraction):
 
     def _in_left(self, i: Index, depth: Index) -> Index:
         tiling = self.tiling
-        return i * self.pitch + depth if self.a_by_rows else depth * (tiling.height + tiling.width) + i
+        return i * self.pitch + depth if self.a_by_rows else depth * (tiling.block_m + tiling.width) + i
 
     def _stage_left(self, runs: _Range, run: _Range) -> None:
         body, tiling, rows = self.body, self.tiling, self.rows
@@ -390,14 +396,14 @@ class _Writer(Contraction):
             places = ((row, depth) for depth in depths(1) for row in self._each(rows, tiling.width))
         for (i, row), (depth, which, k) in places:
             self._stage(self.left, self._in_left(i, depth), self.a, self.in_a(row, which, k))
-        if not divides(tiling.rows, rows.extent):
-            end = f"({rows.size} + {tiling.rows - 1}) / {tiling.rows} * {tiling.rows}"
-            with body.loop(rows.size, end, tiling.height) as i, body.loop(0, self.pitch, self.pitch) as d:
+        if not divides(tiling.thread_m, rows.extent):
+            end = f"({rows.size} + {tiling.thread_m - 1}) / {tiling.thread_m} * {tiling.thread_m}"
+            with body.loop(rows.size, end, tiling.block_m) as i, body.loop(0, self.pitch, self.pitch) as d:
                 body.write(self.left, self._in_left(i, d), 0)
 
     def _stage_right(self, runs: _Range, run: _Range) -> None:
         """Copy a block of b into panels, in the order in which it lies in memory."""
-        body, width, panel, n = self.body, self.tiling.width, self.tiling.panel, self.b.shape[3]
+        body, width, panel, n = self.body, self.tiling.width, self.tiling.thread_n, self.b.shape[3]
 
         def lines() -> Iterator[tuple[Index, Index, Index]]:
             for r, which in self._each(runs):
@@ -405,7 +411,7 @@ class _Writer(Contraction):
                     yield (r * self.length + d) * panel, which, k
 
         def panels() -> Iterator[Index]:
-            with body.loop(0, self.columns.size, self.tiling.span - panel, panel) as j:
+            with body.loop(0, self.columns.size, self.tiling.block_n - panel, panel) as j:
                 yield j
 
         if are_neighbours(self.b, Index(), Index(1)):
@@ -438,9 +444,14 @@ class _Writer(Contraction):
 
     def _transpose_right(self, runs: _Range, run: _Range) -> None:
         """Copy a block of a b that lies along the sum, a square at a time. The last column fills a panel."""
-        body, panel, n, side = self.body, self.tiling.panel, self.b.shape[3], min(self.tiling.width, SQUARE)
+        body, panel, n, side = (
+            self.body,
+            self.tiling.thread_n,
+            self.b.shape[3],
+            min(self.tiling.width, SQUARE),
+        )
         with (
-            body.loop(0, self.columns.size, self.tiling.span - panel, panel) as j,
+            body.loop(0, self.columns.size, self.tiling.block_n - panel, panel) as j,
             body.loop(0, panel, panel - side, side) as v,
         ):
             first = body.text(self.columns.start + j + v)
@@ -459,27 +470,27 @@ class _Writer(Contraction):
         body, tiling, dtype = self.body, self.tiling, self.out.dtype
         m, width, lanes = self.rows.extent, tiling.width, Index.lanes(tiling.width)
         rows = []
-        for n in range(0 if self.a_step is None else tiling.rows):
+        for n in range(0 if self.a_step is None else tiling.thread_m):
             text = body.text(self.rows.start + i + n)
             rows.append(
-                body.named(text if divides(tiling.rows, m) else f"min({text}, {body.text(m - 1)})", m - 1)
+                body.named(text if divides(tiling.thread_m, m) else f"min({text}, {body.text(m - 1)})", m - 1)
             )
         zero = literal(0, dtype, width)
-        sums = [[body.snapshot(zero) for _ in range(tiling.vectors)] for _ in range(tiling.rows)]
+        sums = [[body.snapshot(zero) for _ in range(tiling.vectors)] for _ in range(tiling.thread_m)]
         first = body.named(run.start, run.extent - 1) if run.start.terms else run.start
-        gaps = range(0, tiling.panel, width) if self.b_step is None else self.b_gaps
+        gaps = range(0, tiling.thread_n, width) if self.b_step is None else self.b_gaps
         for r, which in self._each(runs):
             if self.a_step is None:
                 block = body.advanced(self.left, self._in_left(i, r * self.length))
-                left = [(block, self._in_left(Index(n), Index())) for n in range(tiling.rows)]
+                left = [(block, self._in_left(Index(n), Index())) for n in range(tiling.thread_m)]
                 a_step = self._in_left(Index(), Index(1)).constant
             else:
                 left = [(self._pointer(self.a, self.in_a(row, which, first)), Index()) for row in rows]
                 a_step = self.a_step
             if self.b_step is None:
                 right, b_step = (
-                    body.advanced(self.right, j * self.pitch + r * self.length * tiling.panel),
-                    tiling.panel,
+                    body.advanced(self.right, j * self.pitch + r * self.length * tiling.thread_n),
+                    tiling.thread_n,
                 )
             else:
                 right, b_step = self._pointer(self.b, self.in_b(which, first, start)), self.b_step
@@ -495,7 +506,7 @@ class _Writer(Contraction):
         """Put a tile into the sums; if `adds`, on top of those of the earlier blocks."""
         body, tiling = self.body, self.tiling
         places = [
-            (total, corner + (row * tiling.span + v * tiling.width) + Index.lanes(tiling.width))
+            (total, corner + (row * tiling.block_n + v * tiling.width) + Index.lanes(tiling.width))
             for row, line in enumerate(tile)
             for v, total in enumerate(line)
         ]

@@ -30,9 +30,9 @@ CHOICES = {"panel_words": (2048, 4096, 8192, 32768), "item_words": (2**16, 2**18
 
 
 class Tiling(NamedTuple):
-    width: int
-    height: int
-    span: int
+    block_m: int
+    block_n: int
+    thread_n: int
 
 
 def schedule(
@@ -46,7 +46,7 @@ def schedule(
     parts = ceil_div(n, min(max(panel_words // k, WORD_BITS), WIDEST))
     span = rounded(ceil_div(n, parts), WORD_BITS)  # Whole words, so that the results can be packed in turn.
     height = min(item_words // (k * span), m * parts // (2 * profile.compute_units))
-    return GemmSchedule(Tiling(width, max(height, 1), span), panel=width)
+    return GemmSchedule(Tiling(max(height, 1), span, width), panel=width)
 
 
 class _Counter:
@@ -127,7 +127,7 @@ def _distances(body: Body, product: Contraction, row: Index, columns: Index) -> 
 
 def emit(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
-    width, height, span = group.anchor.params["tiling"]
+    height, span, width = group.anchor.params["tiling"]
     product = Contraction(body, group, height, span)
     product.place(body.global_id(product.tiles))
     m, n, lanes = product.m, product.n, Index.lanes(width)

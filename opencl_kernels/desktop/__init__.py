@@ -30,8 +30,8 @@ INLINE float multiply(float a, float b) {
 
 # Registers differ widely between vendors, so the largest tile is a modest one.
 TILINGS = (
-    tiled.Tiling(height=128, span=64, depth=8, rows=8, columns=4),
-    tiled.Tiling(height=64, span=64, depth=16, rows=4, columns=4),
+    tiled.Tiling(block_m=128, block_n=64, block_k=8, thread_m=8, thread_n=4),
+    tiled.Tiling(block_m=64, block_n=64, block_k=16, thread_m=4, thread_n=4),
     *heuristics.SMALL_TILINGS[1:],
     *heuristics.SLICED_TILINGS,
 )

@@ -47,10 +47,10 @@ CHOICES = {"rows": (1, 2, 4, 8), "vectors": (1, 2, 4), "band": (1, 4, 16), "item
 
 
 class Tiling(NamedTuple):
-    rows: int
-    vectors: int
-    band: int
-    span: int  # The columns that a work-item may take, a tile after another, if it packs its results.
+    thread_m: int
+    thread_n: int
+    group_m: int
+    block_n: int  # The columns that a work-item may take, a tile after another, if it packs its results.
 
 
 def schedule(
@@ -66,8 +66,8 @@ def schedule(
     rows, vectors = rows or height, vectors or (width if n > 32 or ceil_div(n, WIDTH) % width == 0 else 1)
     panel, words = vectors * WIDTH, batch * ceil_div(m, rows) * ceil_div(n, WORD_BITS)
     span = WORD_BITS if words >= profile.compute_units * items_per_unit or runs * run <= SHORT_SUM else panel
-    tiling = _within(m, Tiling(rows, vectors, band, span))
-    items = batch * ceil_div(m, tiling.rows) * ceil_div(n, panel)
+    tiling = _within(m, Tiling(rows, panel, band, span))
+    items = batch * ceil_div(m, tiling.thread_m) * ceil_div(n, panel)
     splits = min(profile.compute_units * items_per_unit // items, runs * run // 128)
     packs = not divides(panel, product.columns) or (product.transposed and (product.invariant or m > 16))
     may_be_few = product.invariant and factors(product.rows)[0] == 1  # Then the weights' bytes count most.
@@ -84,10 +84,10 @@ def alternatives(body: Body) -> list[Tiling]:
     own, (rows, vectors) = params["tiling"], _largest_tile(body.target.profile, params["format"])
     tiles = [(rows, vectors), (2 * rows, vectors), (rows, 2 * vectors), (rows // 2, vectors), (rows, 1)]
     if params["format"] == SHORT_SUMS:  # There the tile decides which terms are added up in float16.
-        tiles = [own[:2]]
+        tiles = [(own.thread_m, own.thread_n // WIDTH)]
     tiles = [(r, v) for r, v in tiles if divides(v * WIDTH, b.shape[3])]  # No tile may read beyond b.
     shapes = [(*tile, 4) for tile in tiles] + [(*tile, band) for tile in tiles[:1] for band in (16, 1)]
-    return [_within(nominal(a.shape[1]), Tiling(*shape, own.span)) for shape in shapes]
+    return [_within(nominal(a.shape[1]), Tiling(r, v * WIDTH, band, own.block_n)) for r, v, band in shapes]
 
 
 def _largest_tile(profile: DeviceProfile, format: str) -> tuple[int, int]:
@@ -97,7 +97,7 @@ def _largest_tile(profile: DeviceProfile, format: str) -> tuple[int, int]:
 def _within(m: int, tiling: Tiling) -> Tiling:
     """Cut a tiling down for a product with few rows."""
     rows, _, band, _ = tiling
-    return tiling._replace(rows=min(rows, m), band=band if m > (band - 1) * rows else 1)
+    return tiling._replace(thread_m=min(rows, m), group_m=band if m > (band - 1) * rows else 1)
 
 
 class Rows(NamedTuple):
@@ -141,7 +141,8 @@ class Rows(NamedTuple):
 
 def emit(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
-    height, vectors, band, span = group.anchor.params["tiling"]
+    height, thread_n, band, span = group.anchor.params["tiling"]
+    vectors = thread_n // WIDTH
     span = span if any(x.primitive.reduces for x in group.members) else vectors * WIDTH
     height, are_even = Rows.fitting(Contraction(body, group, height, span), height)
     product = Contraction(body, group, height * band, span)

@@ -60,10 +60,10 @@ def assert_step_is_right(device, graph, arrays):
 def test_each_tiling_sums_its_columns_and_serves_gates(device, tiling):
     only = desktop.GEMM._replace(schedule=functools.partial(heuristics.choose, [tiling]))
     with mock.patch.object(desktop, "GEMM", only):
-        program = skeletons.column_statistics(device, 2 * tiling.height + 3, tiling.span + 4)
+        program = skeletons.column_statistics(device, 2 * tiling.block_m + 3, tiling.block_n + 4)
         written = program.executable.main.steps[0].kernel.source.count("__global float *")
         assert written == (4 if tiling.workgroup > 1 else 1)  # The result, two sums and the squares.
-        program = skeletons.gated_loops(device, tiling.height + 1, tiling.span // 2 + 4, gates=4)
+        program = skeletons.gated_loops(device, tiling.block_m + 1, tiling.block_n // 2 + 4, gates=4)
         assert loops(program.executable) == 2 * [["matmul"]]
 
 

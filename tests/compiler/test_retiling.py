@@ -97,8 +97,8 @@ def test_a_wider_tile_reads_weights_that_were_packed_for_a_narrow_one_in_place()
 
 
 def test_a_tile_that_sums_its_columns_changes_only_what_leaves_their_order():
-    own = Tiling(height=32, span=32, depth=16, rows=4, columns=4)
-    changes = {"span": 64, "depth": 8}, {"height": 64}, {"rows": 8}, {"columns": 8}, {"slices": 2}
+    own = Tiling(block_m=32, block_n=32, block_k=16, thread_m=4, thread_n=4)
+    changes = {"block_n": 64, "block_k": 8}, {"block_m": 64}, {"thread_m": 8}, {"thread_n": 8}, {"slices": 2}
     tilings = [dataclasses.replace(own, **change) for change in changes]
     skeleton = desktop.GEMM._replace(
         schedule=functools.partial(heuristics.choose, [own]),
@@ -111,5 +111,5 @@ def test_a_tile_that_sums_its_columns_changes_only_what_leaves_their_order():
 def test_a_tiling_that_is_no_alternative_is_ignored():
     executable = compile(dense()[0], imitating("cpu-8").profile, (), Options(recipes=True))
     [launch] = executable.main.launches()
-    other_blocks = next(iter(retiling.alternatives(launch).values()))._replace(depth=64)
+    other_blocks = next(iter(retiling.alternatives(launch).values()))._replace(block_k=64)
     assert retiling.retiled(executable, {launch.kernel.name: repr(other_blocks)}) == executable

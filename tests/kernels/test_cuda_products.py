@@ -52,7 +52,7 @@ def check_tiling(device, tiling, dtype, slabs=2):
     def function(a, b, c, d):
         return [lax.matmul(a, b), lax.matmul(lax.transpose(c, (1, 0)), lax.transpose(d, (1, 0)))]
 
-    m, k, n = tiling.height + 8, slabs * tiling.depth + 8, tiling.span + 8
+    m, k, n = tiling.block_m + 8, slabs * tiling.block_k + 8, tiling.block_n + 8
     shapes = (m, k), (k, n), (k - 2, m - 1), (n - 3, k - 2)
     return check(device, function, *(random(*shape, dtype=dtype) for shape in shapes))
 
@@ -175,8 +175,8 @@ def test_rows_of_odd_length_are_copied_to_an_aligned_pitch_and_read_in_vectors()
 @pytest.mark.exhaustive
 @on_standin()
 def test_the_self_test_gives_up_wrong_forms_one_by_one():
-    piece, packed = gemm_mma.Slabs.piece, attention_mma.Tiles._packed
-    reversed_ = mock.patch.object(gemm_mma.Slabs, "piece", lambda *arguments: piece(*arguments)[::-1])
+    piece, packed = gemm_mma.TileLoader.piece, attention_mma.Tiles._packed
+    reversed_ = mock.patch.object(gemm_mma.TileLoader, "piece", lambda *arguments: piece(*arguments)[::-1])
     swapped = mock.patch.object(attention_mma.Tiles, "_packed", lambda self, a, b: packed(self, b, a))
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"], reversed_, swapped:
         device = selection.open_device("cuda:0")
@@ -190,8 +190,8 @@ def test_the_self_test_gives_up_wrong_forms_one_by_one():
 
 @on_standin()
 def multiply_with_misaligned_slabs(cache, first):
-    os.environ["XDG_CACHE_HOME"], pointer = cache, gemm_mma.Slabs._address
-    gemm_mma.Slabs._address = lambda *arguments: f"{pointer(*arguments)} + 2"
+    os.environ["XDG_CACHE_HOME"], pointer = cache, gemm_mma.TileLoader._address
+    gemm_mma.TileLoader._address = lambda *arguments: f"{pointer(*arguments)} + 2"
     if first:
         with pytest.raises(DeviceLostError, match="This was the self-test"):
             multiply(selection.open_device("cuda:0"), "float16")

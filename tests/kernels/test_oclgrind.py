@@ -46,8 +46,8 @@ def run_tilings():
     for tiling in desktop.TILINGS:
         only = skeleton._replace(schedule=functools.partial(heuristics.choose, [tiling]))
         with mock.patch.object(desktop, "GEMM", only):
-            length = tiling.depth + 4  # Both halves of local memory are used.
-            check(device, lax.matmul, random(tiling.height - 1, length), random(length, tiling.span - 1))
+            length = tiling.block_k + 4  # Both halves of local memory are used.
+            check(device, lax.matmul, random(tiling.block_m - 1, length), random(length, tiling.block_n - 1))
 
 
 def test_nor_has_any_desktop_tiling(oclgrind):

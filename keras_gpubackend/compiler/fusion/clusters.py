@@ -283,7 +283,7 @@ def _packs(product: Node, node: Node) -> bool:
     """Say whether `node` sums the results of `product` into words, none of which lies across two tiles."""
     if not (product.primitive.gemm and node.primitive.reduces and node.outputs[0].dtype == "uint32"):
         return False
-    domain, widths = Domain.of(node), (product.params["columns"], product.params["tiling"].span)
+    domain, widths = Domain.of(node), (product.params["columns"], product.params["tiling"].block_n)
     return (
         node.params["op"] == "sum"
         and domain.is_rows

@@ -23,7 +23,7 @@ def by_tiles(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None
     values, centre = _centred_square(x, columns) or (x, None)
     if not (product := _latest_product(values)) or not _fits(product, rows, columns):
         return None
-    height, matrix = product.params["tiling"].height, build.reshape(build.widened(values), rows, columns)
+    height, matrix = product.params["tiling"].block_m, build.reshape(build.widened(values), rows, columns)
 
     def tiles(op: str) -> Value:
         return build("partial_reduce", matrix, op=op, axes=(0,), chunk=height)
@@ -50,7 +50,7 @@ def joins(product: Node, node: Node) -> bool:
         node.op == "partial_reduce"
         and params["op"] in ("sum", "squares")
         and (len(x.shape), x.dtype, params["axes"]) == (2, "float32", (0,))
-        and params["chunk"] == product.params["tiling"].height
+        and params["chunk"] == product.params["tiling"].block_m
         and _fits(product, *x.shape)
     )
 
@@ -62,7 +62,7 @@ def _fits(product: Node, rows: int, columns: int) -> bool:
         are_same(result.shape, (1, 1, rows, columns))
         and result.dtype == "float32"
         and not is_one(rows)
-        and tiling.workgroup % tiling.span == 0
+        and tiling.workgroup % tiling.block_n == 0
     )
 
 

@@ -101,16 +101,16 @@ class Epilogue:
     def __init__(self, writer: Writer) -> None:
         self.writer, self.body, self.product, self.stage = writer, writer.body, writer.product, writer.memory
         self.tiling = tiling = writer.tiling
-        self.pitch, self.lines = tiling.span + tiling.PADDING, tiling.height
+        self.pitch, self.lines = tiling.block_n + tiling.PADDING, tiling.block_m
         while 4 * tiling.staged_words(self.lines) > tiling.local_bytes:
             self.lines //= 2
         is_plain = not self.product.packs and not self.body.group.unit
-        fills = self.lines * tiling.span >= QUAD * tiling.workgroup  # Every work-item gets a vector.
+        fills = self.lines * tiling.block_n >= QUAD * tiling.workgroup  # Every work-item gets a vector.
         self.width = QUAD if is_plain and fills and divides(QUAD, self.product.n) else 1
         self.streams = [x for x in self.product.streams() if self.body.is_loaded(x)] if is_plain else []
 
     def write(self) -> None:
-        body, product, height = self.body, self.product, self.tiling.height
+        body, product, height = self.body, self.product, self.tiling.block_m
         sums = [
             (ColumnSquares if isinstance(reduction, Squares) else ColumnSum)(body, reduction, self.width)
             for reduction in (reduction_of(body, x) for x in product.column_sums)
@@ -140,20 +140,20 @@ class Epilogue:
         tiling, rows = self.tiling, MOST_ROWS_AT_ONCE
         if self.product.packs or self.body.group.unit:
             return 1
-        spare = tiling.rows * tiling.columns * self.lines // tiling.height // 2
+        spare = tiling.thread_m * tiling.thread_n * self.lines // tiling.block_m // 2
         while rows > 1 and (
             rows * self.width * max(len(self.streams), 2) > spare
             or rows * self.body.group.cost > MOST_UNROLLED_OPERATIONS
-            or rows * self.width * tiling.workgroup > self.lines * tiling.span
+            or rows * self.width * tiling.workgroup > self.lines * tiling.block_n
         ):
             rows //= 2
         return rows
 
     def _stage(self, first: Index) -> None:
         body, writer, tiling, run = self.body, self.writer, self.tiling, self.tiling.COLUMN_RUN
-        batch = self.lines // tiling.seats
-        for start in range(0, tiling.rows, batch):
-            with body.block(f"if ({body.text(first)} == {start * tiling.seats})"):
+        batch = self.lines // tiling.threads_m
+        for start in range(0, tiling.thread_m, batch):
+            with body.block(f"if ({body.text(first)} == {start * tiling.threads_m})"):
                 for i, sums in enumerate(writer.sums[start : start + batch]):
                     line = writer.slice * self.lines + writer.row(writer.y, Index(i))
                     for j in range(0, len(sums), run):
@@ -167,7 +167,7 @@ class Epilogue:
         abreast = min(across, workgroup)
         stride, top = workgroup // abreast, writer.top + first
         y, x = divmod(body.local_id(workgroup), abreast)
-        is_whole = divides(self.tiling.height, product.m) and self.lines % (at_once * stride) == 0
+        is_whole = divides(self.tiling.block_m, product.m) and self.lines % (at_once * stride) == 0
         left_over = f"min({self.lines}, {body.text(product.m)} - {body.text(top)}) - {body.text(y)}"
         end = self.lines if is_whole else body.let(left_over)
         loops: list[tuple[object, object, int]] = [(0, end, at_once)]
@@ -226,7 +226,7 @@ class Epilogue:
     def _finish_column(self, reduction: Reduction, state: State) -> None:
         """A work-item has kept to its columns throughout. Those with the same ones now merge as a tree."""
         body, product, workgroup, width = self.body, self.product, self.tiling.workgroup, self.width
-        me, lanes, abreast = body.local_id(workgroup), Index.lanes(width), self.tiling.span // width
+        me, lanes, abreast = body.local_id(workgroup), Index.lanes(width), self.tiling.block_n // width
         state, distance = list(map(body.snapshot, state)), body.name("d")
         starts = range(0, len(state) * workgroup * width, workgroup * width)
         with body.block(f"for (int {distance} = {workgroup // 2}; {distance} >= {abreast}; {distance} /= 2)"):

@@ -27,19 +27,21 @@ RESULT_SECONDS = 1e-10  # What a multiprocessor spends on each result after the 
 
 # These fit 64 work-items and 16 KiB, which is the least that makes a device a desktop one.
 SMALL_TILINGS = (
-    Tiling(height=64, span=64, depth=8, rows=8, columns=8),
-    Tiling(height=32, span=32, depth=16, rows=4, columns=4),
-    Tiling(height=64, span=16, depth=16, rows=4, columns=4),
-    Tiling(height=16, span=64, depth=16, rows=4, columns=4),
-    Tiling(height=128, span=8, depth=8, rows=4, columns=4),
+    Tiling(block_m=64, block_n=64, block_k=8, thread_m=8, thread_n=8),
+    Tiling(block_m=32, block_n=32, block_k=16, thread_m=4, thread_n=4),
+    Tiling(block_m=64, block_n=16, block_k=16, thread_m=4, thread_n=4),
+    Tiling(block_m=16, block_n=64, block_k=16, thread_m=4, thread_n=4),
+    Tiling(block_m=128, block_n=8, block_k=8, thread_m=4, thread_n=4),
 )
 # For a long sum with few results, where they save the launch that would add up its splits.
 SLICED_TILINGS = (
-    Tiling(height=32, span=32, depth=32, rows=4, columns=4, slices=4),
-    Tiling(height=32, span=16, depth=64, rows=4, columns=4, slices=8),
+    Tiling(block_m=32, block_n=32, block_k=32, thread_m=4, thread_n=4, slices=4),
+    Tiling(block_m=32, block_n=16, block_k=64, thread_m=4, thread_n=4, slices=8),
 )
 # For a card that has refused even those.
-LAST_RESORTS = tuple(Tiling(height=side, span=side, depth=8, rows=4, columns=4) for side in (16, 4))
+LAST_RESORTS = tuple(
+    Tiling(block_m=side, block_n=side, block_k=8, thread_m=4, thread_n=4) for side in (16, 4)
+)
 
 CHOICES: dict[str, tuple[int, ...]] = {
     "height": (16, 32, 64, 128),
@@ -62,7 +64,9 @@ def choose(
     """
     usable = _fitting(tilings, profile) or _fitting(SMALL_TILINGS, profile) or _fitting(LAST_RESORTS, profile)
     if product.dtype == BITS and nominal(product.columns) % WORD_BITS == 0:
-        usable = [t for t in usable if t.span % WORD_BITS == 0] or usable  # It can pack its signs into words.
+        usable = [
+            t for t in usable if t.block_n % WORD_BITS == 0
+        ] or usable  # It can pack its signs into words.
     typical, actual = _sized(product, nominal), _sized(product, int)
 
     def fastest(t: Tiling, sizes: GemmProblem) -> tuple[float, int]:
@@ -78,10 +82,10 @@ def choose(
         margin = SPLIT_MARGIN if fewest_splits(actual.runs * actual.run, 1) == 1 else 1
         return min((_seconds(t, n, profile, sizes, is_nominal) * margin ** (n > 1), n) for n in counts)
 
-    best = min(usable, key=lambda t: ((t.height != height) + (t.span != span), fastest(t, typical)))
+    best = min(usable, key=lambda t: ((t.block_m != height) + (t.block_n != span), fastest(t, typical)))
     if fastest(best, typical)[1] == 1:
         return GemmSchedule(best)
-    unit, axis = (best.depth, "run") if product.runs == 1 else (1, "runs")
+    unit, axis = (best.block_k, "run") if product.runs == 1 else (1, "runs")
 
     def steps(sizes: GemmProblem) -> int:
         return ceil_div(getattr(sizes, axis), fastest(best, sizes)[1] * unit)
@@ -99,16 +103,16 @@ def alternatives(tilings: Sequence[Tiling], body: Body) -> list[Tiling]:
     params, (a, *_), [result] = group.anchor.params, group.anchor.inputs, group.anchor.outputs
     own, (splits, batch, m, n) = params["tiling"], result.shape
     # Each result's terms are added one after another, whatever these are. Any other field may decide bits.
-    free = {"height", "span", "depth", "rows", "columns", "stages"}
+    free = {"block_m", "block_n", "block_k", "thread_m", "thread_n", "stages"}
     if own.slices > 1:  # Each slice takes its share of every slab.
-        free -= {"depth"}
+        free -= {"block_k"}
     reductions = [x for x in group.members if x.primitive.reduces]
     sums_columns = any(x.primitive.lowered for x in reductions)
     if sums_columns:  # These decide which rows a work-item adds up, and in what order.
-        free -= {"height", "rows", "columns"}
+        free -= {"block_m", "thread_m", "thread_n"}
 
     def is_alike(t: Tiling) -> bool:
-        fits = t.workgroup % t.span == 0 if sums_columns else not reductions or t.span % WORD_BITS == 0
+        fits = t.workgroup % t.block_n == 0 if sums_columns else not reductions or t.block_n % WORD_BITS == 0
         return (
             fits and type(t) is type(own) and replace(t, **{name: getattr(own, name) for name in free}) == own
         )
@@ -131,7 +135,7 @@ def _sized(product: GemmProblem, size: Callable[[int], int]) -> GemmProblem:
 
 
 def _tiles(t: Tiling, product: GemmProblem) -> int:
-    return product.batch * ceil_div(product.rows, t.height) * ceil_div(product.columns, t.span)
+    return product.batch * ceil_div(product.rows, t.block_m) * ceil_div(product.columns, t.block_n)
 
 
 def _units(profile: DeviceProfile) -> int:
@@ -142,12 +146,12 @@ def _units(profile: DeviceProfile) -> int:
 def _seconds(t: Tiling, splits: int, profile: DeviceProfile, product: GemmProblem, is_nominal: bool) -> float:
     """Estimate a product's time. If its sizes are nominal, the last wave of groups counts as half full."""
     peak, units, results = profile.peak, _units(profile), product.batch * product.rows * product.columns
-    slabs, groups = ceil_div(product.runs * product.run, splits * t.depth), _tiles(t, product) * splits
-    operations = 2 * t.height * t.span * t.depth * len(ARITHMETIC[product.dtype].planes)
-    step = max(operations * units / t.flops(peak), t.slab_bytes / UNIT_BANDWIDTH)
-    busy = slabs * step + t.height * t.span * t.slices * RESULT_SECONDS
+    slabs, groups = ceil_div(product.runs * product.run, splits * t.block_k), _tiles(t, product) * splits
+    operations = 2 * t.block_m * t.block_n * t.block_k * len(ARITHMETIC[product.dtype].planes)
+    step = max(operations * units / t.flops(peak), t.step_bytes / UNIT_BANDWIDTH)
+    busy = slabs * step + t.block_m * t.block_n * t.slices * RESULT_SECONDS
     alone = TILE_SECONDS + busy + slabs * max(SLAB_SECONDS / (t.stages - 1) - step, 0)
-    registers = t.workgroup * (t.rows * t.columns + 64)
+    registers = t.workgroup * (t.thread_m * t.thread_n + 64)
     resident = min(UNIT_REGISTERS // registers, UNIT_WORK_ITEMS // t.workgroup)
     resident = max(min(resident, profile.usable_local_bytes // t.local_bytes), 1)
 

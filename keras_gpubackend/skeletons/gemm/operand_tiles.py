@@ -45,7 +45,7 @@ class Read(NamedTuple):
     length: object
 
 
-class Slabs:
+class TileLoader:
     """A slab is `size` rows or columns by `depth` of the sum. They lie in `memory` from its word `base`."""
 
     def __init__(

@@ -22,7 +22,7 @@ from keras_gpubackend.codegen.source import Memory, ctype, literal
 from keras_gpubackend.ir import nominal
 from keras_gpubackend.skeletons.gemm.common import Contraction, rounded
 from keras_gpubackend.skeletons.gemm.epilogue import Epilogue
-from keras_gpubackend.skeletons.gemm.operand_tiles import QUAD, Operand, Slabs
+from keras_gpubackend.skeletons.gemm.operand_tiles import QUAD, Operand, TileLoader
 from keras_gpubackend.target import LaunchConfig
 from keras_gpubackend.target.profile import DeviceProfile, Rates
 
@@ -31,11 +31,11 @@ BAND = 16  # Rows of tiles that are taken a column at a time, so that the tiles 
 
 @dataclass(frozen=True)
 class Tiling:
-    height: int
-    span: int
-    depth: int
-    rows: int
-    columns: int
+    block_m: int
+    block_n: int
+    block_k: int
+    thread_m: int
+    thread_n: int
     slices: int = 1
     stages: int = 2
     # A work-item's sums come in runs of so many rows, between the others' runs, and so many adjacent columns.
@@ -44,18 +44,18 @@ class Tiling:
     PADDING: ClassVar[int] = QUAD  # Of each row of staged sums, which spreads their stores over the banks.
 
     @property
-    def seats(self) -> int:
+    def threads_m(self) -> int:
         """The work-items down a column of the tile."""
-        return self.height // self.rows
+        return self.block_m // self.thread_m
 
     @property
     def workgroup(self) -> int:
-        return self.seats * (self.span // self.columns) * self.slices
+        return self.threads_m * (self.block_n // self.thread_n) * self.slices
 
     @property
-    def slab_bytes(self) -> int:
+    def step_bytes(self) -> int:
         """What a step reads from memory."""
-        return 4 * self.depth * (self.height + self.span)
+        return 4 * self.block_k * (self.block_m + self.block_n)
 
     def fits(self, profile: DeviceProfile) -> bool:
         return self.workgroup <= profile.max_group and self.local_bytes <= self.room(profile)
@@ -66,35 +66,37 @@ class Tiling:
 
     def flops(self, peak: Rates) -> float:
         """Return the rate of the innermost loop, which also has to fill local memory and read it."""
-        return peak.flops / (1 + 8 / self.height + 8 / self.span + 1.5 / self.rows + 1.5 / self.columns)
+        return peak.flops / (
+            1 + 8 / self.block_m + 8 / self.block_n + 1.5 / self.thread_m + 1.5 / self.thread_n
+        )
 
-    def slab_words(self, size: int) -> int:
-        return self.depth * (size + QUAD)
+    def tile_words(self, size: int) -> int:
+        return self.block_k * (size + QUAD)
 
     def staged_words(self, lines: int) -> int:
-        return self.slices * lines * (self.span + self.PADDING)
+        return self.slices * lines * (self.block_n + self.PADDING)
 
     @property
     def local_bytes(self) -> int:
-        slabs = self.stages * (self.slab_words(self.height) + self.slab_words(self.span))
+        slabs = self.stages * (self.tile_words(self.block_m) + self.tile_words(self.block_n))
         moments = 3 * QUAD * self.workgroup
-        return 4 * max(slabs, self.staged_words(self.ROW_RUN * self.seats), moments)
+        return 4 * max(slabs, self.staged_words(self.ROW_RUN * self.threads_m), moments)
 
 
 class Writer:
     """The loop over slabs. A subclass may have other `slabs`, and replace the methods after `write`."""
 
-    kind, slabs = "matmul", Slabs
+    kind, slabs = "matmul", TileLoader
 
     def __init__(self, body: Body, group: Group) -> None:
         assert group.anchor
         self.body, self.tiling = body, (tiling := group.anchor.params["tiling"])
         # A recurrent step's tile takes the same columns of each gate. Three gates take the room of four.
         parts = group.anchor.params["columns"] // group.unit if group.unit else 1
-        self.reach = reach = tiling.span >> (parts - 1).bit_length()
-        self.product = product = Contraction(body, group, tiling.height, reach)
+        self.reach = reach = tiling.block_n >> (parts - 1).bit_length()
+        self.product = product = Contraction(body, group, tiling.block_m, reach)
         product.place(self._in_bands(body.global_id(product.tiles * tiling.workgroup) // tiling.workgroup))
-        m, unit, run, height = product.m, product.unit, product.a.shape[3], tiling.height
+        m, unit, run, height = product.m, product.unit, product.a.shape[3], tiling.block_m
         self.top = body.named(product.down * height, rounded(m, height) - height, height)
         self.left = body.named(product.across * reach, rounded(unit, reach) - reach, reach)
 
@@ -106,18 +108,20 @@ class Writer:
 
         self.memory, inputs = self.allocate(), group.anchor.inputs
         a = Operand(product.a, in_a, m, self.top, height, height)
-        b = Operand(product.b, in_b, unit, self.left, tiling.span, reach, parts)
+        b = Operand(product.b, in_b, unit, self.left, tiling.block_n, reach, parts)
         self.operands, base = [], 0  # Left and right in turn, of each plane.
         for x, operand in zip(inputs, itertools.cycle([a, b])):
             self.operands.append(
-                self.slabs(product, operand._replace(x=x), tiling.depth, tiling.workgroup, self.memory, base)
+                self.slabs(
+                    product, operand._replace(x=x), tiling.block_k, tiling.workgroup, self.memory, base
+                )
             )
-            base += tiling.stages * tiling.slab_words(operand.size) // (len(inputs) // 2)
+            base += tiling.stages * tiling.tile_words(operand.size) // (len(inputs) // 2)
         self.chunk = product.chunk * (run if product.a.shape[2] != 1 else 1)
-        self.slice, member = divmod(body.local_id(tiling.workgroup), tiling.workgroup // tiling.slices)
-        self.y, self.x = self.seat(member)
+        self.slice, local_id = divmod(body.local_id(tiling.workgroup), tiling.workgroup // tiling.slices)
+        self.y, self.x = self.thread_coordinates(local_id)
         zero = literal(0, product.out.dtype)
-        self.sums = [[body.snapshot(zero) for _ in range(tiling.columns)] for _ in range(tiling.rows)]
+        self.sums = [[body.snapshot(zero) for _ in range(tiling.thread_n)] for _ in range(tiling.thread_m)]
 
     def _in_bands(self, number: Index) -> Index:
         """Return the row-major number of the `number`th tile to start. A partial band goes by rows."""
@@ -136,9 +140,9 @@ class Writer:
         if self.chunk:
             stop = body.let(f"min({body.text(start + self.chunk)}, {stop})").text
         side, last = body.snapshot(literal(0, "int32")), tiling.stages - 1
-        lead = last * tiling.depth
+        lead = last * tiling.block_k
         # Each turn fetches one slab and multiplies the oldest, so there are more turns than slabs.
-        with body.loop(start, f"{stop} + {lead}", total + lead, tiling.depth) as k:
+        with body.loop(start, f"{stop} + {lead}", total + lead, tiling.block_k) as k:
             newest = body.named(body.snapshot(side), last)
             body.line(f"{side} = {side} == {last} ? 0 : {side} + 1;")
             self.fetch(newest, k, stop)
@@ -161,23 +165,23 @@ class Writer:
         """Wait until the oldest slabs are whole."""
         self.body.barrier()
 
-    def seat(self, member: Index) -> tuple[Index, Index]:
+    def thread_coordinates(self, local_id: Index) -> tuple[Index, Index]:
         """Return a work-item's (y, x). Four neighbours form a square, so pairs share each local read."""
-        pair, odd = divmod(member, 2)
-        y, x = divmod(pair, self.tiling.span // self.tiling.columns)
+        pair, odd = divmod(local_id, 2)
+        y, x = divmod(pair, self.tiling.block_n // self.tiling.thread_n)
         return y * 2 + odd, x
 
     def row(self, y: Index, i: Index) -> Index:
         """A work-item's rows and columns come in quads, between the others', to avoid bank conflicts."""
-        return i // QUAD * (self.tiling.seats * QUAD) + y * QUAD + i % QUAD
+        return i // QUAD * (self.tiling.threads_m * QUAD) + y * QUAD + i % QUAD
 
     def column(self, x: Index, j: Index) -> Index:
-        return j // QUAD * (self.tiling.span // self.tiling.columns * QUAD) + x * QUAD + j % QUAD
+        return j // QUAD * (self.tiling.block_n // self.tiling.thread_n * QUAD) + x * QUAD + j % QUAD
 
     def multiply(self, side: Index) -> None:
-        body, tiling, share = self.body, self.tiling, self.tiling.depth // self.tiling.slices
+        body, tiling, share = self.body, self.tiling, self.tiling.block_k // self.tiling.slices
 
-        def fragment(slabs: Slabs, starts: list[Index]) -> list[str]:
+        def fragment(slabs: TileLoader, starts: list[Index]) -> list[str]:
             places = [slabs.at(side, start, self.slice * share + k) + Index.lanes(QUAD) for start in starts]
             quads = [body.fetch(slabs.memory, place, slabs.dtype) for place in places]
             return [f"{quad}.{lane}" for quad in quads for lane in "xyzw"]
@@ -185,10 +189,10 @@ class Writer:
         body.line("#pragma unroll")
         with body.loop(0, share, share - 1) as k:
             lefts = fragment(
-                self.operands[0], [self.row(self.y, Index(i)) for i in range(0, tiling.rows, QUAD)]
+                self.operands[0], [self.row(self.y, Index(i)) for i in range(0, tiling.thread_m, QUAD)]
             )
             rights = fragment(
-                self.operands[1], [self.column(self.x, Index(j)) for j in range(0, tiling.columns, QUAD)]
+                self.operands[1], [self.column(self.x, Index(j)) for j in range(0, tiling.thread_n, QUAD)]
             )
             for x, line in zip(lefts, self.sums):
                 body.line(" ".join(self.product.add(total, x, y) for total, y in zip(line, rights)))
