@@ -141,9 +141,9 @@ class Body(Source):
         own = _merged(x.shape, len(at))
         starts = (*starts[: len(at) - 1], starts[len(at) - 1] * inner)
         at = [guard.place(i - start, step, n) for i, start, step, n in zip(at, starts, steps, own)]
-        result = self.snapshot(self.splat(self.value(fill, Index()), position.width))
+        result = self.mutable(self.splat(self.value(fill, Index()), position.width))
         guard.assign(result, x, at, node.outputs[0])
-        return result
+        return self.freeze(result)
 
     def _concatenate(self, node: Node, position: Index) -> Expr:
         whole, axis = node.outputs[0], node.params["axis"]
@@ -152,10 +152,10 @@ class Body(Source):
             guard, count = _Guard(self), x.shape[axis] * inner
             parts.append((guard, x, [*at[:axis], guard.place(at[axis] - start, 1, count), *at[axis + 1 :]]))
             start += count
-        result = self.snapshot(self.splat(literal(0, whole.dtype), position.width))
+        result = self.mutable(self.splat(literal(0, whole.dtype), position.width))
         for guard, x, place in parts:
             guard.assign(result, x, place, whole)
-        return result
+        return self.freeze(result)
 
     def _coordinates(self, position: Index, shape: Shape, axis: int) -> tuple[list[Index], int]:
         """Unflatten. If the lanes run on across the axes after `axis`, merge those, and return their size."""
@@ -182,9 +182,9 @@ class Body(Source):
             else:
                 counts.append(guard.place(i - tap * dilation, stride, count))
                 offsets.append(tap)
-        result = self.snapshot(self.splat(literal(0, windows.dtype), position.width))
+        result = self.mutable(self.splat(literal(0, windows.dtype), position.width))
         guard.assign(result, windows, [at[0], *counts, *offsets, at[-1]], windows)
-        return result
+        return self.freeze(result)
 
 
 def _merged(shape: Shape, rank: int) -> Shape:
@@ -234,17 +234,17 @@ class _Guard:
         """`x` is a part of `whole`."""
         if self.never:
             return
-        body, test, width = self.body, " && ".join(self.conditions), result.width
-        with body.block(f"if ({test})") if test else contextlib.nullcontext():
+        body, width = self.body, result.width
+        with body.when(*self.conditions):
             outer, body.share = body.share, body.share * min(nominal(x.size) / nominal(whole.size), 1)
             found = body.splat(body.value(x, flatten(at, _merged(x.shape, len(at)))), width)
             body.share = outer
             if self.shift:
-                with body.block(f"if ({self.shift})"):
+                with body.when(self.shift):
                     room, lanes = body.array(ctype(x.dtype), 3 * width, "shifted"), Index.lanes(width)
                     place = body.named(f"{width} + {self.shift}", 2 * width) + lanes
                     body.write(room, place, result)
                     body.write(room, lanes + width, found)
-                    body.line(f"{result} = {body.read(room, place)};")
+                    body.assign(result, body.read(room, place))
             with body.block("else") if self.shift else contextlib.nullcontext():
-                body.line(f"{result} = {found};")
+                body.assign(result, found)

@@ -191,9 +191,11 @@ def _bitcast(source: Source, x: Expr, dtype: str) -> Expr:
 
 def _threefry(source: Source, key0: Expr, key1: Expr, counter: Expr) -> tuple[Expr, Expr]:
     keys = key0, key1, source.let(f"{key0} ^ {key1} ^ 0x1bd11bdau", "uint32", key0.width)
-    a, b = source.snapshot(key0), source.snapshot(counter._replace(text=f"{counter} + {key1}"))
+    a, b = source.mutable(key0), source.mutable(counter._replace(text=f"{counter} + {key1}"))
     for block in range(1, 6):
         for turn in THREEFRY_ROTATIONS[(block - 1) % 2]:
-            source.line(f"{a} += {b}; {b} = ({b} << {turn} | {b} >> {32 - turn}) ^ {a};")
-        source.line(f"{a} += {keys[block % 3]}; {b} += {keys[(block + 1) % 3]} + {block}u;")
+            source.accumulate(a, b)
+            source.assign(b, f"({b} << {turn} | {b} >> {32 - turn}) ^ {a}")
+        source.accumulate(a, keys[block % 3])
+        source.accumulate(b, f"{keys[(block + 1) % 3]} + {block}u")
     return a, b

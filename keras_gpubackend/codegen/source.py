@@ -28,7 +28,7 @@ UNSIGNED_STORAGE = {1: "uchar", 2: "ushort"}
 
 ALIGNMENT = 4  # Every buffer and local array starts at a whole vector of so many elements.
 OVERSHOOT = 2**22  # How far past its end a loop may count, by its last step or tile.
-MUTABLE = re.compile(r"\bmut\d")  # The names of the variables that may be assigned to.
+MUTABLE = re.compile(r"\bmut\d+")  # The names of the variables that may be assigned to.
 
 
 class Expr(NamedTuple):
@@ -122,6 +122,7 @@ class Source:
         self.scopes: list[dict[Any, Any]] = [{}]
         self.local_bytes = 0
         self._names = 0
+        self._frozen: set[str] = set()
         self._max_scalars = target.room_for_scalars(target.max_buffers) - 3  # The range, and a loop's step.
 
     def line(self, text: str) -> None:
@@ -147,13 +148,22 @@ class Source:
         """Declare a variable for `assign` and `accumulate`. No expression that reads it is ever reused."""
         return self.snapshot(initial, "mut")
 
+    def freeze(self, variable: Expr) -> Expr:
+        """Forbid further assignments to a mutable variable, so that expressions that read it are reused."""
+        self._frozen.add(variable.text)
+        return variable
+
+    def may_change(self, text: str) -> bool:
+        """Say whether `text` reads a mutable variable."""
+        return "mut" in text and not self._frozen.issuperset(MUTABLE.findall(text))
+
     def assign(self, variable: Expr, value: object) -> None:
-        assert MUTABLE.match(variable.text), f"{variable} was not declared by `mutable`."
+        assert self.may_change(variable.text), f"{variable} is not a mutable variable."
         self.line(f"{variable} = {value};")
 
     def accumulate(self, total: Expr, *factors: object) -> None:
         """Add the product of `factors` to `total`. The device's compiler may use a fused multiply-add."""
-        assert MUTABLE.match(total.text), f"{total} was not declared by `mutable`."
+        assert self.may_change(total.text), f"{total} is not a mutable variable."
         self.line(f"{total} += {' * '.join(map(str, factors))};")
 
     def minimum(self, a: object, b: object) -> Expr:
@@ -175,7 +185,7 @@ class Source:
     def let(self, text: str, dtype: str = "int32", width: int = 1) -> Expr:
         """Name an expression. An equal one in scope is reused, unless it reads a mutable variable."""
         key = text, dtype, width
-        if "mut" in text and MUTABLE.search(text):
+        if self.may_change(text):
             return self.snapshot(Expr(*key))
         if (known := self.recall(key)) is None:
             known = self.scopes[-1][key] = self.snapshot(Expr(*key))
@@ -414,11 +424,12 @@ class Source:
         return self.recall(("lanes", x)) or each
 
     def packed(self, lanes: list[Expr]) -> Expr:
-        """Return the vector of scalars that never change."""
+        """Return the vector whose lanes are these scalars."""
         dtype = lanes[0].dtype
         text = self.vector(ctype(dtype), [f"-{x}" if dtype == "bool" else x for x in lanes])
         result = self.let(text, dtype, len(lanes))
-        self.scopes[-1]["lanes", result] = lanes
+        if not self.may_change(text):
+            self.scopes[-1]["lanes", result] = lanes
         return result
 
     def splat(self, x: Expr, width: int) -> Expr:

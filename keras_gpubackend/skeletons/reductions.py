@@ -50,7 +50,7 @@ class Reduction:
         return [self.body.splat(x, width) for x in state[: 1 + self.finds_index]]
 
     def start(self, width: int) -> State:
-        return [self.body.snapshot(x) for x in self.identity(width)]
+        return [self.body.mutable(x) for x in self.identity(width)]
 
     def element(self, position: Index, rank: Index) -> State:
         """Return the state of the one element at `position`, the `rank`th of those reduced."""
@@ -94,7 +94,7 @@ class Reduction:
     def across_lanes(self, state: State) -> State:
         if self.body.dialect.lanewise and state[0].width > 1:
             first, *others = zip(*(self.body.lanes(x, x.width) for x in state))
-            state = list(map(self.body.snapshot, first))
+            state = list(map(self.body.mutable, first))
             for other in others:
                 self.update(state, list(other), in_order=False)
         while (width := state[0].width // 2) > 0:
@@ -104,7 +104,7 @@ class Reduction:
             high = [x._replace(text=f"({x.ctype})({upper.format(whole)})") for x, whole in zip(low, state)]
             if width == 1 and self.operand.dtype == "bool":
                 low[0], high[0] = (x._replace(text=f"(-{x})") for x in (low[0], high[0]))
-            state = [self.body.snapshot(x) for x in low]
+            state = [self.body.mutable(x) for x in low]
             self.update(state, high, in_order=False)
         return state
 

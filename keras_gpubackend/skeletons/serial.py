@@ -53,7 +53,7 @@ def _together(reduction: Reduction, start: Index, stride: int, length: int, work
         total = reduction.start(1)
         with body.block(inside):
             reduction.update(total, reduction.element(start + i * stride, i))
-        running = list(map(body.snapshot, total))
+        running = list(map(body.mutable, total))
         for distance, theirs in butterfly_exchange(body, total, workgroup):
             with body.block(f"if ({body.text(me)} & {distance})"):  # Theirs come before.
                 reduction.update(running, theirs)
