@@ -1,46 +1,41 @@
 """How a kernel language spells the things that the code generator writes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """Kernels are written in OpenCL C's words. Another language defines those words in its preamble."""
+    """Kernels use OpenCL C's types and built-in functions. Another language defines them in its preamble."""
 
     preamble: str
-    kernel: str  # What goes before the name of an entry point,
-    function: str  # and before the return type of a function.
+    kernel: str  # The text before the name of an entry point.
+    function: str  # The text before the return type of any other function.
     global_memory: str
     local_memory: str
     restrict: str
     global_id: str
     local_id: str
     barrier: str
-    # What a kernel with such values needs first: the types i64 and u64 with their as_TYPE; and beside those,
-    # `double` with as_double and multiply_doubles, which is as `multiply`.
-    int64_preamble: str
-    float64_preamble: str
-    # Vectors of {width} of {type}. In memory they are at a {pointer} into {space}, aligned as an element is.
-    vector: str = "({type}{width})({lanes})"  # From one value for each lane.
-    lane: str = "{value}.s{lane:x}"  # The first four also have a {letter}.
-    load: str = "vload{width}(0, {pointer})"  # If this and `store` are empty, each lane goes by itself.
+    int64_preamble: str  # It defines the types i64 and u64, with as_i64 and as_u64.
+    float64_preamble: str  # It enables `double`, and defines as_double and an uncontracted multiply_doubles.
+    # The templates for vectors. A vector in memory need only be aligned as one of its elements is.
+    vector: str = "({type}{width})({lanes})"
+    lane: str = "{value}.s{lane:x}"  # The first four lanes also have a {letter}.
+    load: str = "vload{width}(0, {pointer})"  # If this and `store` are empty, each lane is moved separately.
     store: str = "vstore{width}({value}, 0, {pointer})"
-    aligned: str = ""  # The vector itself, to read or assign, where it is known to be aligned as a whole.
+    aligned: str = ""  # An lvalue for a vector that is known to be aligned as a whole.
     convert: str = "convert_{type}{width}({value})"
     lanewise: bool = False  # Vectors only move data, and each lane's arithmetic is written out.
-    # A product that is rounded, and never fused with a sum: a value computed twice must come out the same.
+    # A multiplication that is never contracted into an FMA, so that a recomputed value has the same bits.
     multiply: str = "{0} * {1}"
-    # Bodies that take the places of those in `functions`, for one lane: the hardware's own instructions.
+    # Scalar function bodies that use the hardware's instructions, replacing those in `codegen.functions`.
     instructions: Mapping[str, str] = field(default_factory=dict)
-    # For ops of floats that the driver does badly: definitions that end in own_OP, a function of one lane.
+    # Replacements for built-in math functions that the driver does badly. Each defines a scalar own_OP.
     ops: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    stored_bool: str = ""  # The 0 or 1 of a {value} of {width}, where a compiler cannot just convert it.
-    # The {value} of the work-item whose number is this one's xor {distance}, within `subgroup` neighbours.
-    shuffle: str = ""
-    subgroup: int = 1  # The profile's.
+    stored_bool: str = ""  # Converts a condition to 0 or 1, for a compiler that cannot simply cast it.
+    shuffle: str = ""  # A butterfly shuffle: the {value} of the lane whose id is this lane's xor {distance}.
+    subgroup: int = 1  # The number of lanes that `shuffle` reaches.
     workgroup_kernel: str = ""  # Replaces `kernel` to declare that a group has {workgroup} work-items.
     always_declares_group: bool = False  # Even kernels that do not cooperate use `workgroup_kernel`.
     outlined_function: str = ""  # If set, each kernel's statements go into a function with this prefix.

@@ -13,12 +13,12 @@ from keras_gpubackend import files
 from keras_gpubackend.ir import PRIMITIVES, Graph, Value
 from keras_gpubackend.target.kernel import Kernel
 
-MAX_NESTING = 100  # Of the JSON's lists and objects. A loop inside another takes four levels.
-STEP = None  # As a launch's argument: the step of the loop whose body the plan is.
+MAX_NESTING = 100  # The limit on the JSON's depth. A loop inside another takes four levels.
+STEP = None  # As a launch's argument, this stands for the iteration number of the enclosing loop.
 
 
 class Meaning(NamedTuple):
-    """What a launch computes. Values lie in its arguments at `positions`; `rows` at a loop's step."""
+    """What a launch computes. `positions` gives each value's argument, and a loop's step indexes `rows`."""
 
     graphs: tuple[Graph, ...]
     positions: dict[Value, int]
@@ -31,9 +31,9 @@ class Launch(NamedTuple):
     items: int
     work: int
     origin: str
-    bytes_moved: int  # The distinct ones that it reads, and those that it writes.
+    bytes_moved: int  # The distinct bytes that it reads, plus those that it writes.
     meaning: Meaning | None = None  # Only under GPUBACKEND_CHECK.
-    recipe: Any = None  # Of a matrix product that may be tuned: a `compiler.retiling.Recipe`.
+    recipe: Any = None  # A `retiling.Recipe`, if this is a GEMM that may be tuned.
 
 
 class Control(NamedTuple):
@@ -53,8 +53,8 @@ class Plan:
     """The slots are numbered through the inputs, the outputs, the scratch and the constants."""
 
     inputs: int
-    outputs: list[int]  # The bytes of each,
-    scratch: list[int]  # and likewise.
+    outputs: list[int]  # The size of each, in bytes.
+    scratch: list[int]
     constants: list[bytes]
     steps: list[Launch | Control]
     refusals: list[str]  # Why neighbouring kernels were not fused.

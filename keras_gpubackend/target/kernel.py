@@ -23,7 +23,7 @@ class Kernel:
     source: str
     helpers: tuple[str, ...]  # Definitions that go before `source`, in order; a program holds each once.
     parameters: tuple[Parameter, ...]
-    group: int  # The work-items in a group. Any smaller group is as correct, but for the two below.
+    group: int  # The work-items in a group. A smaller group is correct too, unless a flag below is set.
     cooperative: bool = False  # It uses barriers or shuffles; its launches are whole groups.
     local_bytes: int = 0
     states_group: bool = False  # Its source names the group, so a driver refuses any other.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# The least with which the desktop skeletons' tiles pay.
+# The smallest work-group and local memory with which the desktop family's tiled kernels are worth using.
 DESKTOP_GROUP = 64
 DESKTOP_LOCAL_BYTES = 2**14
 
@@ -14,8 +14,8 @@ class Rates:
 
     flops: float = 5e10  # float32 operations a second, of which a multiply-add is two.
     bandwidth: float = 1e10  # The bytes a second that are read from or written to its memory.
-    launch_seconds: float = 2e-5  # What an empty launch takes among others.
-    matrix_flops: float = 0  # Of its matrix units, on halves with float32 sums; 0 if none, or if measured.
+    launch_seconds: float = 2e-5  # The time of each empty launch in a long sequence.
+    matrix_flops: float = 0  # The matrix units' rate for halves. It is 0 without them, and never measured.
 
     def __str__(self) -> str:
         speeds = f"{self.flops / 1e9:,.1f} GFLOPS in float32, {self.bandwidth / 1e9:,.1f} GB/s"
@@ -30,8 +30,8 @@ class DeviceProfile:
     known_as: str = ""  # Where the driver's `name` is a code name, the one that people know.
     vendor: str = ""
     api: Literal["opencl", "cuda"] = "opencl"  # Picks the dialect.
-    family: Literal["cpu", "mobile", "desktop"] = "mobile"  # Picks the skeletons.
-    generation: Literal["", "midgard", "bifrost", "valhall"] = ""  # Of a Mali; it picks the register tiles.
+    family: Literal["cpu", "mobile", "desktop"] = "mobile"  # Picks the target.
+    generation: Literal["", "midgard", "bifrost", "valhall"] = ""  # A Mali's architecture.
     compute_units: int = 1
     vector_width: int = 4  # Floats in one of the kernels' vectors: 1, 2, 4, 8 or 16.
     max_group: int = 8  # Work-items in a one-dimensional group; not always a power of two.
@@ -45,14 +45,14 @@ class DeviceProfile:
     unified_memory: bool = False
     exact_division: bool = False  # Quotients and roots are correctly rounded; else they may be 3 ulp off.
     denormals: bool = False  # float32 keeps them; else they may be flushed to zero.
-    subgroup: int = 1  # So many neighbouring work-items, at least, can swap values without local memory.
+    subgroup: int = 1  # The smallest subgroup (warp) within which work-items can shuffle values.
     half_arithmetic: bool = False  # The hardware has float16 as a type. In OpenCL, that is cl_khr_fp16.
     missing_types: tuple[str, ...] = ()  # The 64-bit types that it lacks.
     integer_dot: bool = False  # One instruction sums four products of int8.
     compute_capability: tuple[int, int] = (0, 0)  # CUDA only.
-    async_copies: bool = False  # Local memory can be filled from a buffer without waiting, and no register.
+    async_copies: bool = False  # It has `cp.async`, which fills local memory without using registers.
     disabled: tuple[str, ...] = ()  # The kernel variants and features that have failed the self-test.
-    watchdog_seconds: float = 0.5  # What the driver allows a job, if it has a watchdog; Panfrost's limit.
+    watchdog_seconds: float = 0.5  # A watchdog's time limit, if there is one. The default is Panfrost's.
     kernel_timeout: bool = False  # CUDA only: the card has a watchdog, as one that drives a display does.
     # The theoretical rates, from published or queried facts. They never vary, so schedules may rest on them.
     peak: Rates = Rates()

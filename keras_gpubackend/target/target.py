@@ -13,21 +13,21 @@ from keras_gpubackend.target.policy import Policy
 from keras_gpubackend.target.profile import DeviceProfile
 from keras_gpubackend.target.skeleton import GemmSkeleton, Skeleton
 
-MAX_BUFFERS = 32  # A kernel with more streams than this outruns the prefetchers and the registers.
+MAX_BUFFERS = 32  # A kernel with more buffers would exhaust the prefetchers and the registers.
 WIDEST_LOAD = 4  # The floats in a desktop GPU's widest load.
-RESERVED_SCALARS = 24  # The room among a kernel's arguments that buffers leave for its range and for sizes.
+RESERVED_SCALARS = 24  # Buffers must leave room for this many scalar arguments.
 
 
 class Options(NamedTuple):
     """All that a compilation depends on, beside the graph and the profile."""
 
-    math: str = "default"  # As GPUBACKEND_MATH.
-    checks: bool = False  # Launches keep their meaning, for GPUBACKEND_CHECK.
+    math: str = "default"  # The value of GPUBACKEND_MATH.
+    checks: bool = False  # Each launch keeps the graph that it computes, for GPUBACKEND_CHECK.
     verifies: bool = False  # The result of each pass is verified.
-    tuned: Callable[..., dict[str, int]] = lambda product, a, b: {}  # Choices for a product's `schedule`.
-    observe: Callable[[str, Any], None] = lambda name, graph: None  # It is shown the graph after each pass.
-    recipes: bool = False  # Matrix products keep what their kernels were generated from, for tuning.
-    chunk: int = 0  # As in `Case`.
+    tuned: Callable[..., dict[str, int]] = lambda product, a, b: {}  # Choices for a GEMM's `schedule`.
+    observe: Callable[[str, Any], None] = lambda name, graph: None  # It receives each pass's result.
+    recipes: bool = False  # GEMM launches keep what their kernels were generated from, for tuning.
+    chunk: int = 0  # If not 0, every GEMM uses split-K with this many terms in each split.
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Target:
         if untested := [name for name, skeleton in self.skeletons.items() if not skeleton.cases]:
             raise ValueError(
                 f"The skeleton for {untested[0]} has no case for the self-test. Give it `cases`, as "
-                '"Adding a fused kernel" in docs/architecture.rst shows.'
+                '"Adding a fused kernel" in docs/contributing/extending.rst shows.'
             )
 
     def offers(self, op: str) -> bool:
-        """Say whether there is a skeleton for `op` that the self-test has not given up."""
+        """Say whether there is a skeleton for `op` that the self-test has not disabled."""
         skeleton = self.skeletons.get(op)
         return skeleton is not None and [*skeleton.cases.values()][-1].variant not in self.profile.disabled
 
@@ -72,7 +72,7 @@ class Target:
         )
 
     def room_for_scalars(self, buffers: int) -> int:
-        """Return how many scalars a kernel may take beside so many buffers, counting its range."""
+        """Return how many scalars a kernel may take beside `buffers`, counting `first` and `end`."""
         profile = self.profile
         return min(
             (profile.argument_bytes - buffers * profile.pointer_bytes) // 4, profile.max_arguments - buffers
@@ -84,13 +84,13 @@ class Target:
 
     @property
     def group(self) -> int:
-        """The work-items in a group, where they don't cooperate."""
+        """The size of a work-group whose work-items do not cooperate."""
         return min(self.profile.max_group, self.policy.group)
 
     def width(self, size: int, row: int) -> int:
-        """Return the lanes for going over `size` elements in rows of `row`, in words that every dialect has.
+        """Return the vector width for a kernel over `size` elements in rows of `row`.
 
-        A desktop GPU gains from whole vectors only, and only once it has work-items to spare.
+        Wide loads pay only if they divide the rows, and only once the device has work-items to spare.
         """
         if not self.policy.wide_loads:
             return self.profile.vector_width
@@ -98,7 +98,7 @@ class Target:
         return WIDEST_LOAD if is_wide and "vectors" not in self.profile.disabled else 1
 
     def workgroup(self, length: int) -> int:
-        """Return the work-items that share a reduction's row of `length`: a power of two."""
+        """Return how many work-items share the reduction of a row of `length`. It is a power of two."""
         can_share = self.policy.workgroup_reductions and "workgroup reductions" not in self.profile.disabled
         if not can_share or length < 64 or self.group < self.dialect.subgroup:
             return 1
