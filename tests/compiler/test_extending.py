@@ -66,7 +66,7 @@ def adreno_folder(tmp_path, monkeypatch):
 
 
 def test_a_kind_of_gpu_is_one_folder(adreno_folder):
-    x, kernel = random(2, 24, 24, 128), random(3, 3, 128, 128)
+    x, kernel = random(2, 24, 24, 128), random(3, 3, 128, 128) / 34  # Results of about 1.
 
     def gradient(x, kernel):
         return ops.grad(lambda x: ops.tanh(ops.conv(x, kernel, padding="same")))(x)
