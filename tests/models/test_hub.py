@@ -15,7 +15,7 @@ from tests.support.jax_process import on_jax
 pytestmark = [
     pytest.mark.exhaustive,
     pytest.mark.skipif(
-        not importlib.util.find_spec("keras_hub"), reason="docs/testing.rst installs KerasHub"
+        not importlib.util.find_spec("keras_hub"), reason="docs/recipes.rst says how to install KerasHub"
     ),
 ]
 

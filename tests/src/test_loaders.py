@@ -68,7 +68,7 @@ check(pandas.DataFrame(x), y, batch_size=8)
 check(scipy.sparse.csr_matrix(x), y, batch_size=8)
 for value in (keras.ops.convert_to_tensor(x), keras.Variable(x)):
     pandas.testing.assert_frame_equal(pandas.DataFrame(value), pandas.DataFrame(x))
-    pandas.testing.assert_series_equal(pandas.LaunchSequence(value[:, 0]), pandas.LaunchSequence(x[:, 0]))
+    pandas.testing.assert_series_equal(pandas.Series(value[:, 0]), pandas.Series(x[:, 0]))
 """,
     "sklearn": """
 from sklearn import linear_model, metrics, model_selection, preprocessing
