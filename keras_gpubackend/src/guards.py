@@ -109,6 +109,24 @@ class Read(NamedTuple):
             return False
 
 
+class GuardedDict(dict[str, Any]):
+    """A layer's `__dict__`. It counts the writes through `vars(layer)`, which bypass `__setattr__`."""
+
+
+def _counted(method: Callable[..., Any]) -> Callable[..., Any]:
+    def write(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        finally:
+            Guards.assignments += 1
+
+    return write
+
+
+for _name in ("__setitem__", "__delitem__", "__ior__", "update", "setdefault", "pop", "popitem", "clear"):
+    setattr(GuardedDict, _name, _counted(getattr(dict, _name)))
+
+
 class Guards:
     """The reads of one trace."""
 

@@ -10,6 +10,7 @@ from keras.src import tree
 
 from keras_gpubackend.core.trace import current_trace, outside_traces
 from keras_gpubackend.ir import Dim
+from keras_gpubackend.src.guards import GuardedDict
 from keras_gpubackend.src.patches import patch_layer
 from keras_gpubackend.src.symbolic import as_symbolic, is_unknown
 
@@ -24,8 +25,12 @@ class BackendLayer:
     def __init__(self) -> None:
         # `Layer` defines both methods and comes first in the lookup, so they are wrapped on the instance.
         layer: Any = self
-        self.__dict__["build"] = _for_good(layer.build)
-        self.__dict__["_build_from_call_spec"] = _with_unknown_extents(layer._build_from_call_spec)
+        attributes = GuardedDict(
+            vars(self),
+            build=_for_good(layer.build),
+            _build_from_call_spec=_with_unknown_extents(layer._build_from_call_spec),
+        )
+        object.__setattr__(self, "__dict__", attributes)
 
 
 def _interruptible(warn: Callable[..., None]) -> Callable[..., None]:
