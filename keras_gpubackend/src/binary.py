@@ -12,7 +12,7 @@ from typing import Any
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir import Shape, untagged
 from keras_gpubackend.ir.dim import ceil_div
-from keras_gpubackend.ir.primitives import WORD_BITS, Padding
+from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.src.ops.nn import convolution, windows
 from keras_gpubackend.transforms.gradient import with_gradient
 
@@ -48,7 +48,7 @@ def conv(
     groups, taps = int(x.shape[-1]) // channels, math.prod(window)
     a = pack(lax.reshape(x, (*x.shape[:-1], groups, channels)), x.ndim)
     words = a.shape[-1]
-    a = _windows(lax.reshape(a, (*x.shape[:-1], groups * words)), 0, tuple(window), **geometry)
+    a = windows.unfold(lax.reshape(a, (*x.shape[:-1], groups * words)), tuple(window), **geometry)
     outer = a.shape[: x.ndim - 1]
 
     # Along the last spatial axis, neighbouring taps are neighbours in memory.
@@ -80,14 +80,10 @@ def _products(distances: Tensor, length: int) -> Tensor:
     return lax.sub(length, lax.mul(lax.cast(distances, "int32"), 2))
 
 
-def _windows(x: Tensor, fill: int, window: Shape, *, padding: Padding, **geometry: Shape) -> Tensor:
-    return bind("unfold", windows.padded(x, padding, fill), window=window, **geometry)
-
-
 def _from_padding(sizes: Shape, kernel: Tensor, geometry: dict[str, Any]) -> Tensor:
     """Return what the padding has added to each position and filter, since its clear bits count as +1."""
     window = untagged(kernel.shape[:-2])
-    outside = _windows(lax.full((1, *sizes, 1), False, "bool"), True, window, **geometry)
+    outside = windows.unfold(lax.full((1, *sizes, 1), False, "bool"), window, fill=True, **geometry)
     by_tap = lax.sum(lax.cast(kernel, "int32"), -2)
     return lax.sum(lax.select(outside, by_tap, 0), range(1 + len(window), 1 + 2 * len(window)))
 

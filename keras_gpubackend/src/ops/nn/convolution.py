@@ -32,16 +32,7 @@ def prepared(
             "[conv] The number of input channels must be evenly divisible by the kernel's, "
             f"got {x.shape[-1]} and {kernel.shape[-2]}. Check `data_format`."
         )
-    strides = windows.per_axis("strides", strides, x.ndim - 2)
-    dilations = windows.per_axis("dilation_rate", dilation_rate, x.ndim - 2)
-    spans = windows.spans(kernel.shape[:-2], dilations)
-    widths = windows.padding_of(padding, x.shape[1:-1], spans, strides)
-    if x.size and any(n + sum(width) < span for n, width, span in zip(x.shape[1:-1], widths, spans)):
-        raise ValueError(
-            f"[conv] The convolution operation resulted in an empty output: a kernel that spans {spans} "
-            f"does not fit in {x.shape[1:-1]}. Use larger inputs, a smaller kernel or padding='same'."
-        )
-    return x, {"strides": strides, "padding": widths, "dilations": dilations}
+    return x, windows.geometry("conv", x, kernel.shape[:-2], strides, padding, dilation_rate)
 
 
 def conv(

@@ -17,9 +17,9 @@ def unfold(
 ) -> Tensor:
     """From (batch, channels, height, width) to (batch, channels * window elements, windows)."""
     x = windows.to_channels_last("unfold", convert_to_tensor(input), "channels_first")
-    patches = bind(
-        "unfold",
-        windows.padded(x, tuple((p, p) for p in windows.per_axis("padding", padding, 2, least=0))),
+    patches = windows.unfold(
+        x,
+        padding=tuple((p, p) for p in windows.per_axis("padding", padding, 2, least=0)),
         window=windows.per_axis("kernel_size", kernel_size, 2),
         strides=windows.per_axis("stride", stride, 2),
         dilations=windows.per_axis("dilation", dilation, 2),

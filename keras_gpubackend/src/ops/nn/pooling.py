@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from keras_gpubackend.core import Tensor, bind, lax
+from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import Shape, dtypes
 from keras_gpubackend.ir.primitives import Padding
 from keras_gpubackend.src.convert import convert_to_tensor, floating
@@ -40,10 +40,6 @@ def _geometry(
     return window, strides, windows.padding_of(padding, x.shape[1:-1], window, strides)
 
 
-def _unfold(x: Tensor, window: Shape, strides: Shape) -> Tensor:
-    return bind("unfold", x, window=window, strides=strides, dilations=(1,) * len(window))
-
-
 def _passes(window: Shape, strides: Shape) -> list[tuple[Shape, Shape]]:
     """Return each one's window and strides. The last axis goes first, so the first maximum stays first."""
     if math.prod(window) < MOST_OVERLAP * math.prod(strides):
@@ -65,7 +61,7 @@ def max_pool(
     window, strides, widths = _geometry(x, pool_size, strides, padding)
     x, axis = windows.padded(x, widths, dtypes.identity("max", x.dtype)), x.ndim - 1
     for part in _passes(window, strides):
-        patches = _unfold(x, *part)
+        patches = windows.unfold(x, *part)
         x = _first_max(lax.reshape(patches, (*patches.shape[:axis], math.prod(part[0]), x.shape[-1])), axis)
     return windows.from_channels_last(x, data_format)
 
@@ -81,7 +77,7 @@ def average_pool(
     window, strides, widths = _geometry(x, pool_size, strides, padding)
     totals = windows.padded(wide(x), widths)
     for part in _passes(window, strides):
-        totals = lax.sum(_unfold(totals, *part), range(x.ndim - 1, 2 * x.ndim - 3))
+        totals = lax.sum(windows.unfold(totals, *part), range(x.ndim - 1, 2 * x.ndim - 3))
     count: Any = 1  # Of a window's elements that are not padding.
     for axis, (size, stride, (before, after)) in enumerate(zip(window, strides, widths), 1):
         if before or after:

@@ -5,7 +5,7 @@ from typing import Any
 
 from keras.src.backend.config import standardize_data_format
 
-from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir import Shape, untagged
 from keras_gpubackend.ir.primitives import Padding
 
@@ -50,6 +50,30 @@ def padding_of(padding: str, sizes: Shape, window: Shape, strides: Shape) -> Pad
     return tuple((total // 2, total - total // 2) for total in totals)
 
 
+def geometry(
+    op: str, x: Tensor, window: Shape, strides: Sizes, padding: str, dilation_rate: Sizes
+) -> dict[str, Any]:
+    """Check a convolution's arguments, and return its strides, padding and dilations for each axis."""
+    strides = per_axis("strides", strides, len(window))
+    dilations = per_axis("dilation_rate", dilation_rate, len(window))
+    extent = spans(window, dilations)
+    widths = padding_of(padding, x.shape[1:-1], extent, strides)
+    if x.size and any(n + sum(width) < span for n, width, span in zip(x.shape[1:-1], widths, extent)):
+        raise ValueError(
+            f"[{op}] The convolution operation resulted in an empty output: a kernel that spans {extent} "
+            f"does not fit in {x.shape[1:-1]}. Use larger inputs, a smaller kernel or padding='same'."
+        )
+    return {"strides": strides, "padding": widths, "dilations": dilations}
+
+
 def padded(x: Tensor, padding: Padding, fill: float = 0) -> Tensor:
     """Pad the spatial axes."""
     return lax.pad(x, ((0, 0), *padding, (0, 0)), fill) if any(map(any, padding)) else x
+
+
+def unfold(
+    x: Tensor, window: Shape, strides: Shape, dilations: Shape = (), padding: Padding = (), fill: float = 0
+) -> Tensor:
+    """Return a view of the windows, with the axes (batch, *positions, *window, channels)."""
+    dilations = dilations or (1,) * len(window)
+    return bind("unfold", padded(x, padding, fill), window=window, strides=strides, dilations=dilations)
