@@ -1,4 +1,4 @@
-"""Tensors, and the one `bind` that runs a primitive or records it."""
+"""Tensors, and `bind`, through which every primitive is either run eagerly or traced."""
 
 from keras_gpubackend.core.cell import Cell
 from keras_gpubackend.core.tensor import Tensor, TracedValueError

@@ -1,4 +1,4 @@
-"""The values of eager tensors: on the host, on a device, or not computed yet."""
+"""Eager execution. An eager tensor's data is on the host, on a device, or deferred (not computed yet)."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from keras_gpubackend.runtime.selection import current_device
 from keras_gpubackend.target.kernel import MAX_INDEX
 from keras_gpubackend.target.sizes import check_dtype
 
-# NumPy is done with this many elements in about the time of one launch, and needs no kernel built.
+# NumPy processes this many elements in about the time of one launch, and needs no kernel to be built.
 HOST_ELEMENTS = 2**14
-# Cheap ops wait for their consumer and fuse with it. This bounds the size of such a kernel.
+# Elementwise ops and views are deferred, to be fused into their consumer. This bounds that kernel's size.
 MAX_DEFERRED_OPS = 48
-# A longer chain is computed before it is broadcast, or that bound could strike where the values are many.
+# A longer chain is computed before it is broadcast, so that the bound above never materializes a broadcast.
 MAX_REPEATED_OPS = 6
 PROGRAMS_KEPT = 1024
-PLACEMENT = ("starts", "shape")  # The parameters of views that Python loops run over.
+REGION_PARAMS = ("starts", "shape")  # The parameters of views that tend to vary in Python loops.
 
 
 class Deferred(NamedTuple):
@@ -39,7 +39,7 @@ class Deferred(NamedTuple):
     operands: tuple[Array, ...]
     params: dict[str, Any]
     origin: str
-    ops: int  # With those waiting below it. A shared one may count several times.
+    ops: int  # This op and the deferred ops that it depends on. A shared one may be counted several times.
 
 
 class Array:
@@ -102,7 +102,7 @@ class Array:
         return resident[1]
 
     def realize(self) -> None:
-        """Start computing the array if that was put off, and let go of its operands."""
+        """Launch the deferred computation, if there is one, and release its operands."""
         if deferred := self._deferred:
             [result] = _launch(deferred)
             self._host, self._resident, self._deferred = result._host, result._resident, None
@@ -125,23 +125,25 @@ def execute(op: str, operands: Sequence[Array], params: dict[str, Any]) -> list[
     if not dtypes.TYPES_64_BIT.keys().isdisjoint([x.dtype for x in operands]):
         if _converts_data(op, operands):
             return evaluate_on_host(op, operands, params)
-        for x in operands:  # Not the result, which may be a cast that a layer's caller makes for it.
+        for x in operands:  # The result is not checked: it may be a cast that Keras makes for a layer.
             check_dtype(device.profile, x.dtype, ir.origin.get())
-    waits, size = kind in (ir.Kind.ELEMENTWISE, ir.Kind.VIEW), math.prod(types[0].shape) if types else 0
-    # What waits may never exist in memory, as a pooling's windows and the pairs of a broadcast don't.
-    if not waits or (size > MAX_INDEX and not (primitive.repeats or primitive.permutes)):
+    defers, size = kind in (ir.Kind.ELEMENTWISE, ir.Kind.VIEW), math.prod(types[0].shape) if types else 0
+    # A deferred view may never be materialized, like pooling windows or a broadcast, so it may be any size.
+    if not defers or (size > MAX_INDEX and not (primitive.repeats or primitive.permutes)):
         for shape, dtype in types:
             device.check_size(shape, dtype)
     for x in operands:
         if (below := x._deferred) and (
-            not _may_wait_for(x, op) or (waits and x.size < size and below.ops > MAX_REPEATED_OPS)
+            not _may_fuse_into(x, op) or (defers and x.size < size and below.ops > MAX_REPEATED_OPS)
         ):
             x.realize()
     ops = 1 + sum(deferred.ops for x in operands if (deferred := x._deferred))
-    if waits and ops > MAX_DEFERRED_OPS:  # Or it only seems so, as in a polynomial of a deferred value.
-        ops = 1 + len(_waiting(operands))
+    if (
+        defers and ops > MAX_DEFERRED_OPS
+    ):  # Recount exactly, since a polynomial counts its operand many times.
+        ops = 1 + len(_deferred_arrays(operands))
     deferred = Deferred(op, tuple(operands), params, ir.origin.get(), ops)
-    if not waits or ops > MAX_DEFERRED_OPS or _names_layers():
+    if not defers or ops > MAX_DEFERRED_OPS or _is_debugging():
         return _launch(deferred)
     result = Array(ir.untagged(types[0].shape), types[0].dtype)
     result._deferred = deferred
@@ -149,7 +151,7 @@ def execute(op: str, operands: Sequence[Array], params: dict[str, Any]) -> list[
 
 
 def is_conversion(op: str) -> bool:
-    """Say whether `op` is among those by which 64-bit data is cut up, bounded, masked and narrowed."""
+    """Say whether `op` is one of those that typically slice, clip, compare or cast 64-bit input data."""
     primitive = ir.PRIMITIVES[op]
     is_plain_view = primitive.kind is ir.Kind.VIEW and (primitive.permutes or op == "slice")
     return is_plain_view or primitive.kind is ir.Kind.MARKER or op in ("cast", "max", "min", *COMPARISONS)
@@ -161,8 +163,8 @@ def _converts_data(op: str, operands: Sequence[Array]) -> bool:
     return are_data and is_conversion(op) and sum(x.size > 1 for x in operands) <= 1
 
 
-def _waiting(arrays: Sequence[Array]) -> set[Array]:
-    """Return the arrays not yet computed, among these and below them."""
+def _deferred_arrays(arrays: Sequence[Array]) -> set[Array]:
+    """Return the deferred arrays among `arrays` and their dependencies."""
     found, rest = set(), list(arrays)
     while rest:
         if (x := rest.pop()) not in found and (deferred := x._deferred):
@@ -179,7 +181,8 @@ def _host_step() -> Step:
     return check.finite_step if settings.check() == "nan" else reference.evaluate
 
 
-def _names_layers() -> bool:
+def _is_debugging() -> bool:
+    """Say whether each op must run at once, so that an error can name its layer."""
     return settings.sync() or bool(settings.check())
 
 
@@ -199,15 +202,15 @@ def run(program: Program, arguments: Sequence[Array]) -> list[Array]:
 def _suits_host(
     op: str, operands: Sequence[ir.Typed], results: Sequence[ir.Typed], params: dict[str, Any]
 ) -> bool:
-    """Of loops only one of unknown length does, which would wait for the device at each step."""
+    """Say whether the op is small enough for NumPy. A while loop may be, which saves a sync at every step."""
     if op == "scan" or any(math.prod(x.shape) > HOST_ELEMENTS for x in (*operands, *results)):
         return False
     nodes = (node for graph in graphs_of(ir.PRIMITIVES[op], operands, params) for node in graph.nodes)
     return not settings.strict() and all(_suits_host(x.op, x.inputs, x.outputs, x.params) for x in nodes)
 
 
-def _may_wait_for(x: Array, consumer: str) -> bool:
-    """A product needs its operands in memory anyway, so they are computed once and kept; views stay free."""
+def _may_fuse_into(x: Array, consumer: str) -> bool:
+    """Only views fuse into a matmul. Its other operands must be in memory, so they are materialized."""
     deferred = x._deferred
     primitive = ir.PRIMITIVES[consumer]
     fuses = (
@@ -217,17 +220,17 @@ def _may_wait_for(x: Array, consumer: str) -> bool:
 
 
 def _launch(root: Deferred) -> list[Array]:
-    """Run `root` and the ops that wait below it, as one program."""
+    """Run `root` and the deferred ops that it depends on, as one program."""
     steps: list[tuple[Any, ...]] = []
     places: dict[Array, int] = {}
     _describe(root, steps, places)
     leaves = [x for x, place in places.items() if isinstance(steps[place], ir.Type)]
-    modes, origin = (settings.math(), settings.check()), root.origin if _names_layers() else ""
+    modes, origin = (settings.math(), settings.check()), root.origin if _is_debugging() else ""
     return run(_program(current_device(), tuple(steps), origin, modes), leaves)
 
 
 def _describe(root: Deferred, steps: list[tuple[Any, ...]], places: dict[Array, int]) -> None:
-    """Append `root` to `steps`, after its operands. As a closure this would hold their memory in a cycle."""
+    """Append `root` to `steps`, after its operands. A closure would keep their memory alive in a cycle."""
     for x in root.operands:
         if x not in places:
             if deferred := x._deferred:
@@ -242,10 +245,10 @@ def _describe(root: Deferred, steps: list[tuple[Any, ...]], places: dict[Array, 
 def _program(
     device: Device | None, steps: tuple[tuple[Any, ...], ...], origin: str, modes: object
 ) -> Program:
-    """`modes` are the settings that the compiler reads for itself."""
+    """`modes` is only part of the cache key: it holds the settings that the compiler reads by itself."""
     made: list[tuple[ir.Value, ...]] = []
     token = ir.origin.set(origin)
-    for step in _tagged(steps):
+    for step in _with_dynamic_regions(steps):
         if isinstance(step, ir.Type):
             made.append((ir.Value(*step),))
         else:
@@ -256,29 +259,31 @@ def _program(
     return Program(ir.Graph(inputs, made[-1]), device, resident=False)
 
 
-def _tagged(steps: tuple[Any, ...]) -> list[Any]:
-    """Make kernel arguments of the starts and sizes that differ from those that the same ops first had on
-    operands of these types. So a Python loop over bounds, paddings or shifts builds few kernels."""
+def _with_dynamic_regions(steps: tuple[Any, ...]) -> list[Any]:
+    """Make the starts and sizes of views dynamic once they have been seen to vary for the same ops and types.
+
+    A Python loop over slice bounds, paddings or shifts then builds only a few kernels.
+    """
 
     def blank(params: Any) -> Any:
-        return tuple((name, len(value) if name in PLACEMENT else value) for name, value in params)
+        return tuple((name, len(value) if name in REGION_PARAMS else value) for name, value in params)
 
     pattern = tuple(step if isinstance(step, ir.Type) else (*step[:2], blank(step[2])) for step in steps)
     seen, sizes = _placements(pattern), dict[int, int]()
 
-    def tag(n: int, place: tuple[int, str, int]) -> int:
+    def dynamic(n: int, place: tuple[int, str, int]) -> int:
         if seen.setdefault(place, n) == n:
             return n
         seen[place] = None  # It varies.
         if place[1] == "starts":
             return ir.Dim.named(f"start{place[0]}_{place[2]}", n)
-        # Equal sizes must share a tag. 0 and 1 vanish and broadcast, which makes another kernel anyway.
+        # Equal sizes must share a symbol. 0 and 1 stay static, since they give a different kernel anyway.
         return n if n < 2 else sizes.setdefault(n, ir.Dim.named(f"size{len(sizes)}_", n))
 
     def placed(at: int, name: str, value: Any) -> Any:
-        if name not in PLACEMENT or ir.PRIMITIVES[steps[at][0]].kind is not ir.Kind.VIEW:
+        if name not in REGION_PARAMS or ir.PRIMITIVES[steps[at][0]].kind is not ir.Kind.VIEW:
             return value
-        return tuple(tag(n, (at, name, axis)) for axis, n in enumerate(value))
+        return tuple(dynamic(n, (at, name, axis)) for axis, n in enumerate(value))
 
     return [
         step if isinstance(step, ir.Type) else (*step[:2], [(k, placed(at, k, v)) for k, v in step[2]])

@@ -1,4 +1,4 @@
-"""The one mutable thing: the storage behind a variable."""
+"""The storage behind a variable, which is the only mutable state."""
 
 from keras_gpubackend import ir
 from keras_gpubackend.core.tensor import Tensor
@@ -14,7 +14,7 @@ class Cell:
         self.trainable = trainable
 
     def read(self) -> Tensor:
-        """Return the value as the current trace sees it, in a new tensor that the tapes know of."""
+        """Return the value as the current trace sees it, as a new tensor that interested tapes watch."""
         current = self._current()
         tensor = Tensor(current.value, current.trace)
         for tape in listeners.tapes:

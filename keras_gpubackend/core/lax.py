@@ -1,4 +1,4 @@
-"""The primitives with everyday signatures, for gradient rules and Keras's ops to compose.
+"""The primitives with convenient signatures, like `jax.lax`. Vjp rules and Keras's ops are built from these.
 
 Nothing here promotes dtypes. A Python number beside a tensor takes that tensor's dtype.
 """
@@ -15,13 +15,13 @@ from keras_gpubackend.ir.primitives import broadcast_shapes
 Operand = Tensor | float
 
 
-def _alike(*operands: Operand) -> list[Tensor]:
+def _as_tensors(*operands: Operand) -> list[Tensor]:
     dtype = next((x.dtype for x in operands if isinstance(x, Tensor)), None)
     return [x if isinstance(x, Tensor) else Tensor.of(x, dtype) for x in operands]
 
 
 def _elementwise(op: str) -> Callable[..., Tensor]:
-    return lambda *operands: bind(op, *_alike(*operands))
+    return lambda *operands: bind(op, *_as_tensors(*operands))
 
 
 neg, abs, floor, ceil, round, trunc = map(_elementwise, ("neg", "abs", "floor", "ceil", "round", "trunc"))
@@ -45,7 +45,7 @@ def ge(a: Operand, b: Operand) -> Tensor:
 
 
 def select(condition: Tensor, on_true: Operand, on_false: Operand) -> Tensor:
-    return bind("select", condition, *_alike(on_true, on_false))
+    return bind("select", condition, *_as_tensors(on_true, on_false))
 
 
 def identity(x: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def cast(x: Tensor, dtype: str) -> Tensor:
 
 
 def at_least_float32(x: Tensor) -> Tensor:
-    """Formulas of several steps run in this type, so that a narrow one neither overflows nor rounds twice."""
+    """Widen `x` for a formula of several steps, so that a narrow float neither overflows nor rounds twice."""
     return cast(x, dtypes.working_float(x.dtype))
 
 
@@ -135,7 +135,7 @@ def slice_axis(x: Tensor, axis: int, start: int, count: int, step: int = 1) -> T
 
 
 def position(i: int) -> int:
-    """Return `i` as a start that kernels take as an argument, so that a loop over it builds one for all."""
+    """Return `i` as a dynamic offset, so that a Python loop over `i` builds only one kernel."""
     return Dim.named(f"at{i}", i) if type(i) is int and i > 0 else i
 
 
@@ -151,7 +151,9 @@ def flip(x: Tensor, axis: int) -> Tensor:
 def pad(x: Tensor, widths: Sequence[Sequence[int]], fill: Operand = 0) -> Tensor:
     """`widths` holds (before, after) for each axis."""
     shape = tuple(n + (before + after) for n, (before, after) in zip(x.shape, widths, strict=True))
-    return bind("pad", *_alike(x, fill), starts=tuple(w[0] for w in widths), steps=(1,) * x.ndim, shape=shape)
+    return bind(
+        "pad", *_as_tensors(x, fill), starts=tuple(w[0] for w in widths), steps=(1,) * x.ndim, shape=shape
+    )
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -176,7 +178,7 @@ def sum(x: Tensor, axes: int | Sequence[int] | None = None, keepdims: bool = Fal
 def sum_to(x: Tensor, shape: Shape) -> Tensor:
     """The adjoint of broadcasting from `shape`."""
     padded = (1,) * (x.ndim - len(shape)) + shape
-    # A tagged axis that happens to be 1 is summed too, so that every batch size gives the same graph.
+    # A dynamic dimension that happens to be 1 is summed too, so that every batch size gives the same graph.
     axes = [a for a, (n, m) in enumerate(zip(padded, x.shape)) if n != m or (is_one(n) and not is_one(m))]
     return x if not axes and x.shape == shape else reshape(sum(x, axes), shape)
 
@@ -227,7 +229,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
             f"[matmul] Needs shapes (..., m, k) and (..., k, n), got {a.shape} and {b.shape}. "
             "Reshape or transpose the operands so that they agree on k."
         )
-    if b.ndim == 2 < a.ndim:  # One tall product, whose gradient in b needs no sum over the batch.
+    if b.ndim == 2 < a.ndim:  # As one tall matmul, the gradient of b needs no sum over the batch.
         rows = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
         return reshape(bind("matmul", rows, b), (*a.shape[:-1], b.shape[-1]))
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])

@@ -12,21 +12,21 @@ from keras_gpubackend import ir
 from keras_gpubackend.core.array import Array
 from keras_gpubackend.ir import dtypes
 
-DLPACK_HOST = 1, 0  # The type kDLCPU, and a device's number.
+DLPACK_HOST = 1, 0  # DLPack's device type kDLCPU, and the device index.
 
 
 class TracedValueError(TypeError):
-    """Python asked for the value of a tensor that has none yet."""
+    """Python needed the concrete value of a traced tensor."""
 
 
 class Tensor:
-    """An immutable array: an `Array` in eager mode, or an `ir.Value` of the `Trace` that is `trace`.
+    """An immutable array. `value` is an `Array` in eager mode, or an `ir.Value` of `trace` while tracing.
 
-    Each op returns a new object, because tapes tell tensors apart by identity and Keras hangs masks on
-    them. Operators and indexing follow Keras's promotion rules, so `src` adds them.
+    Each op returns a new object, because tapes tell tensors apart by identity and Keras attaches masks to
+    them. Operators and indexing follow Keras's promotion rules, so the `src` package adds them.
     """
 
-    __array_priority__ = 100  # `ndarray + tensor` comes to the tensor.
+    __array_priority__ = 100  # This makes `ndarray + tensor` call the tensor's operator.
 
     variable: Any = None  # The Keras variable whose `value` this is.
 
@@ -78,7 +78,7 @@ class Tensor:
         return np.asarray(self.numpy(), dtype)
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        """Hand over a copy in the host's memory. The taker may write to it, and a tensor never changes."""
+        """Export a copy in host memory, because the consumer may write to it and tensors are immutable."""
         if copy is False:
             raise BufferError(
                 "A tensor is immutable, so DLPack can only hand over a copy. Leave out copy=False."

@@ -1,4 +1,4 @@
-"""`bind`, and the two things that may listen to it: a trace, which builds a graph, and tapes."""
+"""`bind`, and its two listeners: a trace, which builds a graph, and tapes, which record ops for a vjp."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from keras_gpubackend.core.tensor import Tensor, TracedValueError
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.primitives import infer
 
-# Known values up to this size are computed while tracing, so that arithmetic on shapes gives numbers.
+# Constants up to this size are folded while tracing, so that arithmetic on shapes gives concrete numbers.
 FOLDED_ELEMENTS = 64
 
 
@@ -33,7 +33,7 @@ def current_trace() -> Trace | None:
 
 @contextmanager
 def outside_traces() -> Iterator[None]:
-    """Run ops at once, unseen by the current trace and tapes."""
+    """Within the block, run ops eagerly, hidden from the current trace and tapes."""
     trace, tapes = listeners.trace, listeners.tapes
     listeners.trace, listeners.tapes = None, []
     try:
@@ -45,9 +45,9 @@ def outside_traces() -> Iterator[None]:
 class Trace:
     """Within `with Trace() as trace:`, `bind` records nodes. Traces nest, for loop bodies and branches.
 
-    Besides its declared `arguments`, the graph takes the tensors from outside that were used (`captures`)
-    and the cells that were read (`reads`). Writes to cells are held back in `writes`; whoever opened the
-    trace turns them into outputs.
+    Besides its declared `arguments`, the graph takes the tensors that were closed over (`captures`) and the
+    cells that were read (`reads`). Writes to cells are only recorded in `writes`, and the code that opened
+    the trace turns them into outputs.
     """
 
     def __init__(self) -> None:
@@ -101,7 +101,7 @@ class Record(NamedTuple):
 
 
 class Tape:
-    """Within `with Tape() as tape:`, keeps each primitive that depends on a watched tensor."""
+    """Within `with Tape() as tape:`, records each primitive that depends on a watched tensor."""
 
     def __init__(self, watch_cells: bool = False) -> None:
         self.trace = current_trace()
@@ -140,7 +140,7 @@ class Tape:
 
 
 def bind_many(op: str, /, *inputs: Tensor, **params: Any) -> list[Tensor]:
-    """Apply a primitive: now, or as a node of the current trace."""
+    """Apply a primitive: eagerly, or as a node of the current trace."""
     trace = listeners.trace
     if trace is None:
         outputs = [Tensor(y) for y in execute(op, [_array_of(x) for x in inputs], params)]
@@ -159,7 +159,7 @@ def bind(op: str, /, *inputs: Tensor, **params: Any) -> Tensor:
 
 
 def replay(graph: ir.Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
-    """Send a graph's nodes through `bind` again, so that traces and tapes see them."""
+    """Bind a graph's nodes again, so that the current trace and tapes see them. JAX's is `eval_jaxpr`."""
 
     def step(node: ir.Node, inputs: list[Tensor]) -> list[Tensor]:
         if (known := node.outputs[0].known) is not None:

@@ -1,5 +1,6 @@
-"""Data parallelism: a step is traced for the whole batch, and each rank computes its own rows of that graph.
+"""Data parallelism. As in GSPMD, a step is traced for the whole batch and then partitioned among the ranks.
 
-`routes` says how rows pass through one primitive, `layout` where each value of a graph lies, `order` when the
-ranks exchange values, and `partition` writes one rank's graph. `exchange` and `world` carry the values.
+`ir.routes` propagates shardings through one node, and `layout` through a graph. `order` schedules the
+*exchanges* (all-reduces and all-gathers), `partition` builds one rank's graph, and `exchange` and `world`
+communicate over MPI.
 """

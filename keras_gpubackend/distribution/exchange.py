@@ -1,4 +1,4 @@
-"""One bucket of values on its way between the ranks."""
+"""The all-reduce and all-gather of one bucket of values."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from keras_gpubackend.distribution.world import World
 from keras_gpubackend.ir import Shape, dtypes, untagged
 
 
-class Rows(NamedTuple):
-    """Of a value seen as (before, total, any number), a rank has [:, first : first + count]."""
+class Shard(NamedTuple):
+    """With the value reshaped to (before, total, -1), this rank holds [:, first : first + count]."""
 
     before: int
     total: int
@@ -20,26 +20,28 @@ class Rows(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A value that is put together from the ranks' `rows`, or without them is the sum of their floats."""
+    """A value to all-gather from the shards that `rows` describes, or without `rows`, to all-reduce."""
 
     shape: Shape
     dtype: str
-    rows: Rows | None = None
+    rows: Shard | None = None
 
     @property
     def nbytes(self) -> int:
-        """On the link, where sums are float32 and every piece starts at a word."""
+        """The size in the message, where sums are float32 and each value is padded to whole 32-bit words."""
         itemsize = dtypes.NUMPY[self.dtype].itemsize if self.rows else 4
         return -(-math.prod(untagged(self.shape)) * itemsize // 4) * 4
 
 
 class Exchange:
-    """A plan that is compiled anew in mid-step calls `start` and `finish` again. Until `reset`, they then
-    send nothing, so the ranks stay in step."""
+    """Communicates at most once between calls of `reset`.
+
+    A plan that is recompiled in mid-step calls `start` and `finish` again, but the other ranks do not.
+    """
 
     def __init__(self, world: World, pieces: Sequence[Piece]) -> None:
         self.world, self.pieces = world, pieces
-        self._sizes = {False: 0, True: 0}  # The bytes of the sums, and of the rows.
+        self._sizes = {False: 0, True: 0}  # The bytes to sum (False) and to gather (True).
         self._offsets = []
         for piece in pieces:
             self._offsets.append(self._sizes[bool(piece.rows)])
@@ -57,7 +59,7 @@ class Exchange:
     def start(self, *own: np.ndarray) -> list[np.ndarray]:
         if self._arrays:
             return []
-        # Rows are laid into zeros and joined by OR, which keeps every bit of any dtype.
+        # The all-gather is an all-reduce by OR of zero-padded shards, which keeps every bit of any dtype.
         sums, rows = np.empty(self._sizes[False], np.uint8), np.zeros(self._sizes[True], np.uint8)
         for piece, offset, x in zip(self.pieces, self._offsets, own, strict=True):
             dtype = dtypes.NUMPY[piece.dtype if piece.rows else "float32"]

@@ -1,4 +1,4 @@
-"""Following the rows through a graph. Every rank finds the same layout, whatever its share of them."""
+"""Propagates shardings through a graph. Every rank finds the same layout, whatever the size of its shard."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -18,28 +18,28 @@ from keras_gpubackend.ir.routes import (
 
 
 class Layout:
-    """A route for each node of `graph` and a place for each value, given the places of the inputs.
+    """A route for each node of `graph` and a sharding for each value, given the shardings of the inputs.
 
-    The ranks never exchange values inside the body of a loop or a branch: where one would have to, it gets
-    all the rows instead.
+    The ranks never communicate inside a loop or a branch. One that would need to is replicated instead, and
+    runs on the whole batch.
     """
 
     def __init__(self, graph: Graph, inputs: Sequence[Place], rows: int, is_body: bool = False) -> None:
-        self.graph = graph = Graph(graph.inputs, graph.evaluate(graph.inputs, _without_markers))
+        self.graph = graph = Graph(graph.inputs, graph.evaluate(graph.inputs, _simplified))
         self.rows, self._is_body = rows, is_body
         self.places: dict[Value, Place] = dict(zip(graph.inputs, inputs, strict=True))
         self.routes: dict[Node, Route] = {}
         self._readers = Counter([*(x for node in graph.nodes for x in node.inputs), *graph.outputs])
         for node in graph.nodes:
-            self._take(node, self._route(node))
+            self._assign(node, self._route(node))
         self.outputs = [self.places[y] for y in graph.outputs]
         self.wanted: dict[Value, set[Place]] = defaultdict(set)
         self.exchanged: set[Value] = set()
 
     def settle(self, outputs: Sequence[Place]) -> None:
-        """Fix the places of the outputs, and find the values that the ranks must then exchange.
+        """Fix the shardings of the outputs, and find the values that the ranks must then exchange.
 
-        What is only ever wanted in rows, such as a dropout mask, is computed in rows from the start.
+        A replicated value that is only ever read sharded, such as a dropout mask, is computed sharded.
         """
         self.outputs = list(outputs)
         for y, place in zip(self.graph.outputs, outputs, strict=True):
@@ -51,66 +51,68 @@ class Layout:
                 and len(node.outputs) == 1
                 and (route := route_through(node, len(node.inputs), split, self.rows))
             ):
-                self._take(node, route)
+                self._assign(node, route)
             for x, place in zip(node.inputs, self.routes[node].operands):
                 self.wanted[x].add(place)
-        self.exchanged = {x for x, places in self.wanted.items() if any(self.waits(x, p) for p in places)}
+        self.exchanged = {
+            x for x, places in self.wanted.items() if any(self.needs_exchange(x, p) for p in places)
+        }
 
-    def waits(self, x: Value, place: Place) -> bool:
-        """Say whether having `x` in `place` takes an exchange."""
+    def needs_exchange(self, x: Value, place: Place) -> bool:
+        """Say whether resharding `x` to `place` needs communication."""
         return self.places[x] not in (WHOLE, place)
 
     def only_split(self, x: Value) -> Split | None:
-        """Return how a whole value is split, if all its readers want it split one way."""
+        """Return the sharding that all readers of a replicated value want, if they agree on one."""
         place = next(iter(self.wanted[x])) if len(self.wanted[x]) == 1 else None
         return place if self.places[x] is WHOLE and isinstance(place, Split) else None
 
-    def _take(self, node: Node, route: Route) -> None:
+    def _assign(self, node: Node, route: Route) -> None:
         self.routes[node] = route
         self.places.update(zip(node.outputs, route.results))
 
     def _route(self, node: Node) -> Route:
         places = [self.places[x] for x in node.inputs]
         splits = {position: place for position, place in enumerate(places) if isinstance(place, Split)}
-        if splits and node.op in _BODIES:
+        if splits and node.op in _CONTROL_FLOW:
             operands: list[Place] = [splits.get(position) for position in range(len(places))]
-            return _BODIES[node.op](node, operands, self.rows) or whole_route(node)
+            return _CONTROL_FLOW[node.op](node, operands, self.rows) or whole_route(node)
         if splits:
             routes = (route_through(node, position, split, self.rows) for position, split in splits.items())
             return min(filter(None, routes), key=lambda r: self._cost(node, r), default=whole_route(node))
         if self._is_body:
             stays_partial = set(places) - {WHOLE} == {SUMMED}
-        else:  # Only if that saves an exchange: each reader would make its own, and later.
+        else:  # Delay an all-reduce only for a single reader, or each reader would need its own.
             stays_partial = set(places) == {SUMMED} and all(self._readers[x] == 1 for x in node.inputs)
         if stays_partial and is_linear(node):
             return Route((SUMMED,) * len(places), (SUMMED,))
         return whole_route(node)
 
     def _cost(self, node: Node, route: Route) -> int:
-        return sum(x.nbytes for x, place in zip(node.inputs, route.operands) if self.waits(x, place))
+        return sum(x.nbytes for x, place in zip(node.inputs, route.operands) if self.needs_exchange(x, place))
 
 
-def _without_markers(node: Node, inputs: list[Value]) -> Sequence[Value]:
+def _simplified(node: Node, inputs: list[Value]) -> Sequence[Value]:
     if node.kind is Kind.MARKER:
         return inputs[: len(node.outputs)]
     if node.primitive.decomposition and not node.primitive.links(*inputs, **node.params):
-        return node.graphs[0].evaluate(inputs, _without_markers)  # The rows may yet find a way through it.
+        return node.graphs[0].evaluate(inputs, _simplified)  # Its decomposition may be shardable.
     return ir.apply_many(node.op, *inputs, **node.params)
 
 
 def _loop(body: Graph, inputs: list[Place], carries: int, rows: int) -> Layout | None:
-    """A carry that starts whole, as zeros do, takes the place that the body gives it."""
+    """Iterate to a fixed point. A carry that starts replicated, like zeros, takes the body's sharding."""
     while True:
         layout = Layout(body, inputs, rows, is_body=True)
-        moved = [_joined(pair) for pair in zip(inputs[:carries], layout.outputs)]
+        moved = [_common_place(pair) for pair in zip(inputs[:carries], layout.outputs)]
         if moved == inputs[:carries]:
             layout.settle(moved + layout.outputs[carries:])
             return None if layout.exchanged else layout
         inputs = moved + inputs[carries:]
 
 
-def _joined(places: Sequence[Place]) -> Place:
-    """Return the first of `places` into which a rank can turn a whole value by itself."""
+def _common_place(places: Sequence[Place]) -> Place:
+    """Return the first of `places` that a replicated value can be resharded to without communication."""
     return next((place for place in places if isinstance(place, Split) or place == SUMMED), WHOLE)
 
 
@@ -122,7 +124,7 @@ def _scan(node: Node, operands: list[Place], rows: int) -> Route | None:
     inputs = [_shifted(place, -(i in sequences)) for i, place in enumerate(operands)]
     if not (body := _loop(node.params["body"], inputs, carries, rows)):
         return None
-    for x in body.graph.inputs[carries:]:  # Cut once, before the loop.
+    for x in body.graph.inputs[carries:]:  # Slice out the shard once, before the loop.
         body.places[x] = body.only_split(x) or body.places[x]
     return Route(
         tuple(_shifted(body.places[x], i in sequences) for i, x in enumerate(body.graph.inputs)),
@@ -146,10 +148,10 @@ def _while(node: Node, operands: list[Place], rows: int) -> Route | None:
 
 def _cond(node: Node, operands: list[Place], rows: int) -> Route | None:
     branches = [Layout(branch, operands[1:], rows, is_body=True) for branch in node.params["branches"]]
-    results = tuple(map(_joined, zip(*(branch.outputs for branch in branches))))
+    results = tuple(map(_common_place, zip(*(branch.outputs for branch in branches))))
     for branch in branches:
         branch.settle(results)
     return None if any(b.exchanged for b in branches) else Route(tuple(operands), results, tuple(branches))
 
 
-_BODIES = {"scan": _scan, "while": _while, "cond": _cond}
+_CONTROL_FLOW = {"scan": _scan, "while": _while, "cond": _cond}

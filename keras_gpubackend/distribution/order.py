@@ -1,4 +1,4 @@
-"""When the ranks exchange which values: as early, and in as few messages, as the graph allows."""
+"""Schedules the exchanges: as early, and in as few messages, as the graph allows."""
 
 import heapq
 from collections import defaultdict
@@ -9,12 +9,12 @@ from typing import NamedTuple
 from keras_gpubackend.distribution.layout import Layout
 from keras_gpubackend.ir import Node, Value
 
-# Up to this size a value costs a link's latency and little more. Such values, a batch's statistics among
-# them, have buckets of their own, so that they never wait behind the gradients.
+# Sending up to this much costs little more than the latency. Such values, like a batch's statistics, have
+# buckets of their own, so that they never wait behind the gradients.
 SMALL_BYTES = 2**13
-# A bucket leaves when it holds this share of a step's bytes, so that the last, which nothing hides, is small.
-BUCKET_SHARE = 1 / 6
-LEAST_BUCKET_BYTES, MOST_BUCKET_BYTES = 2**16, 2**24
+# A bucket is sent once it has this fraction of a step's bytes, so the last, which nothing hides, is small.
+BUCKET_FRACTION = 1 / 6
+MIN_BUCKET_BYTES, MAX_BUCKET_BYTES = 2**16, 2**24
 
 
 @dataclass(eq=False)
@@ -32,21 +32,21 @@ class Finish(NamedTuple):
 
 
 def in_order(layout: Layout) -> Iterator[Node | Start | Finish]:
-    """Yield the nodes in the program's order, but one that needs an exchange only when no other can run."""
+    """Yield the nodes in program order, but delay one that needs an exchange until no other can run."""
     nodes = layout.graph.nodes
-    share = BUCKET_SHARE * sum(x.nbytes for x in layout.exchanged)
-    capacity = min(max(share, LEAST_BUCKET_BYTES), MOST_BUCKET_BYTES)
+    target = BUCKET_FRACTION * sum(x.nbytes for x in layout.exchanged)
+    capacity = min(max(target, MIN_BUCKET_BYTES), MAX_BUCKET_BYTES)
 
     # A node needs (value, False) once the value is computed, and (value, True) once it is exchanged.
     unmet: list[set[tuple[Value, bool]]] = []
     readers = defaultdict(list)
     for number, node in enumerate(nodes):
         operands = zip(node.inputs, layout.routes[node].operands)
-        unmet.append({(x, layout.waits(x, place)) for x, place in operands})
+        unmet.append({(x, layout.needs_exchange(x, place)) for x, place in operands})
         for need in unmet[-1]:
             readers[need].append(number)
     ready = [number for number, needs in enumerate(unmet) if not needs]
-    filling: dict[bool, Bucket] = defaultdict(Bucket)  # By whether its values are small.
+    filling: dict[bool, Bucket] = defaultdict(Bucket)  # The key says whether the bucket is for small values.
     unfinished: dict[Value, Bucket] = {}
 
     def meet(need: tuple[Value, bool]) -> None:
@@ -72,7 +72,7 @@ def in_order(layout: Layout) -> Iterator[Node | Start | Finish]:
             yield from computed(node.outputs)
         if not unfinished:
             return
-        # Small values first: they are what a backward pass stops for, and the gradients can travel on.
+        # Wait for small values first: they block the backward pass, while the gradients can stay in flight.
         x = min(unfinished, key=lambda x: x.nbytes > SMALL_BYTES)
         bucket = unfinished[x]
         if filling.get(is_small := x.nbytes <= SMALL_BYTES) is bucket:

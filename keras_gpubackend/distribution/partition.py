@@ -1,4 +1,4 @@
-"""From the graph of a whole batch to the graph of one rank."""
+"""Turns the graph of a whole batch into the graph of one rank."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from keras_gpubackend import ir
-from keras_gpubackend.distribution.exchange import Exchange, Piece, Rows
+from keras_gpubackend.distribution.exchange import Exchange, Piece, Shard
 from keras_gpubackend.distribution.layout import Layout
 from keras_gpubackend.distribution.order import Bucket, Finish, Start, in_order
 from keras_gpubackend.distribution.world import World
@@ -27,7 +27,7 @@ TOKEN = Type((0,), "int32")
 
 @dataclass(frozen=True)
 class Shares:
-    """How many rows of a batch each rank has, and the positions of the graph's inputs that hold them."""
+    """How many rows of the batch each rank has, and the positions of the graph inputs that are sharded."""
 
     counts: tuple[int, ...]
     inputs: tuple[int, ...]
@@ -36,22 +36,22 @@ class Shares:
 def partition(graph: Graph, shares: Shares, world: World) -> tuple[Graph, list[Exchange]]:
     """Return this rank's graph and its exchanges, which are the same on every rank.
 
-    The graph takes the rank's rows, and gives all of each output. One more output, which is empty, keeps the
-    exchanges in it and in their order even if this rank has no use for their results.
+    The graph takes this rank's shard, and returns replicated outputs. An extra output, the empty token, keeps
+    the collectives alive and in order even if this rank does not use their results.
     """
-    chain = _Chain(world)
+    collectives = _Collectives(world)
     if sum(shares.counts) < 2:
-        inputs, outputs = _on_one_rank(graph, shares, chain)
+        inputs, outputs = _on_one_rank(graph, shares, collectives)
     else:
         places = [Split(0) if position in shares.inputs else WHOLE for position in range(len(graph.inputs))]
         layout = Layout(graph, places, graph.inputs[shares.inputs[0]].shape[0])
         layout.settle([WHOLE] * len(graph.outputs))
-        inputs, outputs = _Writer(layout, shares.counts, chain).write()
-    return Graph(inputs, [*outputs, chain.token]), chain.exchanges
+        inputs, outputs = _Partitioner(layout, shares.counts, collectives).write()
+    return Graph(inputs, [*outputs, collectives.token]), collectives.exchanges
 
 
-class _Chain:
-    """Makes collective nodes, each of which takes the token of the one before."""
+class _Collectives:
+    """Creates collective nodes, each of which takes the token of the one before."""
 
     def __init__(self, world: World) -> None:
         self.world, self.token = world, _full(TOKEN.shape, 0, TOKEN.dtype)
@@ -71,21 +71,26 @@ class _Chain:
         return outputs
 
 
-def _on_one_rank(graph: Graph, shares: Shares, chain: _Chain) -> tuple[list[Value], list[Value]]:
-    """A single row cannot be told from broadcasting, nor shared. Its rank takes the step for everyone."""
-    is_mine = chain.world.rank == shares.counts.index(max(shares.counts))
+def _on_one_rank(graph: Graph, shares: Shares, collectives: _Collectives) -> tuple[list[Value], list[Value]]:
+    """A batch of one looks like broadcasting and cannot be sharded, so one rank runs the whole step."""
+    is_mine = collectives.world.rank == shares.counts.index(max(shares.counts))
     inputs = [
         Value((0, *x.shape[1:]) if position in shares.inputs and not is_mine else x.shape, x.dtype)
         for position, x in enumerate(graph.inputs)
     ]
     outputs = graph.inline(inputs) if is_mine else [_full((0,), 0, y.dtype) for y in graph.outputs]
-    pieces = [Piece(y.shape, y.dtype, Rows(1, 1, 0, is_mine)) for y in graph.outputs]
-    return inputs, chain.finish(chain.start(outputs, pieces))
+    pieces = [Piece(y.shape, y.dtype, Shard(1, 1, 0, is_mine)) for y in graph.outputs]
+    return inputs, collectives.finish(collectives.start(outputs, pieces))
 
 
-class _Writer:
-    def __init__(self, layout: Layout, counts: Sequence[int], chain: _Chain) -> None:
-        self.layout, self.counts, self.chain, self.rank = layout, counts, chain, chain.world.rank
+class _Partitioner:
+    def __init__(self, layout: Layout, counts: Sequence[int], collectives: _Collectives) -> None:
+        self.layout, self.counts, self.collectives, self.rank = (
+            layout,
+            counts,
+            collectives,
+            collectives.world.rank,
+        )
         first, count = sum(counts[: self.rank]), counts[self.rank]
         self.first = Dim.named("first", first) if first else 0
         self.count = Dim.named("share", count) if count > 1 else count
@@ -101,9 +106,9 @@ class _Writer:
             if isinstance(step, Start):
                 values = step.bucket.values
                 own = [self.made[x, places[x]] for x in values]
-                started[step.bucket] = self.chain.start(own, [*map(self._piece, values)])
+                started[step.bucket] = self.collectives.start(own, [*map(self._piece, values)])
             elif isinstance(step, Finish):
-                for x, y in zip(step.bucket.values, self.chain.finish(started[step.bucket])):
+                for x, y in zip(step.bucket.values, self.collectives.finish(started[step.bucket])):
                     if isinstance(place := places[x], Partial) and y.shape != x.shape:
                         y = ir.apply("reduce", y, op=place.op, axes=(0,))
                     self.made[x, WHOLE] = y
@@ -120,7 +125,9 @@ class _Writer:
         y, place = node.outputs[0], route.results[0]
         params = rescaled_params(node, place, self.layout.rows, self.count)
         if route.bodies:
-            bodies = tuple(Graph(*_Writer(body, self.counts, self.chain).write()) for body in route.bodies)
+            bodies = tuple(
+                Graph(*_Partitioner(body, self.counts, self.collectives).write()) for body in route.bodies
+            )
             names = ("test", "body")[-len(bodies) :]
             params.update({"branches": bodies} if node.op == "cond" else zip(names, bodies))
         elif node.primitive.reduces and isinstance(place, Partial) and not operands[0].size:
@@ -128,7 +135,7 @@ class _Writer:
         return ir.apply_many(node.op, *operands, **params)
 
     def _get(self, x: Value, place: Place) -> Value:
-        """Return this rank's part of `x`, from the whole of it if it does not lie in `place` already."""
+        """Return this rank's part of `x` sharded as `place`, taking it from the whole value if necessary."""
         if (x, place) not in self.made:
             whole = self.made[x, WHOLE]
             if isinstance(place, Split):
@@ -145,16 +152,16 @@ class _Writer:
         place = self.layout.places[x]
         if isinstance(place, Split):
             return Piece(
-                x.shape, x.dtype, Rows(self._around(x, place)[0], self.layout.rows, self.first, self.count)
+                x.shape, x.dtype, Shard(self._around(x, place)[0], self.layout.rows, self.first, self.count)
             )
-        if place == SUMMED and x.dtype in dtypes.FLOATS and x.dtype != "float64":  # Those sums are float32.
+        if place == SUMMED and x.dtype in dtypes.FLOATS and x.dtype != "float64":  # We all-reduce in float32.
             return Piece(x.shape, x.dtype)
-        # MPI's other reductions treat NaN and overflow in ways of their own, so each rank's term is sent.
+        # MPI's other reductions have their own rules for NaN and overflow, so gather and reduce locally.
         ranks = len(self.counts)
-        return Piece((ranks, *x.shape), x.dtype, Rows(1, ranks, self.rank, 1))
+        return Piece((ranks, *x.shape), x.dtype, Shard(1, ranks, self.rank, 1))
 
     def _around(self, x: Value, split: Split) -> tuple[int, int]:
-        """Return the extents before and after the rows, were `x` reshaped to three axes."""
+        """Return (before, after) such that `x` can be reshaped to (before, rows, after)."""
         outer = quotient(x.shape[split.axis], self.layout.rows * split.inner)
         return math.prod(x.shape[: split.axis]) * outer, split.inner * math.prod(x.shape[split.axis + 1 :])
 

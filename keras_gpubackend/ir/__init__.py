@@ -1,4 +1,4 @@
-"""The intermediate representation: an immutable typed graph of a few primitives."""
+"""The intermediate representation (IR): an immutable, typed graph of a few primitives, like a jaxpr."""
 
 from keras_gpubackend.ir.dim import Dim, Shape, is_dynamic, nominal, untagged
 from keras_gpubackend.ir.graph import Graph, Node, Value, apply, apply_many, constant, origin

@@ -1,6 +1,6 @@
-"""Making nodes, simplified as they are made: each once, constants folded, and no-ops left out.
+"""Builds nodes and simplifies them: it merges common subexpressions, folds constants and drops no-ops.
 
-Every rule keeps NaN and infinity as NumPy has them; there is no x * 0 -> 0.
+Every rule propagates NaN and infinity as NumPy does, so there is no x * 0 -> 0.
 """
 
 import math
@@ -14,27 +14,27 @@ from keras_gpubackend.ir import Graph, Kind, Shape, Value, dtypes
 from keras_gpubackend.ir.dim import are_same, factors, is_dynamic, is_never_negative, is_one, structural_key
 from keras_gpubackend.ir.primitives import broadcast_shapes, infer
 
-# Constants that say something about the formula. Any other may be a batch size, and is an argument.
-BAKED = (0, 1, -1, 0.5, 2, np.inf, -np.inf)
-# x op value = x, on either side if the op commutes. The sign of a zero counts, since -0.0 + 0.0 is 0.0.
+# These scalars become literals in kernel source. Any other may be a batch size, so it is a kernel argument.
+LITERALS = (0, 1, -1, 0.5, 2, np.inf, -np.inf)
+# The values for which `x op value` is x. The sign of a zero matters, since -0.0 + 0.0 is 0.0.
 NEUTRAL = {"add": -0.0, "mul": 1, "and": True, "or": False}
 RIGHT_NEUTRAL = NEUTRAL | {"sub": 0, "div": 1}
 
 
 def is_baked(scalar: np.ndarray) -> bool:
-    """Bytes are masks and shifts, which a compiler should see."""
-    return scalar.item() in BAKED or (scalar.dtype.kind in "iu" and scalar.itemsize == 1)
+    """Say whether `scalar` is a literal in kernel source. 8-bit integers are, being masks and shifts."""
+    return scalar.item() in LITERALS or (scalar.dtype.kind in "iu" and scalar.itemsize == 1)
 
 
 def uniform(x: Value) -> Value | None:
-    """Return the scalar of which `x` is all copies, if it is."""
+    """Return the scalar that `x` is a broadcast of, or None if it is not one."""
     while x.node and x.op in ("broadcast", "reshape") and x.shape:
         x = x.node.inputs[0]
     return None if x.shape else x
 
 
 def number(x: Value) -> Any:
-    """Return the one number that fills `x`, if it is known, else None."""
+    """Return the constant that fills `x`, or None if there is none."""
     scalar = uniform(x)
     return scalar.known.item() if scalar and scalar.known is not None else None
 
@@ -45,15 +45,14 @@ def _is_exactly(found: Any, wanted: float) -> bool:
 
 def without_reshapes(x: Value) -> Value:
     """Return the value whose buffer `x` can share."""
-    return x.node.inputs[0] if x.node and x.op == "reshape" else x  # The builder never stacks two.
+    return x.node.inputs[0] if x.node and x.op == "reshape" else x  # The builder merges nested reshapes.
 
 
 class Builder:
-    """In what it makes, the operands of an elementwise node have that node's shape, and no value is empty
-    unless it is a broadcast scalar."""
+    """Guarantees that elementwise operands have the result's shape, and that only a broadcast is empty."""
 
     def __init__(self) -> None:
-        self._made: dict[Any, tuple[Value, ...]] = {}
+        self._cache: dict[Any, tuple[Value, ...]] = {}
 
     def __call__(self, op: str, /, *inputs: Value, **params: Any) -> Value:
         [output] = self.many(op, *inputs, **params)
@@ -68,13 +67,13 @@ class Builder:
         if kind is Kind.CONTROL:
             return self.node(op, inputs, params)
         key = op, inputs, structural_key(tuple(params.items()))
-        if (known := self._made.get(key)) is None:
+        if (known := self._cache.get(key)) is None:
             simpler = (
                 None
                 if primitive.lowered or primitive.decomposition or primitive.opaque
                 else self._simplified(op, kind, inputs, params)
             )
-            known = self._made[key] = (simpler,) if simpler else tuple(self.node(op, inputs, params))
+            known = self._cache[key] = (simpler,) if simpler else tuple(self.node(op, inputs, params))
         return known
 
     def graph(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
@@ -87,11 +86,11 @@ class Builder:
         dtype = dtypes.canonical(array.dtype)
         if array.shape and array.tobytes() == array.flatten()[:1].tobytes() * array.size:
             return self.full(array.shape, array.flat[0] if array.size else 0, dtype)
-        # Scalars that are arguments merge only if they are one object: chance must not change a kernel.
+        # Scalar arguments are merged by identity, so that two which happen to be equal change no kernel.
         key = id(array) if not array.shape and not is_baked(array) else (dtype, array.shape, array.tobytes())
-        if key not in self._made:
-            self._made[key] = tuple(self.node("constant", (), {"value": array}))
-        return self._made[key][0]
+        if key not in self._cache:
+            self._cache[key] = tuple(self.node("constant", (), {"value": array}))
+        return self._cache[key][0]
 
     def full(self, shape: Shape, value: Any, dtype: str) -> Value:
         return self.broadcast(self.constant(np.asarray(value, dtypes.NUMPY[dtype])), shape)
@@ -153,8 +152,8 @@ class Builder:
                 folded = np.asarray(ir.PRIMITIVES[op].reference(*arrays, **params))  # type: ignore[misc]
             return self.broadcast(self.constant(folded), shape)
         if op == "pow" and numbers[0] is not None and not shape:
-            # A base is no batch size, and Adam raises the same two to the step's power for every variable.
-            [base] = self._made.setdefault(("base", dtype, repr(numbers[0])), (inputs[0],))
+            # Merge equal bases: they are never batch sizes, and Adam computes beta ** step for each variable.
+            [base] = self._cache.setdefault(("base", dtype, repr(numbers[0])), (inputs[0],))
             if base is not inputs[0]:
                 return self(op, base, inputs[1])
         if op == "select" and numbers[0] is not None:
@@ -165,14 +164,14 @@ class Builder:
             if op in NEUTRAL and _is_exactly(numbers[0], NEUTRAL[op]):
                 return self.broadcast(inputs[1], shape)
         # Compute on the smallest shape, and broadcast the result.
-        cores = [x.node.inputs[0] if x.node and x.op == "broadcast" else x for x in inputs]
-        if broadcast_shapes(*(x.shape for x in cores)) != shape:
-            return self.broadcast(self(op, *cores, **params), shape)
+        unbroadcast = [x.node.inputs[0] if x.node and x.op == "broadcast" else x for x in inputs]
+        if broadcast_shapes(*(x.shape for x in unbroadcast)) != shape:
+            return self.broadcast(self(op, *unbroadcast, **params), shape)
         if any(x.shape != shape for x in inputs):
             return self(op, *(self.broadcast(x, shape) for x in inputs), **params)
         return None
 
-    # Each rule takes the result's shape, then the primitive's own arguments. None keeps the node.
+    # The rules for single primitives take the result's shape first, and return None to keep the node.
 
     def _reshape(self, result: Shape, x: Value, **_: Any) -> Value | None:
         return self.reshape(x.node.inputs[0], *result) if x.node and x.op == "reshape" else None
@@ -222,7 +221,7 @@ class Builder:
         return None
 
     def _cumulate(self, result: Shape, x: Value, *, op: str, axis: int, reverse: bool) -> Value | None:
-        """Keras makes its causal mask by summing ones, which need no memory this way."""
+        """Turn a cumulative sum of ones into an iota, so that Keras's causal mask needs no memory."""
         if op != "sum" or number(x) != 1 or reverse:
             return x if x.shape[axis] == 1 else None
         counts = self("add", self("iota", size=result[axis]), self.full((), 1, "int32"))

@@ -1,4 +1,16 @@
-"""Extents that come from the batch or from time, and so must not be written into kernel source."""
+"""Dynamic dimensions: sizes, such as the batch size or the sequence length, that change between calls.
+
+A function is always traced and compiled for concrete sizes, so unlike JAX's symbolic dimensions, a dynamic
+one is a real int that Python may branch on. It is a `Dim`: an int that also records the formula that gave it.
+With `batch = Dim.named("batch", 32)`, `batch * 10` equals 320 and is known to be 10 times the batch size.
+
+Code generation writes a plain int into kernel source, but passes a `Dim` as a kernel argument. Tile sizes and
+other schedules are chosen for its *nominal size*, which is the same for a whole class of sizes. So another
+batch size of the same class gives the same kernel source, and no kernel has to be built.
+
+`==`, `<` and `int()` see only the current value. `divides`, `is_one`, `are_same` and `is_never_negative` say
+what holds for every value. A `Dim` that decays to an int costs a kernel build, never a wrong result.
+"""
 
 from __future__ import annotations
 
@@ -11,47 +23,43 @@ from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 
-# Each class of sizes, as (its largest, the one that stands for it). One class shares its kernels.
+# Each size class is (its largest size, its nominal size).
 SIZE_CLASSES = ((2**10, 64), (2**17, 2**13), (math.inf, 2**22))
-# A large GPU is idle at a batch of 2 and full at one of 1,024, and needs other schedules for them.
+# A large GPU is idle at a batch of 2 and full at one of 1,024, so it needs finer classes for small sizes.
 FINE_CLASSES = ((8, 4), (2**7, 64), (2**10, 2**9), *SIZE_CLASSES[1:])
 _is_fine = ContextVar("is_fine", default=False)
 
 
 class Symbol(NamedTuple):
+    """A variable in a `Dim`'s formula: a named axis, or a sum or inexact quotient of other dimensions."""
+
     name: str
     value: int
-    nominals: tuple[int, ...]  # Among `SIZE_CLASSES`, and among `FINE_CLASSES`.
-    terms: tuple[tuple[tuple[Symbol, ...], int], ...] = ()  # Of a sum: its (symbols, factor) pairs.
+    nominals: tuple[int, ...]  # The nominal size under `SIZE_CLASSES`, and under `FINE_CLASSES`.
+    terms: tuple[tuple[tuple[Symbol, ...], int], ...] = ()  # For a sum, each term as (symbols, factor).
 
 
 class Dim(int):
-    """An int that remembers which tagged axes it was computed from.
-
-    A program is always traced and compiled for real sizes, so a lost tag costs a kernel build and never
-    a wrong result. A Dim is `factor` times the product of its `symbols`; a sum or an inexact quotient
-    becomes a symbol of its own. Schedules are chosen from its nominal value, which is the same for a whole
-    class of sizes.
-    """
+    """A dynamic dimension: an int that equals `factor` times the product of its `symbols`."""
 
     factor: int
     symbols: tuple[Symbol, ...]
 
     @staticmethod
     def named(name: str, value: int) -> int:
-        """Tag `value` as the extent of the axis called `name`."""
-        return _product(1, (Symbol(name, int(value), _typical(value)),))
+        """Return `value` as the dynamic size of the axis called `name`."""
+        return _monomial(1, (Symbol(name, int(value), _class_sizes(value)),))
 
     @staticmethod
-    def like(tagged: int, value: int) -> int:
-        """Tag `value` as a part of `tagged`, for which the same schedules are chosen."""
-        return _product(1, (Symbol(f"part({_spell(tagged)})", value, _nominals(tagged)),))
+    def like(whole: int, value: int) -> int:
+        """Return `value` as a dynamic part of `whole` with the same nominal size, and so the same kernels."""
+        return _monomial(1, (Symbol(f"part({_format(whole)})", value, _nominals(whole)),))
 
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, int):
             return NotImplemented
         factor, symbols = factors(other)
-        return _product(self.factor * factor, self.symbols + symbols)
+        return _monomial(self.factor * factor, self.symbols + symbols)
 
     __rmul__ = __mul__
 
@@ -96,7 +104,7 @@ def structural_key(x: Any) -> Any:
 
 
 def divides(divisor: int, n: int) -> bool:
-    """Say whether `n` is a multiple of `divisor` whatever the tagged extents are."""
+    """Say whether `n` is a multiple of `divisor` for every value of the dynamic dimensions."""
     (factor, symbols), (divisor_factor, divisor_symbols) = factors(n), factors(divisor)
     if divisor == 0 or factor % divisor_factor:
         return False
@@ -104,22 +112,22 @@ def divides(divisor: int, n: int) -> bool:
 
 
 def is_one(n: int) -> bool:
-    """Say whether `n` is 1 for good, and not a tagged extent that is 1 today."""
+    """Say whether `n` is a static 1, and not a dynamic dimension that happens to be 1."""
     return n == 1 and not isinstance(n, Dim)
 
 
 def are_same(a: Iterable[int], b: Iterable[int]) -> bool:
-    """Say whether two shapes are equal whatever the tagged extents are."""
+    """Say whether two shapes are equal for every value of the dynamic dimensions."""
     return a == b and list(map(factors, a)) == list(map(factors, b))
 
 
 def is_never_negative(n: int) -> bool:
-    """Say whether `n` >= 0 follows from how it was computed, and not only from today's sizes."""
+    """Say whether `n` >= 0 follows from its formula, and not only from the current sizes."""
     return n >= 0 and (type(n) is int or all(factor >= 0 for _, factor in _terms(n)))
 
 
 def nominal(n: int) -> int:
-    """Return the size that stands for `n` when a schedule is chosen."""
+    """Return the size for which schedules are chosen. A static size is its own nominal size."""
     if not isinstance(n, Dim):
         return n
     return _nominal(n, _is_fine.get())
@@ -127,7 +135,7 @@ def nominal(n: int) -> int:
 
 @contextmanager
 def size_classes(fine: bool) -> Iterator[None]:
-    """Have `nominal` go by `FINE_CLASSES`, or by `SIZE_CLASSES` as it does elsewhere."""
+    """Within the block, make `nominal` use `FINE_CLASSES` if `fine`, or else the default `SIZE_CLASSES`."""
     token = _is_fine.set(fine)
     try:
         yield
@@ -136,10 +144,10 @@ def size_classes(fine: bool) -> Iterator[None]:
 
 
 def _nominal(n: int, fine: bool) -> int:
-    # An extent such as 10 - length is positive, though it would not be for the typical length.
+    # 10 - length may be positive, yet negative at the nominal length. Then use the class of its own value.
     factor, symbols = factors(n)
     return factor * math.prod(
-        (_typical(s.value) if s.nominals[fine] <= 0 < s.value else s.nominals)[fine] for s in symbols
+        (_class_sizes(s.value) if s.nominals[fine] <= 0 < s.value else s.nominals)[fine] for s in symbols
     )
 
 
@@ -147,7 +155,7 @@ def _nominals(n: int) -> tuple[int, ...]:
     return _nominal(n, False), _nominal(n, True)
 
 
-def _typical(size: int) -> tuple[int, ...]:
+def _class_sizes(size: int) -> tuple[int, ...]:
     both = SIZE_CLASSES, FINE_CLASSES
     return tuple(next(typical for largest, typical in classes if size <= largest) for classes in both)
 
@@ -165,11 +173,11 @@ def ceil_div(n: int, divisor: int) -> int:
 
 
 def smaller(a: int, b: int) -> int:
-    """`min` that stays tagged whichever of the two wins."""
+    """Like `min`, but the result is dynamic if either operand is."""
     return a if factors(a) == factors(b) else _combine(min, a, b)
 
 
-def _product(factor: int, symbols: tuple[Symbol, ...]) -> int:
+def _monomial(factor: int, symbols: tuple[Symbol, ...]) -> int:
     if not symbols or factor == 0:
         return factor
     dim = Dim(factor * math.prod(symbol.value for symbol in symbols))
@@ -185,19 +193,19 @@ def _terms(n: int) -> list[tuple[tuple[Symbol, ...], int]]:
 
 
 def _sum(a: int, b: int) -> int:
-    """Sums are kept in one form, so that (n + 2) - 2 is n again, and 2 * n + 2 is known to be even."""
+    """Add in a canonical form, so that (n + 2) - 2 is n again, and 2 * n + 2 is known to be even."""
     merged: dict[tuple[Symbol, ...], int] = {}
     for symbols, factor in _terms(a) + _terms(b):
         merged[symbols] = merged.get(symbols, 0) + factor
     terms = sorted(term for term in merged.items() if term[1])
     if len(terms) <= 1:
-        return _product(terms[0][1], terms[0][0]) if terms else 0
+        return _monomial(terms[0][1], terms[0][0]) if terms else 0
     common = math.gcd(*(factor for _, factor in terms))
     terms = [(symbols, factor // common) for symbols, factor in terms]
-    parts = [_product(factor, symbols) for symbols, factor in terms]
-    name = f"({'+'.join(map(_spell, parts))})"
+    parts = [_monomial(factor, symbols) for symbols, factor in terms]
+    name = f"({'+'.join(map(_format, parts))})"
     nominals = tuple(map(sum, zip(*map(_nominals, parts))))
-    return _product(common, (Symbol(name, sum(map(int, parts)), nominals, tuple(terms)),))
+    return _monomial(common, (Symbol(name, sum(map(int, parts)), nominals, tuple(terms)),))
 
 
 def _combine(op: Callable[[int, int], int], a: Any, b: Any) -> Any:
@@ -212,12 +220,12 @@ def _combine(op: Callable[[int, int], int], a: Any, b: Any) -> Any:
         left = list(a_symbols)
         for symbol in b_symbols:
             left.remove(symbol)
-        return _product(a_factor // b_factor, tuple(left))
-    name = f"{op.__name__}({_spell(a)},{_spell(b)})"
+        return _monomial(a_factor // b_factor, tuple(left))
+    name = f"{op.__name__}({_format(a)},{_format(b)})"
     nominals = tuple(op(x, y or 1) for x, y in zip(_nominals(a), _nominals(b)))
-    return _product(1, (Symbol(name, op(int(a), int(b)), nominals),))
+    return _monomial(1, (Symbol(name, op(int(a), int(b)), nominals),))
 
 
-def _spell(n: int) -> str:
+def _format(n: int) -> str:
     factor, symbols = factors(n)
     return "*".join([str(factor), *(symbol.name for symbol in symbols)])

@@ -10,15 +10,12 @@ SIGNED = ("int32", "int16", "int8", "int64")
 UNSIGNED = ("uint32", "uint16", "uint8", "uint64")
 INTEGERS = SIGNED + UNSIGNED
 ALL = (*FLOATS, *INTEGERS, "bool")
-TYPES_64_BIT = {
-    "float64": "float32",
-    "int64": "int32",
-    "uint64": "uint32",
-}  # Each with its 32-bit counterpart.
+# Maps each 64-bit type to its 32-bit counterpart.
+TYPES_64_BIT = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 
 
 class _NumPyTypes(dict[str, np.dtype]):
-    """Imports ml_dtypes only for a type that it adds: exported files run without it, and start sooner."""
+    """Imports ml_dtypes only when one of its types is used, so that exported models can run without it."""
 
     def __missing__(self, name: str) -> np.dtype:
         if name in FLOATS and name not in np.sctypeDict:
@@ -31,7 +28,7 @@ NUMPY = _NumPyTypes()
 
 @functools.cache
 def _name(dtype: np.dtype) -> str:
-    return dtype.name  # NumPy works this out in Python, each time.
+    return dtype.name  # NumPy recomputes this in Python on every access.
 
 
 def finfo(dtype: str) -> np.finfo:
@@ -39,7 +36,7 @@ def finfo(dtype: str) -> np.finfo:
 
 
 def canonical(dtype: str | np.dtype) -> str:
-    """Return the name of `dtype`, if tensors can have it."""
+    """Return the name of `dtype`, or raise TypeError if tensors cannot have it."""
     name = dtype if isinstance(dtype, str) else _name(dtype)
     if name not in ALL:
         remedy = "a pair of real tensors" if name.startswith("complex") else f"one of {', '.join(ALL)}"
@@ -100,5 +97,5 @@ def is_float(x: np.ndarray) -> bool:
 
 
 def widened(x: np.ndarray) -> np.ndarray:
-    """NumPy computes with narrow floats badly or not at all."""
+    """Convert 8-bit and 16-bit floats to float32, since NumPy computes with them badly or not at all."""
     return x.astype(np.float32, copy=False) if x.itemsize < 4 and is_float(x) else x

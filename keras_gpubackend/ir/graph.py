@@ -16,14 +16,14 @@ from keras_gpubackend.ir.dim import Shape
 from keras_gpubackend.ir.primitives import PRIMITIVES, Kind, Typed, infer
 from keras_gpubackend.ir.primitives.base import Primitive
 
-# The path of the layer being run. It labels nodes for errors and profiles, and never enters a kernel.
+# The path of the running layer. It labels nodes for errors and the profiler, and never enters a kernel.
 origin: ContextVar[str] = ContextVar("origin", default="")
-INPUT = Primitive(Kind.MARKER, lambda: [])  # What a value that no node computes says of itself.
+INPUT = Primitive(Kind.MARKER, lambda: [])  # The `primitive` of a graph input, which has no node.
 _serials = itertools.count()
 
 
 class Value:
-    """One output of a node, or with no node an input of a graph. Values compare by identity."""
+    """An output of a node, or an input of a graph, whose `node` is None. Values compare by identity."""
 
     __slots__ = ("dtype", "node", "shape")
 
@@ -40,7 +40,7 @@ class Value:
 
     @property
     def known(self) -> np.ndarray | None:
-        """The elements of a constant."""
+        """The NumPy array if this is a constant, or else None."""
         return self.node.params.get("value") if self.node and not self.node.inputs else None
 
     @property
@@ -56,7 +56,7 @@ class Value:
 
 
 class Node:
-    """A primitive applied to values. Nothing changes a node once it is made."""
+    """A primitive applied to values, like an equation of a jaxpr. Nodes are immutable."""
 
     __slots__ = ("inputs", "kind", "op", "origin", "outputs", "params", "primitive", "serial")
 
@@ -66,7 +66,7 @@ class Node:
         self.kind = self.primitive.kind
         self.outputs = tuple(Value(shape, dtype, self) for shape, dtype in infer(op, inputs, params))
         self.origin = origin.get()
-        self.serial = next(_serials)  # A node is younger than its inputs, so this is a topological order.
+        self.serial = next(_serials)  # A node is made after its inputs, so this is a topological order.
 
     @property
     def graphs(self) -> list[Graph]:
@@ -74,7 +74,7 @@ class Node:
 
     @property
     def is_64_bit(self) -> bool:
-        """Say whether it takes or gives a 64-bit value."""
+        """Whether any operand or result has a 64-bit type."""
         return any(x.dtype in dtypes.TYPES_64_BIT for x in self.inputs + self.outputs)
 
 
@@ -106,7 +106,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """In the order in which they were made. An input may be a cut through a larger graph."""
+        """The nodes in order of creation. The search stops at `inputs`, which may be in a larger graph."""
         inputs, found, waiting = set(self.inputs), set(), list(self.outputs)
         while waiting:
             value = waiting.pop()
@@ -116,7 +116,7 @@ class Graph:
         return sorted(found, key=lambda node: node.serial)
 
     def walk(self) -> Iterator[Node]:
-        """Yield the nodes, each followed by those of its own graphs."""
+        """Yield the nodes, each followed by the nodes of its subgraphs."""
         for node in self.nodes:
             yield node
             for graph in node.graphs:
@@ -125,9 +125,9 @@ class Graph:
     def evaluate(
         self, arguments: Sequence[Any], step: Callable[[Node, list[Any]], Sequence[Any]]
     ) -> list[Any]:
-        """Push `arguments` through the graph; `step` gives a node's results from its operands.
+        """Evaluate the graph on `arguments`, calling `step(node, operands)` for the results of each node.
 
-        Interpreting, replaying, inlining and rewriting a graph are all this walk with another `step`.
+        Interpreting, retracing, inlining and rewriting a graph are all this walk, each with its own `step`.
         """
         known = dict(zip(self.inputs, arguments, strict=True))
         last_reader = {value: node for node in self.nodes for value in node.inputs}
@@ -146,7 +146,7 @@ class Graph:
         return [known[value] for value in self.outputs]
 
     def inline(self, arguments: Sequence[Value]) -> list[Value]:
-        """Copy the graph onto `arguments`."""
+        """Copy the nodes with `arguments` in place of the inputs, and return the new outputs."""
         return self.evaluate(arguments, lambda node, inputs: apply_many(node.op, *inputs, **node.params))
 
     def __str__(self) -> str:

@@ -1,6 +1,7 @@
-"""How the rows of a batch pass through a node, when they are shared out among ranks or among a CPU's cores.
+"""Propagates the sharding of a batch through one node. The shards belong to MPI ranks or to a CPU's cores.
 
-Only shapes and the primitives' links decide here, never a tag: a node that has no route needs all the rows.
+A *row* is one example of the batch. Only shapes and the primitives' links decide, never whether a dimension
+is dynamic. A node that has no `Route` needs the whole batch.
 """
 
 import math
@@ -13,25 +14,25 @@ from keras_gpubackend.ir.primitives import Kind
 
 
 class Split(NamedTuple):
-    """`axis` is (any number, the batch's rows, `inner`) flattened, and each rank has its own rows."""
+    """Sharded along `axis`, which is (any size, the batch's rows, `inner`) flattened into one."""
 
     axis: int
     inner: int = 1
 
 
 class Partial(NamedTuple):
-    """The value is the ranks' values reduced by `op`."""
+    """Each rank holds a partial result, and an all-reduce with `op` gives the value."""
 
     op: str
 
 
-WHOLE = None  # Every rank has all of the value.
+WHOLE = None  # Replicated: every rank has the whole value.
 SUMMED = Partial("sum")
-Place = Split | Partial | None
+Place = Split | Partial | None  # The sharding of a value.
 
 
 class Route(NamedTuple):
-    """If the operands lie so, a node needs nothing from other ranks, and its results lie so."""
+    """Shardings of a node's operands for which it needs no communication, and those of its results."""
 
     operands: tuple[Place, ...]
     results: tuple[Place, ...]
@@ -39,7 +40,7 @@ class Route(NamedTuple):
 
 
 def quotient(n: int, divisor: int) -> int:
-    """Exact division, which keeps the tags that it can."""
+    """Divide exactly. The result stays dynamic where the division can be done symbolically."""
     return n // divisor if divides(divisor, n) else int(n) // int(divisor)
 
 
@@ -48,27 +49,27 @@ def whole_route(node: Node) -> Route:
 
 
 def route_through(node: Node, position: int, split: Split, rows: int) -> Route | None:
-    """Return the route on which (*operands, *results)[position] lies as `split`, for two `rows` or more."""
+    """Return the route that shards (*operands, *results)[position] as `split`. `rows` must be 2 or more."""
     values, count = (*node.inputs, *node.outputs), len(node.inputs)
     if node.kind is Kind.VIEW and node.primitive.keeps_order:
-        other = _reshaped(split, values[position].shape, values[1 - position].shape, rows)
+        other = _through_reshape(split, values[position].shape, values[1 - position].shape, rows)
         return other and (Route((other,), (split,)) if position else Route((split,), (other,)))
     links = node.primitive.links(*node.inputs, **node.params)
     if (link := next((link for link in links if link[position] == split.axis), None)) is None:
         return None
-    # Slicing, padding and joining along the axis are fine if they move whole batches.
+    # Slicing, padding and concatenating along the axis are fine if they move whole batches.
     sizes = [x.shape[axis] for x, axis in zip(values, link) if axis is not None]
     sizes += node.params.get("starts", ())[split.axis :][:1]
     if any(int(n) % int(rows * split.inner) for n in sizes):
         return None
-    # Where the rows are summed, an operand without them is what they are added to, and must count once.
+    # If the rows are reduced, an operand without them is the initial value, which must be counted only once.
     elsewhere = WHOLE if link[-1] is not None else Partial(node.params.get("op", "sum"))
     places = [elsewhere if axis is None else Split(axis, split.inner) for axis in link]
     return Route(tuple(places[:count]), tuple(places[count:]))
 
 
 def is_linear(node: Node) -> bool:
-    """Say whether `node` may be applied to the ranks' terms of a sum, in place of the sum."""
+    """Say whether `node` may be applied to each rank's partial sum, before the all-reduce."""
     if not node.primitive.linear or node.params.get("op", "sum") != "sum":
         return False
     [y] = node.outputs
@@ -77,18 +78,18 @@ def is_linear(node: Node) -> bool:
 
 
 def rescaled(sizes: Sequence[int], place: Place, rows: int, count: int) -> Shape:
-    """Return a shape, or a position in it, with `count` rows for every `rows`."""
+    """Return a shape or an offset for a shard that has `count` of the batch's `rows`."""
     axis = place.axis if isinstance(place, Split) else None
     return tuple(quotient(n, rows) * count if a == axis else n for a, n in enumerate(sizes))
 
 
 def rescaled_params(node: Node, place: Place, rows: int, count: int) -> dict[str, Any]:
-    """Return the parameters of `node` for a result that lies in `place`, and has `count` rows."""
+    """Return the parameters of `node` for a shard of `count` rows, where its result is sharded as `place`."""
     sizes = {name: node.params[name] for name in ("shape", "starts") if name in node.params}
     return node.params | {name: rescaled(each, place, rows, count) for name, each in sizes.items()}
 
 
-def _reshaped(split: Split, old: Shape, new: Shape, rows: int) -> Split | None:
+def _through_reshape(split: Split, old: Shape, new: Shape, rows: int) -> Split | None:
     if 0 in old:
         return None
     stride = split.inner * math.prod(old[split.axis + 1 :])

@@ -1,4 +1,4 @@
-"""The primitives' NumPy twins at work: the oracle for the kernels, and a device of its own."""
+"""Runs graphs with the primitives' NumPy implementations. It is the kernels' oracle, and also a device."""
 
 from keras_gpubackend.reference.interpreter import evaluate, run
 

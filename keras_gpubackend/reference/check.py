@@ -11,9 +11,9 @@ from keras_gpubackend.ir import Graph, Kind, Value
 from keras_gpubackend.ir.dtypes import finfo, is_float, widened
 from keras_gpubackend.reference.interpreter import Arrays, Step, evaluate, run
 
-JITTER = 2.0**-18  # Of a float32: well above a long sum's rounding, and far below any fault.
+JITTER = 2.0**-18  # The relative perturbation of a float32: above a long sum's rounding, far below any bug.
 WHOLE_TRIALS = 6
-TRIALS = 32  # A result on the edge between two values takes the other in about every second trial.
+TRIALS = 32  # A result on the edge between two values flips in about every second trial.
 
 
 class WrongResultError(ArithmeticError):
@@ -24,8 +24,8 @@ class Finding(NamedTuple):
     """How one result of a kernel compares with the reference."""
 
     layers: list[str]
-    error: float  # The largest, as a share of the largest element.
-    fault: str  # Empty if rounding explains it.
+    error: float  # The largest error, relative to the largest element.
+    fault: str  # The error message, which is empty if rounding explains the difference.
 
 
 def _raise(finding: Finding) -> None:
@@ -39,8 +39,8 @@ report: ContextVar[Callable[[Finding], None]] = ContextVar("report", default=_ra
 def compare(kernel: str, graph: Graph, inputs: Arrays, outputs: Arrays, tolerance: float) -> None:
     """`report` whether `outputs` are those of `graph`, within the relative `tolerance` or its rounding.
 
-    Rounding may show far beyond the last place, where terms cancel or a comparison is close. So an element
-    passes if it is near the range that the reference gives when each of its steps is slightly perturbed.
+    Rounding errors can be large where terms cancel or a comparison is close. So an element passes if it is
+    near the range of results that the reference gives when each of its steps is slightly perturbed.
     """
     actual, expected = (list(map(_comparable, graph.outputs, ys)) for ys in (outputs, run(graph, inputs)))
     lows, highs, rng = list(expected), list(expected), np.random.default_rng(0)
@@ -69,8 +69,8 @@ def compare(kernel: str, graph: Graph, inputs: Arrays, outputs: Arrays, toleranc
 def compare_whole(graph: Graph, inputs: Arrays, outputs: Arrays, tolerance: float) -> tuple[float, bool]:
     """Return the largest relative L2 error among a step's results, and whether they all agree.
 
-    One that is mostly rounding, as the gradient of a bias before a normalisation is, may be as far off as a
-    slight perturbation of the reference takes it.
+    A result that is mostly rounding noise, like the gradient of a bias before a normalisation, may differ by
+    as much as a slight perturbation changes the reference.
     """
     actual, expected = (list(map(_comparable, graph.outputs, ys)) for ys in (outputs, run(graph, inputs)))
     errors, rng = np.array(list(map(_distance, actual, expected))), np.random.default_rng(0)
@@ -95,7 +95,7 @@ def _distance(actual: np.ndarray, expected: np.ndarray, order: float = 2) -> flo
 def finite_step(op: str, operands: Arrays, params: dict[str, Any]) -> list[np.ndarray]:
     """Apply a primitive, and raise if it makes a NaN or an infinity from finite operands."""
     results = evaluate(op, operands, params, step=finite_step)
-    # Ops that refuse a value, such as a label out of range, do it by selecting the one number NaN.
+    # Ops reject a value, such as a label out of range, by selecting a scalar NaN. Report that too.
     given = [x for x in operands if not (op == "select" and _is_one_nan(x))]
     if not all(map(_is_finite, results)) and given and all(map(_is_finite, given)):
         made = "a NaN" if any(np.isnan(widened(y)).any() for y in results) else "an infinity"
@@ -121,7 +121,7 @@ def _is_one_nan(x: np.ndarray) -> bool:
 
 
 def _comparable(y: Value, array: np.ndarray) -> np.ndarray:
-    """Of a product's splits only the total is defined."""
+    """Convert to float64, and sum over a split-K axis, since only the total is defined."""
     wide = np.asarray(widened(array), np.float64)
     if not (y.primitive.lowered and y.primitive.multiplies) or len(array) == 1:
         return wide

@@ -28,7 +28,7 @@ def evaluate(op: str, arrays: Arrays, params: dict[str, Any], step: Step | None 
 
 
 def run(graph: ir.Graph, arrays: Arrays, step: Step | None = None) -> list[np.ndarray]:
-    """`step` stands in for `evaluate`, inside loops and branches too."""
+    """If given, `step` replaces `evaluate` for each node, inside loops and branches too."""
     with np.errstate(all="ignore"):
         return graph.evaluate(
             arrays, lambda node, operands: (step or evaluate)(node.op, operands, node.params)

@@ -1,5 +1,4 @@
-"""Tracing, gradients and vectorising: functions from functions to functions."""
+"""Function transformations: compilation, vjp, vmap and structured control flow."""
 
-# Imported for its effect: the gradients of loops and branches are made of the other gradients, so they join
-# the table last.
+# This import registers the vjp rules of loops and branches, which are built on the other rules.
 from keras_gpubackend.transforms import control  # noqa: F401

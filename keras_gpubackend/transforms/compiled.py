@@ -1,4 +1,4 @@
-"""A function of tensors as one program, with the cells it reads as inputs and those it writes as outputs."""
+"""Compiles a function as one program. The cells that it reads become inputs, and those it writes, outputs."""
 
 import collections
 import gc
@@ -18,7 +18,7 @@ Place = tuple[int, int]  # The position of an argument, and one of its axes.
 
 
 class Compiled:
-    """`function`, traced once for arguments of `types`. Tracing changes no cell."""
+    """Traces `function` once, for arguments of `types`. Tracing changes no cell."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class Compiled:
         types: Sequence[ir.Type],
         device: Device | None,
     ) -> None:
-        with _without_collections():
+        with _without_gc():
             with Trace() as trace:
                 results = function([trace.argument(*type_) for type_ in types])
                 outputs = [*results, *trace.writes.values()]
@@ -52,7 +52,7 @@ class Compiled:
         return pruned(graph)
 
     def graph(self) -> ir.Graph:
-        """Return the whole function: from `inputs` to the results, then the cells that it writes."""
+        """Return the graph from `inputs` to the results, followed by the new values of the written cells."""
         graph = self.program.graph if self.program else ir.Graph(self._inputs, [])
         outputs = list(graph.outputs)
         for position, array in self._known:
@@ -63,12 +63,12 @@ class Compiled:
         return [*arguments, *self._captures, *[cell.array for cell in self.reads]]
 
     def __call__(self, arguments: Sequence[Array]) -> list[Tensor]:
-        with nullcontext() if self._has_run else _without_collections():  # The first run compiles.
+        with nullcontext() if self._has_run else _without_gc():  # The first run compiles.
             outputs = self._run(arguments)
         self._has_run = True
         for position, array in self._known:
             outputs.insert(position, array)
-        # The commit is one call into C. Python handles Ctrl-C only between bytecodes, so never half way.
+        # Update all cells in one call into C. Python handles Ctrl-C only between bytecodes, so it is atomic.
         collections.deque(
             map(setattr, self.writes, itertools.repeat("array"), outputs[self._result_count :]), maxlen=0
         )
@@ -88,11 +88,11 @@ class Compiled:
 
 
 class Tagger:
-    """Chooses which extents of a function's arguments stay out of kernel source.
+    """Chooses which dimensions of a function's arguments are dynamic, and so stay out of kernel source.
 
-    They are the first argument's leading axis, the axes declared open, those that were seen to vary, and any
-    axis at the same position and of the same size as one of these. 0 and 1 stay plain: they broadcast and
-    vanish, which makes another graph anyway.
+    They are the first argument's leading axis, the `open_axes`, the axes that were seen to vary, and any axis
+    with the same position and size as one of these. Sizes 0 and 1 stay static, because empty and broadcast
+    axes give a different graph anyway.
     """
 
     def __init__(self) -> None:
@@ -105,10 +105,10 @@ class Tagger:
         for place, n in sizes.items():
             if self._first_sizes.setdefault((ranks, place), n) != n:
                 self._varying.add(place)
-        tagged = {*itertools.islice(sizes, 1), *open_axes, *self._varying}
+        dynamic = {*itertools.islice(sizes, 1), *open_axes, *self._varying}
         dims: dict[tuple[int, int], int] = {}
         for (i, axis), n in sizes.items():
-            if (i, axis) in tagged and n > 1 and (axis, n) not in dims:
+            if (i, axis) in dynamic and n > 1 and (axis, n) not in dims:
                 name = (f"axis{axis}" if axis else "batch") + "_" * sum(a == axis for a, _ in dims)
                 dims[axis, n] = ir.Dim.named(name, n)
         return [
@@ -117,8 +117,8 @@ class Tagger:
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
-    """A graph is many small objects that all stay alive; looking for garbage among them is wasted time."""
+def _without_gc() -> Iterator[None]:
+    """A graph is many small objects that all stay alive, so collecting garbage among them wastes time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

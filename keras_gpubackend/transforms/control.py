@@ -1,7 +1,7 @@
-"""Loops and branches on flat lists of tensors, with their gradients.
+"""Loops, branches and rematerialization on flat lists of tensors, with their vjp rules.
 
-The functions are traced once. They may close over tensors, and read and write cells. In eager mode one that
-needs a tensor's value in Python runs step by step instead.
+Bodies are traced once. They may close over tensors, and read and write cells. In eager mode, a body that
+needs a concrete value runs step by step in Python instead.
 """
 
 import functools
@@ -31,9 +31,9 @@ def scan(
     reverse: bool = False,
     unroll: bool = False,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Apply `body(carries, rows) -> (carries, rows)` to each row; return the last carries and the stacks.
+    """Apply `body(carries, rows) -> (carries, rows)` at each step. Return the last carries and stacked rows.
 
-    With `unroll` the body's Python runs for each row.
+    With `unroll`, `body` is called in Python for every step.
     """
     count = len(carries)
 
@@ -65,7 +65,7 @@ def while_loop(
 ) -> list[Tensor]:
     """Apply `body(carries)` while `test(carries)`, a bool scalar, holds.
 
-    `limit` promises that it stops within that many steps, which gives the loop a gradient inside a trace.
+    `limit` is an upper bound on the number of steps, which makes the loop differentiable inside a trace.
     """
     closed = _traced(
         [lambda *xs: [test([*xs])], lambda *xs: _checked("while_loop", carries, body([*xs]))], carries
@@ -74,24 +74,24 @@ def while_loop(
         while test(list(carries)):
             carries = _checked("while_loop", carries, body(list(carries)))
         return list(carries)
-    (asks, steps), state = closed.graphs, len(closed.state)
+    (test_graph, steps), state = closed.graphs, len(closed.state)
     operands, count = [*closed.state, *carries, *closed.closure], state + len(carries)
-    if asks.outputs[:state] != asks.inputs[:state]:
-        # The test writes cells, as a random draw does. So it runs at the end of the body, and once before.
+    if test_graph.outputs[:state] != test_graph.inputs[:state]:
+        # The test writes cells, as a random draw does. So run it once first, and then at the end of the body.
         flag = ir.Value((), "bool")
-        after = asks.inline([*steps.outputs, *steps.inputs[count:]])
-        *first_state, first_flag = replay(asks, operands)
+        after = test_graph.inline([*steps.outputs, *steps.inputs[count:]])
+        *first_state, first_flag = replay(test_graph, operands)
         operands = [*first_state, *carries, first_flag, *closed.closure]
         inputs = [*steps.inputs[:count], flag, *steps.inputs[count:]]
-        asks, steps = (
+        test_graph, steps = (
             Subgraph(inputs, [flag]),
             Subgraph(inputs, [*after[:state], *steps.outputs[state:], after[-1]]),
         )
-    asks = Subgraph(asks.inputs, asks.outputs[-1:])
-    outputs = bind_many("while", *operands, test=asks, body=steps)
+    test_graph = Subgraph(test_graph.inputs, test_graph.outputs[-1:])
+    outputs = bind_many("while", *operands, test=test_graph, body=steps)
     if limit is not None and current_trace():
         outputs = with_gradient(
-            outputs, operands, functools.partial(_bounded_gradient, limit, test=asks, body=steps)
+            outputs, operands, functools.partial(_bounded_while_vjp, limit, test=test_graph, body=steps)
         )
     return closed.commit(outputs[:count])
 
@@ -113,16 +113,16 @@ def cond(index: Tensor, branches: Sequence[Callable[[], Tensors]]) -> list[Tenso
 
 
 def remat(function: Callable[[], Tensors]) -> list[Tensor]:
-    """Return `function()`, whose intermediate values the backward pass computes again rather than keeps."""
+    """Return `function()`. The backward pass recomputes its intermediate values, so they are not saved."""
     closed = _traced([function], []) if listeners.tapes else None
     if closed is None:
         return list(function())
     [graph], operands = closed.graphs, [*closed.state, *closed.closure]
 
-    def rule(upstreams: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
-        # As the body of a loop of one step, the copy is neither merged with the original nor run early.
-        arguments = [*inputs, *upstreams]
-        again = close([lambda *xs: _pull_back(graph, xs[: len(inputs)], xs[len(inputs) :])], arguments)
+    def rule(cotangents: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
+        # Recompute inside a scan of one step, so that the copy is not merged with the original or run early.
+        arguments = [*inputs, *cotangents]
+        again = close([lambda *xs: _graph_vjp(graph, xs[: len(inputs)], xs[len(inputs) :])], arguments)
         stacks = bind_many(
             "scan",
             *(lax.expand_dims(x, 0) for x in arguments),
@@ -141,8 +141,8 @@ def remat(function: Callable[[], Tensors]) -> list[Tensor]:
 def remat_map(function: Callable[..., Tensors], sequences: Tensors) -> list[Tensor]:
     """Stack `function(*rows)` over the rows of `sequences`. It must write no cell.
 
-    Only one step's intermediate values ever exist: unlike `scan`, this hoists nothing and keeps nothing for
-    the backward pass, which computes each step again.
+    Only one step's intermediate values exist at a time. Unlike `scan`, this hoists nothing and saves no
+    residuals: the backward pass recomputes each step.
     """
     length, count = sequences[0].shape[0], len(sequences)
 
@@ -155,7 +155,7 @@ def remat_map(function: Callable[..., Tensors], sequences: Tensors) -> list[Tens
 
     graph, operands, counts = loop(function, [], sequences)
 
-    def rule(upstreams: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
+    def rule(cotangents: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
         wanted = [x.dtype in dtypes.FLOATS for x in inputs]
         zeros = [
             lax.full(x.shape, 0, dtypes.working_float(x.dtype))
@@ -164,11 +164,11 @@ def remat_map(function: Callable[..., Tensors], sequences: Tensors) -> list[Tens
 
         def step(*arguments: Tensor) -> list[Tensor]:
             totals, rows = arguments[: len(zeros)], arguments[len(zeros) :]
-            found = _pull_back(graph, [*rows[:count], *inputs[count:]], rows[count:], wanted)
+            found = _graph_vjp(graph, [*rows[:count], *inputs[count:]], rows[count:], wanted)
             own, shared = found[: sum(wanted[:count])], found[sum(wanted[:count]) :]
             return [*(lax.add(total, lax.cast(x, total.dtype)) for total, x in zip(totals, shared)), *own]
 
-        body, backward_operands, backward_counts = loop(step, zeros, [*inputs[:count], *upstreams])
+        body, backward_operands, backward_counts = loop(step, zeros, [*inputs[:count], *cotangents])
         results = bind_many("scan", *backward_operands, body=body, **backward_counts)
         gradients = spread([*results[len(zeros) :], *results[: len(zeros)]], wanted)
         return [g if g is None else lax.cast(g, x.dtype) for g, x in zip(gradients, inputs)]
@@ -178,7 +178,7 @@ def remat_map(function: Callable[..., Tensors], sequences: Tensors) -> list[Tens
 
 
 def _traced(functions: Sequence[Callable[..., Tensors]], types: Sequence[ir.Typed]) -> Closed | None:
-    """Return None if the functions need values, and eager mode can give them."""
+    """Trace the functions. In eager mode, return None if they need concrete values."""
     try:
         return close(functions, types)
     except TracedValueError:
@@ -211,41 +211,41 @@ def _scan_in_python(
     return list(carries), [lax.stack(column) for column in zip(*rows[order])]
 
 
-def _pull_back(
-    graph: ir.Graph, inputs: Tensors, upstreams: Sequence[Tensor | None], wanted: Sequence[bool] = ()
+def _graph_vjp(
+    graph: ir.Graph, inputs: Tensors, cotangents: Sequence[Tensor | None], wanted: Sequence[bool] = ()
 ) -> list[Tensor]:
-    """Return the gradients of the wanted inputs alone."""
+    """Return the cotangents of only the wanted inputs."""
     found = partial_gradients(
-        functools.partial(replay, graph), inputs, upstreams, wanted or [True] * len(inputs)
+        functools.partial(replay, graph), inputs, cotangents, wanted or [True] * len(inputs)
     )
     return [gradient for gradient in found if gradient is not None]
 
 
-def _cond_gradient(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _cond_vjp(record: Record, cotangents: Gradients, wanted: Sequence[bool]) -> Gradients:
     index, *operands = record.inputs
     graphs = record.params["branches"]
-    branches = [functools.partial(_pull_back, graph, operands, upstreams, wanted[1:]) for graph in graphs]
+    branches = [functools.partial(_graph_vjp, graph, operands, cotangents, wanted[1:]) for graph in graphs]
     return spread(cond(index, branches), wanted)
 
 
-def _bounded_gradient(
-    limit: int, upstreams: Tensors, outputs: Tensors, inputs: Tensors, *, test: ir.Graph, body: ir.Graph
+def _bounded_while_vjp(
+    limit: int, cotangents: Tensors, outputs: Tensors, inputs: Tensors, *, test: ir.Graph, body: ir.Graph
 ) -> list[Tensor]:
-    """Differentiate a while loop as a scan of `limit` steps, of which the last may do nothing."""
+    """Differentiate a while loop as a scan of `limit` steps, which do nothing once the test has failed."""
 
     def as_scan(*operands: Tensor) -> list[Tensor]:
         def step(carries: list[Tensor], rows: list[Tensor]) -> tuple[Tensors, Tensors]:
             arguments = [*carries, *operands[len(outputs) :]]
-            goes_on = lax.cast(replay(test, arguments)[0], "int32")
-            return cond(goes_on, [lambda: carries, lambda: replay(body, arguments)]), []
+            continues = lax.cast(replay(test, arguments)[0], "int32")
+            return cond(continues, [lambda: carries, lambda: replay(body, arguments)]), []
 
         return scan(step, operands[: len(outputs)], [], limit)[0]
 
-    return vjp(as_scan, *inputs)[1](upstreams)
+    return vjp(as_scan, *inputs)[1](cotangents)
 
 
-def _while_gradient(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradients:
-    """In eager mode the steps can be counted, which makes the loop a scan."""
+def _while_vjp(record: Record, cotangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+    """In eager mode, run the loop again to count its steps, and differentiate it as a scan of that length."""
     if any(x.trace for x in record.inputs):
         raise NoGradientError(
             "[while_loop] Inside a compiled function or another loop, a gradient needs a bound on the number "
@@ -266,7 +266,7 @@ def _while_gradient(record: Record, upstreams: Gradients, wanted: Sequence[bool]
             lambda carries, _: (replay(body, [*carries, *rest]), []), operands[:count], [], int(steps)
         )[0]
 
-    return partial_gradients(as_scan, record.inputs, upstreams, wanted)
+    return partial_gradients(as_scan, record.inputs, cotangents, wanted)
 
 
-RULES.update({"scan": loop_gradient.scan_gradient, "while": _while_gradient, "cond": _cond_gradient})
+RULES.update({"scan": loop_gradient.scan_vjp, "while": _while_vjp, "cond": _cond_vjp})

@@ -1,4 +1,4 @@
-"""Reverse-mode gradients: one walk backwards over a tape, applying the table in `rules`."""
+"""Reverse-mode differentiation: one backward walk over a tape, which applies the vjp rules in `rules`."""
 
 import functools
 import itertools
@@ -17,23 +17,23 @@ Operand = TypeVar("Operand", Tensor, ir.Value)
 
 
 def vjp(function: Callable[..., Sequence[Tensor]], *primals: Tensor) -> tuple[list[Tensor], Pullback]:
-    """Return `function(*primals)`, and a function from one upstream per output to one gradient per primal.
+    """Return `function(*primals)` and its pullback, which maps output cotangents to primal cotangents.
 
-    An upstream of None counts as zero. A primal that no gradient reaches gets zeros.
+    A cotangent of None counts as zero. A primal that no cotangent reaches gets zeros.
     """
-    # Copies, so that a primal which `function` also closes over, or gets twice, is not counted twice.
+    # Copy the primals, so that one which `function` also closes over, or gets twice, is not counted twice.
     sources = [lax.identity(x) for x in primals]
     with Tape() as tape:
         for x in sources:
             tape.watch(x)
         outputs = list(function(*sources))
-    return outputs, lambda upstreams: or_zeros(backward(tape, outputs, upstreams, sources), sources)
+    return outputs, lambda cotangents: or_zeros(backward(tape, outputs, cotangents, sources), sources)
 
 
 def partial_gradients(
     function: Callable[[list[Tensor]], Sequence[Tensor]],
     inputs: Sequence[Tensor],
-    upstreams: Sequence[Tensor | None],
+    cotangents: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> Gradients:
     """Run `function(inputs)` again, and return the gradient of each input that is wanted."""
@@ -43,7 +43,7 @@ def partial_gradients(
             [x if primal is None else primal for x, primal in zip(inputs, spread(primals, wanted))]
         )
 
-    return spread(vjp(of_wanted, *itertools.compress(inputs, wanted))[1](upstreams), wanted)
+    return spread(vjp(of_wanted, *itertools.compress(inputs, wanted))[1](cotangents), wanted)
 
 
 def spread(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
@@ -53,18 +53,18 @@ def spread(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
 
 
 def with_gradient(outputs: Sequence[Tensor], inputs: Sequence[Tensor], rule: CustomRule) -> list[Tensor]:
-    """Return `outputs`, with gradients that go to `inputs` alone, as `rule(upstreams, outputs, inputs)` says.
+    """Like JAX's `custom_vjp`: return `outputs`, whose vjp is `rule(cotangents, outputs, inputs)`.
 
-    The rule returns a gradient or None for each input. It may be called in another trace, or on a batch,
-    so it must close over no tensor.
+    The rule returns a cotangent or None for each input, and nothing else gets one. It may be called in
+    another trace or under vmap, so it must not close over tensors.
     """
     return bind_many("with_gradient", *outputs, *inputs, count=len(outputs), rule=rule)
 
 
 def backward(
-    tape: Tape, outputs: Sequence[Tensor], upstreams: Sequence[Tensor | None], sources: Sequence[Tensor]
+    tape: Tape, outputs: Sequence[Tensor], cotangents: Sequence[Tensor | None], sources: Sequence[Tensor]
 ) -> Gradients:
-    """Return the gradient of sum(outputs * upstreams) in each source, or None where there is no path."""
+    """Return the gradient of sum(outputs * cotangents) for each source, or None if there is no path to it."""
     active = {id(x) for x in sources if x.dtype in dtypes.FLOATS}
     records = []
     for record in tape.records:
@@ -72,17 +72,17 @@ def backward(
             records.append(record)
             active.update(id(y) for y in record.outputs if y.dtype in dtypes.FLOATS)
 
-    sums = _Sums()
-    for y, upstream in zip(outputs, upstreams, strict=True):
-        if upstream is not None and id(y) in active:
-            sums.add(y, upstream if upstream.shape == y.shape else lax.broadcast(upstream, y.shape))
+    sums = _Cotangents()
+    for y, cotangent in zip(outputs, cotangents, strict=True):
+        if cotangent is not None and id(y) in active:
+            sums.add(y, cotangent if cotangent.shape == y.shape else lax.broadcast(cotangent, y.shape))
     kept, outer = set(map(id, sources)), ir.origin.get()
     token = ir.origin.set(outer)
     try:
         for record in reversed(records):
             ir.origin.set(record.origin or outer)
             incoming = [sums.total(y, keep=id(y) in kept) for y in record.outputs]
-            if all(upstream is None for upstream in incoming) or sums.add_piece(record, incoming[0]):
+            if all(cotangent is None for cotangent in incoming) or sums.add_slice(record, incoming[0]):
                 continue
             wanted = [id(x) in active for x in record.inputs]
             gradients = RULES[record.op](record, incoming, wanted)
@@ -103,34 +103,34 @@ def or_zeros(gradients: Sequence[Tensor | None], like: Sequence[Tensor]) -> list
     return [lax.zeros_like(x) if g is None else g for g, x in zip(gradients, like, strict=True)]
 
 
-class _Sums:
-    """The gradients found so far, by the identity of their tensors.
+class _Cotangents:
+    """Accumulates the cotangent of each tensor, keyed by the tensor's identity.
 
-    Those that come through slices wait as pieces: if they tile the tensor, as the parts of a split do, one
+    The cotangents of slices are held back. If they tile the tensor, as the parts of a split do, then one
     concatenation replaces a padded copy of each.
     """
 
     def __init__(self) -> None:
         self._dense: dict[int, Tensor] = {}
-        self._pieces: dict[int, list[tuple[int, int, Tensor]]] = {}  # (axis, start, gradient)
+        self._slices: dict[int, list[tuple[int, int, Tensor]]] = {}  # (axis, start, gradient)
 
     def add(self, x: Tensor, gradient: Tensor) -> None:
         gradient = lax.cast(lax.sum_to(gradient, x.shape), x.dtype)
         self._dense[id(x)] = lax.add(self._dense[id(x)], gradient) if id(x) in self._dense else gradient
 
-    def add_piece(self, record: Record, upstream: Tensor | None) -> bool:
-        """Keep `upstream` if `record` took a run of elements along one axis, and say whether it did."""
-        if record.op != "slice" or upstream is None or any(step != 1 for step in record.params["steps"]):
+    def add_slice(self, record: Record, cotangent: Tensor | None) -> bool:
+        """Hold back `cotangent` if `record` is a contiguous slice along one axis, and say whether it is."""
+        if record.op != "slice" or cotangent is None or any(step != 1 for step in record.params["steps"]):
             return False
         [x] = record.inputs
-        axes = [axis for axis in range(x.ndim) if x.shape[axis] != upstream.shape[axis]]
-        if len(axes) != 1 or not upstream.size:
+        axes = [axis for axis in range(x.ndim) if x.shape[axis] != cotangent.shape[axis]]
+        if len(axes) != 1 or not cotangent.size:
             return False
-        self._pieces.setdefault(id(x), []).append((axes[0], record.params["starts"][axes[0]], upstream))
+        self._slices.setdefault(id(x), []).append((axes[0], record.params["starts"][axes[0]], cotangent))
         return True
 
     def total(self, x: Tensor, keep: bool) -> Tensor | None:
-        pieces = sorted(self._pieces.pop(id(x), ()), key=lambda piece: piece[:2])
+        pieces = sorted(self._slices.pop(id(x), ()), key=lambda piece: piece[:2])
         for axis, group in itertools.groupby(pieces, key=lambda piece: piece[0]):
             _, starts, parts = zip(*group)
             ends = [start + part.shape[axis] for start, part in zip(starts, parts)]
@@ -143,21 +143,21 @@ class _Sums:
         return self._dense.get(id(x)) if keep else self._dense.pop(id(x), None)
 
 
-def _custom(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _custom_vjp(record: Record, cotangents: Gradients, wanted: Sequence[bool]) -> Gradients:
     count = record.params["count"]
     inputs = list(record.inputs[count:])
-    gradients = record.params["rule"](or_zeros(upstreams, record.outputs), list(record.outputs), inputs)
+    gradients = record.params["rule"](or_zeros(cotangents, record.outputs), list(record.outputs), inputs)
     return [*[None] * count, *gradients]
 
 
-RULES["with_gradient"] = _custom
+RULES["with_gradient"] = _custom_vjp
 
 
 def with_rule(y: Tensor, inputs: Sequence[Tensor], rule: Callable[..., Gradients], **params: Any) -> Tensor:
-    """Return `y`, whose gradients in `inputs` are `rule(upstream, y, *inputs, **params)`.
+    """Return `y`, whose vjp with respect to `inputs` is `rule(cotangent, y, *inputs, **params)`.
 
-    An input that was computed from another may get None, if the rule counts its part under that other.
-    Second derivatives stay right, because they still see how it was computed.
+    An input that was computed from another may get None, if the rule includes its part in that other's
+    cotangent. Second derivatives stay right, because they still see how it was computed.
     """
     return with_gradient([y], list(inputs), functools.partial(_apply_rule, rule, params))[0]
 
@@ -165,8 +165,8 @@ def with_rule(y: Tensor, inputs: Sequence[Tensor], rule: Callable[..., Gradients
 def _apply_rule(
     rule: Callable[..., Gradients],
     params: dict[str, Any],
-    upstreams: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
     outputs: Sequence[Tensor],
     inputs: Sequence[Tensor],
 ) -> Gradients:
-    return rule(upstreams[0], outputs[0], *inputs, **params)
+    return rule(cotangents[0], outputs[0], *inputs, **params)

@@ -1,4 +1,4 @@
-"""A scan that is not bound yet, and the moving of work out of it."""
+"""An editable scan that has not been bound yet, and the hoisting of work out of it."""
 
 from __future__ import annotations
 
@@ -13,25 +13,25 @@ from keras_gpubackend.ir import Value
 from keras_gpubackend.transforms.subgraph import Subgraph, needed
 from keras_gpubackend.transforms.vectorize import for_all_rows
 
-# Work that leaves a loop is held for all steps at once, and people write loops to avoid just that. So a
-# step may give up this many times the elements that it takes and returns: enough for an LSTM's four gates.
+# Hoisted work is stored for all steps at once, which people write loops to avoid. So each step may stack
+# only this many times the elements that it takes and returns. That is enough for an LSTM's four gates.
 STACKING_FACTOR = 4
 
 
 class Varies(enum.IntEnum):
-    """What a value of the body depends on; each includes those before it."""
+    """What a value in the body depends on. Each level includes those before it."""
 
-    NEVER = enum.auto()  # Constants and iotas, which cost nothing where they are.
+    NEVER = enum.auto()  # Constants and iotas, which cost nothing inside the loop.
     WITH_INVARIANTS = enum.auto()
     WITH_ROWS = enum.auto()
-    WITH_CARRIES = enum.auto()  # Or for another reason has to stay in the loop.
+    WITH_CARRIES = enum.auto()  # This also marks values that must stay in the loop for another reason.
 
 
 @dataclass
 class Loop:
-    """The keys are values of the body, which is whatever lies between them and `updates` and `rows`.
+    """Maps each input of the body to its operand. The body is the graph from them to `updates` and `rows`.
 
-    So giving a value a tensor, as a sequence or an invariant, takes its computation out of the loop.
+    So adding an intermediate value to `sequences` or `invariants` takes its computation out of the loop.
     """
 
     carries: dict[Value, Tensor]
@@ -52,7 +52,7 @@ class Loop:
         sequences: int,
         reverse: bool,
     ) -> Loop:
-        """From the operands and parameters of the `scan` primitive."""
+        """Build a loop from the operands and parameters of the `scan` primitive."""
         pairs, end = list(zip(body.inputs, operands, strict=True)), carries + sequences
         parts = dict(pairs[:carries]), dict(pairs[carries:end]), dict(pairs[end:])
         return Loop(*parts, dict(zip(parts[0], body.outputs)), list(body.outputs[carries:]), length, reverse)
@@ -99,15 +99,15 @@ class Loop:
 
 
 def elements(values: Iterable[Value]) -> int:
-    """Counted at nominal sizes, so that every batch size makes the same choices."""
+    """Count elements at nominal sizes, so that every batch size leads to the same choices."""
     return sum(math.prod(map(ir.nominal, x.shape)) for x in values)
 
 
 def hoisted(loop: Loop) -> Loop:
-    """Compute now what needs no loop, and return the loop that is left. Carries that never change leave it.
+    """Bind the work that needs no loop, and return the loop that is left.
 
-    That is all work on invariants, once; and for all steps together, the products and the rows that depend
-    on no carry.
+    Loop-invariant values, including carries that never change, are computed once. Matmuls and output rows
+    that depend on no carry are computed for all steps batched, by vmap.
     """
     fixed = {x: tensor for x, tensor in loop.carries.items() if loop.updates[x] is x}
     loop = replace(
@@ -118,24 +118,24 @@ def hoisted(loop: Loop) -> Loop:
     )
     body, operands, varies = loop.body, loop.operands, _classify(loop)
     once: list[Value] = []
-    together: list[Value] = []
-    stretched: set[Value] = set()
+    batched: list[Value] = []
+    broadcasts: set[Value] = set()
     for node in body.nodes:
         level = varies[node.outputs[0]]
-        if node.primitive.repeats or (node.kind is ir.Kind.VIEW and stretched & {*node.inputs}):
-            stretched.update(node.outputs)  # Free inside the loop, and larger than its source outside.
+        if node.primitive.repeats or (node.kind is ir.Kind.VIEW and broadcasts & {*node.inputs}):
+            broadcasts.update(node.outputs)  # It is free inside the loop, but would take memory if hoisted.
         elif level is Varies.WITH_INVARIANTS:
             once.extend(node.outputs)
         elif level is Varies.WITH_ROWS and node.primitive.multiplies:
-            together.extend(node.outputs)
+            batched.extend(node.outputs)
     rows = [y for y in loop.rows if varies[y] is not Varies.WITH_CARRIES and y not in loop.sequences]
-    used = needed([*operands, *once, *together], [*loop.updates.values(), *(set(loop.rows) - set(rows))])
-    together = list(dict.fromkeys([*(y for y in together if y in used), *rows]))
-    used |= needed([*operands, *once], together)
+    used = needed([*operands, *once, *batched], [*loop.updates.values(), *(set(loop.rows) - set(rows))])
+    batched = list(dict.fromkeys([*(y for y in batched if y in used), *rows]))
+    used |= needed([*operands, *once], batched)
     once = [y for y in once if y in used]
     results = replay(ir.Graph(loop.invariants, once), list(loop.invariants.values()))
     invariants = loop.invariants | dict(zip(once, results))
-    stacks = dict(zip(together, for_all_rows(together, loop.sequences, invariants, loop.length)))
+    stacks = dict(zip(batched, for_all_rows(batched, loop.sequences, invariants, loop.length)))
     invariants = {x: tensor for x, tensor in invariants.items() if x not in stacks}
     return replace(loop, sequences=loop.sequences | stacks, invariants=invariants)
 

@@ -1,7 +1,7 @@
-"""Taking the conversion of 64-bit data out of a program, for the host to do before it uploads the data.
+"""Moves the casts of 64-bit inputs out of a program, so that the host does them before it uploads the data.
 
-NumPy makes float64 and int64 by default, and a model usually just casts them. Its program then needs neither
-type, which some devices lack, and half as many bytes are uploaded.
+NumPy creates float64 and int64 by default, and a model usually just casts them to 32 bits. Its program then
+needs neither type, which some devices lack, and half as many bytes are uploaded.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -14,7 +14,7 @@ from keras_gpubackend.ir.builder import Builder, number
 
 
 def conversions(graph: Graph, count: int) -> dict[int, Graph]:
-    """Return, by position, what narrows each 64-bit value among the first `count` inputs.
+    """Return, by position, the subgraph that narrows each 64-bit value among the first `count` inputs.
 
     An input is left out if `graph` does anything else with it.
     """
@@ -34,21 +34,24 @@ def _narrowed(graph: Graph, x: Value) -> list[Value]:
 
 
 class Narrowed:
-    """`program`, with the host doing its `conversions`. The inputs at the positions `fixed` never change."""
+    """Runs `program` with its `conversions` on the host. The inputs at the positions `fixed` never change."""
 
     def __init__(self, program: Program, conversions: Mapping[int, Graph], fixed: Collection[int]) -> None:
         whole, self._fixed, self._results = program.graph, fixed, dict[int, list[Array]]()
         self._others = [position for position in range(len(whole.inputs)) if position not in conversions]
-        # From each value at which `whole` is cut, to the input that takes its place.
-        cuts = {x: Value(x.shape, x.dtype) for x in map(whole.inputs.__getitem__, self._others)}
+        # This maps each value at which the device's graph starts to the input that replaces it.
+        new_inputs = {x: Value(x.shape, x.dtype) for x in map(whole.inputs.__getitem__, self._others)}
         self._conversions, sources = dict[int, Graph](), list(self._others)
         for position, graph in conversions.items():
             results = Builder().graph(graph, graph.inputs)  # The loss and each metric cast the labels alike.
             inputs = {y: Value(y.shape, y.dtype) for y in results}
-            cuts.update(zip(graph.outputs, map(inputs.__getitem__, results)))
+            new_inputs.update(zip(graph.outputs, map(inputs.__getitem__, results)))
             self._conversions[position] = Graph(graph.inputs, inputs)
             sources += [position] * len(inputs)
-        rest = Graph(dict.fromkeys(cuts.values()), Graph(cuts, whole.outputs).inline(list(cuts.values())))
+        rest = Graph(
+            dict.fromkeys(new_inputs.values()),
+            Graph(new_inputs, whole.outputs).inline(list(new_inputs.values())),
+        )
         invariant = [place for place, source in enumerate(sources) if source in program.invariant]
         self.program = Program(rest, program.device, invariant)
 
@@ -60,7 +63,7 @@ class Narrowed:
 
     def _converted(self, position: int, x: Array) -> list[Array]:
         graph, device = self._conversions[position], self.program.device
-        if len(graph.nodes) == 1:  # The usual cast, which takes less time than a walk through its graph.
+        if len(graph.nodes) == 1:  # The usual single cast takes less time than a walk through its graph.
             results = reference.evaluate(graph.nodes[0].op, [x.numpy()], graph.nodes[0].params)
         else:
             results = reference.run(graph, [x.numpy()])

@@ -1,4 +1,4 @@
-"""Dropping the carries and rows of scans that nothing reads, which only a finished graph can tell."""
+"""Dead-code elimination for scans: drops unused carries and rows, which only a finished graph reveals."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,13 +14,13 @@ class _Kept(NamedTuple):
 
 def pruned(graph: ir.Graph) -> ir.Graph:
     """Return an equivalent graph with the same inputs; `graph` itself if there is nothing to drop."""
-    live, lean = set(graph.outputs), {}
+    live, trimmed = set(graph.outputs), {}
     for node in reversed(graph.nodes):
         if live.isdisjoint(node.outputs):
             continue
         kept = _kept(node, live) if node.op == "scan" else None
         if kept and len(kept.outputs) < len(node.outputs):
-            lean[node] = kept
+            trimmed[node] = kept
             live.update(node.inputs[position] for position in kept.operands)
         else:
             live.update(node.inputs)
@@ -28,9 +28,9 @@ def pruned(graph: ir.Graph) -> ir.Graph:
     def copy(node: ir.Node, inputs: list[Any]) -> Sequence[ir.Value | None]:
         if live.isdisjoint(node.outputs):
             return [None] * len(node.outputs)
-        if node not in lean:
+        if node not in trimmed:
             return ir.apply_many(node.op, *inputs, **node.params)
-        operands, outputs = lean[node]
+        operands, outputs = trimmed[node]
         body, carries = node.params["body"], node.params["carries"]
         changes = {
             "body": Subgraph([body.inputs[i] for i in operands], [body.outputs[i] for i in outputs]),
@@ -40,7 +40,7 @@ def pruned(graph: ir.Graph) -> ir.Graph:
         results = ir.apply_many("scan", *(inputs[i] for i in operands), **node.params | changes)
         return [*map(dict(zip(outputs, results)).get, range(len(node.outputs)))]
 
-    return ir.Graph(graph.inputs, graph.evaluate(graph.inputs, copy)) if lean else graph
+    return ir.Graph(graph.inputs, graph.evaluate(graph.inputs, copy)) if trimmed else graph
 
 
 def _kept(scan: ir.Node, live: set[ir.Value]) -> _Kept:

@@ -1,8 +1,8 @@
-"""The gradient of each primitive, written in primitives so that it has a gradient too.
+"""The vjp rule of each primitive. Rules are written in primitives, so they can be differentiated in turn.
 
-Most entries are one function per operand, of (g, y, *operands, **params): the upstream gradient, the
-result, and what the primitive was given. The walk sums away whatever was broadcast. At ties and at the
-edges of a domain the values are JAX's. `control` adds the primitives that hold subgraphs.
+Most primitives have one function per operand, which takes (g, y, *operands, **params), where g is the
+cotangent and y the result. `gradient.backward` sums over broadcast axes. At ties and at the edges of a domain
+the values are JAX's. `control` adds the rules of loops and branches.
 """
 
 import math
@@ -16,13 +16,13 @@ from keras_gpubackend.core.trace import Record
 from keras_gpubackend.ir import Shape
 
 Gradients = list[Tensor | None]
-# From a record, one upstream per output and whether each input's gradient is wanted, to those gradients.
+# Maps (record, output cotangents, whether each input's cotangent is wanted) to the input cotangents.
 Rule = Callable[[Record, Gradients, Sequence[bool]], Gradients]
-Partial = Callable[..., Tensor] | None
+OperandVjp = Callable[..., Tensor] | None
 
 
 class NoGradientError(TypeError):
-    """A gradient was asked of something that has none."""
+    """Something that has no vjp rule was differentiated."""
 
 
 def _square(x: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def _if_larger(g: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 def _pow_base(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     if b.trace is None and not b.shape and float(b) != 0:
-        return mul(g, mul(b, lax.pow(a, sub(b, 1))))  # A known exponent stays one, for the compiler.
+        return mul(g, mul(b, lax.pow(a, sub(b, 1))))  # The compiler can specialise a constant exponent.
     return mul(g, mul(b, lax.pow(select(lax.and_(eq(a, 0), eq(b, 0)), 1, a), sub(b, 1))))
 
 
@@ -48,7 +48,7 @@ def _gaussian(x: Tensor) -> Tensor:
 
 
 def _digamma(x: Tensor) -> Tensor:
-    """The asymptotic series at a larger x, brought back by the recurrence, and reflected below a half."""
+    """Evaluate the asymptotic series at a larger x, apply the recurrence back, and reflect below 0.5."""
     reflects = lax.lt(x, 0.5)
     positive = select(reflects, sub(1, x), x)
     shifts = 24 if x.dtype == "float64" else 6
@@ -76,8 +76,8 @@ def _pad_fill(g: Tensor, y: Tensor, x: Tensor, fill: Tensor, **layout: Any) -> T
     return select(bind("pad", lax.full(x.shape, False, "bool"), Tensor.of(True), **layout), g, 0)
 
 
-def _concatenate(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradients:
-    [g], axis, start = upstreams, record.params["axis"], 0
+def _concatenate(record: Record, cotangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+    [g], axis, start = cotangents, record.params["axis"], 0
     assert g is not None
     gradients: Gradients = []
     for x, is_wanted in zip(record.inputs, wanted):
@@ -94,25 +94,25 @@ def _fold(g: Tensor, y: Tensor, x: Tensor, *, sizes: Shape, **geometry: Any) -> 
     return bind("unfold", g, window=x.shape[1 + len(sizes) : -1], **geometry)
 
 
-def _rows(x: Tensor, indices: Tensor) -> Tensor:
+def _gather_or_zero(x: Tensor, indices: Tensor) -> Tensor:
     """`gather`, with zeros for the indices that `scatter` drops."""
     inside = lax.and_(lax.ge(indices, 0), lax.lt(indices, x.shape[1]))
     return select(lax.expand_dims(inside, 2), bind("gather", x, indices), 0)
 
 
-def _summed_rows(like: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def _scatter_add(like: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return bind("scatter", lax.full(like.shape, 0, updates.dtype), indices, updates, op="sum")
 
 
-def _share_of_ties(g: Tensor, y: Tensor, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    ties = lax.cast(eq(updates, _rows(y, indices)), "float32")
+def _split_among_ties(g: Tensor, y: Tensor, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    ties = lax.cast(eq(updates, _gather_or_zero(y, indices)), "float32")
     count = bind("scatter", lax.cast(eq(x, y), "float32"), indices, ties, op="sum")
     return div(g, lax.cast(lax.maximum(count, 1), g.dtype))
 
 
 def _scatter_base(g: Tensor, y: Tensor, x: Tensor, indices: Tensor, updates: Tensor, *, op: str) -> Tensor:
     if op in ("max", "min"):
-        return select(eq(x, y), _share_of_ties(g, y, x, indices, updates), 0)
+        return select(eq(x, y), _split_among_ties(g, y, x, indices, updates), 0)
     if op == "sum":
         return g
     return bind("scatter", g, indices, updates if op == "prod" else lax.zeros_like(updates), op=op)
@@ -120,7 +120,7 @@ def _scatter_base(g: Tensor, y: Tensor, x: Tensor, indices: Tensor, updates: Ten
 
 def _scatter_updates(g: Tensor, y: Tensor, x: Tensor, indices: Tensor, updates: Tensor, *, op: str) -> Tensor:
     if op == "sum":
-        return _rows(g, indices)
+        return _gather_or_zero(g, indices)
     if op == "set":  # Of the updates to one row, the last wins.
         order = lax.broadcast(lax.iota(indices.shape[1], 1, 3), (*indices.shape, 1))
         last = bind("scatter", lax.full((*x.shape[:2], 1), -1, "int32"), indices, order, op="max")
@@ -128,20 +128,22 @@ def _scatter_updates(g: Tensor, y: Tensor, x: Tensor, indices: Tensor, updates: 
     if op == "prod":  # The product of the row's other factors, without dividing by a zero.
         is_zero = eq(updates, 0)
         factors, zeros = select(is_zero, 1, updates), lax.cast(is_zero, "int32")
-        others = div(_rows(bind("scatter", mul(g, x), indices, factors, op="prod"), indices), factors)
-        return select(eq(_rows(_summed_rows(x, indices, zeros), indices), zeros), others, 0)
-    share = _rows(_share_of_ties(g, y, x, indices, updates), indices)
-    return select(eq(updates, _rows(y, indices)), share, 0)
+        others = div(
+            _gather_or_zero(bind("scatter", mul(g, x), indices, factors, op="prod"), indices), factors
+        )
+        return select(eq(_gather_or_zero(_scatter_add(x, indices, zeros), indices), zeros), others, 0)
+    share = _gather_or_zero(_split_among_ties(g, y, x, indices, updates), indices)
+    return select(eq(updates, _gather_or_zero(y, indices)), share, 0)
 
 
 def _shifted(x: Tensor, axis: int, reverse: bool) -> Tensor:
-    """Move `x` one place on along `axis`, letting in a one."""
+    """Shift `x` by one along `axis`, filling the gap with 1."""
     padded = lax.pad(x, [(int(a == axis),) * 2 for a in range(x.ndim)], 1)
     return lax.slice_axis(padded, axis, 2 if reverse else 0, x.shape[axis])
 
 
 def _product_of_others(x: Tensor, axes: Shape) -> Tensor:
-    """What comes before each element times what comes after; dividing by it would fail at a zero."""
+    """Multiply the prefix and suffix products, since dividing by the element would fail at a zero."""
     order = [*axes, *(axis for axis in range(x.ndim) if axis not in axes)]
     moved = lax.transpose(x, order)
     flat = lax.reshape(moved, (math.prod(moved.shape[: len(axes)]), *moved.shape[len(axes) :]))
@@ -161,7 +163,7 @@ def _reduce(g: Tensor, y: Tensor, x: Tensor, *, op: str, axes: Shape) -> Tensor:
 
 
 def _recurrence(terms: Tensor, factors: Tensor, axis: int, reverse: bool) -> Tensor:
-    """Return each s = term + factor * (the s before it) along `axis`."""
+    """Solve s[i] = terms[i] + factors[i] * s[i - 1] along `axis`."""
     terms, factors = lax.moveaxis(terms, axis, 0), lax.moveaxis(factors, axis, 0)
     previous, term, factor = (ir.Value(terms.shape[1:], terms.dtype) for _ in range(3))
     total = ir.apply("add", term, ir.apply("mul", factor, previous))
@@ -186,7 +188,7 @@ def _cumulate(g: Tensor, y: Tensor, x: Tensor, *, op: str, axis: int, reverse: b
     places = select(eq(x, y), lax.iota(n), n if reverse else -1)
     sources = lax.reshape(lax.cumulate("min" if reverse else "max", places, -1, reverse), (rows, n))
     columns = lax.reshape(g, (rows, n, 1))
-    return lax.moveaxis(lax.reshape(_summed_rows(columns, sources, columns), x.shape), -1, axis)
+    return lax.moveaxis(lax.reshape(_scatter_add(columns, sources, columns), x.shape), -1, axis)
 
 
 def _swapped(x: Tensor) -> Tensor:
@@ -197,15 +199,15 @@ def _conv(x: Tensor, kernel: Tensor, params: dict[str, Any]) -> Tensor:
     return bind("conv", x, kernel, **{key: value for key, value in params.items() if key != "shape"})
 
 
-def _conv_input(upstream: Tensor, kernel: Tensor, x: Tensor, params: dict[str, Any]) -> Tensor:
-    return bind("conv_input_gradient", upstream, kernel, **{**params, "shape": x.shape})
+def _conv_input(cotangent: Tensor, kernel: Tensor, x: Tensor, params: dict[str, Any]) -> Tensor:
+    return bind("conv_input_gradient", cotangent, kernel, **{**params, "shape": x.shape})
 
 
-def _conv_kernel(x: Tensor, upstream: Tensor, kernel: Tensor, params: dict[str, Any]) -> Tensor:
-    return bind("conv_kernel_gradient", x, upstream, **{**params, "shape": kernel.shape})
+def _conv_kernel(x: Tensor, cotangent: Tensor, kernel: Tensor, params: dict[str, Any]) -> Tensor:
+    return bind("conv_kernel_gradient", x, cotangent, **{**params, "shape": kernel.shape})
 
 
-def _host(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _host(record: Record, cotangents: Gradients, wanted: Sequence[bool]) -> Gradients:
     function = record.params["function"]
     raise NoGradientError(
         f"{getattr(function, '__name__', function)} runs on the host and has no gradient. Put "
@@ -213,7 +215,7 @@ def _host(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradi
     )
 
 
-_PARTIALS: dict[str, list[Partial]] = {
+_PARTIALS: dict[str, list[OperandVjp]] = {
     **{name: [None] for name in ("floor", "ceil", "round", "trunc", "bitcast", "stop_gradient")},
     **{name: [lambda g, y, x, **_: g] for name in ("identity", "cast", "broadcast")},
     "neg": [lambda g, y, x: neg(g)],
@@ -259,7 +261,7 @@ _PARTIALS: dict[str, list[Partial]] = {
     "pad": [lambda g, y, x, fill, starts, steps, shape: lax.slice(g, starts, x.shape, steps), _pad_fill],
     "unfold": [_unfold],
     "fold": [_fold],
-    "gather": [lambda g, y, x, indices: _summed_rows(x, indices, g), None],
+    "gather": [lambda g, y, x, indices: _scatter_add(x, indices, g), None],
     "scatter": [_scatter_base, None, _scatter_updates],
     "reduce": [_reduce],
     "cumulate": [_cumulate],
@@ -272,22 +274,22 @@ _PARTIALS: dict[str, list[Partial]] = {
         lambda g, y, x, kernel, **params: _conv_kernel(x, g, kernel, params),
     ],
     "conv_input_gradient": [
-        lambda g, y, upstream, kernel, **params: _conv(g, kernel, params),
-        lambda g, y, upstream, kernel, **params: _conv_kernel(g, upstream, kernel, params),
+        lambda g, y, cotangent, kernel, **params: _conv(g, kernel, params),
+        lambda g, y, cotangent, kernel, **params: _conv_kernel(g, cotangent, kernel, params),
     ],
     "conv_kernel_gradient": [
-        lambda g, y, x, upstream, **params: _conv_input(upstream, g, x, params),
-        lambda g, y, x, upstream, **params: _conv(x, g, params),
+        lambda g, y, x, cotangent, **params: _conv_input(cotangent, g, x, params),
+        lambda g, y, x, cotangent, **params: _conv(x, g, params),
     ],
 }
 
 
-def _by_operand(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _by_operand(record: Record, cotangents: Gradients, wanted: Sequence[bool]) -> Gradients:
     return [
-        partial(*upstreams, *record.outputs, *record.inputs, **record.params)
-        if partial and is_wanted
+        operand_vjp(*cotangents, *record.outputs, *record.inputs, **record.params)
+        if operand_vjp and is_wanted
         else None
-        for partial, is_wanted in zip(_PARTIALS[record.op], wanted, strict=True)
+        for operand_vjp, is_wanted in zip(_PARTIALS[record.op], wanted, strict=True)
     ]
 
 

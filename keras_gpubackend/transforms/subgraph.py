@@ -1,4 +1,4 @@
-"""From Python functions, with all that they close over, to the closed graphs that primitives hold."""
+"""Closure conversion: traces Python functions into the closed graphs that control-flow primitives hold."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
@@ -9,7 +9,7 @@ from keras_gpubackend.core import Cell, Tensor, Trace
 
 
 class Subgraph(ir.Graph):
-    """A graph that equals any other which computes the same, so that an eager loop is compiled once."""
+    """A graph that compares by structure, so that an eager loop is compiled only once."""
 
     @staticmethod
     def between(inputs: Iterable[ir.Value], outputs: Iterable[ir.Value]) -> "Subgraph":
@@ -22,7 +22,7 @@ class Subgraph(ir.Graph):
     def _structure(self) -> Hashable:
         values = [*self.inputs, *(y for node in self.nodes for y in node.outputs)]
         number = {value: position for position, value in enumerate(values)}.__getitem__
-        nodes = tuple((node.op, *map(number, node.inputs), _settings(node)) for node in self.nodes)
+        nodes = tuple((node.op, *map(number, node.inputs), _params_key(node)) for node in self.nodes)
         return tuple((x.shape, x.dtype) for x in self.inputs), nodes, tuple(map(number, self.outputs))
 
     def __hash__(self) -> int:
@@ -32,10 +32,10 @@ class Subgraph(ir.Graph):
         return self is other or (isinstance(other, Subgraph) and self._structure == other._structure)
 
 
-def _settings(node: ir.Node) -> Hashable:
+def _params_key(node: ir.Node) -> Hashable:
     if (known := node.outputs[0].known) is not None:
         return known.shape, known.dtype, known.tobytes()
-    return tuple(item for item in node.params.items() if item[0] != "rule")  # A rule changes no value.
+    return tuple(item for item in node.params.items() if item[0] != "rule")  # A vjp rule changes no result.
 
 
 class Closed(NamedTuple):

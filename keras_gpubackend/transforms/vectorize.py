@@ -1,4 +1,4 @@
-"""`vmap`: a traced graph replayed with one more leading axis, along the axes that each primitive links."""
+"""`vmap` traces a function and replays it with a batch axis, which it places by each primitive's links."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -50,7 +50,7 @@ def for_all_rows(
     shared: Mapping[ir.Value, Tensor],
     size: int,
 ) -> list[Tensor]:
-    """Return `size` of each output, given as many of each `stacked` value and one of each `shared` value."""
+    """Vmap the graph that computes `outputs`. `stacked` values have `size` rows; `shared` ones don't."""
     operands = [_Operand(x, part is stacked) for part in (stacked, shared) for x in part.values()]
     return [y.batch(size) for y in _replay(ir.Graph([*stacked, *shared], outputs), operands, size)]
 
@@ -69,7 +69,7 @@ def _replay(graph: ir.Graph, arguments: Sequence[_Operand], size: int) -> list[_
 
 
 def merged(x: Tensor, axis: int) -> Tensor:
-    """Merge the first axis of `x` into what is `axis` of one row, as its outer part."""
+    """Merge the batch axis of `x` into `axis` of its rows, with the batch as the outer index."""
     axis %= x.ndim - 1
     shape = lax.replaced(x.shape[1:], axis, x.shape[0] * x.shape[axis + 1])
     return lax.reshape(lax.moveaxis(x, 0, axis) if axis else x, shape)
@@ -88,7 +88,7 @@ def _aligned(x: _Operand, rank: int) -> Tensor:
 
 
 def _batched(node: ir.Node, size: int, *operands: _Operand) -> list[Tensor]:
-    """The batch becomes a new first axis, or else joins axes that run in step."""
+    """The general batching rule: add a leading axis, or else merge the batch into the axes of a link."""
     primitive, batched = node.primitive, [x.is_batched for x in operands]
     if primitive.links is aligned:
         rank = len(node.outputs[0].shape)
@@ -102,9 +102,9 @@ def _batched(node: ir.Node, size: int, *operands: _Operand) -> list[Tensor]:
             axis is not None or not needed for axis, needed in zip(link, batched + [True] * len(node.outputs))
         )
     ]
-    if links:  # The one that repeats the fewest operands.
+    if links:  # Choose the link that broadcasts the fewest operands.
         return _along(max(links, key=lambda link: link.count(None)), node, size, operands)
-    if primitive.convolves:  # Each row is a group of a convolution's channels.
+    if primitive.convolves:  # Each row becomes one group of a grouped convolution.
         return _along((len(node.outputs[0].shape) - 1,) * 3, node, size, operands)
     if primitive.decomposition:
         return [y.batch(size) for y in _replay(node.graphs[0], operands, size)]
@@ -128,7 +128,7 @@ def _along(link: Link, node: ir.Node, size: int, operands: Sequence[_Operand]) -
 
 
 def _pad(node: ir.Node, size: int, x: _Operand, fill: _Operand) -> list[Tensor]:
-    """Its fill is a scalar, so a batch of them is selected afterwards."""
+    """The fill of `pad` must be a scalar, so a batched fill is selected afterwards."""
     if not fill.is_batched:
         return _with_first_axis(node, size, [x.tensor, fill.tensor])
     shape = node.inputs[0].shape
@@ -146,14 +146,14 @@ def _with_gradient(node: ir.Node, size: int, *operands: _Operand) -> list[Tensor
         gradients = or_zeros(rule(list(rows[:count]), list(rows[count : 2 * count]), inputs), inputs)
         return [lax.sum_to(gradient, x.shape) for gradient, x in zip(gradients, inputs)]
 
-    def for_all(upstreams: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-        return vmap(for_one, [*upstreams, *outputs, *inputs])
+    def for_all(cotangents: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+        return vmap(for_one, [*cotangents, *outputs, *inputs])
 
     return bind_many("with_gradient", *(x.batch(size) for x in operands), count=count, rule=for_all)
 
 
 def _by_loop(node: ir.Node, size: int, *operands: _Operand) -> list[Tensor]:
-    """Control flow and host calls take the rows in turn."""
+    """Batch control flow and host calls with a scan over the rows."""
     values = [ir.Value(x.shape, x.dtype) for x in node.inputs]
     order = sorted(range(len(operands)), key=lambda position: not operands[position].is_batched)
     body = Subgraph([values[i] for i in order], ir.apply_many(node.op, *values, **node.params))

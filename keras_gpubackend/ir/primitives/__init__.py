@@ -1,7 +1,7 @@
-"""Every primitive, with all that the passes may ask of it: see `base.Primitive`.
+"""The primitives. `base.Primitive` lists the facts that each one declares.
 
-Operands go by position and static parameters by keyword. Parameters are hashable (tuples, never lists), axes
-are non-negative, and dtypes never promote: the callers see to all three. Gradients are in `transforms`.
+Operands are passed by position and static parameters by keyword. Callers must pass hashable parameters
+(tuples, never lists) and non-negative axes, and promote dtypes first. The vjp rules are in `transforms`.
 """
 
 from keras_gpubackend.ir.primitives import control, depthwise, lowered, reductions, repair, views  # noqa: F401 - They register.

@@ -1,4 +1,4 @@
-"""What a primitive states about itself."""
+"""The facts that a primitive declares about itself, and helpers for shape rules."""
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from keras_gpubackend.ir.dim import Dim, Shape
 
-# Axes that run in step: one of each operand, then of each result, or None where there is no such axis. Each
-# position along them is computed apart, or if the result lacks the axis, is one term of it.
+# A link names the axes that share one index, like one letter of an einsum: an axis of each operand, then of
+# each result, or None where the index does not occur. For "mk,kn->mn" the links are m = (0, None, 0),
+# n = (None, 1, 1) and k = (1, 0, None). Positions along a link are independent, except that they are reduced
+# if the result lacks the index. vmap and sharding work from links, and need no rule for each primitive.
 Link = tuple[int | None, ...]
 
 
@@ -25,45 +27,53 @@ class Type(NamedTuple):
 
 
 class Kind(enum.Enum):
-    ELEMENTWISE = enum.auto()  # An output element depends on the operands at its own position.
-    VIEW = enum.auto()  # An output element is a copy of one element, or comes from its position alone.
-    HEAVY = enum.auto()  # An output element depends on many.
-    MARKER = enum.auto()  # Returns its first operands unchanged; only gradients notice it.
-    CONTROL = enum.auto()  # Run by the plan: subgraphs and calls to the host.
+    ELEMENTWISE = enum.auto()  # Each result element depends on the operands at the same position.
+    VIEW = enum.auto()  # Each result element is a copy of one element, or depends only on its position.
+    HEAVY = enum.auto()  # Each result element depends on many elements, as in a matmul or a reduction.
+    MARKER = enum.auto()  # The results are the first operands, unchanged. Only differentiation notices it.
+    CONTROL = enum.auto()  # A loop, a branch or a call to the host, which the execution plan runs.
 
 
 class Primitive(NamedTuple):
-    """The functions take the primitive's own arguments. Passes ask these facts, and not for its name."""
+    """What passes may know about a primitive. They test these facts, and not its name.
+
+    `rule`, `reference`, `links` and `decomposition` are called with (*operands, **params).
+    """
 
     kind: Kind
-    rule: Callable[..., Type | list[Type]]  # The types of the results. Its docstring is the meaning.
-    reference: Callable[..., Any] | None = None  # On NumPy arrays, which it may return views of.
-    links: Callable[..., Iterable[Link]] = lambda *operands, **params: ()
-    # Of a plain view, whose every element is one of its operand's: from the coordinates of the one, and the
-    # operand's shape, to those of the other.
+    rule: Callable[..., Type | list[Type]]  # The shape rule (JAX's abstract eval). Its docstring is the spec.
+    reference: Callable[..., Any] | None = None  # The NumPy implementation. It may return views of operands.
+    links: Callable[..., Iterable[Link]] = lambda *operands, **params: ()  # See `Link`.
+    # For a view that only re-indexes: (result coordinates, operand shape, **params) -> operand coordinates.
     source: Callable[..., list[Any]] | None = None
-    decomposition: Callable[..., Any] | None = None  # Of a composite: the graph that computes it.
-    cost: int = 1  # Operations for each element, roughly.
-    keeps_order: bool = False  # Each element comes from the same row-major position of the operands.
-    any_rank: bool = False  # One more leading axis changes only the parameters that count or list axes.
-    permutes: bool = False  # A view that has each element of its operand once.
-    repeats: bool = False  # A view that may be far larger than its operand.
-    looks_up: bool = False  # A view whose positions come from data.
-    reduces: bool = False  # It combines the elements along `axes` by `op`.
-    multiplies: bool = False  # Sums of products, which read each operand many times.
-    gemm: bool = False  # The lowered matrix product, whose parameters include its `tiling`.
-    convolves: bool = False  # A convolution, or one of its two gradients.
-    rereads: tuple[int, ...] = ()  # The operands of any other primitive that are read many times.
-    streams: tuple[int, ...] = ()  # The operands whose bytes bound its time, so that no wider copy pays.
-    updates: bool = False  # Its result is its first operand, but for as many elements as its last has.
-    has_epilogue: bool = False  # Its skeleton also runs the maps that read its result, as a product's does.
-    divides: bool = False  # On integers it is an instruction that may trap.
-    linear: bool = False  # It may be applied to the terms of a sum, in the place of the sum.
-    exact: bool = False  # It never rounds.
-    blocks_gradient: bool = False
-    opaque: bool = False  # A user wrote it: it is never simplified, nor left to the host for being small.
-    calls_host: bool = False
-    lowered: bool = False  # Only the compiler makes it, after gradients are taken.
+    decomposition: Callable[..., Any] | None = None  # For a composite: returns its graph of simpler ops.
+    cost: int = 1  # The rough number of operations per element. Fusion weighs recomputation by it.
+
+    # How it indexes its operands.
+    keeps_order: bool = False  # Result element i reads element i in row-major order, as a reshape does.
+    any_rank: bool = False  # vmap can add a leading axis, and need only adjust axis and shape parameters.
+    permutes: bool = False  # It is a view that has each operand element exactly once: reshape, transpose.
+    repeats: bool = False  # It is a view that may be far larger than its operand: broadcast, unfold.
+    looks_up: bool = False  # It is a view whose indices are data: gather.
+    updates: bool = False  # It changes only as many elements of its first operand as its last has: scatter.
+    rereads: tuple[int, ...] = ()  # These operands are read many times. `multiplies` implies it of all.
+    streams: tuple[int, ...] = ()  # Loading these operands bounds its time, so never store them widened.
+
+    # What it computes.
+    reduces: bool = False  # It combines the elements along its `axes` parameter with its `op` parameter.
+    multiplies: bool = False  # It is a contraction, such as a matmul or a convolution.
+    gemm: bool = False  # It is the lowered matmul, `contract`, which has a `tiling` parameter.
+    convolves: bool = False  # It is a convolution, or one of the two gradients of one.
+    divides: bool = False  # On integers it is a division instruction, which may trap.
+    linear: bool = False  # f(a + b) = f(a) + f(b), so it may be applied to partial sums.
+    exact: bool = False  # Its result is never rounded.
+
+    # How the transforms and the compiler treat it.
+    has_epilogue: bool = False  # Elementwise ops on its result can be fused into its kernel.
+    blocks_gradient: bool = False  # No cotangent flows through it.
+    opaque: bool = False  # It is a user's kernel: never simplified, nor run on the host for being small.
+    calls_host: bool = False  # It runs a Python function on the host.
+    lowered: bool = False  # Only the compiler creates it, after differentiation, so it has no vjp rule.
 
 
 PRIMITIVES: dict[str, Primitive] = {}
@@ -71,7 +81,7 @@ Rule = TypeVar("Rule", bound=Callable[..., Type | list[Type]])
 
 
 def primitive(kind: Kind, **facts: Any) -> Callable[[Rule], Rule]:
-    """Register a shape rule as the primitive of its name."""
+    """Return a decorator that registers a shape rule as a primitive with the function's name."""
     if kind is Kind.ELEMENTWISE:
         facts = {"links": aligned, "keeps_order": True, "any_rank": True} | facts
 
@@ -102,7 +112,7 @@ def need(condition: object, message: str) -> None:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """NumPy's rule, keeping tagged extents."""
+    """Like NumPy's `broadcast_shapes`, but dynamic dimensions stay dynamic."""
     result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, n in enumerate(shape, len(result) - len(shape)):
@@ -124,7 +134,7 @@ def same_dtype(*operands: Typed) -> str:
 
 
 def aligned(*operands: Typed, shape: Shape = (), **_: Any) -> Iterable[Link]:
-    """The links of broadcasting, which an operand is not part of along the axes where it is repeated."""
+    """Yield the links of a broadcasting op. An operand has None for the axes along which it is repeated."""
     rank = max(len(shape), *(len(x.shape) for x in operands))
     for back in range(rank, 0, -1):
         yield (

@@ -1,6 +1,6 @@
-"""The primitives that only gradients notice, and those that hold graphs or call the host.
+"""Gradient markers, control flow, user kernels and calls to the host.
 
-A subgraph is closed: whatever it reads is among its inputs. The reference is given `run`, to interpret one.
+A subgraph is closed: it reads only its own inputs. A reference interprets one with its `run` argument.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ def stop_gradient(x: Typed) -> Type:
 
 @primitive(Kind.MARKER, reference=lambda *operands, count, rule: list(operands[:count]))
 def with_gradient(*operands: Typed, count: int, rule: Any) -> list[Type]:
-    """Returns the first `count` operands. Their gradients go to the other operands, through `rule`."""
+    """Like JAX's `custom_vjp`: returns the first `count` operands. `rule` gives the others' cotangents."""
     return _types(operands[:count])
 
 
@@ -60,10 +60,10 @@ def _scan(
 
 @primitive(Kind.CONTROL, reference=_scan)
 def scan(*operands: Typed, body: Any, length: int, carries: int, sequences: int, reverse: bool) -> list[Type]:
-    """The operands are (*carries, *sequences, *invariants); a sequence has `length` as its first axis.
+    """The operands are (*carries, *sequences, *invariants). Each sequence has `length` rows, one per step.
 
-    `body` maps (*carries, *one row of each sequence, *invariants) to (*carries, *rows). The results are
-    the last carries, then the rows, stacked at the positions of the rows that were read.
+    `body` maps (*carries, *one row of each sequence, *invariants) to (*carries, *output rows). The results
+    are the final carries, then the stacked output rows, which are in the sequences' order even if `reverse`.
     """
     need(_types(body.outputs[:carries]) == _types(operands[:carries]), "The body changes a carry's type.")
     return _types(operands[:carries]) + [Type((length, *y.shape), y.dtype) for y in body.outputs[carries:]]
@@ -78,7 +78,7 @@ def _while(*operands: np.ndarray, test: Any, body: Any, run: Any) -> list[np.nda
 
 @primitive(Kind.CONTROL, reference=_while)
 def while_(*operands: Typed, test: Any, body: Any) -> list[Type]:
-    """The operands are (*carries, *invariants). Of them `test` gives a bool scalar, `body` the carries."""
+    """Both graphs take (*carries, *invariants). `test` returns a bool scalar, and `body` the next carries."""
     carries = _types(operands[: len(body.outputs)])
     need(_types(body.outputs) == carries, "The body changes a loop variable's shape or dtype.")
     return carries
@@ -90,9 +90,9 @@ def _cond(index: np.ndarray, *operands: np.ndarray, branches: tuple[Any, ...], r
 
 @primitive(Kind.CONTROL, reference=_cond)
 def cond(index: Typed, *operands: Typed, branches: tuple[Any, ...]) -> list[Type]:
-    """Runs on the operands the branch that the int32 scalar `index` picks, clamped to the range."""
+    """Applies branches[index] to the operands. `index` is an int32 scalar, and is clamped to the range."""
     results = _types(branches[0].outputs)
-    need(all(_types(b.outputs) == results for b in branches), "The branches return other shapes or dtypes.")
+    need(all(_types(b.outputs) == results for b in branches), "The branches differ in shapes or dtypes.")
     return results
 
 
@@ -111,14 +111,14 @@ def host(*operands: Typed, function: Callable[..., Any], results: tuple[Type, ..
 
 
 class UserKernel(NamedTuple):
-    sources: tuple[tuple[str, str], ...]  # For each API.
-    names: tuple[str, ...]  # Of its inputs, then its outputs.
+    sources: tuple[tuple[str, str], ...]  # The (API, source text) pairs.
+    names: tuple[str, ...]  # The names of its inputs, then of its outputs.
     reference: Callable[..., Any]
 
 
 def _user_kernel(*operands: np.ndarray, kernel: UserKernel, results: tuple[Type, ...], items: Any) -> Any:
     def its_reference(*arrays: np.ndarray) -> Any:
-        returned = kernel.reference(*map(np.array, arrays))  # Copies, which it may write to.
+        returned = kernel.reference(*map(np.array, arrays))  # Pass copies, since it may write to them.
         return [returned] if len(results) == 1 else returned
 
     return _host(*operands, function=its_reference, results=results)
@@ -128,7 +128,7 @@ def _user_kernel(*operands: np.ndarray, kernel: UserKernel, results: tuple[Type,
 def user_kernel(
     *operands: Typed, kernel: UserKernel, results: tuple[Type, ...], items: int | None
 ) -> list[Type]:
-    """Runs a user's statements for each of `items`, or if that is None each element of the first result."""
+    """Runs a user's code in `items` work-items; if that is None, in one per element of the first result."""
     return list(results)
 
 
@@ -144,9 +144,9 @@ def collective(
     meanwhile: Callable[..., None],
     results: tuple[Type, ...],
 ) -> list[Type]:
-    """Like `host`, for a `function` that talks to other processes and so must run once, in its turn.
+    """Like `host`, for a `function` that communicates with other ranks and so must run once, in order.
 
-    It takes the empty `token` of the collective before it, and gives its own before its `results`. While the
-    operands are being computed, the host runs `meanwhile(is_busy)`.
+    It takes the empty `token` of the previous collective, and returns its own before its `results`. While the
+    device computes the operands, the host runs `meanwhile(is_busy)`.
     """
     return [*_types([token]), *results]

@@ -1,6 +1,6 @@
-"""Depthwise convolutions of images, as the compiler gives them to a target that has skeletons for them.
+"""Lowered 2-D depthwise convolutions, for the targets that have skeletons for them.
 
-Like `contract`, they sum in float32, and the first axis of a result counts the splits of the sum.
+Like `contract`, they accumulate in float32, and the first axis of a result indexes the partial sums.
 """
 
 import numpy as np
@@ -35,17 +35,18 @@ def _depthwise(
 def depthwise(
     x: Typed, kernel: Typed, *, sizes: Shape, starts: Shape, spacings: Shape, strides: Shape, dilations: Shape
 ) -> Type:
-    """(n, h, w, c) by (kh, kw, c) is (1, n, *sizes, c). x lies among zeros, at `starts` + i * `spacings`.
+    """Convolves (n, h, w, c) with (kh, kw, c), giving (1, n, *sizes, c).
 
-    An axis that has a spacing has no stride or dilation.
+    x is first padded and dilated with zeros, so that x[i] is at `starts` + i * `spacings`. An axis with a
+    spacing above 1 has no stride or kernel dilation.
     """
     return Type((1, x.shape[0], *sizes, x.shape[3]), "float32")
 
 
-def _depthwise_gradient(x: np.ndarray, upstream: np.ndarray, *, chunk: int, **geometry: Shape) -> np.ndarray:
-    """Here the first split has all of the sum."""
-    total = np.einsum("nhwijc,nhwc->ijc", windows_of(widened(x), **geometry), widened(upstream))
-    splits = -(-upstream.shape[0] * upstream.shape[1] // chunk)
+def _depthwise_gradient(x: np.ndarray, cotangent: np.ndarray, *, chunk: int, **geometry: Shape) -> np.ndarray:
+    """The reference puts the whole sum in the first split."""
+    total = np.einsum("nhwijc,nhwc->ijc", windows_of(widened(x), **geometry), widened(cotangent))
+    splits = -(-cotangent.shape[0] * cotangent.shape[1] // chunk)
     return np.concatenate([total[None], np.zeros((splits - 1, *total.shape), total.dtype)])
 
 
@@ -58,7 +59,7 @@ def _depthwise_gradient(x: np.ndarray, upstream: np.ndarray, *, chunk: int, **ge
     lowered=True,
 )
 def depthwise_gradient(
-    x: Typed, upstream: Typed, *, window: Shape, strides: Shape, dilations: Shape, chunk: int
+    x: Typed, cotangent: Typed, *, window: Shape, strides: Shape, dilations: Shape, chunk: int
 ) -> Type:
-    """The kernel's gradient, (splits, *window, c), from a padded x. A split has `chunk` rows of results."""
-    return Type((ceil_div(upstream.shape[0] * upstream.shape[1], chunk), *window, x.shape[3]), "float32")
+    """The kernel's gradient, (splits, *window, c), from a padded x. Each split sums `chunk` output rows."""
+    return Type((ceil_div(cotangent.shape[0] * cotangent.shape[1], chunk), *window, x.shape[3]), "float32")

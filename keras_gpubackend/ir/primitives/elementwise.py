@@ -29,7 +29,7 @@ from keras_gpubackend.ir.primitives.base import (
 )
 
 COMPARISONS = ("eq", "ne", "lt", "le")
-ELEMENTWISE: dict[str, tuple[str, ...]] = {}  # The dtypes that each of the table's primitives takes.
+ELEMENTWISE: dict[str, tuple[str, ...]] = {}  # The dtypes that each primitive made by `_define` accepts.
 
 
 def _define(allowed: tuple[str, ...], functions: dict[str, Callable[..., Any]], **facts: Any) -> None:
@@ -105,7 +105,7 @@ def _cast(x: np.ndarray, *, dtype: str, checked: bool = False) -> np.ndarray:
     x = widened(x)  # ml_dtypes has no casts between some of its types.
     if is_float(x) and dtype in dtypes.INTEGERS:
         x, (low, high) = x.astype(np.float64), dtypes.extremes(dtype)
-        # No float is the highest 64-bit integer, so that bound is put in afterwards.
+        # No float equals the highest 64-bit integer, so saturate to that bound after converting.
         inside = np.where(x < float(high + 1), np.maximum(x, float(low)), 0).astype(dtype)
         return np.where(x >= float(high + 1), np.array(high, dtype), inside)
     if dtype in dtypes.FLOATS:
@@ -117,13 +117,13 @@ def _cast(x: np.ndarray, *, dtype: str, checked: bool = False) -> np.ndarray:
 def cast(x: Typed, *, dtype: str, checked: bool = False) -> Type:
     """Floats become integers by truncating and saturating, with NaN as 0. Integers wrap.
 
-    If it is `checked`, an integer that would wrap raises an error on the host, where users' data is cast.
+    If `checked`, an integer that would wrap raises an error on the host, where users' data is cast.
     """
     return Type(x.shape, dtype)
 
 
 @primitive(Kind.ELEMENTWISE, reference=lambda x, dtype: x.view(dtypes.NUMPY[dtype]))
 def bitcast(x: Typed, *, dtype: str) -> Type:
-    need(dtypes.NUMPY[x.dtype].itemsize == dtypes.NUMPY[dtype].itemsize, f"{dtype} has another width.")
+    need(dtypes.NUMPY[x.dtype].itemsize == dtypes.NUMPY[dtype].itemsize, f"{dtype} differs in width.")
     need("bool" not in (x.dtype, dtype), "bool has no bit pattern; cast it instead.")
     return Type(x.shape, dtype)

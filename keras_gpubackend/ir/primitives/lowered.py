@@ -1,4 +1,4 @@
-"""The primitives that only the compiler makes."""
+"""The primitives that only the compiler creates, when it lowers a graph for a target."""
 
 import functools
 import itertools
@@ -22,26 +22,27 @@ from keras_gpubackend.ir.primitives.base import (
 from keras_gpubackend.ir.primitives.products import differing_bits, multiplied, product_dtype
 from keras_gpubackend.ir.primitives.reductions import reduced, reduction_links, scattered
 
-BITS = "bits"
-BYTES = "bytes"  # int8, four to a word along the sum.
-SHORT_SUMS = "short sums"  # float16, of which a few terms at a time may be summed in float16.
-# A float32 product as a sum of products of bfloat16. Each operand comes as two planes.
+# The operand formats of a matmul, besides the dtypes.
+BITS = "bits"  # Signs, packed 32 to a word along K.
+BYTES = "bytes"  # int8, packed four to a word along K.
+SHORT_SUMS = "short sums"  # float16, where a few terms at a time may be accumulated in float16.
+# These emulate a float32 matmul by several in bfloat16. Each operand is passed as two planes.
 THREE_PRODUCTS = "three products"  # The planes are a number's high and low parts. Low times low is left out.
-TWO_PRODUCTS = "two products"  # One operand was a bfloat16 to begin with.
+TWO_PRODUCTS = "two products"  # One operand was bfloat16 to begin with.
 _lowered = functools.partial(primitive, lowered=True)
 
 
 class Arithmetic(NamedTuple):
-    """What a product does with operands of one format."""
+    """How a matmul multiplies and accumulates operands of one format."""
 
-    sums: str  # Their dtype.
-    term: str = "{0} * {1}"  # In C, from an element of each operand,
-    function: str = ""  # and what is then applied to it.
-    operations: int = 2  # For each term.
+    sums: str  # The accumulator's dtype.
+    term: str = "{0} * {1}"  # The C expression that combines one element of each operand.
+    function: str = ""  # A function that is applied to each term before it is accumulated.
+    operations: int = 2  # The operations that one term counts as.
     reference: Callable[..., Any] = lambda a, b: multiplied(
         widened(a).reshape(*a.shape[:2], -1), widened(b).reshape(len(b), -1, b.shape[3])
     )
-    planes: tuple[tuple[int, int], ...] = ((0, 0),)  # Of the left and the right operand, in each product.
+    planes: tuple[tuple[int, int], ...] = ((0, 0),)  # The (left, right) planes of each partial matmul.
 
 
 def _byte_dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -53,22 +54,22 @@ ARITHMETIC = {
     BYTES: Arithmetic("int32", "BYTE_DOTS({0}, {1})", operations=8, reference=_byte_dots),
     **dict.fromkeys((*dtypes.FLOATS, SHORT_SUMS), Arithmetic("float32")),
     **dict.fromkeys(dtypes.INTEGERS, Arithmetic("int32")),
-    # The largest term goes first, so that a product which overflows does so with its own sign.
+    # The largest term goes first, so that a result which overflows does so with the right sign.
     THREE_PRODUCTS: Arithmetic("float32", planes=((0, 0), (1, 0), (0, 1))),
     TWO_PRODUCTS: Arithmetic("float32", planes=((0, 0), (1, 1))),
     "uint32": Arithmetic("uint32"),
-    BITS: Arithmetic("uint32", "{0} ^ {1}", "count_bits", 8, differing_bits),  # Signs, 32 to a word.
+    BITS: Arithmetic("uint32", "{0} ^ {1}", "count_bits", 8, differing_bits),
 }
 
 
 @_lowered(Kind.ELEMENTWISE, reference=lambda x: x, cost=0, exact=True)
 def store(x: Typed) -> Type:
-    """A copy of `x` that is sure to get a row-major buffer."""
+    """A copy of `x` that is always materialized, in a row-major buffer."""
     return Type(x.shape, x.dtype)
 
 
 def count_taps(window: int, stride: int, dilation: int) -> int:
-    """How many windows may cover one position."""
+    """Return the most windows that can cover one position."""
     return ceil_div(window, stride) if dilation == 1 else window
 
 
@@ -92,7 +93,7 @@ def _spread(windows: np.ndarray, *, sizes: Shape, strides: Shape, dilations: Sha
 
 @_lowered(Kind.VIEW, reference=_spread, links=linked((0, 0)), cost=2)
 def spread(windows: Typed, *, sizes: Shape, strides: Shape, dilations: Shape) -> Type:
-    """(n, *sizes, *taps, c): for each position, the elements that `fold` adds up there, and zeros."""
+    """(n, *sizes, *taps, c): the elements that `fold` adds up at each position, padded with zeros."""
     taps = map(count_taps, windows.shape[1 + len(sizes) : -1], strides, dilations)
     return Type((windows.shape[0], *sizes, *taps, windows.shape[-1]), windows.dtype)
 
@@ -113,16 +114,16 @@ def _partial_reduce(x: np.ndarray, *, op: str, axes: Shape, chunk: int) -> np.nd
     reduces=True,
 )
 def partial_reduce(x: Typed, *, op: str, axes: Shape, chunk: int) -> Type:
-    """Reduces each `chunk` elements of `axes` apart. The first axis of the result counts the chunks.
+    """Reduces `axes` in chunks of `chunk` elements. The first axis of the result indexes the chunks.
 
-    `op` may also be "squares": the sum of the squares about the chunk's own mean.
+    `op` may also be "squares": the sum of squared deviations from the chunk's own mean.
     """
     chunks = ceil_div(math.prod(x.shape[axis] for axis in axes), chunk)
     return Type((chunks, *(n for axis, n in enumerate(x.shape) if axis not in axes)), x.dtype)
 
 
 def _contract(*planes: np.ndarray, columns: int, chunk: int, tiling: Any, format: str) -> Any:
-    """A skeleton may cut the sum anywhere, so here the first split has all of it."""
+    """A skeleton may split K anywhere, so the reference puts the whole sum in the first split."""
     (runs, run), arithmetic = planes[0].shape[2:], ARITHMETIC[format]
     pairs = ((planes[2 * left], planes[2 * right + 1][..., :columns]) for left, right in arithmetic.planes)
     total = functools.reduce(np.add, itertools.starmap(arithmetic.reference, pairs))
@@ -143,11 +144,11 @@ def contract(
 ) -> Type:
     """(batch, m, runs, run) times (batch, runs, run, n or more) is (splits, batch, m, n), in 32 bits.
 
-    Every matrix product and convolution ends as this. The sum is over `runs` stretches of `run` elements,
-    so that a skeleton's innermost loop has constant strides. If `chunk` is not 0, the sum is cut into
-    splits of at most `chunk` runs (or elements, where there is one run). `b` may be padded with zeros
-    beyond its n `columns`. `tiling` belongs to the device's skeleton. `format` picks the `ARITHMETIC`,
-    which may want a second plane of `a` and of `b`.
+    Every GEMM, including a convolution's, is lowered to this. K is `runs` segments of `run` elements, so
+    that a skeleton's innermost loop has constant strides. A nonzero `chunk` asks for split-K, with at most
+    `chunk` runs in a split (or elements, if there is only one run). `b` may be padded with zeros beyond its
+    n `columns`. Only the target's skeleton interprets `tiling`. `format` selects the `ARITHMETIC`, which may
+    need a second plane of `a` and of `b`.
     """
     batch, rows, runs, run = a.shape
     splits = ceil_div(run if runs == 1 else runs, chunk) if chunk else 1
@@ -168,7 +169,7 @@ def _matvec(a: np.ndarray, b: np.ndarray, *, chunk: int, layout: Any) -> np.ndar
 def matvec(a: Typed, b: Typed, *, chunk: int, layout: Any) -> Type:
     """(batch, m, k) times (batch, k, n) is (splits, batch, m, n), in 32 bits, for a small m.
 
-    If `chunk` is not 0, each split has the sum of so many terms. `layout` belongs to the skeleton.
+    A nonzero `chunk` asks for split-K, with that many terms in a split. Only the skeleton reads `layout`.
     """
     splits = ceil_div(a.shape[2], chunk) if chunk else 1
     return Type((splits, *a.shape[:2], b.shape[2]), ARITHMETIC[a.dtype].sums)
@@ -187,7 +188,7 @@ def _merge(keys: np.ndarray, order: np.ndarray, *, run: int, ways: int) -> list[
     rereads=(0,),
 )
 def merge(keys: Typed, order: Typed, *, run: int, ways: int) -> list[Type]:
-    """A pass of a stable sort: merges the runs in each row of `keys`, `ways` at a time, with `order`."""
+    """One pass of a stable merge sort: merges the sorted runs of each row, `ways` at a time, with `order`."""
     return [Type(keys.shape, keys.dtype), Type(order.shape, order.dtype)]
 
 
@@ -197,7 +198,7 @@ def _sort_rows(keys: np.ndarray) -> list[np.ndarray]:
 
 @_lowered(Kind.HEAVY, reference=_sort_rows, links=linked((0, 0, 0)))
 def sort_rows(keys: Typed) -> list[Type]:
-    """The stable order of each row of a matrix of 32-bit integers, and room to sort in."""
+    """The stable argsort of each row of a matrix of 32-bit integers. The second result is scratch memory."""
     return [Type(keys.shape, "int32"), Type((*keys.shape, 4), "uint32")]
 
 
@@ -219,7 +220,7 @@ def segment_reduce(
 ) -> Type:
     """`scatter`, given its indices sorted as `keys`, and the `order` that sorts them.
 
-    The first of `totals` combines each `block` of the sorted updates, and each other those of the one before.
+    `totals` is a tree: its first level reduces each `block` of sorted updates, and so on for later levels.
     """
     return Type(x.shape, x.dtype)
 
@@ -241,12 +242,12 @@ def _butterflies(roots: np.ndarray, places: np.ndarray, *z: np.ndarray, bins: in
     links=lambda roots, places, *z, bins, parts: [(None, None, *[0] * (len(z) + parts))],
 )
 def butterflies(roots: Typed, places: Typed, *z: Typed, bins: int, parts: int) -> list[Type]:
-    """The composite `dft` along the second of three axes, given its `roots` and where each bin ends up."""
+    """The FFT along axis 1 of 3, given the twiddle factors `roots`, and the `places` where bins end up."""
     return [Type((z[0].shape[0], bins, z[0].shape[2]), "float32")] * parts
 
 
 def _winograd(x: np.ndarray, *, matrix: Any) -> np.ndarray:
-    for _ in range(2):  # Each pass transforms one axis. A zero of the matrix takes nothing from a NaN.
+    for _ in range(2):  # Each pass transforms one axis. Zero weights are skipped, so they spread no NaN.
         x = np.stack([sum(np.float32(w) * plane for w, plane in zip(row, x) if w) for row in matrix], 1)
     return x
 
@@ -259,5 +260,5 @@ def winograd(x: Typed, *, matrix: tuple[tuple[float, ...], ...]) -> Type:
 
 @primitive(Kind.HEAVY, multiplies=True)
 def product(a: Typed, b: Typed) -> Type:
-    """A `contract` that has no schedule yet, with matmul's types: (batch, m, n). `tune` times these."""
+    """A `contract` with no schedule yet, and matmul's result type: (batch, m, n). `tune` times these."""
     return Type((*a.shape[:2], b.shape[3]), product_dtype(a, b))

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions. The reference convolves by products over a few windows at a time."""
+"""Matmuls and convolutions. The reference convolves by im2col, a few windows at a time."""
 
 import functools
 import math
@@ -28,7 +28,7 @@ WORD_BITS = 32
 CHUNK_ELEMENTS = 2**18
 
 Padding = tuple[tuple[int, int], ...]
-_product = functools.partial(primitive, Kind.HEAVY, multiplies=True)
+_contraction = functools.partial(primitive, Kind.HEAVY, multiplies=True)
 
 
 def product_dtype(a: Typed, b: Typed) -> str:
@@ -38,7 +38,7 @@ def product_dtype(a: Typed, b: Typed) -> str:
 
 
 def _operand(x: np.ndarray) -> np.ndarray:
-    """Sums of 8-bit products are exact in float64, which BLAS has; those of wider integers wrap."""
+    """Return `x` in the type to multiply in. 8-bit integers are exact in float64, which BLAS supports."""
     if is_float(x):
         return widened(x)
     return x.astype(np.float64 if x.itemsize == 1 else np.int32 if x.itemsize == 2 else x.dtype, copy=False)
@@ -59,9 +59,9 @@ def _matmul_links(a: Typed, b: Typed) -> list[Link]:
     return [*((axis,) * 3 for axis in batch), (m, None, m), (None, n, n), (n, m, None)]
 
 
-@_product(reference=multiplied, links=_matmul_links, any_rank=True)
+@_contraction(reference=multiplied, links=_matmul_links, any_rank=True)
 def matmul(a: Typed, b: Typed) -> Type:
-    """(*batch, m, k) times (*batch, k, n). Sums run in 32 bits or more; narrow integers give int32."""
+    """(*batch, m, k) times (*batch, k, n). It accumulates in 32 bits or more; narrow integers give int32."""
     fits = len(a.shape) == len(b.shape) >= 2 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     need(fits, "Needs shapes (..., m, k) and (..., k, n). Reshape or transpose so that they agree on k.")
     return Type(
@@ -70,7 +70,7 @@ def matmul(a: Typed, b: Typed) -> Type:
 
 
 def differing_bits(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """A bit of `a` differs if it is set and `b`'s is clear, or the other way round."""
+    """Count the bits that are set in `a` and clear in `b`, or the other way round, with two matmuls."""
     (batch, m, runs, run), n = a.shape, b.shape[3]
     words = a.reshape(batch, m, runs * run), b.reshape(batch, runs * run, n).swapaxes(1, 2)
     exact: Any = np.float32 if runs * run * WORD_BITS <= 2**24 else np.float64
@@ -79,9 +79,9 @@ def differing_bits(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (left @ (1 - right) + (1 - left) @ right).astype(np.uint32)
 
 
-@_product(reference=differing_bits, links=linked((0, 0, 0), (1, None, 1)))
+@_contraction(reference=differing_bits, links=linked((0, 0, 0), (1, None, 1)))
 def hamming(a: Typed, b: Typed) -> Type:
-    """The bit-packed product: out[g, m, n] counts the bits that differ between a[g, m] and b[g, :, :, n].
+    """The binary matmul: out[g, m, n] counts the bits that differ between a[g, m] and b[g, :, :, n].
 
     The words of a row lie along two axes, so that they may be a convolution's window.
     """
@@ -104,7 +104,7 @@ def _windows(x: np.ndarray, window: Shape, padding: Padding, **geometry: Any) ->
 
 
 def _chunks(windows: np.ndarray) -> Iterator[tuple[slice, ...]]:
-    """Yield runs of examples, or where one example is too large, runs of its rows."""
+    """Yield slices of a few examples each, or of a few image rows if one example is too large."""
     if not windows.size:
         return
     examples = CHUNK_ELEMENTS // windows[0].size
@@ -118,7 +118,7 @@ def _chunks(windows: np.ndarray) -> Iterator[tuple[slice, ...]]:
 
 
 def _by_group(x: np.ndarray, groups: int, taps: int = 1) -> np.ndarray:
-    """From (..., taps, groups * c) to the matrices (groups, rows, taps * c)."""
+    """Rearrange (..., taps, groups * c) into the matrices (groups, rows, taps * c)."""
     channels = x.shape[-1] // groups
     rows = math.prod(x.shape[:-1]) // taps
     return (
@@ -126,7 +126,7 @@ def _by_group(x: np.ndarray, groups: int, taps: int = 1) -> np.ndarray:
     )
 
 
-def _joined(matrices: np.ndarray, shape: Shape, taps: int = 1) -> np.ndarray:
+def _ungrouped(matrices: np.ndarray, shape: Shape, taps: int = 1) -> np.ndarray:
     """The inverse of `_by_group`."""
     groups, rows, columns = matrices.shape
     return matrices.reshape(groups, rows, taps, columns // taps).transpose(1, 2, 0, 3).reshape(shape)
@@ -138,14 +138,14 @@ def _conv(x: np.ndarray, kernel: np.ndarray, **geometry: Any) -> np.ndarray:
     result = np.empty((*windows.shape[: x.ndim - 1], kernel.shape[-1]), weights.dtype)
     for chunk in _chunks(windows):
         product = _by_group(windows[chunk], groups, math.prod(window)) @ weights
-        result[chunk] = _joined(product, result[chunk].shape)
+        result[chunk] = _ungrouped(product, result[chunk].shape)
     return _result(result, x)
 
 
-@_product(reference=_conv, convolves=True, links=linked((0, None, 0)))
+@_contraction(reference=_conv, convolves=True, links=linked((0, None, 0)))
 def conv(x: Typed, kernel: Typed, *, strides: Shape, padding: Padding, dilations: Shape) -> Type:
     """Correlates (n, *sizes, groups * c) with (*window, c, groups * f), after padding with zeros."""
-    need(len(x.shape) == len(kernel.shape) == len(padding) + 2, "The input and the kernel need one rank.")
+    need(len(x.shape) == len(kernel.shape) == len(padding) + 2, "The input and the kernel differ in rank.")
     channels, filters = kernel.shape[-2:]
     fits = channels and x.shape[-1] and x.shape[-1] % channels == 0
     need(fits and filters % (x.shape[-1] // channels) == 0, "The kernel does not fit the input's channels.")
@@ -156,28 +156,28 @@ def conv(x: Typed, kernel: Typed, *, strides: Shape, padding: Padding, dilations
 
 
 def _conv_input_gradient(
-    upstream: np.ndarray, kernel: np.ndarray, *, shape: Shape, padding: Padding, **geometry: Any
+    cotangent: np.ndarray, kernel: np.ndarray, *, shape: Shape, padding: Padding, **geometry: Any
 ) -> np.ndarray:
     window, groups = kernel.shape[:-2], int(shape[-1]) // kernel.shape[-2]
     weights = _by_group(_operand(kernel), groups).swapaxes(1, 2)
     whole, inside = _padded(shape, weights.dtype, padding)
     windows = windows_of(whole, window=window, **geometry)
     for chunk in _chunks(windows):
-        product = _by_group(_operand(upstream[chunk]), groups) @ weights
-        add_windows(windows[chunk], _joined(product, windows[chunk].shape, math.prod(window)))
-    return _result(inside, upstream)
+        product = _by_group(_operand(cotangent[chunk]), groups) @ weights
+        add_windows(windows[chunk], _ungrouped(product, windows[chunk].shape, math.prod(window)))
+    return _result(inside, cotangent)
 
 
-@_product(reference=_conv_input_gradient, convolves=True, links=linked((0, None, 0)))
-def conv_input_gradient(upstream: Typed, kernel: Typed, *, shape: Shape, **geometry: Any) -> Type:
-    """The adjoint of conv in its input, which has `shape`: the transposed convolution."""
-    result = conv(Type(shape, upstream.dtype), kernel, **geometry)
-    need(result.shape == upstream.shape, f"An input of {shape} would give {result.shape}.")
+@_contraction(reference=_conv_input_gradient, convolves=True, links=linked((0, None, 0)))
+def conv_input_gradient(cotangent: Typed, kernel: Typed, *, shape: Shape, **geometry: Any) -> Type:
+    """The vjp of conv with respect to its input, which has `shape`: the transposed convolution."""
+    result = conv(Type(shape, cotangent.dtype), kernel, **geometry)
+    need(result.shape == cotangent.shape, f"An input of {shape} would give {result.shape}.")
     return Type(shape, result.dtype)
 
 
 def _conv_kernel_gradient(
-    x: np.ndarray, upstream: np.ndarray, *, shape: Shape, **geometry: Any
+    x: np.ndarray, cotangent: np.ndarray, *, shape: Shape, **geometry: Any
 ) -> np.ndarray:
     *window, channels, filters = untagged(shape)
     groups, taps = x.shape[-1] // channels, math.prod(window)
@@ -185,14 +185,14 @@ def _conv_kernel_gradient(
     total = np.zeros((groups, taps * channels, filters // groups), windows.dtype)
     for chunk in _chunks(windows):
         total += _by_group(windows[chunk], groups, taps).swapaxes(1, 2) @ _by_group(
-            _operand(upstream[chunk]), groups
+            _operand(cotangent[chunk]), groups
         )
-    return _result(_joined(total, shape), x)
+    return _result(_ungrouped(total, shape), x)
 
 
-@_product(reference=_conv_kernel_gradient, convolves=True, links=linked((0, 0, None)))
-def conv_kernel_gradient(x: Typed, upstream: Typed, *, shape: Shape, **geometry: Any) -> Type:
-    """The adjoint of conv in its kernel, which has `shape`."""
-    result = conv(x, Type(shape, upstream.dtype), **geometry)
-    need(result.shape == upstream.shape, f"A kernel of {shape} would give {result.shape}.")
+@_contraction(reference=_conv_kernel_gradient, convolves=True, links=linked((0, 0, None)))
+def conv_kernel_gradient(x: Typed, cotangent: Typed, *, shape: Shape, **geometry: Any) -> Type:
+    """The vjp of conv with respect to its kernel, which has `shape`."""
+    result = conv(x, Type(shape, cotangent.dtype), **geometry)
+    need(result.shape == cotangent.shape, f"A kernel of {shape} would give {result.shape}.")
     return Type(shape, result.dtype)

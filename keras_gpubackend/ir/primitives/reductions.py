@@ -1,4 +1,4 @@
-"""The primitives that combine or order elements."""
+"""Reductions, cumulative reductions, sorting and scatter."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np
 
 
 def _accumulator(op: str, x: np.ndarray) -> np.dtype:
-    """NumPy sums pairwise only along a contiguous axis; a wider float is as good along any."""
+    """NumPy sums pairwise only along a contiguous axis. A wider float is as accurate along any axis."""
     wider = np.longdouble if x.itemsize == 8 else np.float64
     return np.dtype(wider) if op in ("sum", "prod") and is_float(x) else x.dtype
 
@@ -44,10 +44,10 @@ def reduction_links(x: Typed, *, op: str, axes: Shape) -> list[Link]:
 
 @primitive(Kind.HEAVY, reference=reduced, links=reduction_links, any_rank=True, reduces=True, linear=True)
 def reduce(x: Typed, *, op: str, axes: Shape) -> Type:
-    """Removes `axes` (sorted) by sum, prod, max or min; or one axis by argmax or argmin.
+    """Reduces the sorted `axes` by sum, prod, max or min, or one axis by argmax or argmin.
 
     The first of equal extremes wins, and NaN beats every number. bool has no sum or prod.
-    The compiler also makes sum_exp, the sum of exp(x - max x), in float32.
+    The compiler also uses the op sum_exp, which is the sum of exp(x - max x) in float32.
     """
     need(list(axes) == sorted(set(axes)) and all(0 <= a < len(x.shape) for a in axes), f"Bad axes {axes}.")
     need(x.dtype != "bool" or op not in ("sum", "prod"), "Cast bool to a number first.")

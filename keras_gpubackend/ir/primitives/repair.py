@@ -1,4 +1,4 @@
-"""Repairing a product whose fast form mishandles NaN and infinity, as by multiplying them by padded zeros."""
+"""Recomputes the non-finite results of a fast matmul, which may have multiplied infinity by zero padding."""
 
 import numpy as np
 
@@ -29,6 +29,6 @@ def _repair(y: np.ndarray, a: np.ndarray, b: np.ndarray, *masks: np.ndarray) -> 
 def repair(y: Typed, a: Typed, b: Typed, *masks: Typed) -> Type:
     """`y` where it is finite, and elsewhere (batch, m, k) times (batch, k, n), summed term by term.
 
-    An element of `a` has no terms where one of `masks`, which have its shape, is false.
+    `masks` have the shape of `a`. An element of `a` is left out of the sums where any of them is false.
     """
     return Type(y.shape, y.dtype)

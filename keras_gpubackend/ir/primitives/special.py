@@ -1,6 +1,6 @@
 """The special functions that NumPy lacks. They work in float64, so that float32 results are rounded well.
 
-float64 operands need more digits than these formulas have, and take the standard library's functions.
+These formulas are not accurate enough for float64 operands, which use the standard library's functions.
 """
 
 import functools
@@ -56,7 +56,7 @@ def _lgamma_or_infinity(x: float) -> float:
 
 
 def lgamma(x: np.ndarray) -> np.ndarray:
-    """Stirling's series at x + 8, brought back by the recurrence, and reflected for negative x."""
+    """Evaluate Stirling's series at x + 8, apply the recurrence back to x, and reflect for negative x."""
     if x.dtype == np.float64:
         return _one_by_one(_lgamma_or_infinity, x)
     x = x.astype(np.float64)

@@ -1,4 +1,4 @@
-"""The primitives that only move elements, and `fold`, which undoes one of them."""
+"""The primitives that only move elements, and `fold`, which is the adjoint of `unfold`."""
 
 import functools
 import math
@@ -40,7 +40,7 @@ def iota(*, size: int) -> Type:
 @_linear_view(reference=lambda x, shape: x.reshape(shape), keeps_order=True, permutes=True)
 def reshape(x: Typed, *, shape: Shape) -> Type:
     fits = math.prod(shape) == math.prod(x.shape) and all(n >= 0 for n in shape)
-    need(fits, f"Shape {shape} holds another number of elements.")
+    need(fits, f"Shape {shape} has a different number of elements.")
     return Type(shape, x.dtype)
 
 
@@ -55,12 +55,12 @@ def transpose(x: Typed, *, permutation: Shape) -> Type:
     return Type(tuple(x.shape[axis] for axis in permutation), x.dtype)
 
 
-def _unrepeated(at: list[Any], operand: Shape, *, shape: Shape) -> list[Any]:
+def _broadcast_source(at: list[Any], operand: Shape, *, shape: Shape) -> list[Any]:
     new = len(at) - len(operand)
     return [i if n == m else i * 0 for i, n, m in zip(at[new:], operand, shape[new:])]
 
 
-@_view(reference=np.broadcast_to, links=aligned, source=_unrepeated, any_rank=True, repeats=True)
+@_view(reference=np.broadcast_to, links=aligned, source=_broadcast_source, any_rank=True, repeats=True)
 def broadcast(x: Typed, *, shape: Shape) -> Type:
     """NumPy's `broadcast_to`."""
     fits = len(x.shape) <= len(shape) and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1]))
@@ -88,7 +88,7 @@ def slice_(x: Typed, *, starts: Shape, steps: Shape, shape: Shape) -> Type:
     need(len(starts) == len(steps) == len(shape) == len(x.shape), "Needs one start and size for each axis.")
     for start, step, count, n in zip(starts, steps, shape, x.shape):
         inside = count == 0 or (count > 0 and 0 <= start < n and 0 <= start + (count - 1) * step < n)
-        need(step and inside, f"{count} elements from {start} in steps of {step} leave an axis of {n}.")
+        need(step and inside, f"{count} elements from {start} in steps of {step} overrun an axis of {n}.")
     return Type(shape, x.dtype)
 
 
@@ -145,7 +145,7 @@ def windows_of(x: np.ndarray, *, window: Shape, strides: Shape, dilations: Shape
     return windows.view(x.dtype)
 
 
-def _in_window(at: list[Any], _: Shape, *, window: Shape, strides: Shape, dilations: Shape) -> list[Any]:
+def _unfold_source(at: list[Any], _: Shape, *, window: Shape, strides: Shape, dilations: Shape) -> list[Any]:
     places = zip(at[1:], at[1 + len(strides) :], strides, dilations)
     return [at[0], *(o * stride + k * dilation for o, k, stride, dilation in places), at[-1]]
 
@@ -153,7 +153,7 @@ def _in_window(at: list[Any], _: Shape, *, window: Shape, strides: Shape, dilati
 @_view(
     reference=windows_of,
     links=lambda x, window, **_: [(0, 0), (len(window) + 1, 2 * len(window) + 1)],
-    source=_in_window,
+    source=_unfold_source,
     repeats=True,
 )
 def unfold(x: Typed, *, window: Shape, strides: Shape, dilations: Shape) -> Type:
@@ -186,7 +186,7 @@ def _fold(windows: np.ndarray, *, sizes: Shape, strides: Shape, dilations: Shape
 def fold(windows: Typed, *, sizes: Shape, strides: Shape, dilations: Shape) -> Type:
     """The adjoint of unfold: adds the windows up into zeros of shape (n, *sizes, c)."""
     counts, window = windows.shape[1 : 1 + len(sizes)], windows.shape[1 + len(sizes) : -1]
-    need(counts == window_counts(sizes, window, strides, dilations), f"These are no windows of {sizes}.")
+    need(counts == window_counts(sizes, window, strides, dilations), f"The windows do not fit {sizes}.")
     return Type((windows.shape[0], *sizes, windows.shape[-1]), windows.dtype)
 
 
