@@ -1,4 +1,4 @@
-"""The samplers that turn bits into a value by a formula."""
+"""The samplers that turn random bits into a value by a formula."""
 
 import math
 from typing import Any
@@ -47,7 +47,7 @@ def truncated_normal(
 
 
 def _upper_word(a: Tensor, b: Tensor) -> Tensor:
-    """The upper half of the full product, from the products of the operands' halves."""
+    """Return the upper half of the full product, like `mul_hi`, from the products of the operands' halves."""
     half = 4 * dtypes.NUMPY[a.dtype].itemsize
     (a1, a0), (b1, b0) = ((lax.shift_right(x, half), lax.and_(x, 2**half - 1)) for x in (a, b))
     first = a1 * b0 + lax.shift_right(a0 * b0, half)
@@ -73,12 +73,12 @@ def randint(shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: An
     first, last = bound("minval", minval, 0), bound("maxval", maxval, 1)
     span = lax.add(lax.cast(lax.sub(lax.maximum(last, first), first), unsigned), 1)  # 0 stands for 2**bits.
     coarse, fine = (draw(stream, math.prod(shape)) for stream in Stream.of(seed).split())
-    # Two words modulo the span, as on JAX, while no product overflows.
+    # While nothing overflows, take a two-word number modulo the span, as JAX does.
     is_short = lax.lt(span - 1, 2 ** (bits // 2))
     short = lax.select(is_short, span, 1)
     weight = lax.rem(lax.rem(2**bits - 1, short) + 1, short)
     remainder = lax.rem(lax.rem(coarse, short) * weight + lax.rem(fine, short), short)
-    # Else the span times a fraction of two words: with JAX's one, it would favour some values twofold.
+    # Otherwise scale the span by a two-word fraction. JAX's one word would favour some values twofold.
     carries = lax.lt(coarse * span + _upper_word(fine, span), coarse * span)
     scaled = lax.select(lax.eq(span, 0), coarse, _upper_word(coarse, span) + lax.cast(carries, unsigned))
     offset = lax.select(is_short, remainder, scaled)
@@ -86,7 +86,7 @@ def randint(shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: An
 
 
 def categorical(logits: Any, num_samples: int, dtype: Any = "int32", seed: Any = None) -> Tensor:
-    """The class whose logit is highest after Gumbel noise is added."""
+    """Sample by the Gumbel-max trick."""
     logits = lax.at_least_float32(convert_to_tensor(logits))
     if logits.ndim != 2:
         raise ValueError(f"[categorical] Needs logits of shape (batch, classes), got {logits.shape}.")
@@ -112,7 +112,7 @@ def dropout(inputs: Any, rate: Any, noise_shape: Any = None, seed: Any = None) -
 def shuffle(x: Any, axis: int = 0, seed: Any = None) -> Tensor:
     """Each line along `axis` gets a permutation of its own, as on JAX."""
     x, stream = convert_to_tensor(x), Stream.of(seed)
-    # Equal keys keep their order, so it sorts until the keys have three times the bits that count x.
+    # Equal keys keep their order, so sort repeatedly until the keys total 3 * log2(x.size) random bits.
     for _ in range(math.ceil(3 * math.log2(max(x.size, 2)) / 32)):
         stream, keys = stream.split()
         x = lax.take_along_axis(x, lax.argsort(lax.reshape(keys.bits(x.size), x.shape), axis), axis)

@@ -1,7 +1,7 @@
-"""The samplers that propose values until one is accepted.
+"""Rejection samplers.
 
-Every element tries a fixed number of rounds at once, so nothing waits for the device. The rounds are so
-many that fewer than one element in a hundred million finds none accepted; it gets a central value.
+Every element tries a fixed number of rounds at once, so the host never waits for the device. There are enough
+rounds that fewer than one element in a hundred million is rejected in all, and that one gets a central value.
 """
 
 import math
@@ -23,7 +23,7 @@ _SMALL_COUNTS = 36  # ... over this many counts, which leaves out less than 1e-9
 def _first_accepted(
     propose: Callable[[Tensor], tuple[Tensor, Tensor]], rounds: int, otherwise: Tensor
 ) -> Tensor:
-    """`propose(round)` gives (values, accepted). The winner is proposed twice, so that no round is stored."""
+    """`propose(round)` returns (values, accepted). The winner is recomputed, so that no round is stored."""
     _, accepted = propose(lax.iota(rounds, 0, 2))
     values, accepted = propose(lax.reduce("argmax", lax.cast(accepted, "int32"), 0))
     return lax.select(accepted, values, otherwise)
@@ -39,7 +39,7 @@ def _gamma(stream: Stream, size: int, alpha: Tensor) -> tuple[Tensor, Tensor]:
     def propose(rounds: Tensor) -> tuple[Tensor, Tensor]:
         w = normals.for_round(rounds).normal(size) * lax.rsqrt(9 * centre)
         square = w * w
-        # What log1p(w) has beyond its cubic term. Near zero the difference would cancel.
+        # `rest` is log1p(w) minus its terms up to the cubic. Near zero that would cancel, so use the series.
         series = square * square * (w * (0.2 - w * (1 / 6)) - 0.25)
         rest = lax.select(lax.lt(square, 1e-3), series, lax.log1p(w) - w + square * (0.5 - w * (1 / 3)))
         accepted = lax.lt(lax.log(uniforms.for_round(rounds).open_uniform(size)), 3 * centre * rest)
@@ -50,8 +50,8 @@ def _gamma(stream: Stream, size: int, alpha: Tensor) -> tuple[Tensor, Tensor]:
     return value, with_rule(exponent, [alpha, value], _gamma_rule)
 
 
-def _gamma_rule(upstream: Tensor, exponent: Tensor, alpha: Tensor, value: Tensor) -> Gradients:
-    """How log(sample) moves with alpha while its quantile stays: the implicit reparameterisation.
+def _gamma_rule(cotangent: Tensor, exponent: Tensor, alpha: Tensor, value: Tensor) -> Gradients:
+    """Differentiate log(sample) in alpha at a fixed quantile: the implicit reparameterisation gradient.
 
     That is the integral of (log t - digamma(alpha)) * density(t) over either tail, divided by sample *
     density(sample). With t = sample * exp(u), it is summed over the nearer tail at exp-sinh nodes.
@@ -68,7 +68,7 @@ def _gamma_rule(upstream: Tensor, exponent: Tensor, alpha: Tensor, value: Tensor
     )
     integrand = (log_sample - digamma + u) * lax.exp(alpha * u - sample * lax.expm1(lax.minimum(u, 40)))
     slope = lax.sum(integrand * u * lax.cosh(t), 0) * (spacing * math.pi / 2)
-    return [lax.sum_to(upstream * slope, alpha.shape), None]
+    return [lax.sum_to(cotangent * slope, alpha.shape), None]
 
 
 def gamma(shape: Any, alpha: Any, dtype: Any = None, seed: Any = None) -> Tensor:
@@ -79,7 +79,7 @@ def gamma(shape: Any, alpha: Any, dtype: Any = None, seed: Any = None) -> Tensor
 
 
 def beta(shape: Any, alpha: Any, beta: Any, dtype: Any = None, seed: Any = None) -> Tensor:
-    """a / (a + b) of two gamma samples, by their logarithms, because both may underflow."""
+    """Compute a / (a + b) for two gamma samples from their logarithms, because both may underflow."""
     shape, dtype = shape_of(shape), float_dtype("beta", dtype)
     stream, size = Stream.of(seed), math.prod(shape)
     a, a_exponent = _gamma(stream.fork(0), size, per_element("alpha", cast(alpha, "float32"), shape))
@@ -103,7 +103,8 @@ def binomial(shape: Any, counts: Any, probabilities: Any, dtype: Any = None, see
 
 def _inversion(stream: Stream, size: int, n: Tensor, p: Tensor) -> Tensor:
     k = lax.cast(lax.iota(_SMALL_COUNTS, 0, 2), "float32")
-    ratios = lax.select(lax.eq(k, 0), 1, lax.maximum(n - k + 1, 0) * p / (k * (1 - p)))  # Of k to k - 1.
+    # Each ratio is P(k) / P(k - 1).
+    ratios = lax.select(lax.eq(k, 0), 1, lax.maximum(n - k + 1, 0) * p / (k * (1 - p)))
     cumulative = lax.cumulate("sum", lax.cumulate("prod", ratios, 0), 0)
     level = stream.uniform(size) * lax.slice_axis(cumulative, 0, _SMALL_COUNTS - 1, 1)
     return lax.sum(lax.cast(lax.lt(cumulative, level), "float32"), 0)
@@ -122,8 +123,12 @@ def _transformed_rejection(stream: Stream, size: int, n: Tensor, p: Tensor) -> T
     def propose(rounds: Tensor) -> tuple[Tensor, Tensor]:
         u = places.for_round(rounds).open_uniform(size) - 0.5
         margin = 0.5 - lax.abs(u)
-        step = lax.floor((2 * a / margin + b) * u + (n * p - mode + 0.5))  # From the mode.
-        log_ratio = step * lax.log(above * p / (below * (1 - p))) - _bend(below, step) - _bend(above, -step)
+        step = lax.floor((2 * a / margin + b) * u + (n * p - mode + 0.5))  # The offset from the mode.
+        log_ratio = (
+            step * lax.log(above * p / (below * (1 - p)))
+            - _lgamma_remainder(below, step)
+            - _lgamma_remainder(above, -step)
+        )
         v = heights.for_round(rounds).open_uniform(size) * height / (a / (margin * margin) + b)
         inside = lax.and_(lax.gt(step, -below), lax.lt(step, above))
         return mode + step, lax.and_(inside, lax.le(lax.log(v), log_ratio))
@@ -131,7 +136,7 @@ def _transformed_rejection(stream: Stream, size: int, n: Tensor, p: Tensor) -> T
     return _first_accepted(propose, _BINOMIAL_ROUNDS, mode)
 
 
-def _bend(z: Tensor, step: Tensor) -> Tensor:
+def _lgamma_remainder(z: Tensor, step: Tensor) -> Tensor:
     """lgamma(z + step) - lgamma(z) - step * log(z) by Stirling, without the large terms that cancel."""
 
     def correction(z: Tensor) -> Tensor:

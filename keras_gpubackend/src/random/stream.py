@@ -18,7 +18,7 @@ def seed_dtype() -> str:
 
 
 class Stream(NamedTuple):
-    """The two words of a key. Its draws are flat, so that one kernel serves every shape."""
+    """A Threefry key, like JAX's PRNG key. Draws are one-dimensional, so one kernel serves every shape."""
 
     high: Tensor
     low: Tensor
@@ -52,7 +52,7 @@ class Stream(NamedTuple):
         return lax.threefry(*self, lax.cast(lax.iota(size), "uint32"))
 
     def wide_bits(self, size: int) -> Tensor:
-        """Both words of the cipher's block, as JAX makes 64 bits."""
+        """Return 64 bits for each element: both words of the cipher's block, as JAX does."""
         left = lax.threefry_left(*self, lax.cast(lax.iota(size), "uint32"))
         high, low = (lax.cast(word, "uint64") for word in (left, lax.xor(left, self.bits(size))))
         return lax.or_(lax.shift_left(high, 32), low)
@@ -79,7 +79,7 @@ class Stream(NamedTuple):
 
 
 def shape_of(shape: Any) -> Shape:
-    """Return `shape` as a tuple of ints. Tagged extents stay tagged."""
+    """Return `shape` as a tuple of ints. Dynamic dimensions stay dynamic."""
     listed = [shape] if isinstance(shape, int) or getattr(shape, "ndim", 1) == 0 else shape
     if any(n is None or n < 0 for n in listed):
         raise ValueError(
@@ -96,7 +96,7 @@ def float_dtype(op: str, dtype: Any) -> str:
 
 
 def per_element(name: str, parameter: Tensor, shape: Shape) -> Tensor:
-    """Line a distribution's parameter up with the flat draws for `shape`."""
+    """Broadcast a distribution's parameter to `shape` and flatten it, to match the draws."""
     if parameter.ndim > len(shape) or any(
         n not in (1, m) for n, m in zip(parameter.shape[::-1], shape[::-1])
     ):

@@ -1,4 +1,4 @@
-"""Linear algebra. The factorisations run on the host; `lapack` holds all that does."""
+"""Linear algebra. The factorisations run on the host, through `lapack`."""
 
 from keras_gpubackend.src.ops.linalg.factors import cholesky, lu_factor, qr
 from keras_gpubackend.src.ops.linalg.forward import jvp

@@ -1,4 +1,4 @@
-"""The Cholesky, QR and LU factorisations."""
+"""The Cholesky, QR and LU factorisations. In the vjp rules, `x_bar` is the cotangent of `x`."""
 
 from typing import Any
 
@@ -29,9 +29,9 @@ def cholesky(a: Any, upper: bool = False) -> Tensor:
     return lax.cast(transposed(tril(factor)) if upper else tril(factor), dtype)
 
 
-def _cholesky_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
+def _cholesky_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
     upper = transposed(outputs[0])
-    product = upper @ upstreams[0]
+    product = upper @ cotangents[0]
     return [over_transposed(solution(upper, (tril(product) + tril(product, -1)) * 0.5), upper)]
 
 
@@ -45,8 +45,8 @@ def qr(x: Any, mode: str = "reduced") -> tuple[Tensor, Tensor]:
     return lax.cast(q, dtype), lax.cast(r, dtype)
 
 
-def _qr_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
-    (q_bar, r_bar), (q, r), [a] = upstreams, outputs, inputs
+def _qr_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
+    (q_bar, r_bar), (q, r), [a] = cotangents, outputs, inputs
     m, n = a.shape[-2:]
     if m < n:  # The first m columns fix Q; the rest of R is Q's transpose times the rest of A.
         r_bar, rest_bar = split(r_bar, -1, m)
@@ -64,16 +64,16 @@ def _thin_qr_gradient(q: Tensor, r: Tensor, q_bar: Tensor, r_bar: Tensor) -> Ten
     return over_transposed(q_bar + q @ (tril(inner) + transposed(tril(inner, -1))), r)
 
 
-def _completion_gradient(q: Tensor, upstream: Tensor) -> Tensor:
-    """Householder's method completes Q with the last columns of I, less D Z^T.
+def _completion_gradient(q: Tensor, cotangent: Tensor) -> Tensor:
+    """Householder's method completes Q with the last columns of I, minus D Z^T.
 
     Here D = I - Q, and Z is D's bottom rows times the inverse of its top square.
     """
     d = eye(q.shape[-2], q.shape[-1]) - q
     top, bottom = split(d, -2, q.shape[-1])
     z = over_transposed(bottom, transposed(top))
-    bottom_bar = over_transposed(transposed(upstream) @ d, top)
-    return upstream @ z + lax.concatenate([-(transposed(z) @ bottom_bar), bottom_bar], -2)
+    bottom_bar = over_transposed(transposed(cotangent) @ d, top)
+    return cotangent @ z + lax.concatenate([-(transposed(z) @ bottom_bar), bottom_bar], -2)
 
 
 def lu_factor(x: Any) -> tuple[Tensor, Tensor]:
@@ -85,11 +85,11 @@ def lu_factor(x: Any) -> tuple[Tensor, Tensor]:
     return lax.cast(packed, dtype), lax.cast(swaps, "int32")
 
 
-def _lu_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
-    [upstream], [packed], (_, permutation) = upstreams, outputs, inputs
+def _lu_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
+    [cotangent], [packed], (_, permutation) = cotangents, outputs, inputs
     m, n = packed.shape[-2:]
     # Both factors are made square, with ones on the added part of the diagonal.
     lower = tril(packed, -1) @ eye(n, m) + eye(m, m)
     upper = eye(n, m) @ triu(packed) + (eye(n, n) - eye(n, m) @ eye(m, n))
-    inner = tril(transposed(lower) @ upstream, -1) + triu(upstream @ transposed(upper))
+    inner = tril(transposed(lower) @ cotangent, -1) + triu(cotangent @ transposed(upper))
     return [transposed(permutation) @ over_transposed(solution(transposed(lower), inner), upper), None]

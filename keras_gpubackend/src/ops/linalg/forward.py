@@ -11,7 +11,7 @@ from keras_gpubackend.transforms.gradient import backward
 
 
 def jvp(fun: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """A pullback is linear in its upstream gradient, so its own pullback is the forward derivative."""
+    """A pullback is linear in its cotangent, so the pullback of the pullback is the jvp."""
     sources = [lax.identity(convert_to_tensor(x)) for x in tree.flatten(primals)]
     directions = [convert_to_tensor(t) for t in tree.flatten(tangents)]
     shapes, tangent_shapes = ([x.shape for x in group] for group in (sources, directions))
@@ -21,11 +21,11 @@ def jvp(fun: Callable[..., Any], primals: Any, tangents: Any, has_aux: bool = Fa
         result = fun(*tree.pack_sequence_as(primals, sources))
         result, *aux = result if has_aux else [result]
         outputs = [convert_to_tensor(y) for y in tree.flatten(result)]
-    upstreams = [lax.zeros_like(y) for y in outputs]
-    with _watching(upstreams) as transposed:
-        gradients = backward(tape, outputs, upstreams, sources)
+    cotangents = [lax.zeros_like(y) for y in outputs]
+    with _watching(cotangents) as transposed:
+        gradients = backward(tape, outputs, cotangents, sources)
     pairs = [(g, lax.cast(t, g.dtype)) for g, t in zip(gradients, directions) if g is not None]
-    found = backward(transposed, [g for g, _ in pairs], [t for _, t in pairs], upstreams)
+    found = backward(transposed, [g for g, _ in pairs], [t for _, t in pairs], cotangents)
     derivatives = [lax.zeros_like(y) if d is None else d for y, d in zip(outputs, found)]
     return result, tree.pack_sequence_as(result, derivatives), *aux
 

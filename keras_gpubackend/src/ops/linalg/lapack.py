@@ -1,4 +1,4 @@
-"""All the linear algebra that runs on the host: functions from stacks of float64 matrices to arrays."""
+"""The linear algebra that runs on the host, on stacks of float64 matrices."""
 
 import contextlib
 import math
@@ -11,11 +11,11 @@ Arrays = Sequence[np.ndarray]
 
 
 class Routine(NamedTuple):
-    """One of the functions below, made total: a matrix that it fails on gives NaN and spares the others."""
+    """Calls `function`. A matrix on which it fails gives NaN, and the rest of the batch is unharmed."""
 
     function: Callable[..., Arrays]
     options: tuple[tuple[str, Any], ...]
-    shapes: tuple[tuple[int, ...], ...]  # Of the results for one matrix.
+    shapes: tuple[tuple[int, ...], ...]  # The shapes of the results for one matrix.
 
     def __call__(self, *operands: np.ndarray) -> Arrays:
         batch = operands[0].shape[:-2]
@@ -60,7 +60,7 @@ def slogdet(a: np.ndarray) -> Arrays:
 
 
 def cofactors(a: np.ndarray) -> Arrays:
-    """Through the singular values, so that it holds for singular matrices too."""
+    """Use the singular values, so that this works for singular matrices too."""
     u, s, vt = np.linalg.svd(a)
     others = np.where(np.eye(a.shape[-1], dtype=bool), 1, s[:, None, :]).prod(axis=-1)
     return [np.sign(np.linalg.det(u @ vt))[:, None, None] * (u * others[:, None, :]) @ vt]
@@ -90,7 +90,7 @@ def eig(a: np.ndarray) -> Arrays:
                 "[eig] The matrix has complex eigenvalues, and the gpubackend backend has no complex "
                 "tensors. Use eigh for a symmetric matrix, or numpy.linalg.eig outside the model."
             )
-        # Rounding made a conjugate pair of a double eigenvalue. These two real vectors span its plane.
+        # Rounding split a double eigenvalue into a conjugate pair. These two real vectors span its plane.
         vectors = vectors.real + vectors.imag
         vectors /= np.linalg.norm(vectors, axis=-2, keepdims=True)
     return values.real, vectors

@@ -1,4 +1,4 @@
-"""Small helpers on stacks of matrices, and the way to the host."""
+"""Helpers for stacks of matrices, and for calling the host."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def float_matrices(op: str, x: Any, square: bool = False) -> tuple[Tensor, str]:
 def on_host(
     function: Callable[..., Any], operands: Sequence[Tensor], shapes: Sequence[ir.Shape], **options: Any
 ) -> list[Tensor]:
-    """Apply a function of `lapack` to operands with one batch shape. `shapes` are one matrix's results."""
+    """Apply `function` to operands with the same batch shape. `shapes` are its results' for one matrix."""
     results = tuple(ir.Type((*operands[0].shape[:-2], *shape), operands[0].dtype) for shape in shapes)
     routine = Routine(function, tuple(options.items()), tuple(map(ir.untagged, shapes)))
     return bind_many("host", *map(lax.stop_gradient, operands), function=routine, results=results)

@@ -24,7 +24,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
 
 
 def _vector_norm(x: Tensor, ord: Any, axes: list[int]) -> Tensor:
-    """Keeps the axes."""
+    """Reduce `axes`, keeping them with size 1."""
     if isinstance(ord, str):
         raise ValueError(f"[norm] Invalid order {ord!r} for a vector. Use a number, or two axes.")
     if ord == 2:

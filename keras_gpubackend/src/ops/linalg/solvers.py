@@ -17,7 +17,7 @@ from keras_gpubackend.src.ops.linalg.matrices import (
 )
 from keras_gpubackend.transforms.gradient import with_gradient
 
-# Geometric transforms are this small, and a step that inverts them should not wait for the host.
+# Systems up to this size, such as geometric transforms, are solved on the device to avoid a sync.
 MAX_ON_DEVICE = 4
 
 
@@ -37,7 +37,7 @@ def solve_triangular(a: Any, b: Any, lower: bool = False) -> Tensor:
     a, b = promote(a, b, also=float)
     if not lower:
         return solve(triu(a), b)
-    # Elimination swaps no rows of an upper triangle, and so is back substitution. Reversing makes one.
+    # On an upper triangle, elimination swaps no rows and is back substitution. Flip a lower one to get that.
     axis = -1 if b.ndim in (1, a.ndim - 1) else -2
     return lax.flip(solve(lax.flip(lax.flip(tril(a), -1), -2), lax.flip(b, axis)), axis)
 
@@ -84,8 +84,8 @@ def _eliminate(a: Tensor, b: Tensor) -> Tensor:
     return lax.slice_axis(system, -1, n, b.shape[-1])
 
 
-def _solution_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
-    b_gradient = solution(transposed(inputs[0]), upstreams[0])
+def _solution_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
+    b_gradient = solution(transposed(inputs[0]), cotangents[0])
     return [-(b_gradient @ transposed(outputs[0])), b_gradient]
 
 
@@ -94,15 +94,15 @@ def det(a: Any) -> Tensor:
     return lax.cast(with_gradient(on_host(lapack.det, [a], [()]), [a], _det_gradient)[0], dtype)
 
 
-def _det_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
+def _det_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
     cofactors = on_host(lapack.cofactors, inputs, [inputs[0].shape[-2:]])
-    return [lax.expand_dims(upstreams[0], -1, -2) * with_gradient(cofactors, inputs, _cofactors_gradient)[0]]
+    return [lax.expand_dims(cotangents[0], -1, -2) * with_gradient(cofactors, inputs, _cofactors_gradient)[0]]
 
 
-def _cofactors_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
-    [upstream], [cofactors], inverse = upstreams, outputs, transposed(inv(inputs[0]))
-    trace = lax.sum(upstream * cofactors, (-2, -1), keepdims=True)
-    return [trace * inverse - cofactors @ transposed(upstream) @ inverse]
+def _cofactors_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
+    [cotangent], [cofactors], inverse = cotangents, outputs, transposed(inv(inputs[0]))
+    trace = lax.sum(cotangent * cofactors, (-2, -1), keepdims=True)
+    return [trace * inverse - cofactors @ transposed(cotangent) @ inverse]
 
 
 def slogdet(x: Any) -> tuple[Tensor, Tensor]:
@@ -111,8 +111,8 @@ def slogdet(x: Any) -> tuple[Tensor, Tensor]:
     return lax.cast(sign, dtype), lax.cast(with_gradient([log], [a], _logdet_gradient)[0], dtype)
 
 
-def _logdet_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
-    return [lax.expand_dims(upstreams[0], -1, -2) * transposed(inv(inputs[0]))]
+def _logdet_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
+    return [lax.expand_dims(cotangents[0], -1, -2) * transposed(inv(inputs[0]))]
 
 
 def matrix_power(a: Any, n: int) -> Tensor:

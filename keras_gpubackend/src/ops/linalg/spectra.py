@@ -1,4 +1,4 @@
-"""Eigenvalues, singular values, and what is computed from them."""
+"""Eigenvalues, singular values and the ops built on them. In vjp rules, `x_bar` is the cotangent of `x`."""
 
 from typing import Any
 
@@ -32,9 +32,9 @@ def eigh(x: Any) -> tuple[Tensor, Tensor]:
     return lax.cast(w, dtype), lax.cast(v, dtype)
 
 
-def _eigh_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
-    (w_bar, v_bar), (w, v) = upstreams, outputs
-    return [v @ (diagonal_matrix(w_bar) + _quotient(transposed(v) @ v_bar, _gaps(w))) @ transposed(v)]
+def _eigh_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
+    (w_bar, v_bar), (w, v) = cotangents, outputs
+    return [v @ (diagonal_matrix(w_bar) + _divide_no_nan(transposed(v) @ v_bar, _gaps(w))) @ transposed(v)]
 
 
 def eig(x: Any) -> tuple[Tensor, Tensor]:
@@ -44,10 +44,10 @@ def eig(x: Any) -> tuple[Tensor, Tensor]:
     return lax.cast(w, dtype), lax.cast(v, dtype)
 
 
-def _eig_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
-    (w_bar, v_bar), (w, v) = upstreams, outputs
+def _eig_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
+    (w_bar, v_bar), (w, v) = cotangents, outputs
     across = v_bar - v * lax.sum(v * v_bar, -2, keepdims=True)  # The vectors keep their length.
-    inner = diagonal_matrix(w_bar) + _quotient(transposed(v) @ across, _gaps(w))
+    inner = diagonal_matrix(w_bar) + _divide_no_nan(transposed(v) @ across, _gaps(w))
     return [solution(transposed(v), inner @ transposed(v))]
 
 
@@ -56,8 +56,8 @@ def _gaps(w: Tensor) -> Tensor:
     return lax.expand_dims(w, -2) - lax.expand_dims(w, -1)
 
 
-def _quotient(x: Tensor, divisor: Tensor) -> Tensor:
-    """Zero where the divisor is, so that a loss on the values alone has a gradient where they repeat."""
+def _divide_no_nan(x: Tensor, divisor: Tensor) -> Tensor:
+    """Give 0 where the divisor is 0, so that a loss on repeated eigenvalues alone still has a gradient."""
     is_zero = lax.eq(divisor, 0)
     return lax.select(is_zero, 0, x / lax.select(is_zero, 1, divisor))
 
@@ -74,13 +74,13 @@ def svd(x: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     return tuple(lax.cast(y, dtype) for y in with_gradient(factors, [x], _svd_gradient))
 
 
-def _singular_values_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
+def _singular_values_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
     u, _, vt = svd(inputs[0], full_matrices=False)
-    return [(u * lax.expand_dims(upstreams[0], -2)) @ vt]
+    return [(u * lax.expand_dims(cotangents[0], -2)) @ vt]
 
 
-def _svd_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
-    (u_bar, s_bar, vt_bar), (u, s, vt) = upstreams, outputs
+def _svd_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
+    (u_bar, s_bar, vt_bar), (u, s, vt) = cotangents, outputs
     if u.shape[-2] >= vt.shape[-1]:
         return [_tall_svd_gradient(u, s, vt, u_bar, s_bar, vt_bar)]
     flipped = _tall_svd_gradient(
@@ -95,13 +95,13 @@ def _tall_svd_gradient(
     (u, rest), (u_bar, rest_bar) = split(u, -1, s.shape[-1]), split(u_bar, -1, s.shape[-1])
     by_column, by_row = lax.expand_dims(s, -2), lax.expand_dims(s, -1)
     left, right = transposed(u) @ u_bar, vt @ transposed(vt_bar)
-    turns = (left - transposed(left)) * by_column + by_row * (right - transposed(right))
-    result = u @ (diagonal_matrix(s_bar) + _quotient(turns, _gaps(s) * (by_column + by_row)))
+    rotation = (left - transposed(left)) * by_column + by_row * (right - transposed(right))
+    result = u @ (diagonal_matrix(s_bar) + _divide_no_nan(rotation, _gaps(s) * (by_column + by_row)))
     if u.shape[-2] > u.shape[-1]:
         outside = u_bar - u @ left
-        if rest.shape[-1]:  # The extra columns of a full U are taken to turn no more than they must.
+        if rest.shape[-1]:  # The extra columns of a full U are assumed to rotate no more than they must.
             outside = outside - rest @ (transposed(rest_bar) @ u)
-        result = result + _quotient(outside, by_column)
+        result = result + _divide_no_nan(outside, by_column)
     return result @ vt
 
 
@@ -117,19 +117,19 @@ def pinv(x: Any, rcond: Any = None) -> Tensor:
     u, s, vt = svd(lax.stop_gradient(x), full_matrices=False)
     cutoff = _largest(s) * _per_matrix(10 * max(x.shape[-2:]) * _epsilon(x) if rcond is None else rcond, s)
     kept = lax.select(lax.le(s, cutoff), 0, s)
-    inverse = transposed(_quotient(u, lax.expand_dims(kept, -2)) @ vt)
+    inverse = transposed(_divide_no_nan(u, lax.expand_dims(kept, -2)) @ vt)
     return lax.cast(with_gradient([inverse], [x], _pinv_gradient)[0], dtype)
 
 
-def _pinv_gradient(upstreams: Any, outputs: Any, inputs: Any) -> Gradients:
+def _pinv_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
     """Golub and Pereyra's formula, which holds wherever the rank stays the same."""
-    [upstream], [p], [a] = upstreams, outputs, inputs
-    if a.shape[-2] < a.shape[-1]:  # The products below are ordered to keep to the short side of a tall A.
-        [flipped] = _pinv_gradient([transposed(upstream)], [transposed(p)], [transposed(a)])
+    [cotangent], [p], [a] = cotangents, outputs, inputs
+    if a.shape[-2] < a.shape[-1]:  # The matmuls below are ordered for a tall A, to avoid an m x m result.
+        [flipped] = _pinv_gradient([transposed(cotangent)], [transposed(p)], [transposed(a)])
         return [None if flipped is None else transposed(flipped)]
-    pt, upstream_t = transposed(p), transposed(upstream)
-    left, right = upstream_t @ (p @ pt), pt @ (p @ upstream_t)
-    return [left - a @ (p @ left) + right - right @ (p @ a) - pt @ (upstream @ pt)]
+    pt, cotangent_t = transposed(p), transposed(cotangent)
+    left, right = cotangent_t @ (p @ pt), pt @ (p @ cotangent_t)
+    return [left - a @ (p @ left) + right - right @ (p @ a) - pt @ (cotangent @ pt)]
 
 
 def lstsq(a: Any, b: Any, rcond: Any = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Special functions, segment and rank reductions, and Fourier transforms."""
+"""Special functions, segment reductions, top-k and Fourier transforms."""
 
 from keras_gpubackend.src.ops.math.fourier import (
     _get_complex_tensor_from_tuple,

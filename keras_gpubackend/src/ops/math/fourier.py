@@ -31,17 +31,17 @@ def rfft(x: Any, fft_length: int | None = None) -> Pair:
     if not x.ndim:
         raise ValueError("[rfft] Input should have rank >= 1, but got a scalar.")
     n = _checked_length(x.shape[-1] if fft_length is None else fft_length)
-    real, imag = dft([_cut(x, n)], -1, n, n // 2 + 1)
-    return lax.cast(real, x.dtype), lax.cast(lax.select(_has_twin(n, n // 2 + 1), imag, 0), x.dtype)
+    real, imag = dft([_truncated(x, n)], -1, n, n // 2 + 1)
+    return lax.cast(real, x.dtype), lax.cast(lax.select(_has_conjugate(n, n // 2 + 1), imag, 0), x.dtype)
 
 
 def irfft(x: Any, fft_length: int | None = None) -> Tensor:
     z = checked_pair(x, ndim=1)
     n = _checked_length(2 * (z[0].shape[-1] - 1) if fft_length is None else fft_length)
-    real, imag = each(_cut, z, n // 2 + 1)
-    # A bin and its conjugate twin add up to twice the real part of either.
-    twin = _has_twin(n, real.shape[-1])
-    conjugate = lax.select(twin, real * 2, real), lax.select(twin, imag * -2, 0)
+    real, imag = each(_truncated, z, n // 2 + 1)
+    # A bin and its conjugate add up to twice the real part of either.
+    is_paired = _has_conjugate(n, real.shape[-1])
+    conjugate = lax.select(is_paired, real * 2, real), lax.select(is_paired, imag * -2, 0)
     return lax.cast(dft(conjugate, -1, n, n, parts=1)[0] / n, z[0].dtype)
 
 
@@ -77,8 +77,8 @@ def _along(z: Pair, axis: int) -> Pair:
     return real, imag
 
 
-def _cut(x: Tensor, n: int) -> Tensor:
-    """Return at most `n` of the last axis, in float32 or float64."""
+def _truncated(x: Tensor, n: int) -> Tensor:
+    """Return at most the first `n` elements of the last axis, in float32 or float64."""
     return lax.at_least_float32(fitted(x, n) if x.shape[-1] >= n else x)
 
 
@@ -88,7 +88,7 @@ def _checked_length(n: int) -> int:
     return n
 
 
-def _has_twin(n: int, bins: int) -> Tensor:
-    """Mark the bins of a real signal's half spectrum that stand for two. The others are real."""
+def _has_conjugate(n: int, bins: int) -> Tensor:
+    """Mark the bins of a real signal's half spectrum whose conjugate is omitted. The others are real."""
     k = lax.iota(bins)
     return lax.and_(lax.gt(k, 0), lax.lt(k * 2, n))

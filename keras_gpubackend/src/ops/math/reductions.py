@@ -1,4 +1,4 @@
-"""Reductions over segments, ranks and pairs."""
+"""Segment reductions, top-k, logsumexp and pairwise distances."""
 
 import math
 import operator
@@ -10,7 +10,7 @@ from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.primitives import broadcast_shapes
 from keras_gpubackend.src.convert import as_indices, convert_to_tensor, floating, promote
 
-MAX_GAPS = 2**30  # In one kernel of `cdist`. They never exist in memory, but an int32 counts them.
+MAX_GAPS = 2**30  # The differences in one kernel of `cdist`. They are never stored, but int32 indexes them.
 
 
 def segment_sum(data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False) -> Tensor:
@@ -72,10 +72,10 @@ def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
     wide = lax.at_least_float32(x)
     if not x.size:
         return lax.log(lax.sum(x, axis, keepdims))
-    peak = lax.reduce("max", lax.stop_gradient(wide), axis, keepdims=True)
-    peak = lax.select(lax.lt(lax.abs(peak), math.inf), peak, 0)
-    total = lax.sum(lax.exp(wide - peak), axis, keepdims)
-    return lax.cast(lax.log(total) + lax.reshape(peak, total.shape), x.dtype)
+    row_max = lax.reduce("max", lax.stop_gradient(wide), axis, keepdims=True)
+    row_max = lax.select(lax.lt(lax.abs(row_max), math.inf), row_max, 0)
+    total = lax.sum(lax.exp(wide - row_max), axis, keepdims)
+    return lax.cast(lax.log(total) + lax.reshape(row_max, total.shape), x.dtype)
 
 
 def cdist(x: Any, y: Any) -> Tensor:
@@ -85,8 +85,8 @@ def cdist(x: Any, y: Any) -> Tensor:
     columns = lax.expand_dims(lax.at_least_float32(y), -3)
 
     def distances(rows: Tensor) -> Tensor:
-        gaps = lax.expand_dims(lax.at_least_float32(rows), -2) - columns
-        return lax.cast(lax.sqrt(lax.sum(gaps * gaps, -1)), x.dtype)
+        differences = lax.expand_dims(lax.at_least_float32(rows), -2) - columns
+        return lax.cast(lax.sqrt(lax.sum(differences * differences, -1)), x.dtype)
 
     m, batch = x.shape[-2], broadcast_shapes(x.shape[:-2], y.shape[:-2])
     block = max(MAX_GAPS // max(int(math.prod((*batch, *y.shape[-2:]))), 1), 1)

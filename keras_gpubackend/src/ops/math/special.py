@@ -19,8 +19,8 @@ _ERFINV_TAIL = (
     *(-7.6224613e-03, 9.43887047e-03, 1.00167406, 2.83297682),
 )
 
-# gammainc's nodes are evenly spaced in log u. Here are their count, the first and the step, for each type:
-# beyond them lies less than it can resolve.
+# The quadrature nodes of gammainc are evenly spaced in log u. For each type this gives (count, first, step).
+# The integral beyond them is too small for the type to resolve.
 _NODES = {"float32": (96, -17.0, 0.22), "float64": (340, -36.0, 0.12)}
 
 
@@ -51,12 +51,12 @@ def erfinv(x: Any) -> Tensor:
     w = -lax.log((1 - p) * (1 + p))
     tail = lax.select(lax.eq(w, math.inf), math.inf, _polynomial(_ERFINV_TAIL, lax.sqrt(w) - 3))
     y = p * lax.select(lax.lt(w, 5), _polynomial(_ERFINV_CENTRE, w - 2.5), tail)
-    y = _polished(y, p) if x.dtype == "float64" else y
+    y = _refined(y, p) if x.dtype == "float64" else y
     return lax.cast(with_gradient([y], [wide], _erfinv_gradient)[0], x.dtype)
 
 
-def _polished(guess: Tensor, p: Tensor) -> Tensor:
-    """Bring erfinv(p) to float64's digits by Newton's method. Beyond the fits, start from the asymptote."""
+def _refined(guess: Tensor, p: Tensor) -> Tensor:
+    """Refine erfinv(p) to float64 by Newton's method. Beyond the fits' range, start at the asymptote."""
     size = lax.abs(p)
     depth = -lax.log(1 - size)
     y = lax.select(lax.gt(depth, 15), lax.sqrt(depth - lax.log(depth * math.pi) / 2), lax.abs(guess))
@@ -66,9 +66,9 @@ def _polished(guess: Tensor, p: Tensor) -> Tensor:
     return lax.select(lax.lt(size, 1), lax.select(lax.lt(p, 0), -y, y), guess)
 
 
-def _erfinv_gradient(upstreams: Any, outputs: Any, inputs: Any) -> list[Tensor | None]:
-    [upstream], [y] = upstreams, outputs
-    return [upstream * lax.exp(y * y) * (math.sqrt(math.pi) / 2)]
+def _erfinv_gradient(cotangents: Any, outputs: Any, inputs: Any) -> list[Tensor | None]:
+    [cotangent], [y] = cotangents, outputs
+    return [cotangent * lax.exp(y * y) * (math.sqrt(math.pi) / 2)]
 
 
 def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ def gammainc(x1: Any, x2: Any) -> Tensor:
 def _gamma_probability(a: Tensor, x: Tensor) -> Tensor:
     """Integrate the density over the tail beyond x, on the side where it falls, with t = x exp(±u).
 
-    A fixed rule, unlike the usual series, is one reduction for any argument and can be differentiated.
+    Unlike the usual series, a fixed quadrature rule is one reduction for any argument, and is differentiable.
     """
     lower = lax.lt(x, lax.maximum(a, 1))
     decay = lax.select(lower, lax.maximum(a - x, 0) + lax.minimum(a, lax.sqrt(a)), x - a + lax.sqrt(x))

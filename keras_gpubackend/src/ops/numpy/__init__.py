@@ -1,7 +1,7 @@
 """`keras.ops.numpy`, with the results, dtypes and gradients that it has on JAX.
 
-Every op is a composition of `core.lax` and returns a new tensor object. An op that is missing here has
-a fall-back in Keras, which composes it from these.
+Every op is built from `core.lax` and returns a new tensor object. For an op that is missing here, Keras has
+its own implementation in terms of these.
 """
 
 # ruff: noqa: F401, F403

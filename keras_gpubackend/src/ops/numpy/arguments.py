@@ -1,4 +1,4 @@
-"""Reading the arguments that NumPy lets callers spell in many ways."""
+"""Parses the arguments that NumPy accepts in several forms, such as sizes, axes, indices and slices."""
 
 import operator
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ Axes = int | Sequence[int] | None
 
 
 def known(op: str, x: Any) -> np.ndarray:
-    """Return the values of `x`, on which the shape of `op`'s result depends."""
+    """Return the concrete values of `x`, which the shape of `op`'s result depends on."""
     x = convert_to_tensor(x)
     if x.trace:
         raise TracedValueError(
@@ -27,7 +27,7 @@ def known(op: str, x: Any) -> np.ndarray:
 
 
 def integer(op: str, n: Any) -> int:
-    """Return a size or a position as an int. A tagged extent keeps its tag."""
+    """Return a size or a position as an int. A dynamic dimension stays dynamic."""
     if isinstance(n, int):
         return n
     return operator.index(n if isinstance(n, np.integer) else known(op, n).item())
@@ -53,7 +53,7 @@ def axes_of(op: str, axis: Axes, ndim: int) -> Shape:
 
 
 def along(x: Any, axis: int | None) -> tuple[Tensor, int]:
-    """Return the tensor and the axis to work along. With no axis, or for a scalar, that is the flat one."""
+    """Return the tensor and the axis to work along. With no axis, or for a scalar, flatten the tensor."""
     x = convert_to_tensor(x)
     if axis is None or not x.shape:
         x, axis = lax.reshape(x, (x.size,)), axis or 0
@@ -77,7 +77,7 @@ def positions(op: str, indices: Any, size: int) -> Tensor:
 
 
 def span(item: slice, size: int) -> tuple[int, int, int]:
-    """Return the start, count and step of a slice. Unlike `slice.indices`, this keeps tagged extents."""
+    """Return the start, count and step of a slice. Unlike `slice.indices`, this keeps dynamic dimensions."""
     step = 1 if item.step is None else integer("slice", item.step)
     if step == 0:
         raise ValueError("The step of a slice must not be zero.")

@@ -10,7 +10,7 @@ from keras_gpubackend.ir import Dim, dtypes
 from keras_gpubackend.src.convert import as_indices, convert_to_tensor, floating, promote
 from keras_gpubackend.src.ops.numpy.arguments import as_number, widened
 
-# Rounding errors add up along a chain of products; past this exponent `pow` is the more exact.
+# Rounding errors add up along a chain of multiplications, so past this exponent `pow` is more accurate.
 _MAX_MULTIPLIED_POWER = 64
 
 
@@ -93,25 +93,25 @@ def fmod(x1: Any, x2: Any) -> Tensor:
 
 
 def _truncated_remainder(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Return C's remainder, and where Python's is one divisor further."""
+    """Return C's remainder, and a mask of where Python's remainder is that plus the divisor."""
     remainder = lax.rem(a, b)
     return remainder, lax.and_(lax.ne(remainder, 0), lax.xor(lax.lt(remainder, 0), lax.lt(b, 0)))
 
 
 def mod(x1: Any, x2: Any) -> Tensor:
     a, b = map(as_number, promote(x1, x2))
-    remainder, short = _truncated_remainder(a, b)
-    return lax.select(short, lax.add(remainder, b), remainder)
+    remainder, needs_floor = _truncated_remainder(a, b)
+    return lax.select(needs_floor, lax.add(remainder, b), remainder)
 
 
 def floor_divide(x1: Any, x2: Any) -> Tensor:
     a, b = map(as_number, promote(x1, x2))
-    remainder, short = _truncated_remainder(a, b)
+    remainder, needs_floor = _truncated_remainder(a, b)
     quotient = lax.div(a, b)
-    if a.dtype in dtypes.FLOATS:  # floor(a / b) would be one too high where a / b rounds up to a whole.
+    if a.dtype in dtypes.FLOATS:  # floor(a / b) would be one too high where a / b rounds up to an integer.
         exact = lax.cast(lax.round(lax.div(widened(lax.sub(a, remainder)), widened(b))), a.dtype)
         quotient = lax.stop_gradient(lax.select(lax.eq(b, 0), quotient, exact))
-    return lax.sub(quotient, lax.cast(short, a.dtype))
+    return lax.sub(quotient, lax.cast(needs_floor, a.dtype))
 
 
 def lcm(x1: Any, x2: Any) -> Tensor:
@@ -169,8 +169,8 @@ def round(x: Any, decimals: int = 0) -> Tensor:
     if decimals == 0:
         return lax.round(x)
     scale, unscale = (lax.mul, lax.div) if decimals > 0 else (lax.div, lax.mul)
-    factor = 10.0 ** builtins.abs(decimals)  # Exact, unlike its reciprocal.
-    if x.dtype in ("int64", "uint64"):  # No float holds them all.
+    factor = 10.0 ** builtins.abs(decimals)  # This is exact, unlike its reciprocal.
+    if x.dtype in ("int64", "uint64"):  # No float type holds all of their values.
         unit = 10**-decimals
         below, rest = floor_divide(x, unit), mod(x, unit)
         return (below + lax.cast(rest + lax.and_(below, 1) > unit // 2, x.dtype)) * unit  # Halves go to even.
@@ -193,7 +193,7 @@ def nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -
 
 
 def power_of_two(exponent: Tensor, dtype: str) -> Tensor:
-    """Return 2 ** `exponent` in float32 or float64, exactly, from its bits. It must be a normal number."""
+    """Build 2 ** `exponent` exactly from its bits, in float32 or float64. The result must not be denormal."""
     layout, exponent = np.finfo(dtype), lax.cast(exponent, dtype.replace("float", "int"))
     return lax.bitcast(lax.shift_left(lax.add(exponent, layout.maxexp - 1), layout.nmant), dtype)
 
@@ -204,7 +204,7 @@ def ldexp(x1: Any, x2: Any) -> Tensor:
         raise TypeError(f"[ldexp] The exponent must be an integer type, got {exponent.dtype}. Cast it.")
     result, left = widened(x), as_indices(exponent)
     highest = np.finfo(result.dtype).maxexp - 1
-    for _ in range(3):  # One factor spans a third of the way from the least number to the largest.
+    for _ in range(3):  # It takes three factors to get from the smallest denormal to the largest number.
         step = lax.minimum(lax.maximum(left, 1 - highest), highest)
         result = lax.mul(result, power_of_two(step, result.dtype))
         left = lax.sub(left, step)
@@ -212,7 +212,7 @@ def ldexp(x1: Any, x2: Any) -> Tensor:
 
 
 def nextafter(x1: Any, x2: Any) -> Tensor:
-    """In integers, since a device may take denormals for zero."""
+    """Work on the bits, since a device may flush denormals to zero."""
     x, target = map(lax.stop_gradient, promote(x1, x2, also=float))
     width = 8 * dtypes.NUMPY[x.dtype].itemsize
     sign_bit = 1 << (width - 1)

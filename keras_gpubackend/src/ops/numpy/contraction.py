@@ -1,4 +1,4 @@
-"""Sums of products. Each becomes batched matrix products between views of its operands."""
+"""Matmul, tensordot and einsum. Each becomes batched matmuls between views of its operands."""
 
 import functools
 import itertools
@@ -29,15 +29,15 @@ class _Term(NamedTuple):
         return self.tensor if axes == sorted(axes) else lax.transpose(self.tensor, axes)
 
 
-def _factors(*operands: Any) -> tuple[list[Tensor], str]:
-    """Return the promoted operands and their product's dtype. Quantised layers need int32 from int8."""
+def _promoted(*operands: Any) -> tuple[list[Tensor], str]:
+    """Return the promoted operands and the result's dtype. Quantised layers need int32 from int8."""
     tensors = promote(*operands)
     is_quantised = tensors[0].dtype == "int8" and all(convert_to_tensor(x).dtype == "int8" for x in operands)
     return tensors, "int32" if is_quantised else tensors[0].dtype
 
 
 def matmul(x1: Any, x2: Any) -> Tensor:
-    (a, b), dtype = _factors(x1, x2)
+    (a, b), dtype = _promoted(x1, x2)
     if not a.shape or not b.shape:
         raise ValueError(f"[matmul] Cannot take a scalar, got shapes {a.shape} and {b.shape}. Use multiply.")
     left = lax.expand_dims(a, 0) if a.ndim == 1 else a
@@ -80,14 +80,14 @@ def vdot(x1: Any, x2: Any) -> Tensor:
 
 def einsum(subscripts: str, *operands: Any, **kwargs: Any) -> Tensor:
     """Hints such as `optimize` and `precision` are accepted, and change nothing."""
-    tensors, dtype = _factors(*operands)
+    tensors, dtype = _promoted(*operands)
     inputs, output = _parse(subscripts, tuple([x.ndim for x in tensors]))
     return _contract(list(map(_Term, tensors, inputs)), output, dtype)
 
 
 @functools.lru_cache(1024)
 def _parse(subscripts: str, ranks: tuple[int, ...]) -> tuple[list[_Labels], _Labels]:
-    """Return the labels of the inputs and of the output. An ellipsis's are ..., -2, -1, so they align."""
+    """Return the labels of the inputs and the output. An ellipsis is labelled ..., -2, -1, to broadcast."""
 
     def refuse(reason: str) -> ValueError:
         return ValueError(f"[einsum] {reason} Got {subscripts!r} for operands of {ranks} dimensions.")
@@ -125,9 +125,9 @@ def _contract(terms: list[_Term], output: _Labels, dtype: str) -> Tensor:
         return math.prod(nominal(sizes[label]) for label in labels)
 
     terms = [_summed(term, needed_without(i)) for i, term in enumerate(terms)]
-    while len(terms) > 1:  # Greedily: the pair with the smallest product goes first.
+    while len(terms) > 1:  # Greedily contract the pair with the smallest result first.
         i, j = min(itertools.combinations(range(len(terms)), 2), key=result_size) if terms[2:] else (0, 1)
-        terms[i] = _product(terms[i], terms[j], needed_without(i, j), output, sizes)
+        terms[i] = _contract_pair(terms[i], terms[j], needed_without(i, j), output, sizes)
         del terms[j]
     return lax.identity(lax.cast(terms[0].arranged(output), dtype))
 
@@ -147,7 +147,7 @@ def _sizes(terms: list[_Term]) -> dict[Hashable, int]:
 
 
 def _without_broadcasts(term: _Term, sizes: dict[Hashable, int]) -> _Term:
-    """Drop the axes of size 1 that broadcast, also against a batch that happens to be 1."""
+    """Drop the axes of size 1 that broadcast, including against a dynamic dimension that happens to be 1."""
     kept = [
         (label, n)
         for label, n in zip(term.labels, term.tensor.shape)
@@ -175,16 +175,18 @@ def _summed(term: _Term, needed: set[Hashable]) -> _Term:
     return _Term(reductions.sum(term.tensor, axes), tuple(label for label in term.labels if label in needed))
 
 
-def _product(a: _Term, b: _Term, needed: set[Hashable], output: _Labels, sizes: dict[Hashable, int]) -> _Term:
-    """One (*batch, m, k) by (*batch, k, n) product, laid out as nearly like `output` as it can be."""
+def _contract_pair(
+    a: _Term, b: _Term, needed: set[Hashable], output: _Labels, sizes: dict[Hashable, int]
+) -> _Term:
+    """Contract by one (*batch, m, k) x (*batch, k, n) matmul, with axes as close to `output`'s as can be."""
     if output and output[-1] in a.labels and output[-1] not in b.labels:
         a, b = b, a
     kept = [x for x in dict.fromkeys(output + a.labels + b.labels) if x in needed]
     batch = [x for x in kept if x in a.labels and x in b.labels]
     rows = [x for x in kept if x in a.labels and x not in b.labels]
     columns = [x for x in kept if x in b.labels and x not in a.labels]
-    depth = [x for x in b.labels if x not in needed]
-    if not depth:  # An outer product is elementwise, so it fuses and takes any layout.
+    contracted = [x for x in b.labels if x not in needed]
+    if not contracted:  # An outer product is elementwise, so it fuses and takes any layout.
         labels = tuple(x for x in kept if x in a.labels or x in b.labels)
         left, right = (
             lax.reshape(
@@ -204,6 +206,6 @@ def _product(a: _Term, b: _Term, needed: set[Hashable], output: _Labels, sizes: 
             x, (*x.shape[: len(batch)], *(math.prod(map(sizes.__getitem__, g)) for g in groups))
         )
 
-    product = lax.matmul(*promote(folded(a, rows, depth), folded(b, depth, columns)))
+    product = lax.matmul(*promote(folded(a, rows, contracted), folded(b, contracted, columns)))
     labels = (*batch, *rows, *columns)
     return _Term(lax.reshape(product, [sizes[x] for x in labels]), labels)

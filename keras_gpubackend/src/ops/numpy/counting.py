@@ -1,4 +1,4 @@
-"""The ops whose result's shape depends on the data. The host works out positions; the device moves values."""
+"""The ops whose result shape depends on the data. The host computes indices, and the device moves values."""
 
 import dataclasses
 import math
@@ -57,7 +57,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0, sparse: bool = Fal
 
 @dataclasses.dataclass(frozen=True)
 class _DistinctRows:
-    """Finds where each distinct row first occurs, which of them each row is, and how often each occurs."""
+    """Computes `unique`'s index, inverse and counts for the rows of a matrix."""
 
     size: int | None
 
@@ -86,7 +86,7 @@ def unique(
     size: int | None = None,
     fill_value: Any = None,
 ) -> Any:
-    """With a `size`, spare places hold `fill_value`, or else the least element."""
+    """If `size` is given, the result is padded to it with `fill_value`, or else with the smallest element."""
     original = convert_to_tensor(x)
     x, position = along(original, axis)
     n, others = x.shape[position], lax.replaced(x.shape, position)

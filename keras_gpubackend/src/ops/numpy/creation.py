@@ -113,7 +113,7 @@ def _ends(start: Any, stop: Any, dtype: Any) -> list[Tensor]:
 
 
 def _window_positions(op: str, length: Any) -> Tensor:
-    """Return evenly spaced points from -1 to 1; a single one is at 0."""
+    """Return evenly spaced points from -1 to 1, or just 0 if `length` is 1."""
     length = length if isinstance(length, int) else int(known(op, length).item())
     offsets = lax.sub(lax.mul(lax.iota(max(length, 0)), 2), length - 1)
     return lax.div(lax.cast(offsets, dtypes.working_float(to_dtype(None))), max(length - 1, 1))

@@ -51,8 +51,8 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     x = convert_to_tensor(x)
     n = x.shape[lax.axis_of(axis, x.ndim)]
     if isinstance(indices_or_sections, list | tuple) or ndim(indices_or_sections):
-        cuts = itertools.pairwise([None, *integers("split", indices_or_sections), None])
-        return [lax.slice_axis(x, axis, *span(slice(start, stop), n)) for start, stop in cuts]
+        bounds = itertools.pairwise([None, *integers("split", indices_or_sections), None])
+        return [lax.slice_axis(x, axis, *span(slice(start, stop), n)) for start, stop in bounds]
     sections = integer("split", indices_or_sections)
     if sections <= 0 or n % sections:
         raise ValueError(
@@ -105,25 +105,25 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = N
         if mode != "constant" and x.shape[axis] == 0:
             raise ValueError(f"[pad] Axis {axis} of shape {x.shape} is empty, so the mode must be constant.")
         if mode == "constant":
-            x = _extend(x, axis, before, after, [convert_to_tensor(value, x.dtype) for value in fills])
+            x = _pad_with(x, axis, before, after, [convert_to_tensor(value, x.dtype) for value in fills])
         elif mode == "edge" or x.shape[axis] == 1:
-            x = _extend(
+            x = _pad_with(
                 x, axis, before, after, [lax.slice_axis(x, axis, i, 1) for i in (0, x.shape[axis] - 1)]
             )
         else:
-            x = _continue(x, axis, before, after, mode)
+            x = _pad_with_copies(x, axis, before, after, mode)
     return x
 
 
-def _extend(x: Tensor, axis: int, before: int, after: int, ends: list[Tensor]) -> Tensor:
+def _pad_with(x: Tensor, axis: int, before: int, after: int, ends: list[Tensor]) -> Tensor:
     left, right = (
         lax.broadcast(end, lax.replaced(x.shape, axis, n)) for end, n in zip(ends, (before, after))
     )
     return lax.concatenate([left, x, right], axis)
 
 
-def _continue(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
-    """Pad with copies of `x`, at most one on each side at a time."""
+def _pad_with_copies(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+    """Pad in the reflect, symmetric or wrap mode, adding at most one copy of `x` to each side at a time."""
     skip = int(mode == "reflect")
     reach = x.shape[axis] - skip
     while before or after:

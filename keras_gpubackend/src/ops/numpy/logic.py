@@ -99,7 +99,7 @@ def isclose(x1: Any, x2: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: boo
     tolerance = lax.add(
         convert_to_tensor(atol, b.dtype), lax.mul(convert_to_tensor(rtol, b.dtype), lax.abs(b))
     )
-    if x1.dtype in dtypes.INTEGERS:  # Neighbours above 2**24 are one float32.
+    if x1.dtype in dtypes.INTEGERS:  # Above 2**24, neighbouring integers round to the same float32.
         word = "uint64" if x1.dtype in dtypes.TYPES_64_BIT else "uint32"
         gap = widened(lax.sub(*(lax.cast(f(x1, x2), word) for f in (lax.maximum, lax.minimum))))
     else:

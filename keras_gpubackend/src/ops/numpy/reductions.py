@@ -1,4 +1,4 @@
-"""Reductions, running totals and statistics. Those of narrow floats are computed in float32."""
+"""Reductions, cumulative sums and statistics. Narrow floats are reduced in float32."""
 
 import math
 from typing import Any
@@ -65,7 +65,7 @@ def count_nonzero(x: Any, axis: Axes = None) -> Tensor:
     return sum(lax.cast(convert_to_tensor(x), "bool"), axis)
 
 
-def _position_of(op: str, x: Any, axis: int | None, keepdims: bool) -> Tensor:
+def _arg_reduce(op: str, x: Any, axis: int | None, keepdims: bool) -> Tensor:
     x = convert_to_tensor(x)
     if axis is not None and x.shape:
         return lax.reduce(op, x, [axis], keepdims)
@@ -74,24 +74,24 @@ def _position_of(op: str, x: Any, axis: int | None, keepdims: bool) -> Tensor:
 
 
 def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    return _position_of("argmax", x, axis, keepdims)
+    return _arg_reduce("argmax", x, axis, keepdims)
 
 
 def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    return _position_of("argmin", x, axis, keepdims)
+    return _arg_reduce("argmin", x, axis, keepdims)
 
 
-def _running(op: str, x: Any, axis: int | None, dtype: Any) -> Tensor:
+def _cumulative(op: str, x: Any, axis: int | None, dtype: Any) -> Tensor:
     x, axis = along(convert_to_tensor(x, dtype), axis)
     return lax.cumulate(op, as_number(x), axis)
 
 
 def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-    return _running("sum", x, axis, dtype)
+    return _cumulative("sum", x, axis, dtype)
 
 
 def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-    return _running("prod", x, axis, dtype)
+    return _cumulative("prod", x, axis, dtype)
 
 
 def diff(a: Any, n: int = 1, axis: int = -1) -> Tensor:
@@ -119,7 +119,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 
 
 def _mean(x: Tensor, axes: Shape, keepdims: bool, present: Tensor | None = None) -> Tensor:
-    """The mean of floats, or of those among them that are `present`."""
+    """Return the mean of floats, counting only those that are `present` if that mask is given."""
     if present is None:
         return lax.div(lax.sum(x, axes, keepdims), _count(x, axes))
     total = lax.sum(lax.select(present, x, 0), axes, keepdims)
@@ -127,14 +127,14 @@ def _mean(x: Tensor, axes: Shape, keepdims: bool, present: Tensor | None = None)
 
 
 def _variance(x: Tensor, axes: Shape, keepdims: bool, present: Tensor | None = None) -> Tensor:
-    """In two passes, since E[x²] - E[x]² cancels where the mean is large."""
+    """Use two passes, since E[x²] - E[x]² cancels when the mean is large."""
     deviation = lax.sub(x, _mean(x, axes, True, present))
-    if present is not None:  # Before the square, whose gradient would turn NaN times zero into NaN.
+    if present is not None:  # Mask before squaring, or the square's gradient would compute NaN times zero.
         deviation = lax.select(present, deviation, 0)
     return _mean(lax.mul(deviation, deviation), axes, keepdims, present)
 
 
-def _deviation(x: Tensor, axes: Shape, keepdims: bool, present: Tensor | None = None) -> Tensor:
+def _standard_deviation(x: Tensor, axes: Shape, keepdims: bool, present: Tensor | None = None) -> Tensor:
     return lax.sqrt(_variance(x, axes, keepdims, present))
 
 
@@ -149,7 +149,7 @@ def _statistic(name: str, formula: Any) -> Any:
 
 mean, nanmean = _statistic("mean", _mean), _statistic("nanmean", _mean)
 var, nanvar = _statistic("var", _variance), _statistic("nanvar", _variance)
-std, nanstd = _statistic("std", _deviation), _statistic("nanstd", _deviation)
+std, nanstd = _statistic("std", _standard_deviation), _statistic("nanstd", _standard_deviation)
 
 
 def average(x: Any, axis: Axes = None, weights: Any = None) -> Tensor:
@@ -187,7 +187,8 @@ def quantile(x: Any, q: Any, axis: Axes = None, method: str = "linear", keepdims
     low, high, fraction = ranked(lax.floor(rank)), ranked(lax.ceil(rank)), lax.sub(rank, lax.floor(rank))
     if method == "linear":
         result = lax.add(lax.mul(low, lax.sub(1, fraction)), lax.mul(high, fraction))
-        result = lax.select(lax.eq(lax.abs(high), math.inf), lax.add(low, high), result)  # Not inf * 0.
+        # Next to an infinity, the line above may have multiplied it by zero.
+        result = lax.select(lax.eq(lax.abs(high), math.inf), lax.add(low, high), result)
     elif method == "midpoint":
         result = lax.mul(lax.add(low, high), 0.5)
     elif method == "nearest":

@@ -10,7 +10,7 @@ from keras_gpubackend.src.ops.numpy.arguments import along, integers, positions
 from keras_gpubackend.src.ops.numpy.arithmetic import clip
 from keras_gpubackend.src.ops.numpy.counting import nonzero
 
-FEW = 128  # Comparing each element with this many costs less than a sort and a search.
+MAX_COMPARED = 128  # Comparing each element with this many costs less than a sort and a binary search.
 
 
 def where(condition: Any, x1: Any = None, x2: Any = None) -> Any:
@@ -55,7 +55,7 @@ def sort(x: Any, axis: int | None = -1) -> Tensor:
 
 
 def searchsorted(sorted_sequence: Any, values: Any, side: str = "left") -> Tensor:
-    """A binary search, which settles one bit of each answer at a time. NaN sorts last."""
+    """Search by bisection, finding one bit of each answer at a time. NaN sorts last."""
     sequence, values = promote(sorted_sequence, values)
     if sequence.ndim != 1:
         raise ValueError(
@@ -80,7 +80,7 @@ def searchsorted(sorted_sequence: Any, values: Any, side: str = "left") -> Tenso
 def isin(x1: Any, x2: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
     x, members = promote(x1, x2)
     members = lax.reshape(members, (members.size,))
-    if min(x.size, members.size) <= FEW:
+    if min(x.size, members.size) <= MAX_COMPARED:
         found = lax.reduce("max", lax.eq(lax.expand_dims(x, -1), members), -1)
     else:
         members = sort(lax.stop_gradient(members))

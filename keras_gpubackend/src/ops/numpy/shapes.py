@@ -1,4 +1,4 @@
-"""Ops that show the elements of one tensor in another arrangement."""
+"""Ops that rearrange the elements of one tensor."""
 
 import math
 from collections.abc import Sequence
@@ -104,7 +104,7 @@ def meshgrid(*x: Any, indexing: str = "xy") -> list[Tensor]:
 
 
 def view(x: Any, dtype: Any = None) -> Tensor:
-    """Reinterpret the bytes, which are little-endian. Another width changes the size of the last axis."""
+    """Reinterpret the little-endian bytes. A dtype of a different width changes the size of the last axis."""
     x = convert_to_tensor(x)
     dtype = to_dtype(dtype or x.dtype)
     if dtype == x.dtype:
@@ -114,7 +114,7 @@ def view(x: Any, dtype: Any = None) -> Tensor:
         return lax.bitcast(x, dtype)
     if old != new and (not x.shape or x.shape[-1] * old % new):
         raise ValueError(
-            f"[view] The last axis of {x.dtype} of shape {x.shape} is no whole number of {dtype}. Reshape it."
+            f"[view] The last axis of {x.dtype} of shape {x.shape} does not divide into {dtype}. Reshape it."
         )
     bits = lax.cast(x, "uint8") if x.dtype == "bool" else lax.bitcast(x, f"uint{old}")
     if old != new:

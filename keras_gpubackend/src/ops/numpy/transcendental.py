@@ -11,8 +11,8 @@ from keras_gpubackend.src.convert import floating, promote
 from keras_gpubackend.src.ops.numpy.arguments import widened
 from keras_gpubackend.src.ops.numpy.arithmetic import power_of_two
 
-_DECADES = {"float32": range(-37, 39), "float64": range(-307, 309)}  # Of the powers of ten that are normal.
-# Where i0 changes from its power series to its asymptotic one, and the terms of each that a type needs.
+_DECADES = {"float32": range(-37, 39), "float64": range(-307, 309)}  # The n for which 10**n is normal.
+# For each type: where i0 switches from its power series to its asymptotic series, and the terms of each.
 _BESSEL_SERIES = {"float32": (10, 18, 8), "float64": (20, 40, 24)}
 
 
@@ -78,7 +78,7 @@ def logaddexp2(x1: Any, x2: Any) -> Tensor:
 def sinc(x: Any) -> Tensor:
     x = floating(x)
     angle = lax.mul(widened(x), math.pi)
-    # Here the quotient's gradient cancels, and two terms are exact.
+    # Near zero the quotient's gradient suffers cancellation, while two terms of the series are enough.
     small = lax.lt(lax.abs(angle), 2e-4 if x.dtype == "float64" else 0.03)
     safe = lax.select(small, 1, angle)
     series = lax.sub(1, lax.div(lax.mul(angle, angle), 6))
@@ -94,12 +94,12 @@ def _series(x: Tensor, ratios: list[float]) -> Tensor:
 
 
 def i0(x: Any) -> Tensor:
-    """The power series near zero, and the asymptotic one beyond."""
+    """Use the power series near zero, and the asymptotic series beyond."""
     x = floating(x)
     size = lax.abs(widened(x))
-    border, near_terms, far_terms = _BESSEL_SERIES[size.dtype]
-    is_near = lax.le(size, border)
-    near, far = lax.select(is_near, size, 0), lax.select(is_near, border, size)
+    threshold, near_terms, far_terms = _BESSEL_SERIES[size.dtype]
+    is_near = lax.le(size, threshold)
+    near, far = lax.select(is_near, size, 0), lax.select(is_near, threshold, size)
     near = _series(lax.mul(near, near), [1 / (2 * k) ** 2 for k in range(1, near_terms + 1)])
     correction = _series(lax.div(1, far), [(2 * k - 1) ** 2 / (8 * k) for k in range(1, far_terms + 1)])
     root = lax.exp(lax.mul(far, 0.5))  # exp(far) would overflow before the result does.
