@@ -117,9 +117,10 @@ class Tape:
     def __exit__(self, *exception: object) -> None:
         listeners.tapes.remove(self)
 
-    def watch(self, x: Tensor) -> None:
-        if x.dtype in dtypes.FLOATS:
-            self._followed[id(x)] = x
+    def watch(self, *tensors: Tensor) -> None:
+        for x in tensors:
+            if x.dtype in dtypes.FLOATS:
+                self._followed[id(x)] = x
 
     def clear(self) -> None:
         self.records, self.cells, self._followed = [], {}, {}
@@ -135,8 +136,7 @@ class Tape:
             return
         if any(map(self.follows, inputs)) and any(y.dtype in dtypes.FLOATS for y in outputs):
             self.records.append(Record(op, inputs, params, outputs, ir.origin.get()))
-            for y in outputs:
-                self.watch(y)
+            self.watch(*outputs)
 
 
 def bind_many(op: str, /, *inputs: Tensor, **params: Any) -> list[Tensor]:
@@ -158,15 +158,15 @@ def bind(op: str, /, *inputs: Tensor, **params: Any) -> Tensor:
     return output
 
 
+def rebind(node: ir.Node, inputs: Sequence[Tensor]) -> list[Tensor]:
+    if (known := node.outputs[0].known) is not None:
+        return [Tensor(Array.on_host(known))]
+    return bind_many(node.op, *inputs, **node.params)
+
+
 def replay(graph: ir.Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
     """Bind a graph's nodes again, so that the current trace and tapes see them. JAX's is `eval_jaxpr`."""
-
-    def step(node: ir.Node, inputs: list[Tensor]) -> list[Tensor]:
-        if (known := node.outputs[0].known) is not None:
-            return [Tensor(Array.on_host(known))]
-        return bind_many(node.op, *inputs, **node.params)
-
-    return graph.evaluate(arguments, step)
+    return graph.evaluate(arguments, rebind)
 
 
 def _is_small_constant(x: Tensor) -> bool:

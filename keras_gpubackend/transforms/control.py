@@ -121,19 +121,12 @@ def remat(function: Callable[[], Tensors]) -> list[Tensor]:
 
     def rule(cotangents: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
         # Recompute inside a scan of one step, so that the copy is not merged with the original or run early.
-        arguments = [*inputs, *cotangents]
-        again = close([lambda *xs: _graph_vjp(graph, xs[: len(inputs)], xs[len(inputs) :])], arguments)
-        stacks = bind_many(
-            "scan",
-            *(lax.expand_dims(x, 0) for x in arguments),
-            *again.closure,
-            body=again.graphs[0],
-            length=1,
-            carries=0,
-            sequences=len(arguments),
-            reverse=False,
+        stacked, params = _plain_scan(
+            lambda *xs: _graph_vjp(graph, xs[: len(inputs)], xs[len(inputs) :]),
+            [],
+            [lax.expand_dims(x, 0) for x in (*inputs, *cotangents)],
         )
-        return [lax.reshape(stack, x.shape) for stack, x in zip(stacks, inputs)]
+        return [lax.reshape(y, x.shape) for y, x in zip(bind_many("scan", *stacked, **params), inputs)]
 
     return closed.commit(with_gradient(replay(graph, [*map(lax.stop_gradient, operands)]), operands, rule))
 
@@ -144,16 +137,8 @@ def remat_map(function: Callable[..., Tensors], sequences: Tensors) -> list[Tens
     Only one step's intermediate values exist at a time. Unlike `scan`, this hoists nothing and saves no
     residuals: the backward pass recomputes each step.
     """
-    length, count = sequences[0].shape[0], len(sequences)
-
-    def loop(
-        step: Callable[..., Tensors], carries: Tensors, stacks: Tensors
-    ) -> tuple[ir.Graph, list[Tensor], dict[str, Any]]:
-        closed = close([step], [*carries, *(ir.Type(x.shape[1:], x.dtype) for x in stacks)])
-        counts = {"length": length, "carries": len(carries), "sequences": len(stacks), "reverse": False}
-        return closed.graphs[0], [*carries, *stacks, *closed.closure], counts
-
-    graph, operands, counts = loop(function, [], sequences)
+    count = len(sequences)
+    operands, params = _plain_scan(function, [], sequences)
 
     def rule(cotangents: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
         wanted = [x.dtype in dtypes.FLOATS for x in inputs]
@@ -164,17 +149,23 @@ def remat_map(function: Callable[..., Tensors], sequences: Tensors) -> list[Tens
 
         def step(*arguments: Tensor) -> list[Tensor]:
             totals, rows = arguments[: len(zeros)], arguments[len(zeros) :]
-            found = _graph_vjp(graph, [*rows[:count], *inputs[count:]], rows[count:], wanted)
+            found = _graph_vjp(params["body"], [*rows[:count], *inputs[count:]], rows[count:], wanted)
             own, shared = found[: sum(wanted[:count])], found[sum(wanted[:count]) :]
             return [*(lax.add(total, lax.cast(x, total.dtype)) for total, x in zip(totals, shared)), *own]
 
-        body, backward_operands, backward_counts = loop(step, zeros, [*inputs[:count], *cotangents])
-        results = bind_many("scan", *backward_operands, body=body, **backward_counts)
+        backward_operands, backward_params = _plain_scan(step, zeros, [*inputs[:count], *cotangents])
+        results = bind_many("scan", *backward_operands, **backward_params)
         gradients = spread([*results[len(zeros) :], *results[: len(zeros)]], wanted)
         return [g if g is None else lax.cast(g, x.dtype) for g, x in zip(gradients, inputs)]
 
-    stacks = bind_many("scan", *map(lax.stop_gradient, operands), body=graph, **counts)
-    return with_gradient(stacks, operands, rule)
+    return with_gradient(bind_many("scan", *map(lax.stop_gradient, operands), **params), operands, rule)
+
+
+def _plain_scan(step: Callable[..., Tensors], carries: Tensors, sequences: Tensors) -> tuple[Tensors, Any]:
+    """Trace `step`, and return the operands and parameters of a scan from which nothing is hoisted."""
+    closed = close([step], [*carries, *(ir.Type(x.shape[1:], x.dtype) for x in sequences)])
+    counts = {"length": sequences[0].shape[0], "carries": len(carries), "sequences": len(sequences)}
+    return [*carries, *sequences, *closed.closure], {"body": closed.graphs[0], **counts, "reverse": False}
 
 
 def _traced(functions: Sequence[Callable[..., Tensors]], types: Sequence[ir.Typed]) -> Closed | None:

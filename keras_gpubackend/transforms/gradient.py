@@ -1,6 +1,5 @@
 """Reverse-mode differentiation: one backward walk over a tape, which applies the vjp rules in `rules`."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -24,8 +23,7 @@ def vjp(function: Callable[..., Sequence[Tensor]], *primals: Tensor) -> tuple[li
     # Copy the primals, so that one which `function` also closes over, or gets twice, is not counted twice.
     sources = [lax.identity(x) for x in primals]
     with Tape() as tape:
-        for x in sources:
-            tape.watch(x)
+        tape.watch(*sources)
         outputs = list(function(*sources))
     return outputs, lambda cotangents: or_zeros(backward(tape, outputs, cotangents, sources), sources)
 
@@ -159,14 +157,4 @@ def with_rule(y: Tensor, inputs: Sequence[Tensor], rule: Callable[..., Gradients
     An input that was computed from another may get None, if the rule includes its part in that other's
     cotangent. Second derivatives stay right, because they still see how it was computed.
     """
-    return with_gradient([y], list(inputs), functools.partial(_apply_rule, rule, params))[0]
-
-
-def _apply_rule(
-    rule: Callable[..., Gradients],
-    params: dict[str, Any],
-    cotangents: Sequence[Tensor],
-    outputs: Sequence[Tensor],
-    inputs: Sequence[Tensor],
-) -> Gradients:
-    return rule(cotangents[0], outputs[0], *inputs, **params)
+    return with_gradient([y], inputs, lambda gs, ys, xs: rule(gs[0], ys[0], *xs, **params))[0]

@@ -96,8 +96,7 @@ class _BackwardStep(NamedTuple):
             cotangents = {i: trace.argument(body.outputs[i].shape, body.outputs[i].dtype) for i in outputs}
             copies = {x: trace.argument(x.shape, x.dtype) for x in body.inputs}
             with Tape() as tape:
-                for x in sources:
-                    tape.watch(copies[x])
+                tape.watch(*(copies[x] for x in sources))
                 wanted_values = [*(body.outputs[i] for i in outputs), *heavy]
                 results = replay(ir.Graph(body.inputs, wanted_values), list(copies.values()))
             found = backward(

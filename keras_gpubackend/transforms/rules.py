@@ -86,14 +86,6 @@ def _concatenate(record: Record, cotangents: Gradients, wanted: Sequence[bool]) 
     return gradients
 
 
-def _unfold(g: Tensor, y: Tensor, x: Tensor, *, window: Shape, **geometry: Any) -> Tensor:
-    return bind("fold", g, sizes=x.shape[1:-1], **geometry)
-
-
-def _fold(g: Tensor, y: Tensor, x: Tensor, *, sizes: Shape, **geometry: Any) -> Tensor:
-    return bind("unfold", g, window=x.shape[1 + len(sizes) : -1], **geometry)
-
-
 def _gather_or_zero(x: Tensor, indices: Tensor) -> Tensor:
     """`gather`, with zeros for the indices that `scatter` drops."""
     inside = lax.and_(lax.ge(indices, 0), lax.lt(indices, x.shape[1]))
@@ -259,8 +251,10 @@ _PARTIALS: dict[str, list[OperandVjp]] = {
     "transpose": [_transpose],
     "slice": [_slice],
     "pad": [lambda g, y, x, fill, starts, steps, shape: lax.slice(g, starts, x.shape, steps), _pad_fill],
-    "unfold": [_unfold],
-    "fold": [_fold],
+    "unfold": [lambda g, y, x, window, **params: bind("fold", g, sizes=x.shape[1:-1], **params)],
+    "fold": [
+        lambda g, y, x, sizes, **params: bind("unfold", g, window=x.shape[1 + len(sizes) : -1], **params)
+    ],
     "gather": [lambda g, y, x, indices: _scatter_add(x, indices, g), None],
     "scatter": [_scatter_base, None, _scatter_updates],
     "reduce": [_reduce],

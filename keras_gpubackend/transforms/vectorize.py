@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from keras_gpubackend import ir
-from keras_gpubackend.core import Tensor, bind, bind_many, lax, replay
+from keras_gpubackend.core import Tensor, bind, bind_many, lax
+from keras_gpubackend.core.trace import rebind
 from keras_gpubackend.ir.primitives.base import Link, aligned
 from keras_gpubackend.ir.routes import Split, rescaled_params
 from keras_gpubackend.transforms.gradient import CustomRule, or_zeros
@@ -57,12 +58,8 @@ def for_all_rows(
 
 def _replay(graph: ir.Graph, arguments: Sequence[_Operand], size: int) -> list[_Operand]:
     def step(node: ir.Node, operands: list[_Operand]) -> list[_Operand]:
-        if node.outputs[0].known is not None:
-            return [_Operand(y, False) for y in replay(ir.Graph([], node.outputs), [])]
         if not any(x.is_batched for x in operands):
-            return [
-                _Operand(y, False) for y in bind_many(node.op, *(x.tensor for x in operands), **node.params)
-            ]
+            return [_Operand(y, False) for y in rebind(node, [x.tensor for x in operands])]
         return [_Operand(y, True) for y in _RULES.get(node.op, _batched)(node, size, *operands)]
 
     return graph.evaluate(arguments, step)

@@ -4,21 +4,9 @@ Operands are passed by position and static parameters by keyword. Callers must p
 (tuples, never lists) and non-negative axes, and promote dtypes first. The vjp rules are in `transforms`.
 """
 
-from keras_gpubackend.ir.primitives import control, depthwise, lowered, reductions, repair, views  # noqa: F401 - They register.
+# ruff: noqa: F401
+# Importing a module registers its primitives.
+from keras_gpubackend.ir.primitives import control, depthwise, lowered, reductions, repair, views
 from keras_gpubackend.ir.primitives.base import PRIMITIVES, Kind, Link, Type, Typed, broadcast_shapes, infer
 from keras_gpubackend.ir.primitives.elementwise import COMPARISONS, ELEMENTWISE
 from keras_gpubackend.ir.primitives.products import WORD_BITS, Padding
-
-__all__ = [
-    "COMPARISONS",
-    "ELEMENTWISE",
-    "PRIMITIVES",
-    "WORD_BITS",
-    "Kind",
-    "Link",
-    "Padding",
-    "Type",
-    "Typed",
-    "broadcast_shapes",
-    "infer",
-]

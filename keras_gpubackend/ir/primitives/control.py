@@ -9,13 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_gpubackend.ir import dtypes
-from keras_gpubackend.ir.primitives.base import (
-    Kind,
-    Type,
-    Typed,
-    need,
-    primitive,
-)
+from keras_gpubackend.ir.primitives.base import Kind, Type, Typed, need, primitive
 
 
 def _types(values: Sequence[Typed]) -> list[Type]:

@@ -11,14 +11,7 @@ import numpy as np
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.dim import Shape, ceil_div, untagged
 from keras_gpubackend.ir.dtypes import widened
-from keras_gpubackend.ir.primitives.base import (
-    Kind,
-    Link,
-    Type,
-    Typed,
-    linked,
-    primitive,
-)
+from keras_gpubackend.ir.primitives.base import Kind, Link, Type, Typed, linked, primitive
 from keras_gpubackend.ir.primitives.products import differing_bits, multiplied, product_dtype
 from keras_gpubackend.ir.primitives.reductions import reduced, reduction_links, scattered
 

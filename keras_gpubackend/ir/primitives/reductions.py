@@ -6,15 +6,7 @@ import numpy as np
 
 from keras_gpubackend.ir.dim import Shape
 from keras_gpubackend.ir.dtypes import is_float, widened
-from keras_gpubackend.ir.primitives.base import (
-    Kind,
-    Link,
-    Type,
-    Typed,
-    need,
-    primitive,
-    same_dtype,
-)
+from keras_gpubackend.ir.primitives.base import Kind, Link, Type, Typed, need, primitive, same_dtype
 from keras_gpubackend.ir.primitives.views import gather
 
 _COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}

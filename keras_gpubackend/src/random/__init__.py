@@ -5,6 +5,7 @@ and `shuffle`, its `randint` of up to 65,536 values, and in float32 its `normal`
 other samplers agree with JAX's in distribution.
 """
 
+# ruff: noqa: F401
 from keras.src.random.seed_generator import SeedGenerator, draw_seed, make_default_seed
 
 from keras_gpubackend.src.random.direct import (
@@ -18,20 +19,3 @@ from keras_gpubackend.src.random.direct import (
 )
 from keras_gpubackend.src.random.rejection import beta, binomial, gamma
 from keras_gpubackend.src.random.stream import seed_dtype
-
-__all__ = [
-    "SeedGenerator",
-    "beta",
-    "binomial",
-    "categorical",
-    "draw_seed",
-    "dropout",
-    "gamma",
-    "make_default_seed",
-    "normal",
-    "randint",
-    "seed_dtype",
-    "shuffle",
-    "truncated_normal",
-    "uniform",
-]

@@ -1,5 +1,6 @@
 """Linear algebra. The factorisations run on the host, through `lapack`."""
 
+# ruff: noqa: F401
 from keras_gpubackend.src.ops.linalg.factors import cholesky, lu_factor, qr
 from keras_gpubackend.src.ops.linalg.forward import jvp
 from keras_gpubackend.src.ops.linalg.norms import norm
@@ -13,24 +14,3 @@ from keras_gpubackend.src.ops.linalg.solvers import (
     solve_triangular,
 )
 from keras_gpubackend.src.ops.linalg.spectra import eig, eigh, lstsq, matrix_rank, pinv, svd
-
-__all__ = [
-    "cholesky",
-    "cholesky_inverse",
-    "det",
-    "eig",
-    "eigh",
-    "inv",
-    "jvp",
-    "lstsq",
-    "lu_factor",
-    "matrix_power",
-    "matrix_rank",
-    "norm",
-    "pinv",
-    "qr",
-    "slogdet",
-    "solve",
-    "solve_triangular",
-    "svd",
-]

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from keras_gpubackend.core import Tensor, current_trace, lax
 from keras_gpubackend.src.ops.linalg import lapack
 from keras_gpubackend.src.ops.linalg.matrices import (
-    Gradients,
     eye,
     float_matrices,
     on_host,
@@ -17,13 +18,14 @@ from keras_gpubackend.src.ops.linalg.matrices import (
 )
 from keras_gpubackend.src.ops.linalg.solvers import over_transposed, solution
 from keras_gpubackend.transforms.gradient import with_gradient
+from keras_gpubackend.transforms.rules import Gradients
 
 
 def cholesky(a: Any, upper: bool = False) -> Tensor:
     """A matrix that is not positive definite raises an error, or in a compiled function gives NaN."""
     a, dtype = float_matrices("cholesky", a, square=True)
     a = symmetric(a)
-    [factor] = with_gradient(on_host(lapack.cholesky, [a], [a.shape[-2:]]), [a], _cholesky_gradient)
+    [factor] = with_gradient(on_host(np.linalg.cholesky, [a], [a.shape[-2:]]), [a], _cholesky_gradient)
     if current_trace() is None and lax.reduce("max", lax.ne(factor, factor)):
         raise ValueError("The matrix is not positive definite. Add a small multiple of the identity to it.")
     return lax.cast(transposed(tril(factor)) if upper else tril(factor), dtype)
@@ -41,7 +43,7 @@ def qr(x: Any, mode: str = "reduced") -> tuple[Tensor, Tensor]:
     x, dtype = float_matrices("qr", x)
     m, n = x.shape[-2:]
     k = min(m, n) if mode == "reduced" else m
-    q, r = with_gradient(on_host(lapack.qr, [x], [(m, k), (k, n)], mode=mode), [x], _qr_gradient)
+    q, r = with_gradient(on_host(np.linalg.qr, [x], [(m, k), (k, n)], mode=mode), [x], _qr_gradient)
     return lax.cast(q, dtype), lax.cast(r, dtype)
 
 

@@ -11,9 +11,9 @@ Arrays = Sequence[np.ndarray]
 
 
 class Routine(NamedTuple):
-    """Calls `function`. A matrix on which it fails gives NaN, and the rest of the batch is unharmed."""
+    """Calls one of `numpy.linalg`'s functions, or of those below. A matrix on which it fails gives NaN."""
 
-    function: Callable[..., Arrays]
+    function: Callable[..., Any]
     options: tuple[tuple[str, Any], ...]
     shapes: tuple[tuple[int, ...], ...]  # The shapes of the results for one matrix.
 
@@ -23,9 +23,8 @@ class Routine(NamedTuple):
         results = [np.full((math.prod(batch), *shape), np.nan) for shape in self.shapes]
 
         def compute(chosen: np.ndarray) -> None:
-            for result, values in zip(
-                results, self.function(*(x[chosen] for x in stacks), **dict(self.options))
-            ):
+            computed = self.function(*(x[chosen] for x in stacks), **dict(self.options))
+            for result, values in zip(results, computed if len(results) > 1 else [computed]):
                 result[chosen] = values
 
         # LAPACK's iterations may never end on a matrix that is not finite.
@@ -43,43 +42,11 @@ class Routine(NamedTuple):
         return self.function.__name__
 
 
-def cholesky(a: np.ndarray) -> Arrays:
-    return [np.linalg.cholesky(a)]
-
-
-def solve(a: np.ndarray, b: np.ndarray) -> Arrays:
-    return [np.linalg.solve(a, b)]
-
-
-def det(a: np.ndarray) -> Arrays:
-    return [np.linalg.det(a)]
-
-
-def slogdet(a: np.ndarray) -> Arrays:
-    return np.linalg.slogdet(a)
-
-
-def cofactors(a: np.ndarray) -> Arrays:
+def cofactors(a: np.ndarray) -> np.ndarray:
     """Use the singular values, so that this works for singular matrices too."""
     u, s, vt = np.linalg.svd(a)
     others = np.where(np.eye(a.shape[-1], dtype=bool), 1, s[:, None, :]).prod(axis=-1)
-    return [np.sign(np.linalg.det(u @ vt))[:, None, None] * (u * others[:, None, :]) @ vt]
-
-
-def qr(a: np.ndarray, mode: Any) -> Arrays:
-    return np.linalg.qr(a, mode)
-
-
-def svd(a: np.ndarray, full_matrices: bool) -> Arrays:
-    return np.linalg.svd(a, full_matrices)
-
-
-def singular_values(a: np.ndarray) -> Arrays:
-    return [np.linalg.svd(a, compute_uv=False)]
-
-
-def eigh(a: np.ndarray) -> Arrays:
-    return np.linalg.eigh(a)
+    return np.sign(np.linalg.det(u @ vt))[:, None, None] * (u * others[:, None, :]) @ vt
 
 
 def eig(a: np.ndarray) -> Arrays:

@@ -8,8 +8,6 @@ from keras_gpubackend.core import Tensor, bind_many, lax
 from keras_gpubackend.src.convert import floating
 from keras_gpubackend.src.ops.linalg.lapack import Routine
 
-Gradients = list[Tensor | None]
-
 
 def float_matrices(op: str, x: Any, square: bool = False) -> tuple[Tensor, str]:
     """Return `x` in float32 or float64, and the dtype that the results should have."""

@@ -2,20 +2,15 @@
 
 from typing import Any
 
+import numpy as np
+
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir.primitives import broadcast_shapes
 from keras_gpubackend.src.convert import convert_to_tensor, promote
 from keras_gpubackend.src.ops.linalg import lapack
-from keras_gpubackend.src.ops.linalg.matrices import (
-    Gradients,
-    eye,
-    float_matrices,
-    on_host,
-    transposed,
-    tril,
-    triu,
-)
+from keras_gpubackend.src.ops.linalg.matrices import eye, float_matrices, on_host, transposed, tril, triu
 from keras_gpubackend.transforms.gradient import with_gradient
+from keras_gpubackend.transforms.rules import Gradients
 
 # Systems up to this size, such as geometric transforms, are solved on the device to avoid a sync.
 MAX_ON_DEVICE = 4
@@ -61,7 +56,7 @@ def solution(a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] <= MAX_ON_DEVICE:
         x = _eliminate(lax.stop_gradient(a), lax.stop_gradient(b))
     else:
-        [x] = on_host(lapack.solve, [a, b], [b.shape[-2:]])
+        [x] = on_host(np.linalg.solve, [a, b], [b.shape[-2:]])
     return with_gradient([x], [a, b], _solution_gradient)[0]
 
 
@@ -91,7 +86,7 @@ def _solution_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
 
 def det(a: Any) -> Tensor:
     a, dtype = float_matrices("det", a, square=True)
-    return lax.cast(with_gradient(on_host(lapack.det, [a], [()]), [a], _det_gradient)[0], dtype)
+    return lax.cast(with_gradient(on_host(np.linalg.det, [a], [()]), [a], _det_gradient)[0], dtype)
 
 
 def _det_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients:
@@ -107,7 +102,7 @@ def _cofactors_gradient(cotangents: Any, outputs: Any, inputs: Any) -> Gradients
 
 def slogdet(x: Any) -> tuple[Tensor, Tensor]:
     a, dtype = float_matrices("slogdet", x, square=True)
-    sign, log = on_host(lapack.slogdet, [a], [(), ()])
+    sign, log = on_host(np.linalg.slogdet, [a], [(), ()])
     return lax.cast(sign, dtype), lax.cast(with_gradient([log], [a], _logdet_gradient)[0], dtype)
 
 

@@ -9,7 +9,6 @@ from keras_gpubackend.ir import dtypes
 from keras_gpubackend.src.convert import convert_to_tensor, promote
 from keras_gpubackend.src.ops.linalg import lapack
 from keras_gpubackend.src.ops.linalg.matrices import (
-    Gradients,
     diagonal_matrix,
     float_matrices,
     on_host,
@@ -19,6 +18,7 @@ from keras_gpubackend.src.ops.linalg.matrices import (
 )
 from keras_gpubackend.src.ops.linalg.solvers import solution
 from keras_gpubackend.transforms.gradient import with_gradient
+from keras_gpubackend.transforms.rules import Gradients
 
 
 def _epsilon(x: Tensor) -> float:
@@ -28,7 +28,7 @@ def _epsilon(x: Tensor) -> float:
 def eigh(x: Any) -> tuple[Tensor, Tensor]:
     x, dtype = float_matrices("eigh", x, square=True)
     x = symmetric(x)
-    w, v = with_gradient(on_host(lapack.eigh, [x], [x.shape[-1:], x.shape[-2:]]), [x], _eigh_gradient)
+    w, v = with_gradient(on_host(np.linalg.eigh, [x], [x.shape[-1:], x.shape[-2:]]), [x], _eigh_gradient)
     return lax.cast(w, dtype), lax.cast(v, dtype)
 
 
@@ -67,10 +67,10 @@ def svd(x: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     m, n = x.shape[-2:]
     k = min(m, n)
     if not compute_uv:
-        [s] = with_gradient(on_host(lapack.singular_values, [x], [(k,)]), [x], _singular_values_gradient)
-        return lax.cast(s, dtype)
+        values = on_host(np.linalg.svd, [x], [(k,)], compute_uv=False)
+        return lax.cast(with_gradient(values, [x], _singular_values_gradient)[0], dtype)
     shapes = [(m, m), (k,), (n, n)] if full_matrices else [(m, k), (k,), (k, n)]
-    factors = on_host(lapack.svd, [x], shapes, full_matrices=full_matrices)
+    factors = on_host(np.linalg.svd, [x], shapes, full_matrices=full_matrices)
     return tuple(lax.cast(y, dtype) for y in with_gradient(factors, [x], _svd_gradient))
 
 

@@ -1,5 +1,6 @@
 """Segment reductions, top-k, logsumexp and pairwise distances."""
 
+import functools
 import math
 import operator
 from typing import Any
@@ -9,47 +10,35 @@ from keras_gpubackend.core import Tensor, TracedValueError, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.primitives import broadcast_shapes
 from keras_gpubackend.src.convert import as_indices, convert_to_tensor, floating, promote
+from keras_gpubackend.src.ops.numpy.arguments import integer
 
 MAX_GAPS = 2**30  # The differences in one kernel of `cdist`. They are never stored, but int32 indexes them.
 
 
-def segment_sum(data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False) -> Tensor:
-    return _reduce_segments("sum", data, segment_ids, num_segments)
-
-
-def segment_prod(data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False) -> Tensor:
-    return _reduce_segments("prod", data, segment_ids, num_segments)
-
-
-def segment_max(data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False) -> Tensor:
-    return _reduce_segments("max", data, segment_ids, num_segments)
-
-
-def segment_min(data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False) -> Tensor:
-    return _reduce_segments("min", data, segment_ids, num_segments)
-
-
-def _reduce_segments(op: str, data: Any, segment_ids: Any, count: Any) -> Tensor:
-    """Rows whose id lies outside [0, count) are dropped, and an empty segment holds the identity of `op`."""
+def _reduce_segments(
+    op: str, data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False
+) -> Tensor:
+    """Rows whose id is out of range are dropped, and an empty segment holds the identity of `op`."""
     data, ids = convert_to_tensor(data), as_indices(segment_ids)
-    if count is None:
+    if num_segments is None:
         try:
-            count = max(int(lax.reduce("max", ids)) + 1, 0) if ids.size else 0
+            num_segments = max(int(lax.reduce("max", ids)) + 1, 0) if ids.size else 0
         except TracedValueError:
             raise TracedValueError(
                 f"[segment_{op}] A compiled function needs the number of segments. Pass `num_segments`."
             ) from None
-    start = lax.full((_size(count), *data.shape[ids.ndim :]), dtypes.identity(op, data.dtype), data.dtype)
-    return lax.scatter(op, start, ids, data)
+    shape = (integer(f"segment_{op}", num_segments), *data.shape[ids.ndim :])
+    return lax.scatter(op, lax.full(shape, dtypes.identity(op, data.dtype), data.dtype), ids, data)
 
 
-def _size(n: Any) -> int:
-    return n if isinstance(n, int) else operator.index(n)
+segment_sum, segment_prod, segment_max, segment_min = (
+    functools.partial(_reduce_segments, op) for op in ("sum", "prod", "max", "min")
+)
 
 
 def top_k(x: Any, k: Any, sorted: bool = True, is_stable: bool = True) -> tuple[Tensor, Tensor]:
     """The result is always sorted and stable; NaN counts as the largest value."""
-    x, k = convert_to_tensor(x), _size(k)
+    x, k = convert_to_tensor(x), integer("top_k", k)
     if not x.ndim or not 0 <= k <= x.shape[-1]:
         raise ValueError(f"[top_k] k must lie between 0 and the last axis's size. Got {k} for {x.shape}.")
     indices = lax.reduce("argmax", x, -1, keepdims=True) if k == 1 else largest(x, k=k)[0]

@@ -10,6 +10,7 @@ from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.src.convert import convert_to_tensor
 from keras_gpubackend.src.ops.math.fourier import Pair, checked_pair, irfft, rfft
+from keras_gpubackend.src.ops.numpy.joining import pad
 
 # A named window is the periodic level - (1 - level) * cos(phase).
 _WINDOW_LEVELS = {"hann": 0.5, "hamming": 0.54}
@@ -38,7 +39,8 @@ def stft(
     if not x.ndim or not x.shape[-1]:
         raise ValueError(f"[stft] Needs samples along the last axis, but got shape {x.shape}.")
     weights = _window(window, sequence_length, fft_length, dtypes.working_float(x.dtype))
-    signal = _reflected(x, fft_length // 2) if center else x
+    margins = [(0, 0)] * (x.ndim - 1) + [(fft_length // 2,) * 2]
+    signal = pad(x, margins, "reflect") if center else x
     frames = lax.at_least_float32(extract_sequences(signal, fft_length, sequence_stride))
     real, imag = rfft(frames * weights)
     return lax.cast(real, x.dtype), lax.cast(imag, x.dtype)
@@ -81,16 +83,6 @@ def _window(window: Any, length: int, fft_length: int, dtype: str) -> Tensor:
     if weights.shape != (length,):
         raise ValueError(f"The shape of `window` must be equal to ({length},), but is {weights.shape}.")
     return fitted(lax.pad(weights, [((fft_length - length) // 2, 0)]), fft_length)
-
-
-def _reflected(x: Tensor, margin: int) -> Tensor:
-    """Extend both ends of the last axis with their mirror images, repeatedly if the signal is short."""
-    while margin:
-        n = x.shape[-1]
-        count, step = margin if margin < n else max(n - 1, 1), int(n > 1)
-        before, after = (lax.slice_axis(x, -1, start, count, -1) for start in (count * step, n - 1 - step))
-        x, margin = lax.concatenate([before, x, after], -1), margin - count
-    return x
 
 
 def _overlap_add(frames: Tensor, stride: int) -> Tensor:

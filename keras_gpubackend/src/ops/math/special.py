@@ -7,6 +7,7 @@ from typing import Any
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.src.convert import floating, promote
 from keras_gpubackend.src.ops.linalg import slogdet
+from keras_gpubackend.src.ops.numpy.arguments import float_op
 from keras_gpubackend.transforms.gradient import with_gradient
 
 # The single-precision fits of M. Giles, "Approximating the erfinv function", highest power first.
@@ -24,20 +25,7 @@ _ERFINV_TAIL = (
 _NODES = {"float32": (96, -17.0, 0.22), "float64": (340, -36.0, 0.12)}
 
 
-def rsqrt(x: Any) -> Tensor:
-    return lax.rsqrt(floating(x))
-
-
-def erf(x: Any) -> Tensor:
-    return lax.erf(floating(x))
-
-
-def erfc(x: Any) -> Tensor:
-    return lax.erfc(floating(x))
-
-
-def lgamma(x: Any) -> Tensor:
-    return lax.lgamma(floating(x))
+rsqrt, erf, erfc, lgamma = map(float_op, ("rsqrt", "erf", "erfc", "lgamma"))
 
 
 def logdet(x: Any) -> Tensor:

@@ -1,15 +1,15 @@
 """Parses the arguments that NumPy accepts in several forms, such as sizes, axes, indices and slices."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_gpubackend.core import Tensor, TracedValueError, lax
+from keras_gpubackend.core import Tensor, TracedValueError, bind, lax
 from keras_gpubackend.ir import Shape, dtypes
 from keras_gpubackend.ir.dim import ceil_div
-from keras_gpubackend.src.convert import as_indices, convert_to_tensor
+from keras_gpubackend.src.convert import as_indices, convert_to_tensor, floating
 
 Axes = int | Sequence[int] | None
 
@@ -65,6 +65,11 @@ widened = lax.at_least_float32
 
 def as_number(x: Tensor) -> Tensor:
     return lax.cast(x, "int32") if x.dtype == "bool" else x
+
+
+def float_op(primitive: str) -> Callable[[Any], Tensor]:
+    """Return the op that converts its argument to a float and applies `primitive`."""
+    return lambda x: bind(primitive, floating(x))
 
 
 def positions(op: str, indices: Any, size: int) -> Tensor:

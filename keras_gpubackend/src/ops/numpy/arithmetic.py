@@ -8,7 +8,7 @@ import numpy as np
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir import Dim, dtypes
 from keras_gpubackend.src.convert import as_indices, convert_to_tensor, floating, promote
-from keras_gpubackend.src.ops.numpy.arguments import as_number, widened
+from keras_gpubackend.src.ops.numpy.arguments import as_number, float_op, widened
 
 # Rounding errors add up along a chain of multiplications, so past this exponent `pow` is more accurate.
 _MAX_MULTIPLIED_POWER = 64
@@ -149,12 +149,7 @@ def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
     return result
 
 
-def floor(x: Any) -> Tensor:
-    return bind("floor", floating(x))
-
-
-def ceil(x: Any) -> Tensor:
-    return bind("ceil", floating(x))
+floor, ceil = map(float_op, ("floor", "ceil"))
 
 
 def trunc(x: Any) -> Tensor:

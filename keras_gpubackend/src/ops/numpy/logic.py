@@ -36,11 +36,7 @@ def logical_not(x: Any) -> Tensor:
     return bind("not", convert_to_tensor(x, "bool"))
 
 
-def _bitwise(op: str) -> Callable[[Any, Any], Tensor]:
-    return lambda x, y: bind(op, *promote(x, y))
-
-
-bitwise_and, bitwise_or, bitwise_xor = map(_bitwise, ("and", "or", "xor"))
+bitwise_and, bitwise_or, bitwise_xor = map(_promoting, ("and", "or", "xor"))
 
 
 def bitwise_invert(x: Any) -> Tensor:

@@ -1,14 +1,13 @@
 """Roots, exponentials, logarithms, trigonometry, and the Bessel function."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.src.convert import floating, promote
-from keras_gpubackend.src.ops.numpy.arguments import widened
+from keras_gpubackend.src.ops.numpy.arguments import float_op, widened
 from keras_gpubackend.src.ops.numpy.arithmetic import power_of_two
 
 _DECADES = {"float32": range(-37, 39), "float64": range(-307, 309)}  # The n for which 10**n is normal.
@@ -16,14 +15,10 @@ _DECADES = {"float32": range(-37, 39), "float64": range(-307, 309)}  # The n for
 _BESSEL_SERIES = {"float32": (10, 18, 8), "float64": (20, 40, 24)}
 
 
-def _primitive(op: str) -> Callable[[Any], Tensor]:
-    return lambda x: bind(op, floating(x))
-
-
-sqrt, exp, expm1, log, log1p = map(_primitive, ("sqrt", "exp", "expm1", "log", "log1p"))
-sin, cos, tan, arcsin, arccos, arctan = map(_primitive, ("sin", "cos", "tan", "asin", "acos", "atan"))
-sinh, cosh, tanh = map(_primitive, ("sinh", "cosh", "tanh"))
-arcsinh, arccosh, arctanh = map(_primitive, ("asinh", "acosh", "atanh"))
+sqrt, exp, expm1, log, log1p = map(float_op, ("sqrt", "exp", "expm1", "log", "log1p"))
+sin, cos, tan, arcsin, arccos, arctan = map(float_op, ("sin", "cos", "tan", "asin", "acos", "atan"))
+sinh, cosh, tanh = map(float_op, ("sinh", "cosh", "tanh"))
+arcsinh, arccosh, arctanh = map(float_op, ("asinh", "acosh", "atanh"))
 
 
 def arctan2(x1: Any, x2: Any) -> Tensor:
