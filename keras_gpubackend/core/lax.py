@@ -234,3 +234,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return reshape(bind("matmul", rows, b), (*a.shape[:-1], b.shape[-1]))
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return bind("matmul", *(broadcast(x, (*batch, *x.shape[-2:])) if batch else x for x in (a, b)))
+
+
+# Composites use these operators without Keras. `src.operators` replaces them with ones that promote dtypes.
+for _name, _op in {"add": add, "sub": sub, "mul": mul, "truediv": div}.items():
+    setattr(Tensor, f"__{_name}__", _op)
+    setattr(Tensor, f"__r{_name}__", lambda x, other, op=_op: op(other, x))
+Tensor.__neg__ = neg  # type: ignore[method-assign, assignment]

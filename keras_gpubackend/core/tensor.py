@@ -23,14 +23,14 @@ class Tensor:
     """An immutable array. `value` is an `Array` in eager mode, or an `ir.Value` of `trace` while tracing.
 
     Each op returns a new object, because tapes tell tensors apart by identity and Keras attaches masks to
-    them. Operators and indexing follow Keras's promotion rules, so the `src` package adds them.
+    them. `lax` adds plain arithmetic operators, and `src.operators` adds indexing and Keras's promotion.
     """
 
     __array_priority__ = 100  # This makes `ndarray + tensor` call the tensor's operator.
 
     variable: Any = None  # The Keras variable whose `value` this is.
 
-    if TYPE_CHECKING:  # The operators that `src` adds and uses itself.
+    if TYPE_CHECKING:  # These operators are added later, as the docstring says.
 
         def _binary(self, other: Any) -> Tensor: ...
 
