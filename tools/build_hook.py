@@ -4,10 +4,12 @@ from pathlib import Path
 
 from setuptools.command.build_py import build_py
 
-# Python runs this line as it starts. It imports nothing new, so other programs pay nothing for it.
+# Python runs this line as it starts. It imports nothing new, so other programs pay nothing for it, unless
+# this backend and an x64 mode are both chosen. Keras then needs our import hook to accept the mode.
 PTH_LINE = (
     'import os; os.environ.get("KERAS_BACKEND") == "gpubackend" '
-    'and os.environ.setdefault("KERAS_ALLOW_UNOFFICIAL_BACKEND", "1")\n'
+    'and os.environ.setdefault("KERAS_ALLOW_UNOFFICIAL_BACKEND", "1") '
+    'and os.environ.get("KERAS_X64_MODE") and __import__("keras_gpubackend")\n'
 )
 
 

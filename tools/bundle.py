@@ -16,7 +16,7 @@ LIMIT_BYTES = 50 * 2**20
 FOLDERS = ("keras_gpubackend", "opencl_kernels", "cuda_kernels", "benchmarks", "examples", "tests", "tools")
 FILES = ("setup.cfg", "LICENSE")
 ASSUMED = ("numpy", "h5py", "rich", "ml-dtypes", "pytest", "hypothesis", "cuda-bindings", "nvidia-cuda-nvrtc")
-KERAS_NEEDS = ("absl-py", "namex", "optree", "packaging", "typing-extensions")  # Beyond those.
+KERAS_NEEDS = ("absl-py", "namex", "optree", "packaging", "typing-extensions")  # Besides those in ASSUMED.
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 MAIN = '''"""`python gpu-bundle [STAGE...]` runs the GPU report with the packages and the images in here."""
 
@@ -40,7 +40,8 @@ def fill(folder: Path, python: str, machine: str, images: Path) -> None:
 
     setup = configparser.ConfigParser()
     setup.read(TREE / "setup.cfg")
-    [keras] = [line for line in setup["options"]["install_requires"].split() if line.startswith("keras")]
+    required = setup["options"]["install_requires"].split()
+    packages = [*(line for line in required if line.startswith(("keras", "platformdirs"))), *KERAS_NEEDS]
     platforms = [f"--platform=manylinux{glibc}_{machine}" for glibc in ("2014", "_2_17", "_2_27", "_2_28")]
     wheels = ["--only-binary=:all:", f"--python-version={python}", *platforms]
     options = [
@@ -50,9 +51,7 @@ def fill(folder: Path, python: str, machine: str, images: Path) -> None:
         "--no-compile",
         f"--target={folder}/site",
     ]
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", *options, *wheels, keras, *KERAS_NEEDS], check=True
-    )
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, *wheels, *packages], check=True)
 
 
 def main() -> None:

@@ -1,10 +1,10 @@
 """Run one step of a model on the device and on the reference, and give the largest error of each layer."""
 
 import argparse
-import os
 
 from keras_gpubackend.cli import models
 from keras_gpubackend.core import array
+from keras_gpubackend.process import environment_variable
 from keras_gpubackend.reference import check
 from keras_gpubackend.runtime import settings
 
@@ -20,13 +20,12 @@ def run(arguments: argparse.Namespace) -> int:
     device, step = models.device_with_kernels(), models.step_of(models.load(arguments.model), arguments)
     program, inputs = step.trace()
     findings: list[check.Finding] = []
-    token, before = check.report.set(findings.append), os.environ.get("GPUBACKEND_CHECK", "")
-    os.environ["GPUBACKEND_CHECK"] = "reference"
+    token = check.report.set(findings.append)
     try:
-        outputs = [y.numpy() for y in array.run(program, inputs)]
+        with environment_variable("GPUBACKEND_CHECK", "reference"):
+            outputs = [y.numpy() for y in array.run(program, inputs)]
     finally:
         check.report.reset(token)
-        os.environ["GPUBACKEND_CHECK"] = before
     print(f"One {step.kind} step on {device}, beside the reference.\n\n{'Error':>9}         Layer")
     layers: dict[str, list[check.Finding]] = {}
     for finding in findings:

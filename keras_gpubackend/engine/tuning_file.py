@@ -8,6 +8,8 @@ offers, so a file that was edited, or copied from another board, can make a kern
 import functools
 import json
 import math
+import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -105,6 +107,10 @@ def stored_choices(target: Target, *keys: Key) -> Choices:
 
 
 def path() -> Path:
+    """Earlier releases may have put the file under ~/.cache on macOS and Windows too. It stays there."""
+    if sys.platform != "linux" and not os.environ.get("XDG_CACHE_HOME", "").strip():
+        if os.path.exists(earlier := os.path.expanduser("~/.cache/keras-gpubackend/tuning.json")):
+            return Path(earlier)
     return settings.cache_directory() / "tuning.json"
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from keras_gpubackend.errors import ProfileChanged
 from keras_gpubackend.ir import Shape, Type, dtypes
+from keras_gpubackend.process import deferring_handlers
 from keras_gpubackend.runtime.build.library import Library
 from keras_gpubackend.runtime.driver import Driver, DriverError
-from keras_gpubackend.runtime.interrupts import deferring_handlers
 from keras_gpubackend.runtime.launch.command_queue import CommandQueue
 from keras_gpubackend.runtime.launch.gate import BoundKernel, Gate
 from keras_gpubackend.runtime.memory.pool import Block, Buffer

@@ -11,8 +11,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from keras_gpubackend import process
 from keras_gpubackend.errors import DeviceError, DeviceLostError, DeviceWarning
-from keras_gpubackend.runtime import interrupts, limits, settings
+from keras_gpubackend.runtime import limits, settings
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.driver import Driver, DriverError, HalfInstalled
 from keras_gpubackend.runtime.launch.command_queue import AFTER_FORK
@@ -72,7 +73,7 @@ def open_device(name: str) -> Device | None:
     key = name, settings.profile()
     if key not in _chosen:
         with _lock:
-            interrupts.resend_dropped()
+            process.resend_lost_interrupts()
             if key not in _chosen:
                 _chosen[key] = _choose(settings.tidy(name), key[1] and limits.known_device(key[1]))
     return _chosen[key]
@@ -231,5 +232,4 @@ def _forked() -> None:
     _chosen.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forked)
+process.register_at_fork(after_in_child=_forked)

@@ -2,12 +2,13 @@
 
 import functools
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from keras_gpubackend.runtime import internals
+import platformdirs
+
+from keras_gpubackend import process
 
 T = TypeVar("T")
 
@@ -38,7 +39,7 @@ def _one_of(*choices: str, default: str = "") -> Callable[[str, str], str]:
 
 
 def _setting(name: str, parse: Callable[[str, str], T]) -> Callable[[], T]:
-    read = internals.environment_reader(name)
+    read = process.environment_reader(name)
 
     @functools.lru_cache(8)
     def parsed(value: bytes | str | None) -> T:
@@ -63,19 +64,15 @@ def tolerance() -> float:
 
 
 def cache_home() -> Path:
-    """Return the directory under which programs keep their caches."""
-    return anchored(os.path.expanduser(os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache"))
+    """Return the folder in which programs keep their caches. XDG_CACHE_HOME applies on every system."""
+    return anchored(os.environ.get("XDG_CACHE_HOME", "").strip() or platformdirs.user_cache_dir())
 
 
 @functools.cache
-def anchored(path: str) -> Path:
-    """A relative path counts from the working directory of its first use, wherever the program goes then."""
-    return Path(path).absolute()
+def anchored(path: str | Path) -> Path:
+    """Resolve a relative path against the working directory of its first use, even if that changes later."""
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def cache_directory() -> Path:
-    """An existing folder under `cache_home` stays in use on any system, with the tuning that it holds."""
-    folder, usual = cache_home() / "keras-gpubackend", None
-    if not os.environ.get("XDG_CACHE_HOME", "").strip() and sys.platform != "linux" and not folder.exists():
-        usual = {"win32": os.environ.get("LOCALAPPDATA"), "darwin": "~/Library/Caches"}.get(sys.platform)
-    return Path(usual, folder.name).expanduser() if usual else folder
+    return cache_home() / "keras-gpubackend"

@@ -3,7 +3,6 @@
 import copy
 import functools
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from keras.src import tree
@@ -19,8 +18,6 @@ class BackendLayer:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         patch_layer(cls)
-        if warn := vars(cls).get("_maybe_warn_inputs_struct_mismatch"):
-            cls._maybe_warn_inputs_struct_mismatch = _interruptible(warn)  # type: ignore[attr-defined]
 
     def __init__(self) -> None:
         # `Layer` defines both methods and comes first in the lookup, so they are wrapped on the instance.
@@ -31,17 +28,6 @@ class BackendLayer:
             _build_from_call_spec=_with_unknown_extents(layer._build_from_call_spec),
         )
         object.__setattr__(self, "__dict__", attributes)
-
-
-def _interruptible(warn: Callable[..., None]) -> Callable[..., None]:
-    """`Functional` compares its inputs at each call under a bare `except`, which would swallow Ctrl-C."""
-
-    def warn_of_mismatch(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> None:
-        with suppress(Exception):
-            return tree.assert_same_structure(*map(tree.lists_to_tuples, (inputs, model._inputs_struct)))
-        warn(model, inputs, *args, **kwargs)
-
-    return warn_of_mismatch
 
 
 def _for_good(build: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,25 +1,34 @@
-"""What we assign into Keras's modules. `tests/src/test_upstream.py` lists all that we lean on in Keras."""
+"""Every change that we make to Keras. `process.py` has the changes to the process and to pyopencl.
+
+`tests/src/test_upstream.py` lists all the private names of Keras that we rely on.
+"""
 
 import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from keras.src import tree
 from keras.src.backend import config
 from keras.src.backend.common import standardization
 from keras.src.utils import jax_utils, traceback_utils
 from keras.src.utils.module_utils import tensorflow
 
 from keras_gpubackend.core import Tensor
-from keras_gpubackend.src import attention_layers, generation
+from keras_gpubackend.src import attention_layers, export
 from keras_gpubackend.src.convert import no_ragged
+from keras_gpubackend.src.ops.image import patches as image_patches
+
+_reads_lock, _read_observers = threading.RLock(), 0  # The count is of running traces, in all threads.
 
 
 class _OnceImported:
-    """Keras imports TensorFlow to ask whether a shape is a `tf.TensorShape`: seconds and hundreds of
-    megabytes, at a functional model's first `a + b`. No such shape exists before that import."""
+    """Keras imports TensorFlow to check whether a shape is a `tf.TensorShape`, which costs seconds and
+    hundreds of megabytes at a functional model's first `a + b`. No such shape exists before that import."""
 
     @property
     def available(self) -> bool:
@@ -30,14 +39,13 @@ class _OnceImported:
 
 
 def _is_traced(x: Any = None) -> bool:
-    """`AugMix` picks its steps with `ops.switch` if its random choice has no value yet, and asks a function
-    that knows of JAX alone. Without a tensor the question is about limits that only JAX has."""
+    """`AugMix` uses `ops.switch` if its random choice is being traced, but Keras recognizes only JAX's
+    traces. Callers that pass no tensor are asking about restrictions that only JAX has."""
     return x.trace is not None if isinstance(x, Tensor) else _is_traced_by_jax(x)
 
 
 def _as_dense(init: Callable[..., None]) -> Callable[..., None]:
-    """These two layers would refuse `sparse=True`, whose data is made dense here."""
-
+    """Make a layer accept `sparse=True`, which Keras would refuse. This backend makes the data dense."""
     signature = inspect.signature(init)
 
     @functools.wraps(init)
@@ -53,8 +61,29 @@ def _as_dense(init: Callable[..., None]) -> Callable[..., None]:
     return dense_init
 
 
+def _interruptible(warn: Callable[..., None]) -> Callable[..., None]:
+    """`Functional` compares its inputs at each call under a bare `except`, which would swallow Ctrl-C."""
+
+    def warn_of_mismatch(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> None:
+        with suppress(Exception):
+            return tree.assert_same_structure(*map(tree.lists_to_tuples, (inputs, model._inputs_struct)))
+        warn(model, inputs, *args, **kwargs)
+
+    return warn_of_mismatch
+
+
 def patch_layer(cls: Any) -> None:
-    """Called with each class of layer as it is defined, since Keras imports its layers after its backend."""
+    """Patch a layer class as it is defined, since Keras imports its layers after its backend."""
+    if cls.__module__ == "keras.src.layers.layer":  # Keras has imported its ops by now.
+        # Keras's versions convolve with an identity kernel, which spreads a NaN.
+        image: Any = sys.modules["keras.src.ops.image"]
+        image._extract_patches_2d = functools.partial(image_patches.extract, 2)
+        image._extract_patches_3d = functools.partial(image_patches.extract, 3)
+        image._reconstruct_overlapping_patches = image_patches.reconstruct_overlapping
+    if cls.__module__ == "keras.src.models.model":
+        cls.export = export.refuse  # For most formats, Keras's own error names no alternative.
+    if warn := vars(cls).get("_maybe_warn_inputs_struct_mismatch"):
+        cls._maybe_warn_inputs_struct_mismatch = _interruptible(warn)
     if cls.__module__.startswith("keras.src.layers.attention.") and "_compute_attention_mask" in vars(cls):
         cls._compute_attention_mask = attention_layers.keeping_parts(cls, cls._compute_attention_mask)
         cls._compute_attention = attention_layers.in_one_op(cls, cls._compute_attention)
@@ -63,19 +92,57 @@ def patch_layer(cls: Any) -> None:
     if cls.__module__.startswith("keras.src.") and cls.__name__ in ("InputLayer", "Discretization"):
         cls.__init__ = _as_dense(cls.__init__)
     if cls.__module__ == "keras_hub.src.models.causal_lm":
+        from keras_gpubackend.src import generation  # It imports this module, by way of `jit`.
+
         cls.make_generate_function = generation.compiling(cls.make_generate_function)
 
 
-def _allow_64_bits() -> None:
-    """Keras keeps its x64 modes from plugins. Ours is TensorFlow's, unless the user has chosen another."""
-    config._X64_BACKENDS |= {"gpubackend"}
-    is_chosen = os.environ.get("KERAS_X64_MODE") or vars(config).get("_x64_mode_config")
-    if not is_chosen:
-        config.set_x64_mode("explicit_x64")
+def observe_assignments(base: type, observer: Callable[..., None]) -> None:
+    """Call `observer(owner, name, value)` after each assignment to an attribute of an instance of `base`,
+    and `observer(owner, name)` after each deletion."""
+
+    def observed(method: str) -> Callable[..., None]:
+        def change(owner: Any, name: str, *value: Any) -> None:
+            getattr(super(base, owner), method)(name, *value)
+            observer(owner, name, *value)
+
+        return change
+
+    for method in ("__setattr__", "__delattr__"):
+        setattr(base, method, observed(method))
 
 
-_allow_64_bits()
+@contextmanager
+def observing_reads(bases: Sequence[Any], observer: Callable[[Any, str], None]) -> Iterator[None]:
+    """Call `observer(owner, name)` before each read of an attribute. That is slow, so it is temporary."""
+    global _read_observers
+
+    def observed(base: Any) -> Callable[[Any, str], Any]:
+        def get(owner: Any, name: str) -> Any:
+            observer(owner, name)
+            return super(base, owner).__getattribute__(name)
+
+        return get
+
+    with _reads_lock:
+        _read_observers += 1
+        for base in bases:
+            base.__getattribute__ = observed(base)
+    try:
+        yield
+    finally:
+        with _reads_lock:
+            _read_observers -= 1
+            for base in () if _read_observers else bases:
+                del base.__getattribute__
+
+
+# Keras allows plugins no x64 mode. Our default is TensorFlow's; the environment or keras.json may override.
+config._X64_BACKENDS |= {"gpubackend"}
+config.set_x64_mode(
+    os.environ.get("KERAS_X64_MODE") or vars(config).get("_x64_mode_config") or "explicit_x64"
+)
 standardization.tf = _OnceImported()
 _is_traced_by_jax, jax_utils.is_in_jax_tracing_scope = jax_utils.is_in_jax_tracing_scope, _is_traced
-# Keras leaves its own frames out of a traceback, so that it ends at the user's line.
+# Keras hides its own frames so that a traceback ends at the user's line. This hides ours too.
 traceback_utils._EXCLUDED_PATHS += (os.path.dirname(os.path.dirname(__file__)) + os.sep,)

@@ -211,7 +211,7 @@ def in_new_process(function, *arguments, **variables):
         "XDG_CACHE_HOME": settings.cache_directory(),
         "GPUBACKEND_PROFILE": DESKTOP,
         "GPUBACKEND_DEVICE": "opencl",
-        "POCL_CACHE_DIR": pocl_cache.root(),
+        "POCL_CACHE_DIR": pocl_cache.root().parent,
     }
     call = f"import {__name__} as tests; tests.{function.__name__}(*{arguments})"
     done = rig.python("-c", call, **usual, **variables)

@@ -1,20 +1,25 @@
 import dataclasses
 import errno
+import fcntl
 import io
+import itertools
 import os
 import re
-import shutil
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
+import platformdirs
 import pytest
 
+from keras_gpubackend.engine import tuning_file
 from keras_gpubackend.errors import BuildError
 from keras_gpubackend.runtime import selection, settings
 from keras_gpubackend.runtime.build import cache, library, progress
-from keras_gpubackend.runtime.opencl import pocl
-from tests.support.rig import ADD, Growth, adder, assert_adds, fresh_device, in_own_process
+from keras_gpubackend.runtime.opencl import pocl, pocl_cache
+from tests.support.rig import ADD, Growth, adder, assert_adds, fresh_device, in_own_process, python
 
 A, B, C = map(adder, ("add_a", "add_b", "add_c"))
 
@@ -110,7 +115,7 @@ def test_processes_share_a_cache_without_pickles_and_survive_its_truncation(tmp_
     assert run() == 0
     assert {path.name for path in tmp_path.iterdir()} <= {"keras-gpubackend", "pocl"}
     assert {path.suffix for path in files(tmp_path / "keras-gpubackend")} == {".kernel", ".program"}
-    for path in files(tmp_path):  # The driver's own files too, as after a power cut.
+    for path in files(tmp_path / "keras-gpubackend"):
         os.truncate(path, path.stat().st_size // 2)
     assert [run(), run()] == [1, 0]
 
@@ -121,38 +126,69 @@ HARMS = {
     "zeros": lambda data: bytes(len(data)),
     "hole": lambda data: data[:64] + bytes(len(data[64:-200])) + data[-200:],
 }
-# The file, its harm, and whether the process that wrote it lived to give it a checksum.
+# One of these makes PoCL crash, and the other gives a program with no kernels.
+QUICK = [("*.so", "half"), ("program.bc", "nothing")]
 DAMAGE = [
-    *(("*.so", harm, True) for harm in ("half", "hole")),
-    *(("*.so", harm, False) for harm in ("half", "nothing", "zeros")),
-    ("program.bc", "half", True),
-    ("program.bc", "hole", True),
-    ("*.so.sha256", "half", True),
+    pytest.param(*x, marks=[] if x in QUICK else pytest.mark.exhaustive)
+    for x in itertools.product(["*.so", "program.bc"], HARMS)
 ]
 
 
-def add_with_each():
-    device = selection.open_device("opencl:0")
-    for number in range(len(DAMAGE) + 1):
-        assert_adds(device, adder(f"add_{number}"))
+def add_and_get_killed():
+    add_and_count()
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_whichever_file_of_pocl_is_damaged_only_its_program_is_built_again(tmp_path):
-    def run():
-        in_own_process(add_with_each, XDG_CACHE_HOME=tmp_path, POCL_CACHE_DIR=tmp_path / "pocl")
-        return len(list(tmp_path.glob("pocl/??/*/program.bc")))
-
+@pytest.fixture
+def pocl_run(tmp_path):
+    """Return a function that runs one of this module's in a new process, and returns the exit status."""
     if not fresh_device().driver.version.startswith(pocl.NAME):
         pytest.skip("Only PoCL trusts its cache.")
-    programs = run()
-    for number, (pattern, harm, is_sealed) in enumerate(DAMAGE):
-        [kernel] = tmp_path.glob(f"pocl/??/*/add_{number}")
-        [path] = kernel.parent.rglob(pattern)
-        path.write_bytes(HARMS[harm](path.read_bytes()))
-        if not is_sealed:
-            path.with_name(f"{path.name}.sha256").unlink()
-    shutil.rmtree(tmp_path / "keras-gpubackend")  # Our own cache has no part in it.
-    assert run() == run() == programs + len(DAMAGE)
+    caches = {"XDG_CACHE_HOME": tmp_path, "POCL_CACHE_DIR": tmp_path / "pocl"}
+    code = f"import resource, {__name__} as m; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); m."
+    return lambda function=add_and_count: python("-c", f"{code}{function.__name__}()", **caches).returncode
+
+
+@pytest.mark.parametrize(("pattern", "harm"), DAMAGE)
+def test_a_damaged_file_of_pocl_costs_at_most_one_run(pocl_run, tmp_path, pattern, harm):
+    assert pocl_run() == 0
+    [path] = tmp_path.rglob(pattern)
+    path.write_bytes(HARMS[harm](path.read_bytes()))
+    assert pocl_run() == 0 or pocl_run() == 0
+
+
+def test_pocls_cache_is_emptied_only_after_a_crash_in_reading_it_and_when_nobody_uses_it(pocl_run, tmp_path):
+    assert pocl_run(add_and_get_killed) == -signal.SIGKILL
+    folder = tmp_path / "pocl" / pocl_cache.NAME
+    (ours := folder / "file").touch()
+    (users := folder.parent / "file").touch()
+    assert pocl_run() == 0 and ours.exists()
+    (folder / "reading-0").touch()
+    with folder.with_suffix(".lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        assert pocl_run() == 0 and ours.exists()
+    assert pocl_run() == 0 and not ours.exists() and users.exists()
+
+
+def test_a_tuning_file_that_an_earlier_release_put_in_the_home_folder_is_still_found(tmp_path, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(tuning_file, "sys", SimpleNamespace(platform="darwin"))
+    assert tuning_file.path() == settings.cache_directory() / "tuning.json"
+    entry = '{"device": "board", "kernel": "k", "tried": 2, "won": 1, "tiling": "t"}'
+    text = f'{{"format": 1, "devices": {{}}, "kernels": [{entry}]}}'
+    cache.write(tmp_path / ".cache/keras-gpubackend/tuning.json", text.encode())
+    assert tuning_file.read().kernels == {("board", "k"): (2, 1, "t")}
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "chosen"))
+    assert not tuning_file.read().kernels
+
+
+def test_the_cache_is_in_the_systems_folder_unless_the_user_names_another(tmp_path, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert settings.cache_home() == platformdirs.user_cache_path()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", " ~/named ")
+    assert settings.cache_home() == tmp_path / "named"
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Each private name that the runtime leans on still does what it did."""
+"""Each private name that the runtime relies on still does what it did."""
 
 import ctypes
 import os
@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 
-from keras_gpubackend.runtime import internals
+from keras_gpubackend import process
 from keras_gpubackend.runtime.opencl import driver as opencl
 from tests.support import ROOT
 from tests.support.rig import ADD, FLOAT, fresh_device
@@ -26,7 +26,7 @@ def program(driver):
 
 
 def test_the_environment_is_read_as_it_is_now(monkeypatch):
-    read = internals.environment_reader("GPUBACKEND_NOTHING")
+    read = process.environment_reader("GPUBACKEND_NOTHING")
     assert read() is None
     monkeypatch.setenv("GPUBACKEND_NOTHING", "é")
     assert os.fsdecode(read()) == "é"
@@ -69,10 +69,8 @@ def test_the_loader_is_found_through_the_extension(driver):
     assert count.value == len(opencl.cl.get_platforms())
 
 
-def test_no_other_file_uses_such_a_name():
-    private = re.compile(r"\b(cl|pyopencl|environ|_kernel|program)\._[a-z]|\binvoker\b")
-    files = [
-        *(ROOT / "keras_gpubackend/runtime").glob("*.py"),
-        *ROOT.glob("keras_gpubackend/runtime/opencl/*.py"),
-    ]
-    assert [path.name for path in files if private.search(path.read_text())] == ["internals.py"]
+def test_no_other_file_uses_such_a_name_or_changes_the_process():
+    private = r"\b(cl|pyopencl|environ)\._[a-z]|\binvoker\b"
+    changes = r"sys\.(meta_path|unraisablehook)|sched_setscheduler|pthread_setattr|Py_IncRef"
+    files = (ROOT / "keras_gpubackend").rglob("*.py")
+    assert [x.name for x in files if re.search(f"{private}|{changes}", x.read_text())] == ["process.py"]

@@ -11,8 +11,8 @@ import types
 import numpy as np
 import pytest
 
+from keras_gpubackend import process
 from keras_gpubackend.errors import BuildError
-from keras_gpubackend.runtime import interrupts
 from tests.support.rig import FLOAT, adder, assert_adds, fresh_device, in_own_process, launch, small_model
 
 
@@ -46,8 +46,8 @@ def test_a_handler_that_is_overdue_can_end_an_endless_step(handle, monkeypatch):
         raise TimeoutError
 
     handle(stop)
-    monkeypatch.setattr(interrupts, "MAX_DELAY_SECONDS", 0.01)
-    with pytest.raises(TimeoutError), interrupts.deferring_handlers():
+    monkeypatch.setattr(process, "MAX_DELAY_SECONDS", 0.01)
+    with pytest.raises(TimeoutError), process.deferring_handlers():
         signal.raise_signal(signal.SIGUSR1)
         while True:
             time.sleep(0.001)

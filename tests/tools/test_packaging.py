@@ -40,13 +40,17 @@ def shell(tmp_path):
     return lambda *command, **variables: run(*command, cwd=tmp_path, env=base | variables)
 
 
+def ignoring(root, *patterns):
+    """Also leave out the build folder, but not the package `runtime/build`."""
+    ignore = shutil.ignore_patterns(*patterns)
+    return lambda folder, names: ignore(folder, names) | ({"build"} if Path(folder) == root else set())
+
+
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """A copy of the checkout, because building writes into it."""
     copy = tmp_path_factory.mktemp("source") / "keras-gpubackend"
-    shutil.copytree(
-        TREE, copy, ignore=shutil.ignore_patterns(".*", "build", "gpu-bundle*", "*.egg-info", "__pycache__")
-    )
+    shutil.copytree(TREE, copy, ignore=ignoring(TREE, ".*", "gpu-bundle*", "*.egg-info", "__pycache__"))
     return copy
 
 
@@ -139,6 +143,17 @@ def test_os_environ_chooses_the_backend_before_or_after_the_import(shell, python
     assert shell(python, "-c", f"{start}; {PRINT_SUM}") == "gpubackend 3.0"
 
 
+@pytest.mark.parametrize(
+    ("mode", "stored"), [("explicit_x64", "off"), ("off", "explicit_x64"), ("", "explicit_x64")]
+)
+def test_an_x64_mode_can_be_chosen_in_the_shell_or_in_keras_json(shell, python, tmp_path, mode, stored):
+    (tmp_path / "keras.json").write_text(json.dumps({"x64_mode": stored}))
+    imports = "os, keras" if mode else "os, keras_gpubackend, keras"
+    code = f"import {imports}; print(keras.config.x64_mode(), os.environ['KERAS_X64_MODE'] == {mode!r})"
+    output = shell(python, "-c", code, KERAS_BACKEND="gpubackend", KERAS_X64_MODE=mode)
+    assert output == f"{mode or stored} True"
+
+
 def test_keras_json_chooses_the_backend(shell, python, tmp_path):
     (tmp_path / "keras.json").write_text(json.dumps({"backend": "gpubackend"}))
     assert shell(python, "-c", f"from keras_gpubackend import jit; {PRINT_SUM}") == "gpubackend 3.0"
@@ -178,7 +193,7 @@ def test_pip_installs_all_that_training_needs(shell, source, wheel, tmp_path, ro
         git = (
             "git",
             "-C",
-            shutil.copytree(source, tmp_path / "repository", ignore=shutil.ignore_patterns("build")),
+            shutil.copytree(source, tmp_path / "repository", ignore=ignoring(source)),
         )
         run(*git, "init")
         run(*git, "add", ".")

@@ -22,6 +22,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 import pycuda.driver as cuda
 
+from keras_gpubackend.process import never_free
 from keras_gpubackend.runtime.cuda.binding import (
     DISABLE_TIMING,
     NON_BLOCKING,
@@ -73,7 +74,7 @@ class PycudaCard(CardWithoutGraphs):
 
     @_translated
     def open(self) -> None:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        never_free(self)
         self._context = self._device.retain_primary_context()
         self._handle = ctypes.c_void_p(self._context.handle)
 

@@ -1,9 +1,7 @@
 """A device's one queue: who may enqueue, when the work starts, and what a fault does to it."""
 
 import atexit
-import ctypes
 import gc
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,10 +9,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from keras_gpubackend.errors import DeviceLostError, OutOfMemoryError, in_bytes
+from keras_gpubackend.process import deferring_handlers, never_free, register_at_fork
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.counters import collectors
 from keras_gpubackend.runtime.driver import AllocationFailed, Driver, DriverError
-from keras_gpubackend.runtime.interrupts import deferring_handlers
 from keras_gpubackend.runtime.memory.pool import Pool
 from keras_gpubackend.runtime.timeline import BATCH_COMMANDS, COPY, Timeline
 from keras_gpubackend.target.profile import DeviceProfile
@@ -36,8 +34,7 @@ class CommandQueue:
         self._is_running = False
         collectors.append(self._collect)
         atexit.register(self._close)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._forked)
+        register_at_fork(after_in_child=self._forked)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -153,7 +150,7 @@ class CommandQueue:
         """Never release the driver's objects: each release could hang, or print a warning of its own."""
         if not self.unusable:
             self.unusable = reason
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object([self, *self.owners]))
+            never_free([self, *self.owners])
             self.driver.close(usable=False)
 
     def _forked(self) -> None:

@@ -8,15 +8,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from keras_gpubackend import process
 from keras_gpubackend.runtime.driver import BuildFailed, LaunchRefused
-from keras_gpubackend.runtime.opencl import builders, driver, pocl
+from keras_gpubackend.runtime.opencl import builders, driver, pocl, pocl_cache
 from keras_gpubackend.target.kernel import Parameter
 
 PROGRAMS_KEPT = 32
 
 
 def serve() -> None:
-    if pocl.ignores_children():  # As its parent does.
+    pocl_cache.leaves_markers = False
+    if process.ignores_sigchld():  # It inherits that from its parent.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for line in sys.stdin.buffer:
         try:

@@ -19,6 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from keras_gpubackend.process import register_at_fork
 from keras_gpubackend.runtime import host
 from keras_gpubackend.runtime.opencl import pocl_cache
 from keras_gpubackend.target.kernel import Kernel, program_source, text_length
@@ -202,7 +203,7 @@ def _settings() -> dict[str, str]:
     settings = {name: os.environ[name] for name in os.environ if name.startswith(("POCL_", "OCL_"))}
     if platform.machine() == "x86_64" and os.path.exists(f"{GOLD}/ld"):
         settings["COMPILER_PATH"] = os.environ.get("COMPILER_PATH", GOLD)
-    return settings | THREADS | {"POCL_CACHE_DIR": str(pocl_cache.root())}
+    return settings | THREADS | {"POCL_CACHE_DIR": str(pocl_cache.root().parent)}
 
 
 @atexit.register
@@ -218,5 +219,4 @@ def _forked() -> None:
     _builders[:] = [_Builder() for _ in _builders]
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_forked)
+register_at_fork(before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_forked)

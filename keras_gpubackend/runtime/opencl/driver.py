@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 import functools
-import os
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -13,7 +12,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from keras_gpubackend.runtime import internals, limits
+from keras_gpubackend import process
+from keras_gpubackend.runtime import limits
 from keras_gpubackend.runtime.driver import (
     AllocationFailed,
     BuildFailed,
@@ -50,26 +50,32 @@ REFUSED = (-5, -54, -55)  # OUT_OF_RESOURCES, INVALID_WORK_GROUP_SIZE, INVALID_W
 NOT_FOUND = (-1, -1001)  # DEVICE_NOT_FOUND, PLATFORM_NOT_FOUND_KHR
 
 cl: Any = None  # pyopencl, which takes a tenth of a second to import and may be missing.
-private: internals.PyOpenCL
+private: process.PyOpenCL
 
 
 def discover(prefix: str = "") -> list["OpenCL"]:
     """Return the devices of the platforms whose names start with `prefix`."""
-    _import_pyopencl()
-    pocl_cache.provide()
+    global cl, private
+    try:
+        if not cl:
+            private = process.PyOpenCL()
+            cl = private.module
+    except (ImportError, OSError) as error:
+        raise Unavailable(f"pyopencl does not load ({error}). Run `pip install pyopencl`.") from None
     drivers: list[OpenCL] = []
     failures, platforms = [], []
-    try:
-        platforms = cl.get_platforms()
-    except cl.Error as error:
-        failures.append(error)
-    for number, platform in enumerate(x for x in platforms if _describe(x).startswith(prefix)):
+    with process.environment_variable("POCL_CACHE_DIR", str(pocl_cache.root())):
         try:
-            with pocl.starting_workers() if _describe(platform).startswith(pocl.NAME) else nullcontext():
-                devices = platform.get_devices()
-            drivers += [OpenCL(platform, device, number) for device in devices]
+            platforms = cl.get_platforms()
         except cl.Error as error:
             failures.append(error)
+        for number, platform in enumerate(x for x in platforms if _describe(x).startswith(prefix)):
+            try:
+                with pocl.starting_workers() if _describe(platform).startswith(pocl.NAME) else nullcontext():
+                    devices = platform.get_devices()
+                drivers += [OpenCL(platform, device, number) for device in devices]
+            except cl.Error as error:
+                failures.append(error)
     if not drivers:
         details = "".join(f" ({error})" for error in failures if error.code not in NOT_FOUND)
         raise Unavailable(
@@ -77,25 +83,6 @@ def discover(prefix: str = "") -> list["OpenCL"]:
             "`python -m keras_gpubackend doctor` looks for faults in the set-up."
         )
     return drivers
-
-
-def _import_pyopencl() -> None:
-    """Import it without its caches, which hold pickles and fail on a read-only disk."""
-    global cl, private
-    if cl:
-        return
-    before = os.environ.get("PYOPENCL_NO_CACHE")
-    os.environ["PYOPENCL_NO_CACHE"] = before or "1"
-    try:
-        import pyopencl
-
-        private = internals.PyOpenCL(pyopencl)
-    except (ImportError, OSError) as error:
-        raise Unavailable(f"pyopencl does not load ({error}). Run `pip install pyopencl`.") from None
-    finally:
-        if before is None:
-            del os.environ["PYOPENCL_NO_CACHE"]
-    cl = pyopencl
 
 
 def _translated(error: Any, no_memory: tuple[int, ...] = NO_MEMORY) -> DriverError:
@@ -199,7 +186,7 @@ class OpenCL(Driver):
         self._caches_sources = self._is_pocl or is_checker
         self.has_builders = self._is_pocl and report.get("type") == "cpu"
         self.identity = f"{platform_version} {self.profile.name}"
-        self._skips_header = pocl.applies(platform_version)
+        self._skips_header = " PoCL 3." in platform_version
         self._maps = self.profile.unified_memory and not is_checker
         self.queue: Any = None
         # An event for each command not known to have ended well. That of a copy keeps the host's array.
@@ -207,6 +194,8 @@ class OpenCL(Driver):
         self._checked = 0  # The commands before those. A mark counts both.
         self._checking = threading.Lock()
         self.linked: set[tuple[str, int, int]] = set()  # For `_LinkingEntry`.
+        # PoCL loads a kernel's machine code when it first runs it, which is before this count of commands.
+        self._marker, self._loading_until = pocl_cache.Marker(), 0
 
     def open(self) -> None:
         if self.queue:
@@ -234,6 +223,7 @@ class OpenCL(Driver):
     def close(self, usable: bool) -> None:
         if usable:
             self.queue.finish()  # A driver's threads may crash if they are still at work as it unloads.
+            self._marker.remove()
 
     @_translating(NO_ROOM)
     def allocate(self, nbytes: int) -> Any:
@@ -290,6 +280,8 @@ class OpenCL(Driver):
                 _have_ended(events[:-1])
                 del self.events[: len(events)]
                 self._checked += len(events)
+                if self._checked >= self._loading_until:
+                    self._marker.remove()
             return has_ended
 
     @_translating(())
@@ -303,6 +295,13 @@ class OpenCL(Driver):
     def _count(self) -> int:
         with self._checking:
             return self._checked + len(self.events)
+
+    def note_first_launches(self, count: int) -> None:
+        """Call this before enqueuing `count` launches whose kernels PoCL may have to load from its cache."""
+        if self._is_pocl:
+            with self._checking:
+                self._loading_until = self._checked + len(self.events) + count
+                self._marker.create()
 
     def prebuild(self, programs: Sequence[Sequence[Kernel]]) -> Generator[str, None, None]:
         if self.has_builders:
@@ -330,18 +329,15 @@ class OpenCL(Driver):
     def _from_source(self, source: str) -> Any:
         if self._skips_header and not pocl.needs_header(source):
             with suppress(BuildFailed):  # The build with the whole header has the last word.
-                return self._compiled(pocl.with_declarations(source), pocl.OPTION)
-        return self._compiled(source, b"")
-
-    def _compiled(self, source: str, options: bytes) -> Any:
-        build = functools.partial(self._built, options=options)
-        if not self._is_pocl:
-            return build(source)
-        return pocl_cache.guarded(build, source, f"{self.identity} {self._options + options!r}")
+                return self._built(pocl.with_declarations(source), options=pocl.OPTION)
+        return self._built(source)
 
     def _built(self, *content: Any, options: bytes = b"") -> Any:
-        program = None
+        program, marker = None, pocl_cache.Marker()
         try:
+            if self._is_pocl:
+                pocl_cache.check_room()
+                marker.create()
             program = private.Program(self.context, *content)
             private.build(program, options=self._options + options, devices=[self.device])
         except cl.Error as error:
@@ -349,13 +345,22 @@ class OpenCL(Driver):
             with suppress(cl.Error, ValueError):
                 log = program.get_build_info(self.device, cl.program_build_info.LOG) if program else ""
             raise BuildFailed(f"{error}\n{log}".strip()) from None
+        finally:
+            marker.remove()
         return program
 
     def entry(self, module: Any, kernel: Kernel) -> Entry:
         if self.has_builders:
             pocl_cache.check_room()  # The machine code is yet to come.
-        kind = _LinkingEntry if self.has_builders and pocl.ignores_children() else OpenCLEntry
-        return kind(self, module, kernel.name)
+        kind = _LinkingEntry if self.has_builders and process.ignores_sigchld() else OpenCLEntry
+        try:
+            return kind(self, module, kernel.name)
+        except BuildFailed as error:
+            # PoCL takes an empty file in its cache for a program with no kernels.
+            if self._is_pocl and "INVALID_KERNEL_NAME" in str(error):
+                pocl_cache.Marker().create()
+                raise BuildFailed(f"{error}. If PoCL's cache is damaged, a restart empties it.") from None
+            raise
 
     def replay(self, launches: Sequence[Whole]) -> Replay:
         calls = [(self.queue, entry.kernel, (groups * group,), (group,)) for entry, groups, group in launches]
@@ -364,7 +369,13 @@ class OpenCL(Driver):
             if isinstance(entry, _LinkingEntry) and not entry.is_linked(groups, group):
                 return lambda: (0, None)  # They then pass the gate one by one.
 
+        is_new = True
+
         def enqueue() -> tuple[int, DriverError | None]:
+            nonlocal is_new
+            if is_new:
+                is_new = False
+                self.note_first_launches(len(calls))
             events: list[Any] = []
             try:
                 events.extend(starmap(cl.enqueue_nd_range_kernel, calls))  # It keeps those before an error.
@@ -379,7 +390,7 @@ class OpenCL(Driver):
 
 class OpenCLEntry(Entry):
     def __init__(self, driver: OpenCL, program: Any, name: str) -> None:
-        self._driver, self._program, self._name = driver, program, name
+        self._driver, self._program, self._name, self._is_new = driver, program, name, True
         with _making_kernels():
             self.kernel = cl.Kernel(program, name)
         self.max_group = driver.profile.max_group  # If too hopeful, the launch is refused and retried.
@@ -401,6 +412,9 @@ class OpenCLEntry(Entry):
 
     def launch(self, groups: int, group: int) -> None:
         driver = self._driver
+        if self._is_new:
+            self._is_new = False
+            driver.note_first_launches(1)
         try:
             driver.events.append(
                 cl.enqueue_nd_range_kernel(driver.queue, self.kernel, (groups * group,), (group,))
@@ -420,9 +434,9 @@ class _LinkingEntry(OpenCLEntry):
         return (self._name, groups, group) in self._driver.linked
 
     def launch(self, groups: int, group: int) -> None:
-        if self.is_linked(groups, group) or not pocl.ignores_children():
+        if self.is_linked(groups, group) or not process.ignores_sigchld():
             return super().launch(groups, group)
-        with pocl.hearing_children():
+        with process.default_sigchld():
             super().launch(groups, group)
             with suppress(cl.Error):  # The next wait reports it.
                 self._driver.queue.finish()

@@ -1,16 +1,16 @@
-"""Getting more out of PoCL: workers with room that leave the host its turn, and shorter builds.
+"""PoCL's worker threads, and shorter builds.
 
-PoCL 3 parses Clang's 900 kB of built-in declarations for every program, which is nine tenths of a small one's
-build and most of a cached one's load. So we define that header's guard and declare just what a program calls.
+PoCL 3 parses Clang's 900 kB of built-in declarations for every program. That is nine tenths of the build of a
+small program, and most of the load of a cached one. So we define the header's include guard, and declare only
+the functions that a program calls.
 """
 
-import ctypes
 import os
 import re
-import signal
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext
+
+from keras_gpubackend import process
 
 NAME = "Portable Computing Language"
 OPTION = b" -D_OPENCL_H_"
@@ -42,87 +42,20 @@ _WIDTHS = ("", "2", "4", "8", "16")
 _SPACES = ("__global", "__local", "__private")
 
 
-_worker_stack: list[int] = []  # Its bytes, once PoCL has started.
-_linking = threading.RLock()
+_worker_stack: list[int] = []  # This holds the size in bytes once PoCL has started.
 
 
 def stack_bytes() -> int:
-    """Return the stack of each of PoCL's workers."""
+    """Return the stack size of each of PoCL's worker threads."""
     return _worker_stack[0] if _worker_stack else LEAST_STACK_BYTES
-
-
-def ignores_children() -> bool:
-    return hasattr(signal, "SIGCHLD") and signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
-
-
-@contextmanager
-def hearing_children() -> Iterator[None]:
-    """PoCL runs a linker, and aborts unless it gets its status, which an ignored SIGCHLD throws away."""
-    set_handler = ctypes.CDLL(None).signal  # Python's own serves only the main thread.
-    with _linking:
-        try:
-            set_handler(signal.SIGCHLD, ctypes.c_void_p(signal.SIG_DFL))
-            yield
-        finally:
-            set_handler(signal.SIGCHLD, ctypes.c_void_p(signal.SIG_IGN))
-            with suppress(ChildProcessError):  # The program expects no zombies.
-                while os.waitpid(-1, os.WNOHANG)[0]:
-                    pass
 
 
 @contextmanager
 def starting_workers() -> Iterator[None]:
-    with _batch_policy(), _large_stacks():
+    is_first = os.name == "posix" and not _worker_stack
+    stacks = process.large_thread_stacks(STACK_BYTES, _worker_stack) if is_first else nullcontext()
+    with process.batch_scheduling(), stacks:
         yield
-
-
-@contextmanager
-def _large_stacks() -> Iterator[None]:
-    """PoCL's threads take the default stack: `ulimit -s` with glibc, 128 KiB with musl, 512 KiB on macOS."""
-    if _worker_stack or os.name != "posix":
-        yield
-        return
-    libc, size = ctypes.CDLL(None), ctypes.c_size_t()
-    attributes = (ctypes.c_long * 32)()  # More than any system's pthread_attr_t.
-    getattr(libc, "pthread_getattr_default_np", libc.pthread_attr_init)(attributes)
-    libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
-
-    def set_default(nbytes: int) -> bool:
-        libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(nbytes))
-        return hasattr(libc, "pthread_setattr_default_np") and not libc.pthread_setattr_default_np(attributes)
-
-    before, is_raised = _threads(), size.value < STACK_BYTES and set_default(STACK_BYTES)
-    try:
-        yield
-    finally:
-        if is_raised:
-            set_default(size.value)
-    # If none has started, other code started PoCL before us, or it runs kernels in the caller's thread.
-    _worker_stack.append(STACK_BYTES if is_raised and not (before and _threads() <= before) else size.value)
-
-
-def _threads() -> set[str]:
-    with suppress(OSError):
-        return set(os.listdir("/proc/self/task"))
-    return set()
-
-
-@contextmanager
-def _batch_policy() -> Iterator[None]:
-    """Threads that start in here inherit Linux's batch policy, and so never push another off its core.
-
-    A worker that did would stop the host at each launch, and empty the caches that the host was using.
-    """
-    with ExitStack() as stack:
-        with suppress(AttributeError, OSError):  # Not Linux, or a sandbox that forbids it.
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
-
-
-def applies(platform_version: str) -> bool:
-    return " PoCL 3." in platform_version
 
 
 def needs_header(source: str) -> bool:

@@ -11,7 +11,6 @@ from keras.src.trainers.compile_utils import CompileMetrics
 from keras.src.trainers.data_adapters.data_adapter_utils import unpack_x_y_sample_weight
 
 from keras_gpubackend.core import Tensor, TracedValueError, current_trace
-from keras_gpubackend.src import export
 from keras_gpubackend.src.distribution_lib import active_world
 from keras_gpubackend.src.foreign import foreign_call
 from keras_gpubackend.src.jit import Jit
@@ -91,11 +90,6 @@ class Steps(StatelessSteps):
         self.train_function: Step | None = None
         self.test_function: Step | None = None
         self.predict_function: Step | None = None
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if cls.__module__ == "keras.src.models.model":
-            cls.export = export.refuse  # For most formats Keras's own error gives no way round.
 
     @either_form
     def train_step(self, data: Any) -> dict[str, Any]:
