@@ -107,7 +107,7 @@ NAMES = [
     (
         "callbacks.callback_list",
         "_configure_async_dispatch",
-        "trainer/shared_loops.py",
+        "trainer/distributed_loops.py",
         "a callback on another thread would stop the ranks at different steps",
     ),
     (
@@ -222,7 +222,7 @@ def test_an_array_adapter_cuts_its_inputs_with_our_function_and_counts_epochs():
 
 
 def test_an_epoch_iterator_hands_out_the_iterator_that_we_give_it():
-    """`trainer/batches.py` takes batches from it, and `shared_loops.py` sets their number."""
+    """`trainer/batches.py` takes batches from it, and `distributed_loops.py` sets their number."""
     ours = iter("abc")
 
     class Ours(EpochIterator):

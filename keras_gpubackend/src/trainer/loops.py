@@ -17,7 +17,7 @@ from keras_gpubackend.src.trainer.batches import Batches, map_leaves, no_data, o
 from keras_gpubackend.src.trainer.logs import Logs, pack
 from keras_gpubackend.src.trainer.predictions import Predictions
 from keras_gpubackend.src.trainer.reporting import BatchReporter
-from keras_gpubackend.src.trainer.shared_loops import SharedBatches, SharedCallbacks
+from keras_gpubackend.src.trainer.distributed_loops import DistributedBatches, DistributedCallbacks
 from keras_gpubackend.src.trainer.steps import Steps
 
 
@@ -185,7 +185,7 @@ class Trainer(Steps):
         self, x: Any, y: Any, sample_weight: Any, batch_size: int | None, steps: int | None, **options: Any
     ) -> Batches:
         options.update(model=self, batch_size=batch_size, steps_per_epoch=steps)
-        make = functools.partial(SharedBatches, world) if (world := active_world()) else Batches
+        make = functools.partial(DistributedBatches, world) if (world := active_world()) else Batches
         return make(x, y, sample_weight, steps_per_execution=self.steps_per_execution, **options)
 
     def _prepare(self, phase: str, first_batch: Any) -> None:
@@ -210,9 +210,9 @@ class Trainer(Steps):
         self._prepare(phase, peek)
         batches.reset()
         world = active_world()
-        if isinstance(callbacks, SharedCallbacks if world else CallbackList):
+        if isinstance(callbacks, DistributedCallbacks if world else CallbackList):
             return callbacks
-        make = functools.partial(SharedCallbacks, world, batches) if world else CallbackList
+        make = functools.partial(DistributedCallbacks, world, batches) if world else CallbackList
         return make(
             callbacks,
             add_history=phase == "train",

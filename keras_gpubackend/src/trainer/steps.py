@@ -18,7 +18,7 @@ from keras_gpubackend.src.symbolic import compute_output_spec
 from keras_gpubackend.src.tape import GradientTape
 from keras_gpubackend.src.trainer import logs
 from keras_gpubackend.src.trainer.batches import is_text
-from keras_gpubackend.src.trainer.shared_steps import SharedStep
+from keras_gpubackend.src.trainer.distributed_steps import DistributedStep
 from keras_gpubackend.src.trainer.stateless import StatelessSteps, either_form, run_with_state, takes_state
 
 
@@ -30,7 +30,7 @@ class Step:
         self._is_stateless = takes_state(model, name)
         self._compiled = Jit(self._run)
         self._compiled.__name__ = f"{type(model).__name__}.{name}"  # type: ignore[attr-defined]
-        self._shared: SharedStep | None = None
+        self._shared: DistributedStep | None = None
 
     @property
     def is_compiled(self) -> bool:
@@ -49,7 +49,7 @@ class Step:
     def __call__(self, batch: Any) -> Any:
         """Return the outputs of a prediction, or else the logs."""
         if world := active_world():
-            self._shared = self._shared or SharedStep(self._run, self._model, self._compiled, world)
+            self._shared = self._shared or DistributedStep(self._run, self._model, self._compiled, world)
             results = self._shared.take(batch)
         else:
             has_text = not all(isinstance(x, Tensor) for x in optree.tree_leaves(batch, namespace="keras"))

@@ -78,7 +78,7 @@ def _types(values: Iterable[ir.Typed]) -> list[tuple[ir.Shape, str]]:
     return [(ir.untagged(x.shape), x.dtype) for x in values]
 
 
-class SharedStep(Jit):
+class DistributedStep(Jit):
     """`run` is traced for the whole batch, so that the counts which Python sees are those of one process.
 
     `alone` is the step of one process, which is told the open axes.

@@ -14,9 +14,9 @@ from keras.src.utils import file_utils
 
 from keras_gpubackend.distribution.world import World
 from keras_gpubackend.runtime.selection import current_device
-from keras_gpubackend.src.trainer import shared_steps
+from keras_gpubackend.src.trainer import distributed_steps
 from keras_gpubackend.src.trainer.batches import Batches, upload
-from keras_gpubackend.src.trainer.shared_steps import agree_on_model, count_rows, to_numpy, with_rows
+from keras_gpubackend.src.trainer.distributed_steps import agree_on_model, count_rows, to_numpy, with_rows
 
 # These write files or to the screen, and so run on rank 0 alone.
 WRITERS = (
@@ -30,13 +30,13 @@ WRITERS = (
 )
 
 
-class SharedBatches(Batches):
+class DistributedBatches(Batches):
     """The batches stay on the host, and the step uploads this rank's rows."""
 
     _convert = staticmethod(to_numpy)
 
     def __init__(self, world: World, *data: Any, **options: Any) -> None:
-        self._world, self._is_own = world, shared_steps.feeds_own_rows()
+        self._world, self._is_own = world, distributed_steps.feeds_own_rows()
         distribution = distribution_lib.distribution()
         try:  # Keras's adapters would deal whole batches out in turn.
             distribution_lib.set_distribution(None)
@@ -83,7 +83,7 @@ class SharedBatches(Batches):
             yield batch
 
 
-class SharedCallbacks(CallbackList):
+class DistributedCallbacks(CallbackList):
     """Keeps the ranks in step around the user's callbacks: they see rank 0's logs, and stop together."""
 
     def __init__(self, world: World, batches: Any, callbacks: Any, **options: Any) -> None:
@@ -126,7 +126,7 @@ class SharedCallbacks(CallbackList):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         logs.update(self._of_rank_0("the end of an epoch", logs))
         if not self._rounds_alike:  # Each device has updated its own copy, and they drift in the last bits.
-            shared_steps.agreed.clear()
+            distributed_steps.agreed.clear()
             agree_on_model(self._world, "the end of an epoch", self.model)
         self._save_seeds(epoch + 1)
         super().on_epoch_end(epoch, logs)
