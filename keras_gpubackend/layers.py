@@ -1,4 +1,4 @@
-"""Layers that compute with signs. On this backend they pack 32 to a word; on any other they are plain ops."""
+"""Layers that compute with signs. On this backend they pack 32 to a word; on others they use float ops."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +32,7 @@ class _Clipped:
 
 
 class _Binary(layers.Layer):
-    """What the binary layers add to the Keras layer that follows this among their bases."""
+    """A mixin that binarizes the Keras layer which follows it in the list of bases."""
 
     def __init__(self, *args: Any, binarize_input: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -18,7 +18,7 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Tensors and arrays among the arguments, nested or not, are the program's inputs. Any other argument is
     static: the Python body runs once for each combination of static values, shapes and dtypes, and later
-    calls run the compiled program alone. Assignments take effect together, at the end of a call.
+    calls run the compiled program alone. Assignments to variables take effect together, when a call ends.
 
     A function that needs a tensor's value in Python runs op by op after one warning, or raises under
     `GPUBACKEND_STRICT=1`.

@@ -1,7 +1,7 @@
-"""Products and convolutions of signs, on 32 of them to a word.
+"""Matmuls and convolutions of signs, which are packed 32 to a word.
 
 Every operand holds only +1 and -1, and each function equals the float op of its name, gradients included.
-A set bit is a -1. Two rows of k signs that differ in d places have the product k - 2 d, and the spare bits
+A set bit is a -1. Two rows of k signs that differ in d places have the dot product k - 2 d. The spare bits
 of a row's last word are clear in both, so they never differ.
 """
 
@@ -18,7 +18,7 @@ from keras_gpubackend.transforms.gradient import with_gradient
 
 
 def pack(signs: Tensor, axis: int) -> Tensor:
-    """Return uint32 words along `axis`. This is a sum, so the maps that make the signs join its kernel."""
+    """Return uint32 words along `axis`. This is a sum, so the elementwise ops before it are fused in."""
     length = signs.shape[axis]
     words, bits = ceil_div(length, WORD_BITS), min(length, WORD_BITS)
     negative = lax.lt(signs, 0)
@@ -35,7 +35,7 @@ def matmul(x: Tensor, kernel: Tensor) -> Tensor:
     left = lax.reshape(x, (rows, k))
     a, b = pack(left, 1), pack(kernel, 0)
     distances = bind("hamming", lax.expand_dims(a, 0, 2), lax.expand_dims(b, 0, 1))
-    y = _products(lax.reshape(distances, (rows, n)), k)
+    y = _dot_products(lax.reshape(distances, (rows, n)), k)
     [y] = with_gradient([lax.cast(y, x.dtype)], [left, kernel], _matmul_gradient)
     return lax.reshape(y, (*x.shape[:-1], n))
 
@@ -57,7 +57,7 @@ def conv(
     a = lax.moveaxis(lax.reshape(a, (math.prod(outer), taps, groups, words)), 2, 0)
     b = lax.moveaxis(lax.reshape(pack(kernel, len(window)), (*depth, groups, filters // groups)), 2, 0)
     distances = bind("hamming", lax.reshape(a, (groups, math.prod(outer), *depth)), b)
-    y = _products(lax.reshape(lax.moveaxis(distances, 0, 1), (*outer, filters)), taps * channels)
+    y = _dot_products(lax.reshape(lax.moveaxis(distances, 0, 1), (*outer, filters)), taps * channels)
     if any(map(any, geometry["padding"])):
         y = lax.sub(y, _from_padding(x.shape[1:-1], kernel, geometry))
     [y] = with_gradient([lax.cast(y, x.dtype)], [x, kernel], functools.partial(_conv_gradient, geometry))
@@ -69,14 +69,14 @@ def direct_conv(
 ) -> Tensor:
     """A float convolution of real `inputs` that only multiplies and adds, so whole numbers stay whole."""
     x, geometry = convolution.prepared(inputs, kernel, strides, padding, data_format, dilation_rate)
-    # Winograd's method would round, and it takes no convolution that has a third spatial axis.
+    # Winograd's method would round, so add a third spatial axis, which keeps it from being chosen.
     neutral = {"strides": 1, "padding": (0, 0), "dilations": 1}
     geometry = {name: (neutral[name], *values) for name, values in geometry.items()}
     y = bind("conv", lax.expand_dims(x, 1), lax.expand_dims(kernel, 0), **geometry)
     return windows.from_channels_last(lax.reshape(y, lax.replaced(y.shape, 1)), data_format)
 
 
-def _products(distances: Tensor, length: int) -> Tensor:
+def _dot_products(distances: Tensor, length: int) -> Tensor:
     return lax.sub(length, lax.mul(lax.cast(distances, "int32"), 2))
 
 
@@ -88,16 +88,16 @@ def _from_padding(sizes: Shape, kernel: Tensor, geometry: dict[str, Any]) -> Ten
     return lax.sum(lax.select(outside, by_tap, 0), range(1 + len(window), 1 + 2 * len(window)))
 
 
-def _matmul_gradient(upstreams: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-    [upstream], (x, kernel) = upstreams, (lax.transpose(operand, (1, 0)) for operand in inputs)
-    return [lax.matmul(upstream, kernel), lax.matmul(x, upstream)]
+def _matmul_gradient(cotangents: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    [cotangent], (x, kernel) = cotangents, (lax.transpose(operand, (1, 0)) for operand in inputs)
+    return [lax.matmul(cotangent, kernel), lax.matmul(x, cotangent)]
 
 
 def _conv_gradient(
-    geometry: dict[str, Any], upstreams: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]
+    geometry: dict[str, Any], cotangents: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]
 ) -> list[Tensor]:
-    [upstream], (x, kernel) = upstreams, inputs
+    [cotangent], (x, kernel) = cotangents, inputs
     return [
-        bind("conv_input_gradient", upstream, kernel, shape=x.shape, **geometry),
-        bind("conv_kernel_gradient", x, upstream, shape=kernel.shape, **geometry),
+        bind("conv_input_gradient", cotangent, kernel, shape=x.shape, **geometry),
+        bind("conv_kernel_gradient", x, cotangent, shape=kernel.shape, **geometry),
     ]

@@ -1,4 +1,4 @@
-"""The names that a function's code may read, found without running it."""
+"""Finds the names that a function may read by scanning its bytecode."""
 
 import dis
 import functools
@@ -9,7 +9,7 @@ from typing import NamedTuple
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _REFLECTION = frozenset({"vars", "__dict__", "asdict", "astuple", "attrgetter", "getattr", "deepcopy"})
-# These match in a listing with one `OPCODE:name` for each instruction. A path is such as `a.b.c`.
+# These patterns search a listing that has `OPCODE:name` for each instruction. `_PATH` matches `a.b.c`.
 _PATH = r"LOAD_\w+:\w+ (?:LOAD_ATTR:\w+ )*"
 _CALL = r"(?:PRECALL|CALL):\w* "
 _DEFAULT = r"(?:(?:LOAD_(?:CONST|FAST|GLOBAL|DEREF)|BUILD_LIST|BUILD_MAP):\w* )?"
@@ -19,12 +19,12 @@ _SHAPE = re.compile(r"LOAD_\w+:\w+ (?=LOAD_ATTR:(?:shape|ndim|size|dtype) )")
 
 
 class Names(NamedTuple):
-    attributes: frozenset[str]  # With the strings that could be given to `getattr`.
+    attributes: frozenset[str]  # Includes the string constants that could be passed to `getattr`.
     globals: frozenset[str]
-    modules: frozenset[str]  # Those that it imports.
-    measured: frozenset[str]  # Those of which it takes only the length, the shape or the dtype.
-    used: frozenset[str]  # All others, of any scope.
-    is_reflective: bool  # It may read attributes that it does not name.
+    modules: frozenset[str]  # The modules that the code imports.
+    size_only: frozenset[str]  # The names of which the code takes only the length, the shape or the dtype.
+    used: frozenset[str]  # All other names, of any scope.
+    is_reflective: bool  # The code may read attributes that it does not name.
 
 
 @functools.lru_cache(4096)

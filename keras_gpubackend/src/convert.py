@@ -1,4 +1,4 @@
-"""Turning what users pass into tensors, and Keras's dtype promotion."""
+"""Converts users' data to tensors, and promotes dtypes by Keras's rules."""
 
 import functools
 import math
@@ -16,11 +16,11 @@ from keras_gpubackend.core.tensor import DLPACK_HOST
 from keras_gpubackend.ir import Dim, dtypes
 from keras_gpubackend.runtime.selection import current_device
 
-# Python numbers take the dtype of the tensor beside them. NumPy's scalars have a dtype of their own.
+# Python numbers are weakly typed: they take the dtype of the other operand. NumPy's scalars keep their own.
 _WEAK: dict[type, Any] = {bool: "bool", int: int, Dim: int, float: float}
 _INT32_LIMIT = 2**31
-_LONGS = "int64", "uint64"
-_HOLDERS = "int16", "int32", "int64", "uint64"  # For Python's integers that outgrow a tensor's type.
+_INTEGERS_64 = "int64", "uint64"
+_WIDER_INTEGERS = "int16", "int32", "int64", "uint64"  # Tried in turn for an int that does not fit.
 
 
 def is_tensor(x: Any) -> bool:
@@ -28,7 +28,7 @@ def is_tensor(x: Any) -> bool:
 
 
 def is_array(x: Any) -> bool:
-    """Say whether `x` offers its numbers to other libraries."""
+    """Say whether `x` supports NumPy's array protocol or DLPack."""
     return hasattr(x, "__array__") or hasattr(x, "__dlpack__")
 
 
@@ -59,9 +59,9 @@ def convert_to_tensor(
     if isinstance(x, KerasVariable):
         x = x.value
         if isinstance(x, Tensor):
-            x.variable = None  # One read, which unlike `x.value` does not stand for the variable.
+            x.variable = None  # This is one read. Unlike `x.value`, a tape does not take it for the variable.
     if isinstance(x, Tensor):
-        if x.dtype in _LONGS and dtype in dtypes.INTEGERS and dtype != x.dtype:
+        if x.dtype in _INTEGERS_64 and dtype in dtypes.INTEGERS and dtype != x.dtype:
             return bind("cast", x, dtype=dtype, checked=True)
         return x if dtype is None else lax.cast(x, dtype)
     if type(x) in _WEAK:
@@ -73,7 +73,7 @@ def convert_to_tensor(
         if array.dtype == np.float64:
             dtype = to_dtype(None)
         elif array.dtype == np.int64:
-            dtype = _holding("int32", [int(array.min(initial=0)), int(array.max(initial=0))])
+            dtype = _dtype_to_fit("int32", [int(array.min(initial=0)), int(array.max(initial=0))])
     dtype = dtype or _allowed(dtypes.canonical(array.dtype))
     if array.dtype.kind in "iu" and array.itemsize == 8 and array.dtype != dtypes.NUMPY[dtype]:
         dtypes.check_fit(array, dtype)
@@ -90,7 +90,7 @@ def cast(x: Any, dtype: Any) -> Tensor:
 def as_indices(x: Any) -> Tensor:
     """Return `x` as int32. A 64-bit integer saturates, so that one out of range stays out of range."""
     x = convert_to_tensor(x, None if is_array(x) else "int32")
-    if x.dtype in _LONGS:
+    if x.dtype in _INTEGERS_64:
         x = lax.minimum(lax.maximum(x, -_INT32_LIMIT) if x.dtype == "int64" else x, _INT32_LIMIT - 1)
     return lax.cast(x, "int32")
 
@@ -100,44 +100,44 @@ def convert_to_numpy(x: Any) -> np.ndarray:
         x = x.value
     if isinstance(x, Tensor):
         return x.numpy()
-    return np.array(_readable(x))
+    return np.array(_for_numpy(x))
 
 
 def promote(*operands: Any, also: Any = None) -> list[Tensor]:
-    """Convert the operands to their common dtype. `also` joins in: `float` lifts integers to a float.
+    """Convert the operands to their common dtype. `also` takes part: `float` promotes integers to floats.
 
-    NumPy makes float64 unasked, so that counts as float32 beside a tensor of narrower floats. A NumPy scalar
-    does so beside narrower integers too.
+    float64 is merely NumPy's default, so NumPy data of that type counts as float32 next to a tensor of
+    narrower floats. A NumPy scalar also does so next to narrower integers.
     """
     values = [x if type(x) is Tensor or type(x) in _WEAK else _operand(x, operands, also) for x in operands]
     types, settings = [_WEAK.get(type(x)) or x.dtype for x in values], (config.floatx(), config.x64_mode())
     dtype = _common_dtype(tuple(types), *settings)
-    if also:  # As in Keras, 64-bit integers are lifted to float64.
-        dtype = "float64" if dtype in _LONGS else _common_dtype((*types, also), *settings)
+    if also:  # As in Keras, 64-bit integers are promoted to float64.
+        dtype = "float64" if dtype in _INTEGERS_64 else _common_dtype((*types, also), *settings)
     elif dtype in dtypes.INTEGERS:
-        dtype = _holding(dtype, [x for x in values if not isinstance(x, Tensor)])
+        dtype = _dtype_to_fit(dtype, [x for x in values if not isinstance(x, Tensor)])
     return [lax.cast(x, dtype) if isinstance(x, Tensor) else _scalar(x, dtype) for x in values]
 
 
 def _operand(x: Any, operands: Sequence[Any], also: Any) -> Tensor:
     if isinstance(x, np.ndarray | np.generic) and (x.dtype == np.float64 or (also and x.dtype == np.int64)):
-        beside = {y.dtype for y in operands if isinstance(y, Tensor | KerasVariable)}
-        follows = not beside.isdisjoint(dtypes.FLOATS if x.ndim else dtypes.ALL)
-        if follows and beside.isdisjoint(dtypes.TYPES_64_BIT) and also != "float64":
+        others = {y.dtype for y in operands if isinstance(y, Tensor | KerasVariable)}
+        is_weak = not others.isdisjoint(dtypes.FLOATS if x.ndim else dtypes.ALL)
+        if is_weak and others.isdisjoint(dtypes.TYPES_64_BIT) and also != "float64":
             return Tensor.of(x, "float32")
     return convert_to_tensor(x)
 
 
-def _holding(dtype: str, integers: Sequence[int]) -> str:
+def _dtype_to_fit(dtype: str, integers: Sequence[int]) -> str:
     """Return `dtype` if it holds the `integers`, and else the narrowest type that holds those and `dtype`."""
     low, high = dtypes.extremes(dtype)
     if all(low <= n <= high for n in integers):
         return dtype
     least, most = min(low, *integers), max(high, *integers)
-    for holder in map(_allowed, _HOLDERS):
-        low, high = dtypes.extremes(holder)
+    for wider in map(_allowed, _WIDER_INTEGERS):
+        low, high = dtypes.extremes(wider)
         if low <= least and most <= high:
-            return holder
+            return wider
     return dtype  # The conversion will refuse them.
 
 
@@ -148,7 +148,7 @@ def floating(x: Any) -> Tensor:
 def to_device(x: Any, dtype: str | None = None) -> Tensor:
     """Convert data that a program is about to read, without keeping a copy on the host.
 
-    64-bit data waits on the host, because the program may have it narrowed there.
+    64-bit data stays on the host for now, because the program may need it narrowed before the upload.
     """
     if isinstance(x, Tensor) or (device := current_device()) is None:
         return convert_to_tensor(x, dtype)
@@ -184,7 +184,7 @@ def _from_foreign(x: Any) -> np.ndarray:
     if type(x).__name__ == "RaggedTensor":
         raise no_ragged()
     try:
-        return np.asarray(_readable(x))
+        return np.asarray(_for_numpy(x))
     except ValueError as error:
         if "inhomogeneous" in str(error):
             raise no_ragged() from None
@@ -196,8 +196,8 @@ def _library(x: Any) -> str:
     return type(x).__module__.partition(".")[0]
 
 
-def _readable(x: Any) -> Any:
-    """Return `x` in a form that NumPy takes. DLPack serves what has no other."""
+def _for_numpy(x: Any) -> Any:
+    """Return `x` as something that `np.asarray` accepts. DLPack is the last resort."""
     if _library(x) == "torch":
         return _from_torch(x)
     if _library(x) == "tensorflow" and type(x).__name__ == "SparseTensor":
@@ -238,7 +238,7 @@ def _common_dtype(types: tuple[Any, ...], floatx: str, x64_mode: str) -> str:
     """Keras's answer depends on the two settings, so they are part of the cache's key."""
     strong = {dtype for dtype in types if dtype is not int and dtype is not float}
     if len(strong) == 1 and (dtype := next(iter(strong))) in dtypes.FLOATS:
-        return _allowed(dtype)  # Keras refuses float8 even beside itself.
+        return _allowed(dtype)  # Keras refuses float8 even with itself.
     dtype = dtypes.canonical(result_type(*types))
     if dtype == "float32" and floatx == "float64" and set(types).isdisjoint(dtypes.FLOATS):
         return _allowed(floatx)  # Keras would round Python's floats to float32, whatever `floatx` is.

@@ -4,12 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from keras.src import tree
-
-from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.core import Tensor
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.src.convert import convert_to_tensor
-from keras_gpubackend.transforms.gradient import vjp
+from keras_gpubackend.src.ops.control import grad
 
 
 def value_and_grad(
@@ -19,7 +17,7 @@ def value_and_grad(
 
     Args:
         fun: Returns a scalar or, with `has_aux`, a pair of that and anything else.
-        argnums: The position of the argument to differentiate in, which may be nested, or several positions.
+        argnums: The position of the argument to differentiate, which may be nested, or several positions.
         has_aux: Whether `fun` returns such a pair.
     """
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
@@ -28,26 +26,14 @@ def value_and_grad(
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         if not all(-len(args) <= position < len(args) for position in positions):
             raise TypeError(f"argnums is {argnums}, but the call has {len(args)} positional arguments.")
-        chosen, returned = tuple(args[position] for position in positions), []
-        leaves = tree.flatten(chosen)
-        primals = [convert_to_tensor(x) for x in leaves if x is not None]
-        if wrong := next((x.dtype for x in primals if x.dtype not in dtypes.FLOATS), None):
-            raise TypeError(f"value_and_grad needs floats to differentiate in, not {wrong}. Cast them.")
+        returned = []
 
-        def nested(tensors: Sequence[Tensor]) -> Any:
-            rest = iter(tensors)
-            return tree.pack_sequence_as(chosen, [x if x is None else next(rest) for x in leaves])
-
-        def loss(*tensors: Tensor) -> list[Tensor]:
-            arguments = list(args)
-            for position, x in zip(positions, nested(tensors)):
-                arguments[position] = x
+        def loss(*arguments: Any) -> Tensor:
             returned.append(fun(*arguments, **kwargs))
-            return [_scalar(returned[0], has_aux)]
+            return _scalar(returned[0], has_aux)
 
-        [value], pullback = vjp(loss, *primals)
-        gradients = nested(pullback([lax.full((), 1, value.dtype)]))
-        return returned[0], gradients[0] if isinstance(argnums, int) else gradients
+        gradients = grad(loss, argnums if isinstance(argnums, int) else tuple(argnums))(*args)
+        return returned[0], gradients
 
     return differentiated
 

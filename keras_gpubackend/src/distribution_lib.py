@@ -28,7 +28,7 @@ def initialize(
 
 
 def num_processes() -> int:
-    initialize()  # Or a script that forgot to would train a separate model in each process.
+    initialize()  # Otherwise a script that never calls this would train a separate model in each process.
     return _world.size if _world else 1
 
 
@@ -72,7 +72,7 @@ distribute_tensor = _to_backend_mesh = _to_backend_layout = _refuse_layouts
 
 
 def _take_device(local_rank: int) -> None:
-    """The ranks on a machine take turns over its GPUs, or over those that GPUBACKEND_DEVICE may mean."""
+    """Assign a machine's GPUs, or the devices that match GPUBACKEND_DEVICE, to its ranks round-robin."""
     name = settings.device()
     if name in selection.DEFAULT:
         devices = [found for found in selection.list_devices() if found.driver.is_gpu]

@@ -1,4 +1,4 @@
-"""`model.export()`, whose formats are other frameworks'."""
+"""Refuses `model.export()`, because only other frameworks can write its formats."""
 
 from typing import Any, NoReturn
 

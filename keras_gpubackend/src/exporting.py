@@ -1,4 +1,4 @@
-"""`export`: from a model or a compiled function to the file that `exported` runs."""
+"""`export`: writes a model or a compiled function to a `.kgpu` file, which the package `exported` runs."""
 
 import functools
 import hashlib
@@ -32,8 +32,8 @@ from keras_gpubackend.target.executable import Executable, Plan
 from keras_gpubackend.target.profile import DeviceProfile
 from keras_gpubackend.transforms.compiled import Compiled
 
-BATCHES = (1, 2, 4, 8, 16, 32)  # A model is planned for each, and any number of rows is a sum of them.
-NEWEST_PTX = 8, 0  # The compute capability that has every instruction in the kernels' assembly.
+BATCHES = (1, 2, 4, 8, 16, 32)  # A model is compiled for each size. Other batches are split into these.
+NEWEST_PTX = 8, 0  # This compute capability has every instruction in the kernels' inline PTX.
 
 
 def export(what: Any, path: str | os.PathLike[str], *examples: Any, profile: str | None = None) -> None:
@@ -72,7 +72,7 @@ def _add_function(writer: "_Writer", function: Callable[..., Any], examples: tup
 
 
 def _narrowed(examples: Any, trace: Callable[[Any], tuple[Any, ...]]) -> Any:
-    """Return `examples` with 32 bits where 64 would only be narrowed, so that the file needs no such type."""
+    """Narrow the 64-bit examples that the program would narrow anyway, so the file needs no 64-bit type."""
     if not any(str(getattr(x, "dtype", "")) in dtypes.TYPES_64_BIT for x in tree.flatten(examples)):
         return examples
     compiled, arguments, _ = trace(examples)
@@ -103,16 +103,18 @@ def _add_model(writer: "_Writer", model: Any, examples: tuple[Any, ...]) -> None
 
     @functools.cache
     def traced(rows: int | None) -> tuple[Any, ...]:
-        """With None, for the inputs' own rows."""
-        batch = tree.map_structure(lambda y: _blank((rows, *y.shape[1:]) if rows else y.shape, y.dtype), x)
+        """Trace a batch of `rows` rows. None keeps the shapes of the inputs."""
+        batch = tree.map_structure(
+            lambda y: _virtual_zeros((rows, *y.shape[1:]) if rows else y.shape, y.dtype), x
+        )
         return batch, *model._trace_on_batch(batch)
 
-    own = fixed or (None if None in counts or counts == {0} else max(counts))
-    is_even = len(counts - {None}) <= 1 and all(y.shape for y in inputs)
-    first = traced((own or 1) if is_even or None in counts else None)  # This one may build the model.
+    given_rows = fixed or (None if None in counts or counts == {0} else max(counts))
+    rows_agree = len(counts - {None}) <= 1 and all(y.shape for y in inputs)
+    first = traced((given_rows or 1) if rows_agree or None in counts else None)  # May build the model.
     _refuse_host_ops(first[1].graph())
-    batches = [fixed] if fixed else sorted({*BATCHES, own or 1})
-    if not (is_even and _can_split(traced, len(inputs), batches)):
+    batches = [fixed] if fixed else sorted({*BATCHES, given_rows or 1})
+    if not (rows_agree and _can_split(traced, len(inputs), batches)):
         if None in counts and not fixed:
             raise ValueError(
                 "A row's result may depend on the rest of its batch, on the batch's size, or on state such "
@@ -120,7 +122,7 @@ def _add_model(writer: "_Writer", model: Any, examples: tuple[Any, ...]) -> None
                 "example of that size: export(model, path, x)."
             )
         writer.header["fixed_rows"] = True
-        return writer.add(own or 1, *first)
+        return writer.add(given_rows or 1, *first)
     for rows in batches:
         try:
             writer.add(rows, *traced(rows))
@@ -131,7 +133,7 @@ def _add_model(writer: "_Writer", model: Any, examples: tuple[Any, ...]) -> None
 
 
 def _can_split(traced: Callable[[int], tuple[Any, ...]], arguments: int, batches: list[int]) -> bool:
-    """Say whether the results for any number of rows are those for some of `batches`, joined."""
+    """Say whether any batch can be run as parts whose sizes are in `batches`, with the same results."""
     with suppress(Exception):  # A model that is tied to one size of batch may fail in any way at another.
         if shapes := result_shapes_of_a_row(lambda rows: traced(rows)[1], arguments):
             return all(
@@ -142,7 +144,7 @@ def _can_split(traced: Callable[[int], tuple[Any, ...]], arguments: int, batches
     return False
 
 
-def _blank(shape: ir.Shape, dtype: str) -> Tensor:
+def _virtual_zeros(shape: ir.Shape, dtype: str) -> Tensor:
     """Return zeros that take no memory."""
     return Tensor(Array.on_host(np.broadcast_to(np.zeros((), dtypes.NUMPY[dtypes.canonical(dtype)]), shape)))
 
@@ -165,7 +167,7 @@ class _Writer:
         results: tuple[Any, Any],
     ) -> None:
         graph, count = compiled.graph(), len(arguments)
-        graph = _with_plain_types(graph, count, len(graph.outputs) - len(compiled.writes))
+        graph = _with_numpy_types(graph, count, len(graph.outputs) - len(compiled.writes))
         arrays = [x.numpy() for x in compiled.inputs(arguments)[count:]]
         executable, folded = self._compile(graph, compiled.invariant, dict(enumerate(arrays, count)))
         cells: list[Cell | None] = [cell if cell in compiled.writes else None for cell in compiled.reads]
@@ -187,13 +189,14 @@ class _Writer:
             )
         text = self._compressed(executable.to_json().encode())
         self._uses |= self_test.uses_of(executable.kernels())
-        takes, gives = (
+        input_types, output_types = (
             [ir.Type(ir.untagged(x.shape), x.dtype) for x in xs] for xs in (graph.inputs, graph.outputs)
         )
-        variant = Variant(rows, needs, text, takes[:count], inputs, gives[: len(gives) - len(writes)], writes)
+        result_types = output_types[: len(output_types) - len(writes)]
+        variant = Variant(rows, needs, text, input_types[:count], inputs, result_types, writes)
         self.header["variants"].append(variant._asdict())
         self.header["arguments"] = describe(outline(examples, Position))
-        self.header["results"] = describe(outline_of(*results, stand_in=Position))
+        self.header["results"] = describe(outline_of(*results, placeholder=Position))
 
     def add_self_test(self) -> None:
         """A loaded file has no compiler to make its self-test, so a file for a GPU carries it."""
@@ -204,7 +207,7 @@ class _Writer:
     def _compile(
         self, graph: Graph, invariant: list[int], arrays: dict[int, np.ndarray]
     ) -> tuple[Executable, list[np.ndarray]]:
-        """Return the executable, and what it would first compute from frozen weights, which is done here."""
+        """Return the executable, and the values that depend only on frozen weights, which are folded here."""
         _refuse_host_ops(graph)
         passes: dict[str, Graph] = {}
         options = current_options(self.profile)._replace(checks=False, observe=passes.__setitem__)
@@ -221,7 +224,7 @@ class _Writer:
         return self._blob(np.frombuffer(files.compressed(data), np.uint8))
 
     def _blob(self, array: np.ndarray, variable: Cell | None = None) -> int:
-        """Equal bytes are stored once, unless they are a variable that is written."""
+        """Store `array` and return its index. Equal arrays share one blob, unless the program writes them."""
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         number = self._numbers.setdefault(variable or hashlib.sha256(data.data).digest(), len(self.blobs))
         if number == len(self.blobs):
@@ -238,15 +241,17 @@ def _refuse_host_ops(graph: Graph) -> None:
         )
 
 
-def _with_plain_types(graph: Graph, arguments: int, results: int) -> Graph:
-    """Arguments and results of a float type that NumPy lacks travel as float32."""
+def _with_numpy_types(graph: Graph, arguments: int, results: int) -> Graph:
+    """Arguments and results of a float type that NumPy lacks are passed as float32."""
 
-    def plain(x: ir.Value) -> str:
+    def stored(x: ir.Value) -> str:
         return "float32" if x.dtype in dtypes.FLOATS and x.dtype not in ("float16", "float64") else x.dtype
 
-    inputs = [ir.Value(x.shape, plain(x) if i < arguments else x.dtype) for i, x in enumerate(graph.inputs)]
-    outputs = graph.inline([ir.apply("cast", x, dtype=own.dtype) for x, own in zip(inputs, graph.inputs)])
-    return Graph(inputs, [ir.apply("cast", y, dtype=plain(y)) for y in outputs[:results]] + outputs[results:])
+    inputs = [ir.Value(x.shape, stored(x) if i < arguments else x.dtype) for i, x in enumerate(graph.inputs)]
+    outputs = graph.inline([ir.apply("cast", x, dtype=old.dtype) for x, old in zip(inputs, graph.inputs)])
+    return Graph(
+        inputs, [ir.apply("cast", y, dtype=stored(y)) for y in outputs[:results]] + outputs[results:]
+    )
 
 
 def _needs(executable: Executable, inputs: list[int], profile: DeviceProfile) -> dict[str, Any]:
@@ -259,7 +264,7 @@ def _needs(executable: Executable, inputs: list[int], profile: DeviceProfile) ->
         "usable_local_bytes": max((kernel.local_bytes for kernel in kernels), default=0),
         "max_arguments": max((len(kernel.parameters) + 2 for kernel in kernels), default=0),
     }
-    if profile.family == "cpu":  # Its work-items keep whole blocks on their stacks.
+    if profile.family == "cpu":  # Kernels for a CPU keep whole blocks on a work-item's stack.
         needs["family"] = "cpu"
     texts = [text for kernel in kernels for text in (kernel.source, *kernel.helpers)]
     types = {word for kernel in kernels for use in kernel.uses for word in use.split(":")}

@@ -1,4 +1,4 @@
-"""Telling the owner of a step that still calls another framework which line to change, and to what."""
+"""Explains an error in a step that still calls another framework: which line to change, and how."""
 
 import linecache
 import re
@@ -6,12 +6,12 @@ import traceback
 from types import FrameType
 
 LIBRARIES = {"tensorflow": "TensorFlow", "jax": "JAX", "jaxlib": "JAX", "torch": "PyTorch"}
-# What only another framework's tensors and models have.
+# Only another framework's tensors and models have these attributes.
 ATTRIBUTES = {"at": "JAX"} | dict.fromkeys(
     ("backward", "zero_grad", "detach", "grad", "cpu", "to"), "PyTorch"
 )
 TAPE = "keras_gpubackend.GradientTape, and its gradient(loss, variables)"
-# For a word on the line, what to write in its place. The first that is there counts.
+# What to write in the place of each word. The first of these words that is on the line chooses the advice.
 REMEDIES = {
     **dict.fromkeys(("GradientTape", "gradient", "backward"), TAPE),
     **dict.fromkeys(("value_and_grad", "grad_fn"), "keras_gpubackend.value_and_grad"),

@@ -12,12 +12,12 @@ from keras_gpubackend.transforms.compiled import Compiled
 
 
 class _Generation(Jit):
-    """The length is open, and the batch is not: products with a few rows have kernels of their own."""
+    """The length is dynamic. The batch size is static, because matmuls with few rows have special kernels."""
 
     def _build(self, function: Callable[[list[Tensor]], list[Tensor]], tensors: list[Tensor]) -> Compiled:
         lengths = dict.fromkeys(x.shape[1] for x in tensors if x.ndim == 2 and x.shape[1] > 1)
-        tags = {n: ir.Dim.named(f"length{number}", n) for number, n in enumerate(lengths)}
-        shapes = [(x.shape[0], tags.get(x.shape[1], x.shape[1])) if x.ndim == 2 else x.shape for x in tensors]
+        dims = {n: ir.Dim.named(f"length{number}", n) for number, n in enumerate(lengths)}
+        shapes = [(x.shape[0], dims.get(x.shape[1], x.shape[1])) if x.ndim == 2 else x.shape for x in tensors]
         return Compiled(function, [ir.Type(s, x.dtype) for s, x in zip(shapes, tensors)], current_device())
 
 

@@ -1,8 +1,8 @@
-"""The Python state that a trace depends on, so that its program is used only while that state holds.
+"""Guards, as in TorchDynamo: a compiled program is reused only while the state that its trace read holds.
 
-Static arguments are told apart by `key_of`. All other state is a list of reads, which `recording.py` makes.
-A read of one of Keras's objects is checked only after an assignment to such an object. Any other is polled
-at each call, by identity and in one loop in C.
+`key_of` tells static arguments apart. All other state is a list of reads, which `recording.py` collects.
+Keras's objects report assignments, so a read of one is *hooked*: it is checked only after an assignment.
+Any other read is *polled*: every call compares it by identity, in one loop that runs in C.
 """
 
 import dataclasses
@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_PLAIN = frozenset({type(None), bool, int, str, bytes, range})
+_ATOMS = frozenset({type(None), bool, int, str, bytes, range})
 MISSING = object()
 
 Reference = Callable[[], Any]
-Getter = Callable[[Any, Any, Any], Any]  # Of an owner, a name and a default, as `getattr` and `dict.get` are.
+Getter = Callable[[Any, Any, Any], Any]  # Takes (owner, name, default), like `getattr` and `dict.get`.
 
 
 class _Unhashed(list[Any]):
-    """A part of a key that is compared but not hashed, since its item may have no hash."""
+    """A part of a key that is compared but not hashed, because its item may be unhashable."""
 
     __hash__ = list.__len__  # type: ignore[assignment]
 
@@ -31,11 +31,11 @@ class _Unhashed(list[Any]):
 def key_of(x: Any) -> Any:
     """Return a snapshot of `x` that equals another only if no function could tell the two apart.
 
-    Python's own `==` would take 0.0 for -0.0 and 1 for True, never NaN for NaN, and a changed object for
-    what it was. An object that has no value is known by its identity, and is not kept alive.
+    Python's `==` is unsuitable: 0.0 equals -0.0, 1 equals True, NaN never equals NaN, and a mutated object
+    equals itself. An object without value semantics is keyed by its identity, and is not kept alive.
     """
     kind = type(x)
-    if kind in _PLAIN:
+    if kind in _ATOMS:
         return kind, x
     if kind is object:  # Such as `MISSING`.
         return id(x), x
@@ -66,11 +66,11 @@ def key_of(x: Any) -> Any:
         return id(x), _Unhashed([x])
 
 
-def is_value(x: Any) -> bool:
-    """Say whether `x` can never change, so that an equal object is as good as itself."""
-    if type(x) in _PLAIN or isinstance(x, (float, complex, np.generic)):
+def is_immutable(x: Any) -> bool:
+    """Say whether `x` can never change, so that any equal object can stand for it."""
+    if type(x) in _ATOMS or isinstance(x, (float, complex, np.generic)):
         return True
-    return isinstance(x, (tuple, frozenset)) and all(map(is_value, x))
+    return isinstance(x, (tuple, frozenset)) and all(map(is_immutable, x))
 
 
 def reference(x: Any, on_death: Callable[[Any], None] | None = None) -> Reference:
@@ -86,26 +86,26 @@ def _is_dead(held: Reference) -> bool:
 
 
 class Read(NamedTuple):
-    """`get(owner(), name, MISSING)` gave `value()`, or if there is a `key`, something with that `key_of`."""
+    """`get(owner(), name, MISSING)` gave `value()`. If there is a `key`, that is compared instead."""
 
-    label: str  # For people, such as "Dropout.rate".
+    label: str  # Names the read in warnings, such as "Dropout.rate".
     get: Getter
     owner: Reference
     name: Any
     value: Reference
     key: Any
 
-    def now(self) -> Any:
+    def current(self) -> Any:
         return self.get(self.owner(), self.name, MISSING)
 
     def holds(self) -> bool:
-        if _is_dead(self.owner):  # It was a temporary, or else the read that led to it has changed.
+        if _is_dead(self.owner):  # The owner was a temporary, or the read that led to it fails too.
             return True
         try:
             if self.key is not None:
-                return bool(key_of(self.now()) == self.key)
-            return self.now() is self.value() and not _is_dead(self.value)
-        except Exception:  # The state is no longer of the kind that can be read in this way.
+                return bool(key_of(self.current()) == self.key)
+            return self.current() is self.value() and not _is_dead(self.value)
+        except Exception:  # The owner has changed so much that the read itself raises.
             return False
 
 
@@ -130,22 +130,23 @@ for _name in ("__setitem__", "__delitem__", "__ior__", "update", "setdefault", "
 class Guards:
     """The reads of one trace."""
 
-    assignments = 0  # To Keras's objects, so far. While it stands still, the announced reads need no look.
-    names: set[str] = set()  # noqa: RUF012 - Of all announced reads; no other assignment counts.
+    assignments = 0  # Counts assignments to Keras's objects. Hooked reads are checked when it has changed.
+    names: set[str] = set()  # noqa: RUF012 - Only assignments to these attributes of hooked reads count.
 
     def __init__(self) -> None:
-        self.deaths: list[Any] = []  # Of the polled reads' objects. A dead reference would pass for None.
+        # Not empty once a polled object has been collected, since its dead reference would pass for None.
+        self.deaths: list[Any] = []
         self.nbytes = 0
         self.keep([], [])
 
-    def keep(self, announced: Sequence[Read], polled: Sequence[Read]) -> None:
-        self._announced, self._checked_at = announced, -1
+    def keep(self, hooked: Sequence[Read], polled: Sequence[Read]) -> None:
+        self._hooked, self._checked_at = hooked, -1
         self._poll(polled)
 
     def changed(self) -> Read | None:
         """Return a read that no longer gives what the trace saw."""
         if (now := Guards.assignments) != self._checked_at:
-            if read := _first_broken(self._announced):
+            if read := _first_broken(self._hooked):
                 return read
             self._checked_at = now
         getters, owners, names, defaults, values = self._columns
@@ -153,15 +154,15 @@ class Guards:
             found = map(operator.call, getters, map(operator.call, owners), names, defaults)
             if all(map(operator.is_, found, map(operator.call, values))) and not self.deaths:
                 return None
-        except Exception:  # `holds` meets it too.
+        except Exception:  # `Read.holds` handles the same exception below.
             pass
         self.deaths.clear()
         if read := _first_broken(self._polled):
             self.deaths.append(None)
             return read
-        # A number has been replaced by an equal one, or a temporary has died.
+        # A number has been replaced by an equal one, or a temporary has been collected.
         alive = [read for read in self._polled if not _is_dead(read.owner)]
-        self._poll([read._replace(value=reference(read.now())) if read.key else read for read in alive])
+        self._poll([read._replace(value=reference(read.current())) if read.key else read for read in alive])
         return None
 
     def _poll(self, reads: Sequence[Read]) -> None:

@@ -22,13 +22,13 @@ def get_item(x: Tensor, key: Any) -> Tensor:
     items = [_classified(item) for item in (key if isinstance(key, tuple) else (key,))]
     has_arrays = any(isinstance(item, Tensor) for item in items)
     spans: list[tuple[int, int, int]] = []  # One for each axis of x.
-    shape: list[int] = []  # Of the view, in which index arrays have left their axes whole.
-    arrays: dict[int, Tensor] = {}  # By the axis of the view.
+    shape: list[int] = []  # The shape of the view, which keeps the axes of index arrays whole.
+    arrays: dict[int, Tensor] = {}  # The index arrays, keyed by the axis of the view.
     windows: dict[int, Tensor] = {}  # Likewise, the positions of slices that start at a traced value.
     picks: list[int] = []  # The places in the key of the arrays and, beside arrays, the ints.
     front = 0  # How many axes of the view come before the first of those.
 
-    for place, item in enumerate(_completed(items, x)):
+    for place, item in enumerate(_with_ellipsis(items, x)):
         if has_arrays and isinstance(item, int | Tensor):
             front = front if picks else len(shape)
             picks.append(place)
@@ -55,7 +55,7 @@ def get_item(x: Tensor, key: Any) -> Tensor:
 
     if any(isinstance(item, int | slice) for item in items):
         starts, counts, steps = zip(*spans)
-        # A run along the last axis is read in vectors, which go best from a start that is known.
+        # A run along the last axis uses vector loads, which are fastest if the start is a constant.
         last = starts[-1] if counts[-1] > 1 else lax.position(starts[-1])
         x = lax.slice(x, [*map(lax.position, starts[:-1]), last], counts, steps)
     view = lax.reshape(x, shape)
@@ -73,7 +73,9 @@ def _classified(item: Any) -> Any:
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
         return integer("index", item)
     if isinstance(item, str | float):
-        raise TypeError(f"{item!r} is no index. Use ints, slices, None, ..., or integer or boolean tensors.")
+        raise TypeError(
+            f"{item!r} is not an index. Use ints, slices, None, ..., or integer or boolean tensors."
+        )
     return convert_to_tensor(list(item) if isinstance(item, range) else item)
 
 
@@ -95,7 +97,7 @@ def _axes_used(item: Any) -> int:
     return 0 if item is None or item is ... else 1
 
 
-def _completed(items: list[Any], x: Tensor) -> list[Any]:
+def _with_ellipsis(items: list[Any], x: Tensor) -> list[Any]:
     """Return the items with exactly one Ellipsis among them."""
     ellipses, used = sum(item is ... for item in items), sum(map(_axes_used, items))
     if ellipses > 1:
@@ -121,7 +123,7 @@ def _gather(x: Tensor, arrays: dict[int, Tensor], front: int) -> Tensor:
     except ValueError as error:
         raise IndexError(f"The index arrays do not fit together. {error}") from None
     (_, flat), *rest = arrays.items()
-    if rest:  # Out of range on one axis must not become in range on the flat one.
+    if rest:  # An index that is out of range on one axis must stay out of range on the flattened axis.
         inside = [lax.and_(lax.ge(index, 0), lax.lt(index, x.shape[a])) for a, index in arrays.items()]
         for axis, index in rest:
             flat = lax.add(lax.mul(flat, x.shape[axis]), index)

@@ -1,4 +1,4 @@
-"""The base class that Keras puts under every layer. It is about layers that are built during a trace."""
+"""The base class that Keras gives every layer. It lets layers be built during a trace."""
 
 import copy
 import functools
@@ -24,31 +24,31 @@ class BackendLayer:
         layer: Any = self
         attributes = GuardedDict(
             vars(self),
-            build=_for_good(layer.build),
-            _build_from_call_spec=_with_unknown_extents(layer._build_from_call_spec),
+            build=_outside_traces(layer.build),
+            _build_from_call_spec=_with_unknown_sizes(layer._build_from_call_spec),
         )
         object.__setattr__(self, "__dict__", attributes)
 
 
-def _for_good(build: Callable[..., Any]) -> Callable[..., Any]:
-    """What `build` makes must outlive the trace, and must not be made again by each run of its program."""
+def _outside_traces(build: Callable[..., Any]) -> Callable[..., Any]:
+    """What `build` creates must outlive the trace, and must not be created again by each compiled call."""
 
-    def plain(n: Any) -> Any:
+    def static(n: Any) -> Any:
         return n if not isinstance(n, Dim) else None if is_unknown(n) else int(n)
 
     @functools.wraps(build)
-    def build_for_good(*args: Any, **kwargs: Any) -> Any:
+    def build_eagerly(*args: Any, **kwargs: Any) -> Any:
         if current_trace() is None:
             return build(*args, **kwargs)
-        args, kwargs = tree.map_structure(plain, (args, kwargs))
+        args, kwargs = tree.map_structure(static, (args, kwargs))
         with outside_traces():
             return build(*args, **kwargs)
 
-    return build_for_good
+    return build_eagerly
 
 
-def _with_unknown_extents(build_from: Callable[[Any], None]) -> Callable[[Any], None]:
-    """During shape inference `build` gets None, as on JAX, and not the size that stands in for it."""
+def _with_unknown_sizes(build_from: Callable[[Any], None]) -> Callable[[Any], None]:
+    """During shape inference `build` gets None, as on JAX, and not our placeholder size."""
 
     def build_from_call(call: Any) -> None:
         if current_trace():

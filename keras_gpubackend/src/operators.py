@@ -15,7 +15,7 @@ from keras_gpubackend.src.convert import cast
 from keras_gpubackend.src.indexing import get_item
 from keras_gpubackend.src.ops import numpy as ops
 
-# Anything else gets its own turn: a KerasTensor builds a symbolic op, and None compares unequal.
+# Other operands get NotImplemented, so that a KerasTensor builds a symbolic op and None compares unequal.
 _OPERANDS = (Tensor, int, float, Variable, np.ndarray, np.generic, list, tuple)
 
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
@@ -53,7 +53,7 @@ def _reflected(op: Callable[[Any, Any], Any]) -> Callable[[Tensor, Any], Any]:
 
 
 def _reduction(name: str) -> Callable[..., Any]:
-    """`np.mean(tensor)` and its kin call the method of that name, with all of NumPy's keywords."""
+    """Functions such as `np.mean(tensor)` call the method of that name, with all of NumPy's keywords."""
 
     def method(x: Tensor, axis: Any = None, *, keepdims: bool = False, **options: Any) -> Any:
         if any(value is not None and (key != "ddof" or value) for key, value in options.items()):

@@ -10,12 +10,12 @@ from keras_gpubackend.core import Cell, Tensor, bind_many, lax
 from keras_gpubackend.ir import Type
 from keras_gpubackend.src.convert import convert_to_tensor
 
-# Each print reads and writes this, like a variable. So none is dropped, moved or hoisted out of a loop.
-_turn = Cell(Tensor.of(0, "int32"))
+# Each print reads and writes this ordering token, so none is dropped, reordered or hoisted out of a loop.
+_token = Cell(Tensor.of(0, "int32"))
 
 
 def debug_print(*values: Any, **options: Any) -> None:
-    """As `print`, with tensors' values, each time that a compiled step runs. It waits for the device."""
+    """Like `print`, but shows tensors' values each time that a compiled step runs. It waits for the device."""
     leaves = tree.flatten(values)
     places = [place for place, x in enumerate(leaves) if isinstance(x, Tensor | KerasVariable)]
     tensors = [lax.stop_gradient(convert_to_tensor(leaves[place])) for place in places]
@@ -24,10 +24,10 @@ def debug_print(*values: Any, **options: Any) -> None:
     )
     others = tree.flatten(outline)
 
-    def print_values(turn: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+    def print_values(token: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
         found = dict(zip(places, arrays))
         print(*tree.pack_sequence_as(outline, [found.get(*each) for each in enumerate(others)]), **options)
-        return [turn]
+        return [token]
 
-    [turn] = bind_many("host", _turn.read(), *tensors, function=print_values, results=(Type((), "int32"),))
-    _turn.write(turn)
+    [token] = bind_many("host", _token.read(), *tensors, function=print_values, results=(Type((), "int32"),))
+    _token.write(token)

@@ -1,35 +1,56 @@
-"""The compiled programs of one function, bounded by their memory."""
+"""The cache of one function's compiled programs, which is bounded by their memory."""
 
 import itertools
 import random
 from collections.abc import Callable, Hashable
-from typing import Generic, Protocol, TypeVar
+from typing import Any
 
+from keras.src.backend.common import global_state
+
+from keras_gpubackend.core import Cell
 from keras_gpubackend.runtime import host
+from keras_gpubackend.src.guards import Guards
+from keras_gpubackend.transforms.compiled import Compiled
 
-MAX_BYTES = 2**30  # Or a quarter of the memory that the host could spare without them, if that is less.
-MAX_STATES = 64  # Programs for one key. They differ in Python's state, so a look-up tries each in turn.
-
-
-class Entry(Protocol):
-    nbytes: int
-
-    def is_current(self) -> bool: ...
+MAX_BYTES = 2**30  # The cache also takes at most a quarter of the memory that the host could spare.
+MAX_STATES = 64  # The most programs for one key. Only their guards differ, so a look-up tries each in turn.
+NODE_BYTES = 2**11  # The host memory for each node of a graph, with its part of the plan and the launchers.
 
 
-E = TypeVar("E", bound=Entry)
+def _global_seed() -> Cell | None:
+    generator = global_state.get_global_attribute("global_seed_generator")
+    return generator and generator.state.cell
 
 
-class Programs(Generic[E]):
+class Entry:
+    """One compiled program, with the conditions under which it can be reused."""
+
+    def __init__(self, compiled: Compiled, results: Any, guards: Guards, objects: list[Any]) -> None:
+        self.compiled, self.results, self.guards = compiled, results, guards
+        self.objects = objects  # The entry is dropped when one of these static arguments is collected.
+        nodes = sum(1 for _ in compiled.program.graph.walk()) if compiled.program else 0
+        captured = compiled.inputs([])[: -len(compiled.reads) or None]
+        self.nbytes = NODE_BYTES * (nodes + 8) + guards.nbytes + sum(4 * x.size for x in captured)
+        self._trainable = [cell.trainable for cell in compiled.reads]
+        self._seed = seed if (seed := _global_seed()) in compiled.writes else None
+
+    def is_current(self) -> bool:
+        if self._seed and self._seed is not _global_seed():  # `set_random_seed` makes a new generator.
+            return False
+        trainable = [cell.trainable for cell in self.compiled.reads]
+        return self._trainable == trainable and not self.guards.changed()
+
+
+class Programs:
     def __init__(self) -> None:
-        self._by_key: dict[Hashable, list[E]] = {}  # The newest first.
-        self._used_at: dict[E, int] = {}
+        self._by_key: dict[Hashable, list[Entry]] = {}  # Each list starts with the entry used last.
+        self._used_at: dict[Entry, int] = {}
         self._clock = itertools.count()
 
-    def under(self, key: Hashable) -> list[E]:
+    def under(self, key: Hashable) -> list[Entry]:
         return self._by_key.get(key, [])
 
-    def find(self, key: Hashable) -> E | None:
+    def find(self, key: Hashable) -> Entry | None:
         entries = self.under(key)
         for entry in entries:
             if entry.is_current():
@@ -39,10 +60,10 @@ class Programs(Generic[E]):
                 return entry
         return None
 
-    def add(self, key: Hashable, entry: E) -> None:
-        """Of two programs drawn at random, the one used longer ago makes way.
+    def add(self, key: Hashable, entry: Entry) -> None:
+        """Evict the less recently used of two random programs, until `entry` fits.
 
-        Always dropping the oldest of all would miss at every step of an epoch with one shape too many.
+        Strict LRU would miss at every step of an epoch that has one shape more than the cache holds.
         """
         dropped = set(self.under(key)[MAX_STATES - 1 :])
         others = [other for other in list(self._used_at) if other not in dropped]
@@ -58,7 +79,7 @@ class Programs(Generic[E]):
             self.drop(dropped.__contains__)
         self._by_key[key], self._used_at[entry] = [entry, *self.under(key)], now
 
-    def drop(self, is_unwanted: Callable[[E], bool]) -> None:
+    def drop(self, is_unwanted: Callable[[Entry], bool]) -> None:
         """The garbage collector may call this at any time, so it changes no list that is in use."""
         for key, entries in self._by_key.copy().items():
             if unwanted := list(filter(is_unwanted, entries)):

@@ -1,8 +1,9 @@
-"""Finding the Python state that a trace reads, without touching any class of the user's.
+"""Finds the Python state that a trace reads, without modifying any of the user's classes.
 
-Keras's base classes report each read of an attribute while a trace runs, and each assignment. Nothing else
-can report, so from the function, its arguments and those attributes, a search follows every global, closure
-cell and attribute that the user's code names, and every item of a container.
+Hooks in Keras's base classes report every assignment, and every attribute read during a trace. Other objects
+have no hooks, so a search finds their state. It starts from the function, its arguments and the reported
+attributes, and follows all items of containers and each global, closure cell or attribute that the user's
+bytecode names.
 """
 
 import array
@@ -21,7 +22,7 @@ import numpy as np
 
 from keras_gpubackend.core import Cell, Tensor, current_trace
 from keras_gpubackend.src.bytecode import names_in
-from keras_gpubackend.src.guards import MISSING, Getter, Guards, Read, is_value, key_of, reference
+from keras_gpubackend.src.guards import MISSING, Getter, Guards, Read, is_immutable, key_of, reference
 from keras_gpubackend.src.variable import Variable
 
 _KERAS = frozenset({"keras", "keras_hub"})
@@ -29,11 +30,11 @@ _KERAS = frozenset({"keras", "keras_hub"})
 _LIBRARIES = (_KERAS | sys.stdlib_module_names) - {"__main__"} | {
     *("keras_gpubackend", "numpy", "scipy", "pandas", "optree", "tensorflow", "jax", "jaxlib", "torch")
 }
-# Keras's record of the call in progress, which a trace reads and an eager call changes.
+# Keras tracks the call in progress here. An eager call changes these, which must not invalidate a trace.
 _BOOKKEEPING = frozenset({"_called", "_losses", "_loss_ids", "_losses_override", "_inbound_nodes"})
-# Keras's descriptions of a model, which are many and which no result depends on the changes of.
+# These classes only describe a model. They have many instances, and changing one affects no result.
 _STRUCTURE = frozenset({"KerasTensor", "KerasHistory", "Tracker", "InputSpec", "DTypePolicy"})
-# The special methods that Python calls without naming them, as far as they can give a trace a value.
+# These special methods can give a trace a value although no bytecode names them.
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or"
 _IMPLICIT = frozenset(
     f"__{name}__"
@@ -42,19 +43,19 @@ _IMPLICIT = frozenset(
         f"enter exit neg lt le gt ge {_OPERATORS} r{_OPERATORS.replace(' ', ' r')}"
     ).split()
 )
-LONG = 32  # A container of more items is compared in one piece, if they are plain.
+MAX_POLLED_ITEMS = 32  # A longer container of numbers and strings is compared as one serialized string.
 _UNSET, _NO_VALUE = key_of(MISSING), reference(None)
-READ_BYTES = 500  # The memory of one read, roughly.
+READ_BYTES = 500  # An estimate of the memory that one `Read` takes.
 
 
 @contextmanager
 def recording(function: Callable[..., Any], arguments: Iterable[Any]) -> Iterator[Guards]:
-    """Yield guards that afterwards hold what `function`, traced by this thread meanwhile, has read."""
+    """Yield guards, which on exit hold all that this thread read while it traced `function`."""
     recorder, outer = _Recorder(), _thread.recorder
     try:
         _thread.recorder = None
         recorder.search(function, *arguments)
-        with _hearing_reads():
+        with _hooking_reads():
             _thread.recorder = recorder
             yield recorder.guards
         _thread.recorder = None
@@ -66,33 +67,33 @@ def recording(function: Callable[..., Any], arguments: Iterable[Any]) -> Iterato
 class _Recorder:
     def __init__(self) -> None:
         self.guards = Guards()
-        self.heard: dict[tuple[int, str], Read | None] = {}  # By the id of one of Keras's objects, and name.
+        self.hooked: dict[tuple[int, str], Read | None] = {}  # Keyed by (id of a Keras object, name).
         self._polled: dict[tuple[int, Any], Read] = {}
         self._pending: list[tuple[Any, str, bool]] = []
-        self._visited: dict[tuple[int, bool], Any] = {}  # It keeps them alive, and so their ids apart.
-        self._namespaces: list[tuple[Any, str]] = []  # The objects that are searched by `_names`.
-        self._names = set(_IMPLICIT)
+        self._visited: dict[tuple[int, bool], Any] = {}  # Keeps the objects alive, so no id is reused.
+        self._namespaces: list[tuple[Any, str]] = []  # Their attributes in `_names` are polled.
+        self._names = set(_IMPLICIT)  # The attributes that the user's code names.
         self._used: set[str] = set()
-        self._measured: dict[str, list[tuple[Any, str]]] = {}  # What is followed once its name is used.
-        self._inherited: set[tuple[type, str]] = set()  # What has been read from each class.
+        self._size_only: dict[str, list[tuple[Any, str]]] = {}  # Followed only if more than the size is used.
+        self._inherited: set[tuple[type, str]] = set()  # The class attributes that have been read.
         self._is_reflective = False
 
     def search(self, *roots: Any) -> None:
         self._pending += [(x, type(x).__name__, False) for x in roots]
         while self._pending:
             x, label, is_private = self._pending.pop()
-            if not is_value(x) and (id(x), is_private) not in self._visited:
+            if not is_immutable(x) and (id(x), is_private) not in self._visited:
                 self._visited[id(x), is_private] = x
-                with suppress(Exception):  # Such as from a proxy whose object has gone.
+                with suppress(Exception):  # For example, a weak proxy raises once its object has gone.
                     self._visit(x, label, is_private)
 
-    def hear(self, owner: Any, name: str) -> None:
+    def on_read(self, owner: Any, name: str) -> None:
         """Note the first read of an attribute of one of Keras's objects."""
-        self.heard[id(owner), name] = None
+        self.hooked[id(owner), name] = None
         if (id(owner), False) not in self._visited:
             self.search(owner)
         if name == "__dict__" and not _is_library(type(owner)) and self._used & {"vars", "__dict__"}:
-            self._open(owner, type(owner).__name__)
+            self._add_namespace(owner, type(owner).__name__)
             self.search()
         if name in _BOOKKEEPING or name.startswith("__"):
             return
@@ -100,56 +101,56 @@ class _Recorder:
         label = f"{kind.__name__}.{name}"
         try:
             key = _UNSET if value is MISSING else key_of(value)
-        except RecursionError:  # It holds itself.
+        except RecursionError:  # The value contains itself.
             return
-        self.heard[id(owner), name] = Read(label, _own, reference(owner), name, _NO_VALUE, key)
+        self.hooked[id(owner), name] = Read(label, _get_own, reference(owner), name, _NO_VALUE, key)
         Guards.names.add(name)
         if name in self._names and not _is_library(kind) and not callable(getattr(kind, name, None)):
-            self._poll_attribute(owner, name, label)  # It may be written through `__dict__`.
-        elif value is not MISSING and not is_value(value):
+            self._poll_attribute(owner, name, label)  # The user's code may write it through `__dict__`.
+        elif value is not MISSING and not is_immutable(value):
             self._follow(value, name, label, is_private=not _is_public(name) and name not in self._names)
         if value is MISSING and (kind, name) not in self._inherited:
             self._inherited.add((kind, name))
-            self._hear_class(kind, name, label)
+            self._poll_class(kind, name, label)
         if self._pending:
             self.search()
 
     def finish(self) -> None:
-        # What the trace itself changes, such as a count of calls, would make every trace stale at once. But
-        # an object that it has made for later calls, such as a cached mask, is state like any other.
+        # Drop the reads of state that the trace itself changed, such as a call counter, or every trace would
+        # be stale at once. But do guard an object that the trace cached for later calls, such as a mask.
         for place, read in list(self._polled.items()):
             if not read.holds():
                 del self._polled[place]
                 with suppress(Exception):
-                    if read.value() in (None, MISSING) and _is_lasting(read.now()):
+                    if read.value() in (None, MISSING) and _may_be_cache(read.current()):
                         self._poll(read.get, read.owner(), read.name, read.label)
         for owner, label in self._namespaces:
             for name in self._named(owner, self._names):
-                if _is_lasting(vars(owner)[name]) and (id(owner), name) not in self._visited:
+                if _may_be_cache(vars(owner)[name]) and (id(owner), name) not in self._visited:
                     self._poll_attribute(owner, name, f"{label}.{name}")
         self.search()
         names = frozenset(self._names)
-        for owner, label in self._namespaces:  # An attribute may be added, or come to hide another.
+        for owner, label in self._namespaces:  # A new attribute may appear, or shadow one of the class.
             self._poll_summary(owner, lambda x: names.intersection(vars(x)), f"an attribute of {label}")
-        announced = [read for read in self.heard.values() if read and read.holds()]
-        self.guards.keep(announced, list(self._polled.values()))
-        self.guards.nbytes += READ_BYTES * (len(announced) + len(self._polled))
+        hooked = [read for read in self.hooked.values() if read and read.holds()]
+        self.guards.keep(hooked, list(self._polled.values()))
+        self.guards.nbytes += READ_BYTES * (len(hooked) + len(self._polled))
 
     # Reads.
 
-    def _poll(self, get: Getter, owner: Any, name: Any, label: str, follows: bool = True) -> None:
+    def _poll(self, get: Getter, owner: Any, name: Any, label: str, follow: bool = True) -> None:
         if (place := (id(owner), name)) not in self._polled:
             value, note_death = get(owner, name, MISSING), self.guards.deaths.append
-            key = key_of(value) if is_value(value) else None
+            key = key_of(value) if is_immutable(value) else None
             held = reference(owner, note_death), name, reference(value, note_death)
             self._polled[place] = Read(label, get, *held, key)
             self._visited[place] = owner
-            if follows:
+            if follow:
                 self._follow(value, name, label)
 
     def _poll_attribute(self, owner: Any, name: str, label: str) -> None:
         is_plain = not isinstance(owner, type) and not hasattr(getattr(type(owner), name, None), "__get__")
-        self._poll(getattr if is_plain and name in vars(owner) else _own, owner, name, label)
+        self._poll(getattr if is_plain and name in vars(owner) else _get_own, owner, name, label)
 
     def _poll_summary(self, owner: Any, summary: Callable[[Any], Any], label: str) -> None:
         expected = summary(owner)
@@ -157,16 +158,16 @@ class _Recorder:
 
     def _follow(self, x: Any, name: Any, label: str, is_private: bool = False) -> None:
         """Code that takes only the length of a data set does not depend on its elements."""
-        if name in self._measured and name not in self._used and isinstance(x, np.ndarray | list | dict):
-            self._measured[name].append((x, label))
-            self._poll_summary(x, _form if isinstance(x, np.ndarray) else len, label)
+        if name in self._size_only and name not in self._used and isinstance(x, np.ndarray | list | dict):
+            self._size_only[name].append((x, label))
+            self._poll_summary(x, _array_type if isinstance(x, np.ndarray) else len, label)
         else:
             self._pending.append((x, label, is_private))
 
-    def _hear_class(self, kind: type, name: str, label: str) -> None:
+    def _poll_class(self, kind: type, name: str, label: str) -> None:
         for base in kind.__mro__:
             if name in vars(base) and not _is_library(base):
-                self._poll(_own, base, name, label)
+                self._poll(_get_own, base, name, label)
         inherited = getattr(kind, name, MISSING)
         is_method = isinstance(inherited, types.FunctionType)
         if (is_method and not _is_library(inherited)) or (
@@ -175,7 +176,7 @@ class _Recorder:
                 (is_method and (name == "call" or not _is_library(kind)))
                 or not (callable(inherited) or hasattr(inherited, "__get__"))
             )
-        ):  # The user may have put it into one of Keras's classes.
+        ):  # The user may have patched it into one of Keras's classes.
             self._poll(getattr, kind, name, label)
 
     # The search.
@@ -201,18 +202,18 @@ class _Recorder:
             self._visit_function(x)
         elif isinstance(x, _keras_classes()):
             if any("__getattribute__" in vars(base) and not _is_library(base) for base in kind.__mro__):
-                self._open(x, kind.__name__)  # It may keep its reads from Keras's base class.
+                self._add_namespace(x, kind.__name__)  # Its reads may never reach our hook.
         elif isinstance(x, type):
             self._pending += [(base, base.__name__, False) for base in x.__bases__]
             if not _is_library(x):
-                self._open(x, x.__name__)
+                self._add_namespace(x, x.__name__)
         elif isinstance(x, types.ModuleType):
             if not _is_library(x) and "-packages" not in str(vars(x).get("__file__")):
-                self._open(x, x.__name__)
+                self._add_namespace(x, x.__name__)
         else:
             self._visit_object(x, label, is_private)
         if isinstance(x, dict | list | tuple) and not _is_library(kind) and hasattr(x, "__dict__"):
-            self._open(x, kind.__name__)
+            self._add_namespace(x, kind.__name__)
 
     def _visit_object(self, x: Any, label: str, is_private: bool) -> None:
         kind, package = type(x), _package(type(x))
@@ -227,7 +228,7 @@ class _Recorder:
             for name in own if _is_library(kind) else filter(_is_public, own):
                 self._poll_attribute(x, name, f"{kind.__name__}.{name}")
             if not _is_library(kind):
-                self._open(x, kind.__name__)
+                self._add_namespace(x, kind.__name__)
                 for base in filter(_is_library, kind.__mro__):  # Keras may call any method that it overrides.
                     methods = filter(_is_public, vars(base).keys() - {"get_config", "from_config"})
                     self._pending += [(getattr(kind, name), label, False) for name in methods]
@@ -241,64 +242,68 @@ class _Recorder:
             if isinstance(x, Mapping) and package == "collections":
                 self._pending += [(item, label, False) for item in own.values()]
             if kind.__dictoffset__:
-                self._open(x, kind.__name__)
+                self._add_namespace(x, kind.__name__)
 
     def _visit_array(self, x: Any, label: str) -> None:
         if isinstance(x, np.ndarray) and _is_frozen(x):
             return
-        if "_mask" in getattr(x, "__dict__", ()):  # Of a masked array.
-            self._poll(_own, x, "_mask", label)
-        form, data = _form(x), bytes(_bytes_of(x))
+        if "_mask" in getattr(x, "__dict__", ()):  # `x` is a masked array.
+            self._poll(_get_own, x, "_mask", label)
+        array_type, data = _array_type(x), bytes(_bytes_of(x))
         self.guards.nbytes += len(data)
-        # Unlike `==`, `startswith` takes an array's memory as it is.
-        self._poll(lambda x, *_: _form(x) == form and data.startswith(_bytes_of(x)), x, _bytes_of, label)
+        # `startswith` compares the array's buffer directly, which `==` does not.
+        self._poll(
+            lambda x, *_: _array_type(x) == array_type and data.startswith(_bytes_of(x)), x, _bytes_of, label
+        )
 
     def _visit_container(self, x: Any, label: str) -> None:
         is_mapping = isinstance(x, Mapping)
-        if len(x) > LONG and not any(isinstance(y, np.ndarray) for y in (x.values() if is_mapping else x)):
-            with suppress(ValueError):  # It holds objects.
-                self.guards.nbytes += len(_dumped(x))
-                return self._poll_summary(x, _dumped, label)
+        if len(x) > MAX_POLLED_ITEMS and not any(
+            isinstance(y, np.ndarray) for y in (x.values() if is_mapping else x)
+        ):
+            with suppress(ValueError):  # The container holds objects that cannot be serialized.
+                self.guards.nbytes += len(_serialized(x))
+                return self._poll_summary(x, _serialized, label)
         if isinstance(x, set):
             self._pending += [(item, label, False) for item in x]
             return self._poll_summary(x, key_of, label)
         self._poll_summary(x, list if is_mapping else len, label)
-        get: Getter = _item if not is_mapping else dict.get if isinstance(x, dict) else type(x).get
+        get: Getter = _get_item if not is_mapping else dict.get if isinstance(x, dict) else type(x).get
         for place in list(x) if is_mapping else range(len(x)):
             self._poll(get, x, place, f"{label}[{place!r}]")
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code, label = function.__code__, function.__name__
         cells = dict(enumerate(code.co_freevars))
-        # A decorator copies `__module__` from the function that it wraps.
+        # `__module__` would mislead, because a decorator copies it from the function that it wraps.
         if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
-            self._pending += [(_cell(function, position, None), label, True) for position in cells]
+            self._pending += [(_get_cell(function, position, None), label, True) for position in cells]
             return
         names = names_in(code)
         self._used |= names.used
-        for name in names.measured:
-            self._measured.setdefault(name, [])
-        for name in names.used & self._measured.keys():
-            self._pending += [(x, where, False) for x, where in self._measured.pop(name)]
+        for name in names.size_only:
+            self._size_only.setdefault(name, [])
+        for name in names.used & self._size_only.keys():
+            self._pending += [(x, where, False) for x, where in self._size_only.pop(name)]
         for name in names.globals & function.__globals__.keys():
             self._poll(dict.get, function.__globals__, name, f"the global {name}")
         for position, name in cells.items():
-            self._poll(_cell, function, position, f"the variable {name}", follows=False)
-            self._follow(_cell(function, position, None), name, name)
-        self._poll(getattr, function, "__code__", f"the code of {label}", follows=False)
+            self._poll(_get_cell, function, position, f"the variable {name}", follow=False)
+            self._follow(_get_cell(function, position, None), name, name)
+        self._poll(getattr, function, "__code__", f"the code of {label}", follow=False)
         self._pending += [(x, label, False) for x in (function.__defaults__, function.__kwdefaults__)]
         self._pending += [(sys.modules.get(name), name, False) for name in names.modules]
         new = names.attributes - self._names
         self._names |= new
-        turns_reflective = names.is_reflective and not self._is_reflective
+        becomes_reflective = names.is_reflective and not self._is_reflective
         self._is_reflective |= names.is_reflective
-        for owner, where in self._namespaces if new or turns_reflective else ():
+        for owner, where in self._namespaces if new or becomes_reflective else ():
             self._poll_named(owner, where, new)
         if vars(function):
-            self._open(function, label)
+            self._add_namespace(function, label)
 
-    def _open(self, owner: Any, label: str) -> None:
-        """From now on, poll each attribute of `owner` that any of the user's code names."""
+    def _add_namespace(self, owner: Any, label: str) -> None:
+        """Poll each attribute of `owner` that the user's code names, also in code that is found later."""
         self._namespaces.append((owner, label))
         self._poll_named(owner, label, self._names)
 
@@ -336,22 +341,22 @@ def _is_library(x: Any) -> bool:
 
 
 def _is_public(name: str) -> bool:
-    """A loss or a metric keeps its options in `_fn_kwargs`, and people change them there."""
+    """`_fn_kwargs` counts as public, because users change the options of a loss or a metric there."""
     return not name.startswith("_") or name == "_fn_kwargs"
 
 
-def _is_lasting(x: Any) -> bool:
-    """Say whether `x` is an object that a trace may have made for later calls too."""
+def _may_be_cache(x: Any) -> bool:
+    """Say whether `x` is an object that a trace may have created for reuse by later calls."""
     if isinstance(x, list | tuple | dict):
-        return bool(x) and all(map(_is_lasting, x.values() if isinstance(x, dict) else x))
-    return not (is_value(x) or isinstance(x, Tensor | int) or x is MISSING)
+        return bool(x) and all(map(_may_be_cache, x.values() if isinstance(x, dict) else x))
+    return not (is_immutable(x) or isinstance(x, Tensor | int) or x is MISSING)
 
 
 def _is_frozen(x: Any) -> bool:
     return not isinstance(x, np.ndarray) or (not x.flags.writeable and _is_frozen(x.base))
 
 
-def _form(x: Any) -> Any:
+def _array_type(x: Any) -> Any:
     return x.shape, getattr(x, "dtype", None)
 
 
@@ -360,27 +365,27 @@ def _bytes_of(x: Any) -> Any:
     return repr(flat.tolist()).encode() if flat.dtype.hasobject else flat.view(np.uint8).data
 
 
-def _dumped(x: Any) -> bytes:
-    """Later versions of the format depend on the counts of references."""
+def _serialized(x: Any) -> bytes:
+    """Use version 2 of marshal's format, because later versions depend on reference counts."""
     return marshal.dumps(dict(x) if isinstance(x, Mapping) else list(x), 2)
 
 
-def _own(owner: Any, name: str, default: Any) -> Any:
+def _get_own(owner: Any, name: str, default: Any) -> Any:
     return vars(owner).get(name, default)
 
 
-def _item(owner: Any, position: int, default: Any) -> Any:
+def _get_item(owner: Any, position: int, default: Any) -> Any:
     return owner[position]
 
 
-def _cell(function: Any, position: int, default: Any) -> Any:
+def _get_cell(function: Any, position: int, default: Any) -> Any:
     try:
         return function.__closure__[position].cell_contents
     except ValueError:  # The variable has no value yet.
         return default
 
 
-# What Keras's base classes report. Each method passes the call on, to a mixin that may come after the base.
+# The hooks in Keras's base classes. Each calls `super()`, since a mixin may follow the base in the MRO.
 
 
 class _Thread(threading.local):
@@ -388,47 +393,49 @@ class _Thread(threading.local):
 
 
 _thread, _lock = _Thread(), threading.RLock()
-_traces: list[None] = []  # One for each that is running, in any thread.
+_traces: list[None] = []  # Has an item for each trace that is running, in any thread.
 
 
 @functools.cache
 def _keras_classes() -> tuple[Any, ...]:
-    """Return the bases of all of Keras's objects that have state, and from now on hear their assignments."""
-    from keras.src.saving.keras_saveable import KerasSaveable  # Not there yet when Keras loads us.
+    """Return the base classes of Keras's stateful objects. The first call hooks their assignments."""
+    from keras.src.saving.keras_saveable import KerasSaveable  # Keras imports its backend before this.
 
-    def announcing(base: Any, method: str) -> Callable[..., None]:
+    def reporting_writes(base: Any, method: str) -> Callable[..., None]:
         def change(owner: Any, name: str, *value: Any) -> None:
             getattr(super(base, owner), method)(name, *value)
             if name in Guards.names or (value and isinstance(value[0], classes)):
                 Guards.assignments += 1
             if recorder := _thread.recorder:
-                is_cached = value and _was_unset(owner, name) and (is_value(*value) or _is_lasting(*value))
+                is_cached = (
+                    value and _was_unset(owner, name) and (is_immutable(*value) or _may_be_cache(*value))
+                )
                 if current_trace() and not is_cached:
-                    recorder.heard[id(owner), name] = None
-                else:  # A layer is being built, or fills a cache. What it makes is state like any other.
-                    recorder.heard.pop((id(owner), name), None)
+                    recorder.hooked[id(owner), name] = None
+                else:  # A layer is being built or fills a cache, so a later read of this needs a guard.
+                    recorder.hooked.pop((id(owner), name), None)
 
         return change
 
     classes = KerasSaveable, Variable
     for base in classes:
         for method in ("__setattr__", "__delattr__"):
-            setattr(base, method, announcing(base, method))
+            setattr(base, method, reporting_writes(base, method))
     return classes
 
 
 def _was_unset(owner: Any, name: str) -> bool:
-    read = _thread.recorder and _thread.recorder.heard.get((id(owner), name))
+    read = _thread.recorder and _thread.recorder.hooked.get((id(owner), name))
     return bool(read and read.key in (key_of(None), _UNSET))
 
 
-def _reporting(base: Any) -> Callable[[Any, str], Any]:
+def _reporting_reads(base: Any) -> Callable[[Any, str], Any]:
     def get(owner: Any, name: str) -> Any:
         recorder = _thread.recorder
-        if recorder and (id(owner), name) not in recorder.heard and current_trace():
+        if recorder and (id(owner), name) not in recorder.hooked and current_trace():
             _thread.recorder = None  # The recorder's own reads do not count.
             try:
-                recorder.hear(owner, name)
+                recorder.on_read(owner, name)
             finally:
                 _thread.recorder = recorder
         return super(base, owner).__getattribute__(name)
@@ -437,12 +444,12 @@ def _reporting(base: Any) -> Callable[[Any, str], Any]:
 
 
 @contextmanager
-def _hearing_reads() -> Iterator[None]:
-    """Only during a trace, since it slows every read of an attribute."""
+def _hooking_reads() -> Iterator[None]:
+    """Install the read hook only while a trace runs, because it slows down every attribute read."""
     with _lock:
         _traces.append(None)
         for base in _keras_classes():
-            base.__getattribute__ = _reporting(base)
+            base.__getattribute__ = _reporting_reads(base)
     try:
         yield
     finally:

@@ -41,8 +41,10 @@ def rnn(
     length = leading_size("rnn", [*sequences, *masks])
     if not length:
         raise ValueError("[rnn] The sequences have no time steps, so there is no last output. Pad them.")
-    held: dict[int, int] = {}  # The outputs that the last states give, so that they need no stack.
-    gapped: set[int] = set()  # The outputs that have yet to be repeated over masked steps.
+    from_state: dict[
+        int, int
+    ] = {}  # Maps an output that is a final state, and is not stacked, to that state.
+    needs_fill: set[int] = set()  # These outputs are forward-filled over masked steps after the scan.
 
     def body(states: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         nested = state_nest.pack(states)
@@ -53,31 +55,31 @@ def rnn(
         if len(new) != len(states):
             raise ValueError(f"[rnn] The cell takes {len(states)} states but returns {len(new)}.")
         for position, y in enumerate(outputs):
-            twin = next((i for i, x in enumerate(new) if x is y), None)
-            if twin is not None and not return_all_outputs and not (masks and zero_output_for_mask):
-                held[position] = twin
+            state_index = next((i for i, x in enumerate(new) if x is y), None)
+            if state_index is not None and not return_all_outputs and not (masks and zero_output_for_mask):
+                from_state[position] = state_index
             elif masks:
-                stand_in = states[twin] if twin is not None else _output_state(nested)
-                if not zero_output_for_mask and stand_in is not None and stand_in.shape == y.shape:
-                    outputs[position] = _where(rows[-1], y, lax.cast(stand_in, y.dtype))
+                previous = states[state_index] if state_index is not None else _output_state(nested)
+                if not zero_output_for_mask and previous is not None and previous.shape == y.shape:
+                    outputs[position] = _where(rows[-1], y, lax.cast(previous, y.dtype))
                 else:
                     outputs[position] = _where(rows[-1], y, 0)
-                    gapped.update([] if zero_output_for_mask else [position])
+                    needs_fill.update([] if zero_output_for_mask else [position])
         new = [lax.cast(x, old.dtype) for x, old in zip(new, states)]
         if masks:
             new = [_where(rows[-1], x, old) for x, old in zip(new, states)]
-        return new, [y for position, y in enumerate(outputs) if position not in held]
+        return new, [y for position, y in enumerate(outputs) if position not in from_state]
 
     unroll = unroll and not _is_built_in(step_function)
     finals, stacks = scan(body, first, [*sequences, *masks], length, go_backwards, unroll)
     lasts, sequence_outputs = [], []
-    for position in range(len(held) + len(stacks)):
-        if position in held:
-            last = lax.identity(finals[held[position]])
+    for position in range(len(from_state) + len(stacks)):
+        if position in from_state:
+            last = lax.identity(finals[from_state[position]])
         else:
             stack = lax.flip(stacks.pop(0), 0) if go_backwards else stacks.pop(0)
-            if position in gapped:
-                stack = _repeated_over_gaps(stack, lax.flip(masks[0], 0) if go_backwards else masks[0])
+            if position in needs_fill:
+                stack = _forward_filled(stack, lax.flip(masks[0], 0) if go_backwards else masks[0])
             last = lax.reshape(lax.slice_axis(stack, 0, length - 1, 1), stack.shape[1:])
         lasts.append(last)
         sequence_outputs.append(time_first(stack if return_all_outputs else lax.expand_dims(last, 0)))
@@ -98,12 +100,12 @@ def _where(mask: Tensor, x: Tensor, otherwise: lax.Operand) -> Tensor:
 
 
 def _output_state(states: Any) -> Tensor | None:
-    """Return the state that JAX gives out at a masked step: the first, of the last cell of a stack."""
+    """Return the state that JAX outputs at a masked step: the first state of the last stacked cell."""
     leaves = tree.flatten(states[-1] if states and tree.is_nested(states[0]) else states)
     return leaves[0] if leaves else None
 
 
-def _repeated_over_gaps(stack: Tensor, mask: Tensor) -> Tensor:
+def _forward_filled(stack: Tensor, mask: Tensor) -> Tensor:
     """Give each masked step the output of the latest step that was not masked."""
     latest = lax.cumulate("max", lax.select(mask, lax.iota(mask.shape[0], 0, 2), 0), 0)
     return lax.take_along_axis(stack, lax.expand_dims(latest, *range(2, stack.ndim)), 0)
@@ -114,7 +116,7 @@ def cudnn_ok(*args: Any, **kwargs: Any) -> bool:
 
 
 def _no_special_kernel(*args: Any, **kwargs: Any) -> NoReturn:
-    """Keras's layers try these first, and on this error go on to `rnn`."""
+    """Keras's layers try these first, and fall back to `rnn` on this error."""
     raise NotImplementedError
 
 

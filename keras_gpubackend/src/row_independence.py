@@ -1,7 +1,8 @@
-"""Proving that a function treats each row of a batch alone, and alike for any number of rows.
+"""Proves that a function computes each row of a batch independently, and alike for any batch size.
 
-The primitives' links show that no row reaches another. They cannot show what Python did with the number of
-rows, so the function is traced for two numbers, and the graphs must differ in nothing but that extent.
+Each primitive states how its output axes are linked to its input axes, which shows that no row affects
+another. That cannot show what Python did with the batch size, so the function is traced for two sizes, and
+the two graphs must differ in nothing else.
 """
 
 from collections.abc import Callable
@@ -14,14 +15,14 @@ from keras_gpubackend.ir import Graph, Kind, Node, Shape
 from keras_gpubackend.ir.routes import WHOLE, Split, rescaled, rescaled_params, route_through
 from keras_gpubackend.transforms.compiled import Compiled
 
-# Primes, so that no other extent is a multiple of both, and too many for a constant to be folded.
+# The two sizes are primes, so no other dimension is a multiple of both, and too large for constant folding.
 PROBES = 67, 1009
 
 
 def result_shapes_of_a_row(trace: Callable[[int], Compiled], arguments: int) -> list[Shape] | None:
-    """Return what each row adds to each result, or None if a batch cannot be proven safe to split.
+    """Return the shapes of the results for one row, or None if splitting a batch cannot be proven safe.
 
-    `trace` is given a number of rows, and its function has that many `arguments`, each with the rows first.
+    `trace` takes a batch size. `arguments` counts the function's arguments, whose first axis is the batch.
     """
     layouts, constants = [], []
     for rows in PROBES:
@@ -43,31 +44,33 @@ def result_shapes_of_a_row(trace: Callable[[int], Compiled], arguments: int) -> 
 
 
 def _are_alike(a: Layout, b: Layout) -> bool:
-    if _wiring(a.graph) != _wiring(b.graph):
+    if _topology(a.graph) != _topology(b.graph):
         return False
-    for node, twin in zip(a.graph.nodes, b.graph.nodes):
-        route, other = a.routes[node], b.routes[twin]
+    for node, counterpart in zip(a.graph.nodes, b.graph.nodes):
+        route, other = a.routes[node], b.routes[counterpart]
         places = list(route.results)
         if route[:2] != other[:2] or not all(map(_are_alike, route.bodies, other.bodies)):
             return False
-        if not any((*route.operands, *places)) and _shapes(node) != _shapes(twin):
-            places = [_repeated_axis(node, twin, a.rows)]
+        if not any((*route.operands, *places)) and _shapes(node) != _shapes(counterpart):
+            places = [_repeated_axis(node, counterpart, a.rows)]
             if not places[0]:
                 return False
         shapes = [rescaled(y.shape, place, a.rows, b.rows) for y, place in zip(node.outputs, places)]
         params = rescaled_params(node, places[0], a.rows, b.rows)
-        if shapes != [y.shape for y in twin.outputs] or not all(
+        if shapes != [y.shape for y in counterpart.outputs] or not all(
             _is_equal(params[name], value)
-            for name, value in twin.params.items()
+            for name, value in counterpart.params.items()
             if not (route.bodies and name in ("body", "test", "branches"))
         ):
             return False
     return True
 
 
-def _repeated_axis(node: Node, twin: Node, rows: int) -> Split | None:
-    """A value that comes from no row, such as a zero state, may be repeated for each: return along what."""
-    axes = [axis for axis, (m, n) in enumerate(zip(node.outputs[0].shape, twin.outputs[0].shape)) if m != n]
+def _repeated_axis(node: Node, counterpart: Node, rows: int) -> Split | None:
+    """Return the axis along which a batch-independent value, such as a zero state, is repeated per row."""
+    axes = [
+        axis for axis, (m, n) in enumerate(zip(node.outputs[0].shape, counterpart.outputs[0].shape)) if m != n
+    ]
     if len(axes) != 1 or len(node.outputs) != 1:
         return None
     is_reshape = node.kind is Kind.VIEW and node.primitive.keeps_order
@@ -80,7 +83,7 @@ def _shapes(node: Node) -> list[Shape]:
     return [x.shape for x in (*node.inputs, *node.outputs)]
 
 
-def _wiring(graph: Graph) -> list[Any]:
+def _topology(graph: Graph) -> list[Any]:
     numbers = {
         x: n for n, x in enumerate([*graph.inputs, *(y for node in graph.nodes for y in node.outputs)])
     }

@@ -10,7 +10,7 @@ from keras_gpubackend.runtime import selection
 
 
 class name_scope(keras_name_scope):
-    """Also labels the nodes made inside it, so that faults and profiles can name the layer."""
+    """Also labels the nodes made inside it, so that errors and the profiler can name the layer."""
 
     def __enter__(self) -> "name_scope":
         super().__enter__()
@@ -32,7 +32,7 @@ def device_scope(device_name: str) -> AbstractContextManager[Any]:
         raise ValueError(
             f"Invalid value for argument `device_name`. Expected a string like 'gpu:0', got {device_name!r}."
         )
-    from keras.src.utils.backend_utils import in_grain_data_pipeline  # Not there yet when Keras loads us.
+    from keras.src.utils.backend_utils import in_grain_data_pipeline  # Keras imports us before this.
 
     # Keras asks for the CPU around each sample of a Grain pipeline, often in a worker. NumPy suits that.
     return selection.use_device(None if in_grain_data_pipeline() else device_name)

@@ -12,9 +12,9 @@ from keras_gpubackend.core.trace import outside_traces
 from keras_gpubackend.ir.dim import factors
 from keras_gpubackend.src.convert import to_dtype
 
-# Pairs of sizes that stand in for None, tried in turn. Most code takes any size, and primes are mistaken for
-# nothing else. The second pair survives halving and splitting, and the third fits a short table of positions.
-STAND_INS = ((83, 89), (1920, 3840), (4, 8))
+# These pairs of sizes are tried in turn in the place of None. Most code takes any size, and primes cannot be
+# confused with other sizes. The second pair can be halved and split, and the third fits a short embedding.
+PLACEHOLDER_SIZES = ((83, 89), (1920, 3840), (4, 8))
 _UNKNOWN = "unknown"
 
 
@@ -26,7 +26,7 @@ def compute_output_spec(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> An
     if not any(isinstance(x, KerasTensor) and None in x.shape for x in tree.flatten((args, kwargs))):
         return tree.map_structure(as_symbolic, _results(fn, (args, kwargs), 0))
     errors = []
-    for sizes in STAND_INS:
+    for sizes in PLACEHOLDER_SIZES:
         try:
             first, second = (_results(fn, (args, kwargs), ir.Dim.named(_UNKNOWN, size)) for size in sizes)
         except ValueError as error:
@@ -37,7 +37,7 @@ def compute_output_spec(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def is_unknown(n: int) -> bool:
-    """Say whether an extent was computed from a stand-in for None."""
+    """Say whether a size was computed from a placeholder for None."""
     return any(_UNKNOWN in name for name, *_ in factors(n)[1])
 
 
@@ -47,12 +47,12 @@ def as_symbolic(x: Any) -> Any:
 
 def _results(fn: Callable[..., Any], arguments: Any, unknown: int) -> Any:
     def call(make: Callable[[ir.Shape, str], Tensor]) -> Any:
-        def stand_in(x: Any) -> Any:
+        def placeholder(x: Any) -> Any:
             if not isinstance(x, KerasTensor):
                 return x
             return make(tuple(unknown if n is None else n for n in x.shape), to_dtype(x.dtype))
 
-        args, kwargs = tree.map_structure(stand_in, arguments)
+        args, kwargs = tree.map_structure(placeholder, arguments)
         with StatelessScope():  # An attempt that fails must leave no assignments for the next.
             return fn(*args, **kwargs)
 
@@ -67,7 +67,7 @@ def _results(fn: Callable[..., Any], arguments: Any, unknown: int) -> Any:
 
 
 def _spec(first: Any, second: Any) -> Any:
-    """A tag may be lost on the way, so an extent is also unknown if it differs between the two traces."""
+    """A dynamic dimension may decay to an int, so a size that differs between the traces is unknown too."""
     if not isinstance(first, Tensor):
         return first
     shape = [None if n != m or is_unknown(n) else int(n) for n, m in zip(first.shape, second.shape)]

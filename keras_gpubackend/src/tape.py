@@ -31,7 +31,7 @@ class GradientTape:
     def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
         self._persistent = persistent
         self._tape = Tape(watch_cells=watch_accessed_variables)
-        self._is_spent = False
+        self._is_consumed = False
 
     def __enter__(self) -> GradientTape:
         if self._is_recording:
@@ -45,7 +45,7 @@ class GradientTape:
     ) -> None:
         if self._is_recording:
             listeners.tapes.remove(self._tape)
-        # Op by op such a call might run, but no gradient would pass through it.
+        # A call of another framework might run op by op, but no gradient would pass through it.
         if isinstance(error, TracedValueError) and (better := foreign_call(error)):
             raise better from error
 
@@ -54,7 +54,7 @@ class GradientTape:
         return self._tape in listeners.tapes
 
     def watch(self, tensor: Any) -> None:
-        """Follow a tensor or a variable, or each one in a nested structure, from here on."""
+        """Start recording the ops on a tensor or a variable, or on each one in a nested structure."""
         for x in _checked(tensor, "watch"):
             source = _source(x)
             reads = self._tape.cells.setdefault(source.cell, []) if getattr(source, "cell", None) else []
@@ -81,19 +81,19 @@ class GradientTape:
     def reset(self) -> None:
         """Forget all that was recorded and watched."""
         self._tape.clear()
-        self._is_spent = False
+        self._is_consumed = False
 
     def gradient(
         self, target: Any, sources: Any, output_gradients: Any = None, unconnected_gradients: str = "none"
     ) -> Any:
-        """Return the gradient of the sum of `target` in each of `sources`, in their structure.
+        """Return the gradient of the sum of `target` with respect to `sources`, in their structure.
 
         `output_gradients` weights the targets. A source that `target` does not depend on gets None, or
         zeros with `unconnected_gradients="zero"`.
         """
         targets = [convert_to_tensor(y) for y in _checked(target, "differentiate")]
-        with self._pulling_back(targets, sources, unconnected_gradients) as pullback:
-            return tree.pack_sequence_as(sources, pullback(_upstreams(targets, output_gradients)))
+        with self._pullback(targets, sources, unconnected_gradients) as pullback:
+            return tree.pack_sequence_as(sources, pullback(_cotangents(targets, output_gradients)))
 
     def jacobian(
         self,
@@ -103,12 +103,12 @@ class GradientTape:
         parallel_iterations: int | None = None,
         experimental_use_pfor: bool = True,
     ) -> Any:
-        """Return, in the structure of `sources`, the gradient of each element of `target` in each source.
+        """Return the Jacobian of `target` with respect to `sources`, in their structure.
 
-        Their shapes are the target's followed by the source's. The last two arguments change nothing.
+        Each has the target's shape followed by the source's. The last two arguments have no effect.
         """
         [y] = map(convert_to_tensor, _checked(target, "differentiate"))
-        rows = self._rows(y, sources, unconnected_gradients, shared=0)
+        rows = self._jacobian_rows(y, sources, unconnected_gradients, batch_axes=0)
         return tree.pack_sequence_as(
             sources, [x if x is None else lax.reshape(x, (*y.shape, *x.shape[1:])) for x in rows]
         )
@@ -125,45 +125,45 @@ class GradientTape:
         y, x = _checked([target, source], "differentiate")
         if min(x.ndim, y.ndim) < 2 or x.shape[0] != y.shape[0]:
             raise ValueError(
-                f"batch_jacobian needs two axes or more, the first of one size. Got {y.shape} and {x.shape}."
+                f"batch_jacobian needs rank 2 or more and equal batch sizes. Got {y.shape} and {x.shape}."
             )
-        [rows] = self._rows(convert_to_tensor(y), source, unconnected_gradients, shared=1)
+        [rows] = self._jacobian_rows(convert_to_tensor(y), source, unconnected_gradients, batch_axes=1)
         return rows if rows is None else lax.reshape(lax.moveaxis(rows, 1, 0), (*y.shape, *x.shape[1:]))
 
-    def _rows(self, y: Tensor, sources: Any, unconnected: str, shared: int) -> Gradients:
-        """Stack the gradients for each position in `y` after its first `shared` axes."""
-        count, connected = math.prod(y.shape[shared:]), list[bool]()
-        with self._pulling_back([y], sources, unconnected) as pullback:
+    def _jacobian_rows(self, y: Tensor, sources: Any, unconnected: str, batch_axes: int) -> Gradients:
+        """Stack the gradients for each position in `y` after its first `batch_axes` axes."""
+        count, connected = math.prod(y.shape[batch_axes:]), list[bool]()
+        with self._pullback([y], sources, unconnected) as pullback:
 
             def row(position: Tensor) -> list[Tensor]:
                 unit = lax.cast(lax.eq(lax.iota(count), position), y.dtype)
-                gradients = pullback([lax.reshape(unit, y.shape[shared:])])
+                gradients = pullback([lax.reshape(unit, y.shape[batch_axes:])])
                 connected.extend(x is not None for x in gradients)
                 return [x for x in gradients if x is not None]
 
             return spread(vmap(row, [lax.iota(count)]), connected)
 
     @contextmanager
-    def _pulling_back(
+    def _pullback(
         self, targets: list[Tensor], sources: Any, unconnected: Any
     ) -> Iterator[Callable[[list[Tensor]], Gradients]]:
-        """Yield the function from the targets' gradients to the sources', and then spend the tape."""
-        if self._is_spent:
+        """Yield a function from cotangents of `targets` to gradients of `sources`. Consume the tape."""
+        if self._is_consumed:
             raise RuntimeError(
                 "A non-persistent GradientTape gives one gradient only. Make it with persistent=True."
             )
         unconnected = getattr(unconnected, "value", unconnected)
         if unconnected not in ("none", "zero"):
             raise ValueError(f"unconnected_gradients must be 'none' or 'zero', not {unconnected!r}.")
-        leaves = list(map(_source, _checked(sources, "differentiate in")))
+        leaves = list(map(_source, _checked(sources, "differentiate with respect to")))
         if not self._persistent:
             self.__exit__()
         # Each read of a variable is a tensor of its own.
         reads = [[x] if isinstance(x, Tensor) else self._tape.cells.get(x.cell, []) for x in leaves]
         reads = [list(filter(self._tape.follows, group)) for group in reads]
 
-        def pullback(upstreams: list[Tensor]) -> Gradients:
-            found = iter(backward(self._tape, targets, upstreams, [x for group in reads for x in group]))
+        def pullback(cotangents: list[Tensor]) -> Gradients:
+            found = iter(backward(self._tape, targets, cotangents, [x for group in reads for x in group]))
             gradients = [_total([next(found) for _ in group]) for group in reads]
             return [
                 _zeros(x) if g is None and unconnected == "zero" else g for g, x in zip(gradients, leaves)
@@ -172,7 +172,7 @@ class GradientTape:
         yield pullback
         if not self._persistent:
             self._tape.clear()
-            self._is_spent = True
+            self._is_consumed = True
 
 
 def _checked(structure: Any, verb: str) -> list[Any]:
@@ -191,7 +191,7 @@ def _source(x: Any) -> Any:
     return x.variable if isinstance(x, Tensor) and x.variable is not None else x
 
 
-def _upstreams(targets: list[Tensor], given: Any) -> list[Tensor]:
+def _cotangents(targets: list[Tensor], given: Any) -> list[Tensor]:
     weights = [None] * len(targets) if given is None else tree.flatten(given)
     if len(weights) != len(targets):
         raise ValueError(f"There are {len(targets)} targets but {len(weights)} output_gradients.")

@@ -29,20 +29,20 @@ def kernel(
     Args:
         source: Statements of OpenCL C, or a dict of those for "opencl" and for "cuda". Each tensor is a
             pointer of its name to its row-major elements, and NAME_size and NAME_shape0, ... are ints.
-        outputs: From the inputs to a dict of each output's name and its (shape, dtype). The names of its
-            parameters are the names of the inputs.
+        outputs: Takes the inputs, and returns a dict from each output's name to its (shape, dtype). The
+            names of its parameters are the names of the inputs.
         reference: The same op on NumPy arrays, for the reference device and `GPUBACKEND_CHECK`.
-        gradient: From the inputs, the outputs and then their gradients to the gradient of each input.
-        items: From the inputs to the number of work-items. By default, the first output's size.
+        gradient: Takes the inputs, the outputs and the outputs' gradients, and returns the inputs' gradients.
+        items: Takes the inputs, and returns the number of work-items. The default is the first output's size.
     """
     sources = dict.fromkeys(APIS, source) if isinstance(source, str) else dict(source)
     if not sources or set(sources) - set(APIS):
         raise ValueError(f"A kernel's sources must be for {' or '.join(APIS)}, not for {list(sources)}.")
     signature = inspect.signature(outputs)
 
-    def rule(upstreams: list[Tensor], results: list[Tensor], inputs: list[Tensor]) -> Gradients:
+    def rule(cotangents: list[Tensor], results: list[Tensor], inputs: list[Tensor]) -> Gradients:
         assert gradient
-        found = tree.flatten(gradient(*inputs, *results, *upstreams))
+        found = tree.flatten(gradient(*inputs, *results, *cotangents))
         if len(found) != len(inputs):
             raise ValueError(
                 f"A kernel has {len(inputs)} inputs, but its gradient gives {len(found)} values."
@@ -75,11 +75,11 @@ def kernel(
 
 
 def _in_c(dtype: str) -> str:
-    """Not every device has a type for a narrow float."""
+    """Narrow floats are passed as float32, because not every device has a C type for them."""
     return dtypes.working_float(dtype) if dtype in dtypes.FLOATS else dtype
 
 
-def _no_gradient(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _no_gradient(record: Record, cotangents: Gradients, wanted: Sequence[bool]) -> Gradients:
     raise ValueError(
         "This kernel has no gradient. Give it one, or use keras.ops.stop_gradient on its results."
     )

@@ -1,4 +1,4 @@
-"""`keras.Variable`: a cell, so that traces and tapes see each read and write."""
+"""`keras.Variable`. Its value lives in a `Cell`, so that traces and tapes see each read and write."""
 
 import weakref
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _is_blank = ContextVar("is_blank", default=False)
 
 @contextmanager
 def without_values() -> Iterator[None]:
-    """Variables made in here skip their initializers and take no memory, for a model that is only planned."""
+    """Create variables that skip their initializers and take no memory, for a model that is only planned."""
     token = _is_blank.set(True)
     try:
         yield
@@ -30,9 +30,9 @@ def without_values() -> Iterator[None]:
 
 
 class Variable(KerasVariable):
-    __array_priority__ = 100  # `ndarray + variable` comes to the variable.
+    __array_priority__ = 100  # Makes NumPy leave `ndarray + variable` to `__radd__`.
 
-    cell: Cell | None = None  # None while Keras puts off the initializer.
+    cell: Cell | None = None  # None while Keras defers the initializer.
 
     @staticmethod
     def of_cell(cell: Cell) -> "Variable | None":
@@ -40,9 +40,9 @@ class Variable(KerasVariable):
 
     @property
     def value(self) -> Tensor:
-        """On TensorFlow this is the variable itself, so a tape takes it for that."""
+        """On TensorFlow this is the variable itself, so a tape treats the result as the variable."""
         x = super().value
-        if not in_stateless_scope():  # There it is the caller's own tensor.
+        if not in_stateless_scope():  # In such a scope `x` is the caller's own tensor.
             x.variable = self
         return x
 
@@ -55,7 +55,7 @@ class Variable(KerasVariable):
         if value is None:
             self.cell = None
         elif self.cell is None:
-            self.cell = Cell(_computed(convert_to_tensor(value)), self._trainable)
+            self.cell = Cell(_evaluated(convert_to_tensor(value)), self._trainable)
             _owners[id(self.cell)] = self
         else:
             self.cell.write(convert_to_tensor(value))
@@ -70,11 +70,13 @@ class Variable(KerasVariable):
         if self.cell:
             self.cell.trainable = trainable
 
-    def _initialize(self, value: Any) -> None:
+    def _direct_assign(self, value: Any) -> None:
         self._value = value
 
+    _initialize = _direct_assign
+
     def _initialize_with_initializer(self, initializer: Any) -> None:
-        # A layer may be built in the middle of a trace; its first weights are no part of that graph.
+        # A layer may be built in the middle of a trace; its initial weights are not part of that graph.
         with outside_traces():
             value = (
                 lax.full(self._shape, 0, to_dtype(self._dtype))
@@ -85,9 +87,6 @@ class Variable(KerasVariable):
 
     def _validate_shape(self, shape: Any) -> tuple[int, ...]:
         return tuple(map(int, super()._validate_shape(shape)))
-
-    def _direct_assign(self, value: Tensor) -> None:
-        self._value = value
 
     def _convert_to_tensor(self, value: Any, dtype: Any = None) -> Tensor:
         return convert_to_tensor(value, dtype)
@@ -123,8 +122,8 @@ class Variable(KerasVariable):
         self._value = state["cell"]
 
 
-def _computed(x: Tensor) -> Tensor:
-    """Return a first value that was made during a trace, such as `ops.zeros(shape)`, as numbers."""
+def _evaluated(x: Tensor) -> Tensor:
+    """Evaluate an initial value that was made during a trace, such as `ops.zeros(shape)`."""
     if not isinstance(x.value, ir.Value):
         return x
     graph = ir.Graph([], [x.value])

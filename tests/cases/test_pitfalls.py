@@ -27,7 +27,7 @@ def check(function, arrays, expected, tolerance=1e-4):
             raise AssertionError(f"result {index}: {error}") from None
 
 
-def test_each_activation_follows_each_kind_of_product_and_leaves_its_input_intact():
+def test_each_activation_follows_each_kind_of_matmul_and_leaves_its_input_intact():
     x, kernel, bias = normal(3, 9, 5), normal(5, 5), normal(5)
     activations = {"relu": lambda z: np.maximum(z, 0), "relu6": lambda z: z.clip(0, 6), "tanh": np.tanh}
 

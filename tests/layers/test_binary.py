@@ -220,7 +220,7 @@ def test_weights_are_packed_once_for_prediction_and_again_when_they_change(kerne
 
 
 @pytest.mark.parametrize("profile", PROFILES)
-def test_packing_joins_the_maps_before_it_and_their_product(profile):
+def test_packing_fuses_with_the_elementwise_ops_and_the_matmul_before_it(profile):
     layers = [
         keras.layers.Activation("tanh"),
         BinaryDense(64),

@@ -1,4 +1,4 @@
-"""A model of each family of `keras.applications` gives JAX's output and gradients from the same weights.
+"""A model of each architecture in `keras.applications` gives JAX's output and gradients from the same weights.
 
 Among a million units, one often lies within rounding of a ReLU's kink or of a tie in a max pool. The two
 backends may then take different sides, both rightly, and every gradient before it changes by about a percent.
@@ -17,7 +17,7 @@ from keras import ops
 import keras_gpubackend
 from tests.support.jax_process import on_jax
 
-# The smallest model of each family, and the side of the smallest image that it takes.
+# The smallest model of each architecture, and the side of the smallest image that it takes.
 SIDES = {
     "VGG16": 32,
     "MobileNet": 32,

@@ -84,7 +84,7 @@ def lora():
 
 
 def int8():
-    """With LoRA on top, gradients pass through the quantised products too."""
+    """With LoRA on top, gradients pass through the quantised matmuls too."""
     model = small_text_model()
     model.quantize("int8")
     quantized = [weight.numpy() for weight in model.weights if weight.dtype == "int8"]

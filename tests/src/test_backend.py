@@ -131,7 +131,7 @@ def test_a_device_scope_chooses_the_device_and_names_those_present():
         (lambda x: x + ops.ones((20, 83))[: x.shape[1]], (None, None, 83)),
     ],
 )
-def test_shape_inference_finds_the_unknown_extents_without_computing(function, shape):
+def test_shape_inference_finds_the_unknown_sizes_without_computing(function, shape):
     before = keras_gpubackend.stats()
     assert output_spec(function, keras.KerasTensor((None, None, 83))).shape == shape
     assert keras_gpubackend.stats() == before

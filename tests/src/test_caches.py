@@ -218,7 +218,7 @@ def test_an_unchanged_model_is_not_traced_again_whatever_else_happens_to_it():
     assert counts == [5, 0, 0]
 
 
-def test_a_steady_call_looks_at_no_attribute_of_each_layer(monkeypatch):
+def test_a_warm_call_looks_at_no_attribute_of_each_layer(monkeypatch):
     inputs = keras.Input((4,))
     model = keras.Model(inputs, layers.BatchNormalization()(layers.Dense(4)(inputs)) + inputs)
     model.compile("adam", "mse")

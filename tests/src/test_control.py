@@ -229,7 +229,7 @@ def test_invariant_work_and_unchanged_carries_leave_the_loop():
     assert "exp" not in body_ops(scan) and scan.params["carries"] == 2  # The counter and x.
 
 
-def test_a_map_needs_no_loop_unless_its_intermediates_are_large():
+def test_ops_map_needs_no_loop_unless_its_intermediates_are_large():
     assert not scans(lambda xs, w: ops.map(lambda x: ops.tanh(x @ w), xs), (9, 8), (8, 8))
     [scan] = scans(lambda xs, w: ops.map(lambda x: ops.max(x @ w), xs), (9, 8), (8, 1000))
     assert "matmul" in body_ops(scan)
@@ -306,7 +306,7 @@ def doubling(upstream):
 
 @pytest.mark.parametrize("looped", [False, True])
 @pytest.mark.parametrize("how", ["closure", "variable", "keyword", "keyword-only", "in an inner loop"])
-def test_what_a_custom_gradient_does_not_answer_for_gets_its_own_gradient(run, how, looped):
+def test_a_tensor_that_a_custom_gradient_leaves_out_gets_the_ordinary_gradient(run, how, looped):
     weight = keras.Variable(3.0)
 
     def function(x):
@@ -328,7 +328,7 @@ def test_what_a_custom_gradient_does_not_answer_for_gets_its_own_gradient(run, h
     assert run(function, [[1.0, 2.0], [3.0, 4.0]]) == [[[2, 2], [2, 2]], 10]
 
 
-def test_a_custom_gradient_may_answer_for_keywords_in_the_order_of_the_parameters(run):
+def test_a_custom_gradient_may_cover_keywords_in_the_order_of_the_parameters(run):
     @ops.custom_gradient
     def product(x, b, a):
         return x * b * a, lambda upstream: (upstream * 5, upstream * 6, upstream * 7)

@@ -67,7 +67,7 @@ def test_a_python_loop_over_positions_builds_a_few_kernels_for_all(kernels, name
     assert 0 < len(kernels) <= 5
 
 
-def test_so_do_its_gradient_and_a_compiled_function_of_the_position(kernels):
+def test_such_a_loops_gradient_and_a_compiled_function_of_the_position_build_few_kernels(kernels):
     def function(x, i):
         with GradientTape() as tape:
             tape.watch(x)

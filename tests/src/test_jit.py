@@ -148,7 +148,7 @@ def test_an_interrupt_never_leaves_half_of_the_variables_assigned():
         signal.signal(signal.SIGVTALRM, previous)
 
 
-def test_a_layer_built_during_the_first_trace_is_built_once_and_for_good():
+def test_a_layer_built_during_the_first_trace_is_built_once_outside_the_graph():
     class Table(layers.Layer):
         def build(self, shape):
             self.seen = shape
@@ -204,7 +204,7 @@ def test_a_compiled_function_can_be_copied_and_pickled():
         assert float(twin(np.float32(4))) == 8
 
 
-def test_it_joins_an_outer_trace_a_tape_and_a_stateless_scope():
+def test_a_compiled_function_runs_inline_under_an_outer_trace_a_tape_and_a_stateless_scope():
     weight = keras.Variable(3.0)
     scaled = jit(lambda x: x * weight)
     x = ops.convert_to_tensor(2.0)
@@ -219,7 +219,7 @@ def test_it_joins_an_outer_trace_a_tape_and_a_stateless_scope():
         assert float(scaled(x)) == 10
 
 
-def test_it_is_an_op_of_a_functional_model():
+def test_a_compiled_function_is_an_op_of_a_functional_model():
     inputs = keras.Input((3,))
     x = normal(2, 3)
     np.testing.assert_allclose(keras.Model(inputs, doubled(inputs)).predict_on_batch(x), 2 * x)
@@ -261,7 +261,7 @@ def test_freezing_a_layer_takes_effect_in_a_compiled_step():
     assert results == [0.5, 0.5, 0.25]
 
 
-def test_the_batch_and_axes_that_vary_are_tagged_inside_and_plain_outside():
+def test_the_batch_and_axes_that_vary_are_dynamic_inside_and_ints_outside():
     tags = []
 
     @jit
@@ -311,7 +311,7 @@ def test_threads_share_one_trace_and_lose_no_assignment(device):
     assert len(runs) == 1
 
 
-def test_a_steady_call_builds_allocates_and_computes_nothing_on_the_host(kernel_device):
+def test_a_warm_call_builds_allocates_and_computes_nothing_on_the_host(kernel_device):
     weights = keras.Variable(normal(8, 4))
     function = jit(lambda x: ops.softmax(x @ weights))
     for _ in range(3):
@@ -324,6 +324,6 @@ def test_a_steady_call_builds_allocates_and_computes_nothing_on_the_host(kernel_
     assert after["syncs"] - before["syncs"] == 1
 
 
-def test_what_is_no_function_is_refused():
+def test_jit_refuses_what_is_not_callable():
     with pytest.raises(TypeError, match="needs a function"):
         jit(3)

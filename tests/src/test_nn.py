@@ -41,7 +41,7 @@ RAMPS = [
 ]
 
 
-def test_saturated_activations_have_exact_values_and_slopes(device):
+def test_saturated_activations_have_exact_values_and_derivatives(device):
     x = np.float32([30, 89, 110, 1e4, 1e13, 1e30, -30, -89, -110, -1e4, -1e13, -1e30, np.nan])
     functions = [*RAMPS, lambda x: ops.elu(x) + ops.cast(x < 0, "float32"), lambda x: -ops.log_sigmoid(-x)]
     values, slopes = compiled(
@@ -113,7 +113,7 @@ def test_transposed_convolutions_of_every_geometry_spread_each_input(reference, 
 
 
 def test_a_convolution_compiles_when_its_window_is_as_long_as_the_batch(device):
-    def slopes(x, kernel):  # Both leading axes are tagged, so the output's length is 6 - batch.
+    def slopes(x, kernel):  # Both leading axes are dynamic, so the output's length is 6 - batch.
         return ops.grad(ops.conv, argnums=(0, 1))(x, kernel)
 
     x_slope, kernel_slope = compiled(slopes, np.ones((2, 5, 3), "float32"), np.ones((2, 3, 7), "float32"))

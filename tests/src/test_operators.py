@@ -23,7 +23,7 @@ def test_an_operator_takes_tensors_arrays_lists_and_variables(name):
         np.testing.assert_allclose(result, expected, rtol=1e-6)
 
 
-def test_an_operand_that_is_no_number_gets_its_own_turn():
+def test_an_operand_that_is_not_a_number_handles_the_operator_itself():
     x = ops.ones((2,))
 
     assert isinstance(x + keras.Input((2,)), keras.KerasTensor)

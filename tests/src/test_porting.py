@@ -71,7 +71,7 @@ class Stateless(keras.Sequential):
         return self.stateless_call(*state, data)
 
 
-def test_steps_in_jaxs_form_do_what_the_default_ones_do(device):
+def test_steps_with_jaxs_signature_do_what_the_default_ones_do(device):
     outcomes = []
     for kind in (keras.Sequential, Stateless):
         keras.utils.set_random_seed(0)

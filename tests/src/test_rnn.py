@@ -129,19 +129,19 @@ def training_graph(name, batch=3, length=5, **options):
         ("conv", {}, {"conv": 4}, {"conv_input_gradient": 4}),
     ],
 )
-def test_only_the_recurrent_products_stay_in_the_loops(name, options, forward_ops, backward_ops):
+def test_only_the_recurrent_matmuls_stay_in_the_loops(name, options, forward_ops, backward_ops):
     bodies = [node.params["body"] for node in training_graph(name, **options).nodes if node.op == "scan"]
     heavy = [collections.Counter(n.op for n in body.nodes if n.kind is ir.Kind.HEAVY) for body in bodies]
     assert heavy == [forward_ops, backward_ops]
 
 
-def test_an_lstm_stacks_its_states_and_one_product_forwards_and_its_gates_backwards():
+def test_an_lstm_stacks_its_states_and_one_matmul_forwards_and_its_gates_backwards():
     forward, backward = (node for node in training_graph("lstm").nodes if node.op == "scan")
     assert sorted(y.shape for y in forward.outputs[2:]) == [(5, 3, 3), (5, 3, 3), (5, 3, 12)]
     assert [y.shape for y in backward.outputs[2:]] == [(5, 3, 12)]
 
 
-def test_the_graph_is_the_same_for_any_batch_and_length_and_keeps_them_tagged():
+def test_the_graph_is_the_same_for_any_batch_and_length_and_keeps_them_dynamic():
     small, large = training_graph("lstm"), training_graph("lstm", 37, 1000)
     assert [node.op for node in small.nodes] == [node.op for node in large.nodes]
     sizes = [n for node in large.nodes for y in node.outputs for n in y.shape]

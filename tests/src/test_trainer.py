@@ -89,7 +89,7 @@ def test_fit_evaluate_and_predict_handle_a_last_partial_batch(device, options):
     ],
     ids=["float64", "strided", "tensors", "generator", "generator of tensors", "PyDataset"],
 )
-def test_every_form_of_data_trains_alike(data):
+def test_every_kind_of_data_trains_alike(data):
     model = linear()
     model.fit(**data(), **QUIET)
     assert_kernel(model, descend(BATCHES))
@@ -251,7 +251,7 @@ def test_loss_scaling_skips_a_step_that_overflows():
     assert_kernel(model, descend(BATCHES[:1]))
 
 
-def test_a_layer_that_disowns_jit_is_traced_all_the_same():
+def test_a_layer_without_supports_jit_is_traced_all_the_same():
     spy = Spy()
     model = keras.Sequential([keras.Input((4, 4, 1)), layers.RandomRotation(0.1), spy, layers.Dense(1)])
     model.compile("sgd", "mse")

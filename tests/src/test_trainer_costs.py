@@ -43,7 +43,7 @@ def assert_steady(spent):
     assert 0 < spent["launches"] <= 40
 
 
-def test_a_steady_step_of_fit_builds_allocates_and_computes_nothing(convnet):
+def test_a_warm_step_of_fit_builds_allocates_and_computes_nothing(convnet):
     seen = []
     listener = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: seen.append(stats()))
     convnet.fit(X, Y, batch_size=24, callbacks=[listener], verbose=0)
@@ -51,7 +51,7 @@ def test_a_steady_step_of_fit_builds_allocates_and_computes_nothing(convnet):
         assert_steady({name: after[name] - before[name] for name in after})
 
 
-def test_so_does_a_steady_train_on_batch(convnet):
+def test_a_warm_train_on_batch_builds_allocates_and_computes_nothing(convnet):
     costs = [cost(lambda: convnet.train_on_batch(X[:24], Y[:24])) for _ in range(8)]
     for spent in costs[4:]:
         assert_steady(spent)

@@ -96,7 +96,7 @@ NAMES = [
         "trainer/steps.py",
         "a step in JAX's form needs all of its state built first",
     ),
-    ("models.functional", "_inputs", "trainer/steps.py", "the axes that an Input leaves open are tagged"),
+    ("models.functional", "_inputs", "trainer/steps.py", "an Input's None axes are dynamic"),
     ("models.sequential", "_functional", "trainer/steps.py", "a Sequential keeps its Inputs there"),
     (
         "callbacks.progbar_logger",

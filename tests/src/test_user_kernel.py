@@ -32,7 +32,7 @@ row_extremes = kernel(
 )
 
 
-def test_it_runs_eagerly_compiled_vectorised_and_with_its_gradient(device):
+def test_a_kernel_runs_eagerly_compiled_vectorised_and_with_its_gradient(device):
     op, before = (
         cube(gradient=lambda x, y, upstream: 3 * x * x * upstream),
         keras_gpubackend.stats()["launches"],
@@ -53,7 +53,7 @@ def test_several_inputs_and_outputs_of_which_one_is_unused(profile):
     check(skeletons.imitating(profile), function, X, tags=["batch"])
 
 
-def test_it_trains_in_a_layer_and_builds_nothing_for_another_batch(device):
+def test_a_kernel_trains_in_a_layer_and_builds_nothing_for_another_batch(device):
     op = cube(gradient=lambda x, y, upstream: 3 * x * x * upstream)
     losses = []
     for function in (lambda x: x**3, op):
@@ -67,7 +67,7 @@ def test_it_trains_in_a_layer_and_builds_nothing_for_another_batch(device):
     assert keras_gpubackend.stats()["kernels_compiled"] == before
 
 
-def test_the_check_finds_one_that_differs_from_its_reference(kernel_device, monkeypatch):
+def test_the_check_finds_a_kernel_that_differs_from_its_reference(kernel_device, monkeypatch):
     monkeypatch.setenv("GPUBACKEND_CHECK", "reference")
     cube()(X).numpy()
     with pytest.raises(Exception, match=r"user_.*reference"):

@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 
 
 class Nest:
-    """The structure of some tensors. One that a traced function returns is learnt as it runs."""
+    """Flattens a nested structure of tensors, and remembers the structure in order to rebuild it."""
 
     def __init__(self) -> None:
         self.spec: Any = None
@@ -63,7 +63,8 @@ class _Carries(Nest):
             raise self.Promoted
         return tensors
 
-    def through(self, loop: Callable[[list[Tensor]], Any]) -> Any:
+    def run(self, loop: Callable[[list[Tensor]], Any]) -> Any:
+        """Call `loop`, and start again whenever its body promotes the dtype of a loop variable."""
         while True:
             try:
                 return loop(list(self.first))
@@ -79,7 +80,7 @@ def _scalar(op: str, name: str, x: Any, dtype: str) -> Tensor:
 
 
 def _known(n: Any) -> int | None:
-    """Return the integer `n`, with its tag if it has one, or None if it is traced."""
+    """Return `n` as an int or a dynamic dimension, or None if it is traced."""
     if isinstance(n, int):
         return n
     tensor = convert_to_tensor(n)
@@ -134,9 +135,9 @@ def scan(
             raise TypeError(f"[scan] `f` must return a pair (carry, output), got {result!r}.")
         return carries.updated(result[0]), outputs.flatten(result[1])
 
-    whole = unroll is True or unroll >= max(steps, 2)
-    finals, stacks = carries.through(
-        lambda first: control.scan(body, first, sequences, steps, reverse, whole)
+    is_unrolled = unroll is True or unroll >= max(steps, 2)
+    finals, stacks = carries.run(
+        lambda first: control.scan(body, first, sequences, steps, reverse, is_unrolled)
     )
     return carries.pack(finals), outputs.pack(stacks)
 
@@ -158,26 +159,23 @@ def vectorized_map(function: Function, elements: Any) -> Any:
 
 def while_loop(cond: Function, body: Function, loop_vars: Any, maximum_iterations: Any = None) -> Any:
     is_sequence = isinstance(loop_vars, tuple | list)
-    limit = (
-        None
-        if maximum_iterations is None
-        else _scalar("while_loop", "The limit", maximum_iterations, "int32")
-    )
-    counter = None if limit is None else Tensor.of(0)
+    limit = counter = bound = None
+    if maximum_iterations is not None:
+        limit, counter = _scalar("while_loop", "The limit", maximum_iterations, "int32"), Tensor.of(0)
+        bound = _known(maximum_iterations)
     carries = _Carries("while_loop", (tuple(loop_vars) if is_sequence else (loop_vars,), counter))
 
     def test(state: list[Tensor]) -> Tensor:
         variables, count = carries.pack(state)
-        goes_on = _scalar("while_loop", "The result of `cond`", cond(*variables), "bool")
-        return goes_on if limit is None else lax.and_(goes_on, lax.lt(count, limit))
+        continues = _scalar("while_loop", "The result of `cond`", cond(*variables), "bool")
+        return continues if limit is None else lax.and_(continues, lax.lt(count, limit))
 
     def step(state: list[Tensor]) -> list[Tensor]:
         variables, count = carries.pack(state)
         return carries.updated((body(*variables), None if count is None else lax.add(count, 1)))
 
-    bound = None if limit is None else _known(maximum_iterations)
     bound = 0 if bound and bound < 0 else bound
-    variables, _ = carries.pack(carries.through(lambda first: control.while_loop(test, step, first, bound)))
+    variables, _ = carries.pack(carries.run(lambda first: control.while_loop(test, step, first, bound)))
     return variables if is_sequence else variables[0]
 
 
@@ -195,7 +193,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any) -> Any:
 
 
 def associative_scan(f: Function, elems: Any, reverse: bool = False, axis: int = 0) -> Any:
-    """Combines neighbours, scans the half as many pairs, and fills in the elements between them."""
+    """Combine adjacent pairs, scan the pairs recursively, and then fill in the elements between them."""
     if not callable(f):
         raise TypeError(f"[associative_scan] `f` should be a callable, got {f!r}.")
     nest = Nest()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+# ruff: noqa: F401
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir import Shape, nominal
 from keras_gpubackend.src.convert import as_indices, cast, convert_to_numpy, convert_to_tensor, is_tensor
@@ -23,32 +24,8 @@ from keras_gpubackend.src.ops.control import (
 )
 from keras_gpubackend.src.ops.custom import custom_gradient
 
-__all__ = [
-    "associative_scan",
-    "cast",
-    "cond",
-    "convert_to_numpy",
-    "convert_to_tensor",
-    "custom_gradient",
-    "fori_loop",
-    "grad",
-    "is_tensor",
-    "map",
-    "remat",
-    "scan",
-    "scatter",
-    "scatter_update",
-    "shape",
-    "slice",
-    "slice_update",
-    "stop_gradient",
-    "switch",
-    "unstack",
-    "vectorized_map",
-    "while_loop",
-]
-
-FEW_ROWS, SMALL_TABLE = 8, 2**12  # One in so many; and the elements that are selected as fast as launched.
+SCATTER_RATIO = 8  # `slice_update` scatters if one axis is at least this many times as long as the block's,
+SCATTER_SIZE = 2**12  # and the tensor has this many elements. A smaller select costs no more than a launch.
 _REDUCTIONS = {None: "set", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
@@ -74,12 +51,12 @@ def unstack(x: Any, num: int | None = None, axis: int = 0) -> list[Tensor]:
 
 
 def slice(inputs: Any, start_indices: Any, shape: Any) -> Tensor:
-    """A size of -1 takes the rest of the axis. A block that sticks out is moved inside, as on JAX."""
+    """A size of -1 takes the rest of the axis. The start is clamped so that the block fits, as on JAX."""
     x = convert_to_tensor(inputs)
     starts, sizes = _per_axis("slice", start_indices, x), _per_axis("slice", shape, x)
-    sizes = [_number(n) for n in sizes]
-    sizes = [n - _number(start) if size == -1 else size for n, start, size in zip(x.shape, starts, sizes)]
-    starts = _moved_inside("slice", starts, sizes, x)
+    sizes = [_as_int(n) for n in sizes]
+    sizes = [n - _as_int(start) if size == -1 else size for n, start, size in zip(x.shape, starts, sizes)]
+    starts = _clamped_starts("slice", starts, sizes, x)
     known = [0 if isinstance(start, Tensor) else lax.position(start) for start in starts]
     x = lax.slice(x, known, [n if isinstance(s, Tensor) else m for s, n, m in zip(starts, x.shape, sizes)])
     for axis, start in enumerate(starts):
@@ -91,17 +68,17 @@ def slice(inputs: Any, start_indices: Any, shape: Any) -> Tensor:
 def slice_update(inputs: Any, start_indices: Any, updates: Any) -> Tensor:
     x = convert_to_tensor(inputs)
     block = convert_to_tensor(updates, x.dtype)
-    starts = _moved_inside("slice_update", _per_axis("slice_update", start_indices, x), block.shape, x)
+    starts = _clamped_starts("slice_update", _per_axis("slice_update", start_indices, x), block.shape, x)
     if not block.size:
         return lax.identity(x)
-    # Writing a few rows of many is a scatter, which a loop does in place. Selecting would go over them all.
-    shares = [nominal(n) / nominal(size) * (size < n) for n, size in zip(x.shape, block.shape)]
-    if max(shares, default=0) < FEW_ROWS or nominal(x.size) < SMALL_TABLE:
-        return _selected(x, starts, block)
-    axis = shares.index(max(shares))
+    # Writing a few rows of many is a scatter, which a loop does in place. A select would touch every row.
+    ratios = [nominal(n) / nominal(size) * (size < n) for n, size in zip(x.shape, block.shape)]
+    if max(ratios, default=0) < SCATTER_RATIO or nominal(x.size) < SCATTER_SIZE:
+        return _update_by_select(x, starts, block)
+    axis = ratios.index(max(ratios))
     rows = lax.add(lax.iota(block.shape[axis]), starts[axis])
     if block.size < math.prod(lax.replaced(x.shape, axis, rows.size)):
-        block = _selected(lax.take(x, rows, axis), lax.replaced(starts, axis, 0), block)
+        block = _update_by_select(lax.take(x, rows, axis), lax.replaced(starts, axis, 0), block)
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     table, updates = (lax.reshape(y, (outer, y.shape[axis], inner)) for y in (x, block))
     return lax.reshape(
@@ -109,7 +86,7 @@ def slice_update(inputs: Any, start_indices: Any, updates: Any) -> Tensor:
     )
 
 
-def _selected(x: Tensor, starts: Sequence[Any], block: Tensor) -> Tensor:
+def _update_by_select(x: Tensor, starts: Sequence[Any], block: Tensor) -> Tensor:
     covered = Tensor.of(True)
     for axis, (start, size, n) in enumerate(zip(starts, block.shape, x.shape)):
         if size == n:
@@ -130,7 +107,7 @@ def _selected(x: Tensor, starts: Sequence[Any], block: Tensor) -> Tensor:
 
 def scatter(indices: Any, values: Any, shape: Sequence[int]) -> Tensor:
     values = convert_to_tensor(values)
-    zeros = lax.full([_number(n) for n in shape], 0, values.dtype)
+    zeros = lax.full([_as_int(n) for n in shape], 0, values.dtype)
     return scatter_update(zeros, indices, values, "add")
 
 
@@ -170,24 +147,24 @@ def _per_axis(op: str, values: Any, x: Tensor) -> list[Any]:
     ]
 
 
-def _moved_inside(op: str, starts: Sequence[Any], sizes: Sequence[int], x: Tensor) -> list[Any]:
+def _clamped_starts(op: str, starts: Sequence[Any], sizes: Sequence[int], x: Tensor) -> list[Any]:
     if len(sizes) != x.ndim or not all(0 <= size <= n for size, n in zip(sizes, x.shape)):
         raise ValueError(f"[{op}] A block of shape {tuple(sizes)} does not fit into one of {x.shape}.")
 
-    def moved(start: Any, size: int, n: int) -> Any:
+    def clamped(start: Any, size: int, n: int) -> Any:
         if size == n:
             return 0
         if isinstance(start, Tensor):
             return lax.minimum(lax.maximum(_wrapped(start, n), 0), n - size)
         return min(max(start + n if start < 0 else start, 0), n - size)
 
-    return [moved(*entry) for entry in zip(starts, sizes, x.shape)]
+    return [clamped(*entry) for entry in zip(starts, sizes, x.shape)]
 
 
 def _wrapped(index: Tensor, n: int) -> Tensor:
     return lax.select(lax.lt(index, 0), lax.add(index, n), index)
 
 
-def _number(n: Any) -> int:
-    """Unlike `int`, this keeps a tagged extent's tag."""
+def _as_int(n: Any) -> int:
+    """Unlike `int`, this keeps a dynamic dimension dynamic."""
     return n if isinstance(n, int) else int(n)

@@ -19,8 +19,8 @@ from keras_gpubackend.transforms.subgraph import close
 
 
 def custom_gradient(fun: Function) -> Function:
-    """`grad_fn` answers for the positional arguments, and may go on with those passed by keyword. Any other
-    tensor that `fun` uses gets the gradient of what `fun` computes."""
+    """`grad_fn` returns the gradients of the positional arguments, optionally followed by those of the
+    keyword arguments. Any other tensor that `fun` uses gets its gradient by ordinary differentiation."""
 
     @functools.wraps(fun)
     def with_custom_gradient(*args: Any, **kwargs: Any) -> Any:
@@ -36,11 +36,11 @@ def custom_gradient(fun: Function) -> Function:
             outputs = (nest := Nest()).flatten(result)
         side.find(outputs)
         others = [x for x in side.found if not any(x is y for y in named)]
-        by_name, by_closure = side.again(outputs, named), side.again(outputs, others)
+        by_name, by_closure = side.recompute(outputs, named), side.recompute(outputs, others)
         operands = [*inputs, *named, *by_name, *by_closure]
 
-        def gradients(*upstreams: Tensor) -> list[Tensor]:
-            found = tree.flatten(_call_grad_fn(grad_fn, args, nest.pack(upstreams)))
+        def gradients(*cotangents: Tensor) -> list[Tensor]:
+            found = tree.flatten(_call_grad_fn(grad_fn, args, nest.pack(cotangents)))
             for asked in (leaves, inputs, leaves + keywords, inputs + named):
                 if len(found) == len(asked):
                     pairs = [(g, x) for g, x in zip(found, asked) if isinstance(x, Tensor)]
@@ -50,15 +50,12 @@ def custom_gradient(fun: Function) -> Function:
                 f"returns {len(found)} values. Return one for each, or None where there is no gradient."
             )
 
-        def completed(found: list[Tensor], upstreams: list[Tensor]) -> list[Tensor | None]:
+        def completed(found: list[Tensor], cotangents: list[Tensor]) -> list[Tensor | None]:
             if len(found) == len(inputs):
-                return [
-                    *found,
-                    *[None] * len(named),
-                    *upstreams[: len(by_name)],
-                    *upstreams[: len(by_closure)],
-                ]
-            return [*found, *[None] * len(by_name), *upstreams[: len(by_closure)]]
+                for_keywords = [*[None] * len(named), *cotangents[: len(by_name)]]
+            else:
+                for_keywords = [None] * len(by_name)
+            return [*found, *for_keywords, *cotangents[: len(by_closure)]]
 
         if current_trace() is None:
             return nest.pack(
@@ -68,10 +65,10 @@ def custom_gradient(fun: Function) -> Function:
         closed = close([gradients], outputs)
         [graph], state = closed.graphs, len(closed.state)
 
-        def rule(upstreams: list[Tensor], _: list[Tensor], given: list[Tensor]) -> list[Tensor | None]:
+        def rule(cotangents: list[Tensor], _: list[Tensor], given: list[Tensor]) -> list[Tensor | None]:
             kept = given[len(operands) :]
-            found = replay(graph, [*kept[:state], *upstreams, *kept[state:]])[state:]
-            return [*completed(found, upstreams), *[None] * len(kept)]
+            found = replay(graph, [*kept[:state], *cotangents, *kept[state:]])[state:]
+            return [*completed(found, cotangents), *[None] * len(kept)]
 
         return nest.pack(with_gradient(outputs, [*operands, *closed.state, *closed.closure], rule))
 
@@ -93,8 +90,7 @@ def _call_grad_fn(grad_fn: Function, args: tuple[Any, ...], upstream: Any) -> An
 
 
 class _SideInputs(Tape):
-    """Finds the tensors beside `inputs` that a function uses and a gradient may be wanted for, and keeps
-    what it computes from them."""
+    """Finds the differentiable tensors that a function uses besides `inputs`, and records the ops on them."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
@@ -112,12 +108,12 @@ class _SideInputs(Tape):
     def note(
         self, op: str, inputs: tuple[Tensor, ...], params: dict[str, Any], outputs: list[Tensor]
     ) -> None:
-        if current_trace() is self.trace:  # A loop's body arrives as the loop.
+        if current_trace() is self.trace:  # Skip the ops in a loop's body: the loop arrives as one op.
             self.find(inputs)
             super().note(op, inputs, params, outputs)
         self._known.update((id(y), y) for y in outputs)
 
-    def again(self, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Tensor]:
+    def recompute(self, outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> list[Tensor]:
         """Return copies of `outputs` whose gradients reach `sources` alone, or [] if none would."""
         copies = {id(x): x for x in sources if self.follows(x)}
 

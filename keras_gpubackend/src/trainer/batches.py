@@ -1,4 +1,4 @@
-"""From the user's data to batches on the device."""
+"""Turns the user's data into batches on the device."""
 
 import contextvars
 import functools
@@ -19,7 +19,7 @@ from keras_gpubackend.ir import dtypes
 from keras_gpubackend.runtime.selection import current_device
 from keras_gpubackend.src.convert import to_device, to_dtype, to_host
 
-AHEAD_BYTES = 2**20  # A smaller batch is gathered in about the time that a thread takes to start.
+PREFETCH_BYTES = 2**20  # A smaller batch is gathered in about the time that a thread takes to start.
 
 
 def map_leaves(function: Any, *structures: Any) -> Any:
@@ -28,7 +28,7 @@ def map_leaves(function: Any, *structures: Any) -> Any:
 
 
 def on_host(data: Any) -> Any:
-    """Download the tensors among a data set's arrays: they are cut into batches on the host."""
+    """Download the tensors among a data set's arrays: they are sliced into batches on the host."""
     return map_leaves(lambda x: x.numpy() if isinstance(x, Tensor) else x, data)
 
 
@@ -51,7 +51,7 @@ def _upload(x: Any, takes_float64: Callable[[], bool]) -> Any:
 
 
 def _takes_float64(model: Any) -> bool:
-    """NumPy makes float64 unasked, so a step gets it only if one of the model's layers or inputs has it."""
+    """float64 is merely NumPy's default, so a step gets it only if a layer or an input has that dtype."""
     layers = model._flatten_layers() if model is not None else ()
     return config.floatx() == "float64" or any(layer.dtype == "float64" for layer in layers)
 
@@ -92,26 +92,26 @@ class Batches(EpochIterator):
         """Return the first batch without using it up. An empty array is its own first batch."""
         if self.num_batches == 0 and isinstance(self.data_adapter, ArrayDataAdapter):
             return upload(self.data_adapter._inputs, self._model)
-        for batch in self._uploaded(ahead=False):
+        for batch in self._uploaded(prefetch=False):
             return batch
         raise no_data()
 
     def _get_iterator(self) -> Iterator[list[Any]]:
         batches = self._uploaded()
-        # No name holds a group here, or the last would stay on the device until the collector came.
+        # No local variable holds a group, or the last one would stay on the device until garbage collection.
         yield from iter(lambda: list(itertools.islice(batches, self.steps_per_execution)), [])
 
-    def _uploaded(self, ahead: bool = True) -> Iterator[Any]:
-        """Arrays are read ahead, where the kernels leave the cores free. A user's own iterator never is: its
-        code may depend on its thread, or on what the callbacks have done."""
+    def _uploaded(self, prefetch: bool = True) -> Iterator[Any]:
+        """Arrays are prefetched on a GPU, which leaves the CPU's cores free. A user's own iterator never is:
+        its code may depend on its thread, or on what the callbacks have done."""
         adapter, device = self.data_adapter, current_device()
         are_arrays = type(adapter) is ArrayDataAdapter
         if are_arrays and all(map(_is_numeric, optree.tree_leaves(adapter._inputs, namespace="keras"))):
             batches = adapter._get_iterator(self._rows, adapter._inputs)
         else:
             batches = adapter.get_numpy_iterator()
-        if ahead and are_arrays and device and device.driver.is_gpu:
-            batches = _one_ahead(batches, self.steps_per_epoch)
+        if prefetch and are_arrays and device and device.driver.is_gpu:
+            batches = _prefetched(batches, self.steps_per_epoch)
         return map(functools.partial(map_leaves, self._convert), batches)
 
     def _convert(self, x: Any) -> Any:
@@ -127,7 +127,7 @@ def _is_numeric(x: Any) -> bool:
     return isinstance(x, np.ndarray) and x.dtype.kind in "biuf"
 
 
-def _one_ahead(batches: Iterator[Any], epoch_steps: int | None) -> Iterator[Any]:
+def _prefetched(batches: Iterator[Any], epoch_steps: int | None) -> Iterator[Any]:
     """Gather the batch after each large one on another thread, but none across the end of an epoch."""
     following: Callable[[], Any]
     following = gather = functools.partial(next, batches, None)
@@ -136,12 +136,12 @@ def _one_ahead(batches: Iterator[Any], epoch_steps: int | None) -> Iterator[Any]
             return
         size = sum(getattr(x, "nbytes", 0) for x in optree.tree_leaves(batch, namespace="keras"))
         is_last = epoch_steps and count % epoch_steps == 0
-        following = gather if size < AHEAD_BYTES or is_last else _started(gather)
+        following = gather if size < PREFETCH_BYTES or is_last else _in_thread(gather)
         yield batch
 
 
-def _started(work: Callable[[], Any]) -> Callable[[], Any]:
-    """Return what waits for `work`'s result. Its thread ends with it, so a loop that is left leaves none."""
+def _in_thread(work: Callable[[], Any]) -> Callable[[], Any]:
+    """Start `work` and return a function that waits for it. There is no pool for a loop to leave behind."""
     future: Future[Any] = Future()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""Batches and callbacks for a loop that the ranks of a job run together."""
+"""Batches and callbacks for a data-parallel loop, which all ranks of a job run together."""
 
 import io
 import itertools
@@ -16,7 +16,7 @@ from keras_gpubackend.distribution.world import World
 from keras_gpubackend.runtime.selection import current_device
 from keras_gpubackend.src.trainer import distributed_steps
 from keras_gpubackend.src.trainer.batches import Batches, upload
-from keras_gpubackend.src.trainer.distributed_steps import agree_on_model, count_rows, to_numpy, with_rows
+from keras_gpubackend.src.trainer.distributed_steps import count_rows, synchronize_model, to_numpy, with_rows
 
 # These write files or to the screen, and so run on rank 0 alone.
 WRITERS = (
@@ -36,9 +36,9 @@ class DistributedBatches(Batches):
     _convert = staticmethod(to_numpy)
 
     def __init__(self, world: World, *data: Any, **options: Any) -> None:
-        self._world, self._is_own = world, distributed_steps.feeds_own_rows()
+        self._world, self._is_per_rank = world, distributed_steps.has_data_per_rank()
         distribution = distribution_lib.distribution()
-        try:  # Keras's adapters would deal whole batches out in turn.
+        try:  # Otherwise Keras's adapters would give whole batches to the ranks round-robin.
             distribution_lib.set_distribution(None)
             super().__init__(*data, **options)
         finally:
@@ -61,12 +61,12 @@ class DistributedBatches(Batches):
             self.data_adapter._epoch += count
 
     def _count_batches(self) -> None:
-        if self._is_own:
+        if self._is_per_rank:
             counts = self._world.gather("the start of a data set", self.data_adapter.num_batches)
             self._num_batches = None if None in counts else max(counts)
 
     def _get_iterator(self) -> Iterator[list[Any]]:
-        batches = self._until_all_end(self._uploaded()) if self._is_own else self._uploaded()
+        batches = self._until_all_end(self._uploaded()) if self._is_per_rank else self._uploaded()
         while group := list(itertools.islice(batches, self.steps_per_execution)):
             yield group
 
@@ -84,7 +84,7 @@ class DistributedBatches(Batches):
 
 
 class DistributedCallbacks(CallbackList):
-    """Keeps the ranks in step around the user's callbacks: they see rank 0's logs, and stop together."""
+    """Synchronizes the ranks around the user's callbacks: all see rank 0's logs, and stop together."""
 
     def __init__(self, world: World, batches: Any, callbacks: Any, **options: Any) -> None:
         self._world, self._batches = world, batches
@@ -94,52 +94,52 @@ class DistributedCallbacks(CallbackList):
         self._backups = [x.backup_dir for x in self.callbacks if isinstance(x, BackupAndRestore)]
         device = current_device()
         kinds = world.gather("the start of a loop", device and (device.profile.name, device.driver.version))
-        self._rounds_alike = len(set(kinds)) == 1
+        self._devices_match = len(set(kinds)) == 1
 
     def _configure_async_dispatch(self, callbacks: Any) -> None:
         """A callback on another thread could stop one rank a step later than the others."""
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
-        epoch = self.model._initial_epoch = self._of_rank_0("the start of fit", self.model._initial_epoch)
+        epoch = self.model._initial_epoch = self._from_rank_0("the start of fit", self.model._initial_epoch)
         if epoch:
             self._batches.skip_epochs(epoch)
             self._restore_seeds(epoch)
-        agree_on_model(self._world, "the start of fit", self.model)
+        synchronize_model(self._world, "the start of fit", self.model)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         super().on_train_batch_end(batch, logs)
-        self._agree_to("stop_training")
+        self._synchronize_flag("stop_training")
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
         super().on_test_batch_end(batch, logs)
-        self._agree_to("stop_evaluating")
+        self._synchronize_flag("stop_evaluating")
 
     def on_predict_batch_end(self, batch: int, logs: Any = None) -> None:
         super().on_predict_batch_end(batch, logs)
-        self._agree_to("stop_predicting")
+        self._synchronize_flag("stop_predicting")
 
     def on_test_end(self, logs: Any = None) -> None:
-        logs.update(self._of_rank_0("the end of evaluate", logs))
+        logs.update(self._from_rank_0("the end of evaluate", logs))
         super().on_test_end(logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        logs.update(self._of_rank_0("the end of an epoch", logs))
-        if not self._rounds_alike:  # Each device has updated its own copy, and they drift in the last bits.
-            distributed_steps.agreed.clear()
-            agree_on_model(self._world, "the end of an epoch", self.model)
+        logs.update(self._from_rank_0("the end of an epoch", logs))
+        if not self._devices_match:  # Each device has updated its own copy, and they drift in the last bits.
+            distributed_steps.synchronized.clear()
+            synchronize_model(self._world, "the end of an epoch", self.model)
         self._save_seeds(epoch + 1)
         super().on_epoch_end(epoch, logs)
-        self._agree_to("stop_training")
+        self._synchronize_flag("stop_training")
 
     def on_train_end(self, logs: Any = None) -> None:
         super().on_train_end(logs)
-        agree_on_model(self._world, "the end of fit", self.model)  # So rank 0's files are written by now.
+        synchronize_model(self._world, "the end of fit", self.model)  # Also waits for rank 0's files.
 
-    def _of_rank_0(self, topic: str, value: Any) -> Any:
+    def _from_rank_0(self, topic: str, value: Any) -> Any:
         return self._world.gather(topic, value)[0]
 
-    def _agree_to(self, flag: str) -> None:
+    def _synchronize_flag(self, flag: str) -> None:
         setattr(self.model, flag, any(self._world.gather(f"the check of {flag}", getattr(self.model, flag))))
 
     # A backup holds no random state, without which a resumed run would draw other dropout masks.

@@ -1,4 +1,4 @@
-"""A step that the ranks of a job take together, each on its own rows of the batch."""
+"""A data-parallel step: each rank of a job computes its own rows of the batch."""
 
 import itertools
 import warnings
@@ -23,18 +23,20 @@ from keras_gpubackend.src.jit import Jit
 from keras_gpubackend.src.trainer.batches import is_text, map_leaves, upload
 from keras_gpubackend.transforms.compiled import Compiled
 
-# The value of each cell that every rank is known to hold. Any other has been set by one rank's own code.
-agreed: "weakref.WeakKeyDictionary[Cell, weakref.ref[Array]]" = weakref.WeakKeyDictionary()
+# For each cell, the value that all ranks are known to hold. Any other value was set by one rank's own code.
+synchronized: "weakref.WeakKeyDictionary[Cell, weakref.ref[Array]]" = weakref.WeakKeyDictionary()
 
 
 def checksum(value: Any) -> str:
     return f"{zlib.crc32(repr(value).encode()):08x}"
 
 
-def agree(world: World, topic: str, cells: Sequence[Cell]) -> None:
-    """Give every rank rank 0's value of each of `cells` that any rank has set since they last agreed."""
+def synchronize(world: World, topic: str, cells: Sequence[Cell]) -> None:
+    """Give every rank rank 0's value of each of `cells` that any rank has set since the last call."""
     changed = [
-        i for i, cell in enumerate(cells) if not (known := agreed.get(cell)) or known() is not cell.array
+        i
+        for i, cell in enumerate(cells)
+        if not (known := synchronized.get(cell)) or known() is not cell.array
     ]
     for position in sorted(set().union(*world.gather(topic, changed))):
         cell = cells[position]
@@ -42,17 +44,17 @@ def agree(world: World, topic: str, cells: Sequence[Cell]) -> None:
         world.broadcast(values)
         if world.rank:
             cell.array = Array.on_host(values)
-        agreed[cell] = weakref.ref(cell.array)
+        synchronized[cell] = weakref.ref(cell.array)
 
 
-def agree_on_model(world: World, topic: str, model: Any) -> None:
+def synchronize_model(world: World, topic: str, model: Any) -> None:
     optimizer = getattr(model, "optimizer", None)
     variables = [*model.variables, *(optimizer.variables if optimizer else ()), *model.metrics_variables]
     cells = [variable.cell for variable in variables if variable.cell]
-    agree(world, f"{topic} (variables {checksum(_types(cell.array for cell in cells))})", cells)
+    synchronize(world, f"{topic} (variables {checksum(_types(cell.array for cell in cells))})", cells)
 
 
-def feeds_own_rows() -> bool:
+def has_data_per_rank() -> bool:
     return not global_state.get_global_attribute("distribution").auto_shard_dataset
 
 
@@ -81,30 +83,30 @@ def _types(values: Iterable[ir.Typed]) -> list[tuple[ir.Shape, str]]:
 class DistributedStep(Jit):
     """`run` is traced for the whole batch, so that the counts which Python sees are those of one process.
 
-    `alone` is the step of one process, which is told the open axes.
+    `local` is the single-process step, from which this one takes its name and its dynamic axes.
     """
 
-    def __init__(self, run: Callable[[Any], Any], model: Any, alone: Any, world: World) -> None:
-        super().__init__(self._traced_or_whole)
-        self.__name__: str = alone.__name__
-        self._run, self._model, self._alone, self._world = run, model, alone, world
+    def __init__(self, run: Callable[[Any], Any], model: Any, local: Any, world: World) -> None:
+        super().__init__(self._traced_or_replicated)
+        self.__name__: str = local.__name__
+        self._run, self._model, self._local, self._world = run, model, local, world
         self._shares = Shares((), ())
 
-    def take(self, batch: Any) -> Any:
+    def run(self, batch: Any) -> Any:
         batch = map_leaves(to_numpy, batch)
-        batch, self._shares = self._own_rows(batch) if feeds_own_rows() else self._cut(batch)
+        batch, self._shares = self._gather_counts(batch) if has_data_per_rank() else self._slice_rows(batch)
         if self._model.run_eagerly or any(map(is_text, optree.tree_leaves(batch, namespace="keras"))):
-            return self._whole(batch)
-        self.context, self.open_axes = self._shares, self._alone.open_axes
+            return self._run_replicated(batch)
+        self.context, self.open_axes = self._shares, self._local.open_axes
         return self(upload(batch, self._model))
 
-    def _cut(self, batch: Any) -> tuple[Any, Shares]:
+    def _slice_rows(self, batch: Any) -> tuple[Any, Shares]:
         (rows, positions), size, rank = count_rows(batch), self._world.size, self._world.rank
         counts = tuple(rows // size + (other < rows % size) for other in range(size))
         own = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
         return with_rows(batch, positions, lambda x: x[own]), Shares(counts, positions)
 
-    def _own_rows(self, batch: Any) -> tuple[Any, Shares]:
+    def _gather_counts(self, batch: Any) -> tuple[Any, Shares]:
         rows, positions = count_rows(batch)
         arrays = optree.tree_leaves(batch, namespace="keras")
         shapes = [x.shape[position in positions :] for position, x in enumerate(arrays)]
@@ -116,11 +118,11 @@ class DistributedStep(Jit):
             )
         return batch, Shares(counts, positions)
 
-    def _traced_or_whole(self, batch: Any) -> Any:
-        return self._run(batch) if current_trace() else self._whole(map_leaves(to_numpy, batch))
+    def _traced_or_replicated(self, batch: Any) -> Any:
+        return self._run(batch) if current_trace() else self._run_replicated(map_leaves(to_numpy, batch))
 
-    def _whole(self, own: Any) -> Any:
-        """Without a graph nothing tells rows apart, so each rank computes all of them, and rank 0 counts."""
+    def _run_replicated(self, own: Any) -> Any:
+        """Without a graph to partition, each rank computes the whole batch and takes rank 0's results."""
         warnings.warn(
             f"{self.__name__} runs op by op, so every rank computes the whole batch and none saves time.",
             stacklevel=2,
@@ -131,7 +133,7 @@ class DistributedStep(Jit):
             *world.gather(self.__name__, own),
         )
         leaves, tree = optree.tree_flatten(self._run(upload(batch, self._model)), namespace="keras")
-        agree_on_model(world, self.__name__, self._model)
+        synchronize_model(world, self.__name__, self._model)
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         firsts = iter(world.gather(self.__name__, None if world.rank else tensors)[0] or ())
         return tree.unflatten([next(firsts) if isinstance(x, Tensor) else x for x in leaves])
@@ -142,25 +144,27 @@ class DistributedStep(Jit):
             ir.Type((sum(shares.counts), *x.shape[1:]) if position in shares.inputs else x.shape, x.dtype)
             for position, x in enumerate(tensors)
         ]
-        return _Part(function, self._tagger.tag(whole, self.open_axes), shares, self._world, self.__name__)
+        return _RankProgram(
+            function, self._tagger.tag(whole, self.open_axes), shares, self._world, self.__name__
+        )
 
 
-class _Part(Compiled):
+class _RankProgram(Compiled):
     """This rank's part of a step."""
 
     def __init__(self, function: Any, types: list[ir.Type], shares: Shares, world: World, name: str) -> None:
         self._shares, self._world = shares, world
         self._exchanges: list[Exchange] = []
         super().__init__(function, types, current_device())
-        form = _types(cell.array for cell in self.reads), [_types(x.pieces) for x in self._exchanges]
-        self._topic = f"{name} of {sum(shares.counts)} rows (graph {checksum((_types(types), form))})"
+        signature = _types(cell.array for cell in self.reads), [_types(x.pieces) for x in self._exchanges]
+        self._topic = f"{name} of {sum(shares.counts)} rows (graph {checksum((_types(types), signature))})"
 
     def _rewritten(self, graph: ir.Graph) -> ir.Graph:
         graph, self._exchanges = partition(super()._rewritten(graph), self._shares, self._world)
         return graph
 
     def __call__(self, arguments: Sequence[Array]) -> list[Tensor]:
-        agree(self._world, self._topic, self.reads)
+        synchronize(self._world, self._topic, self.reads)
         try:
             results = super().__call__(arguments)
         except BaseException as error:
@@ -169,5 +173,5 @@ class _Part(Compiled):
         for exchange in self._exchanges:
             exchange.reset()
         for cell in self.writes:
-            agreed[cell] = weakref.ref(cell.array)
+            synchronized[cell] = weakref.ref(cell.array)
         return results

@@ -27,8 +27,8 @@ def pack(logs: Any) -> tuple[Tensor | None, Layout]:
     """Return the bits of every tensor in `logs`, end to end, and how to read them."""
     if not isinstance(logs, Mapping | None):
         raise TypeError(f"A step must return a dict of logs, such as {{'loss': loss}}. It returned {logs}.")
-    plain: Any = dict(logs or {})
-    leaves, tree = optree.tree_flatten(plain, namespace="keras")
+    as_dict: Any = dict(logs or {})
+    leaves, tree = optree.tree_flatten(as_dict, namespace="keras")
     words = []
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor | KerasVariable):

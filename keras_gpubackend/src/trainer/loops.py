@@ -14,10 +14,10 @@ from keras.src.utils.traceback_utils import filter_traceback
 from keras_gpubackend.src.convert import convert_to_numpy
 from keras_gpubackend.src.distribution_lib import active_world
 from keras_gpubackend.src.trainer.batches import Batches, map_leaves, no_data, on_host, upload
+from keras_gpubackend.src.trainer.distributed_loops import DistributedBatches, DistributedCallbacks
 from keras_gpubackend.src.trainer.logs import Logs, pack
 from keras_gpubackend.src.trainer.predictions import Predictions
 from keras_gpubackend.src.trainer.reporting import BatchReporter
-from keras_gpubackend.src.trainer.distributed_loops import DistributedBatches, DistributedCallbacks
 from keras_gpubackend.src.trainer.steps import Steps
 
 
@@ -124,7 +124,7 @@ class Trainer(Steps):
             if self.stop_predicting:
                 break
         reporter.finish()
-        if not predictions.batches:  # No samples give no rows, in the outputs' own shapes.
+        if not predictions.batches:  # An empty input gives empty outputs of the right shapes.
             predictions.add(self._step("predict")(batches.peek()))
         outputs = predictions.joined()
         callbacks.on_predict_end()
@@ -155,28 +155,26 @@ class Trainer(Steps):
         return self._on_batch("test", (x, y, sample_weight), return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
-        batch = upload(data_adapter_utils.pack_x_y_sample_weight(x), self)
-        self._prepare("predict", lambda: batch)
+        batch = self._single_batch("predict", x)
         return map_leaves(convert_to_numpy, self._step("predict")(batch))
 
     def _trace_on_batch(self, x: Any, y: Any = None) -> Any:
         """Return `Jit.trace` of the step that `train_on_batch` takes, or without `y` of a prediction."""
-        phase, batch = (
-            "predict" if y is None else "train",
-            upload(data_adapter_utils.pack_x_y_sample_weight(x, y), self),
-        )
-        self._prepare(phase, lambda: batch)
+        phase = "predict" if y is None else "train"
+        batch = self._single_batch(phase, x, y)
         return self._step(phase).trace(batch)
 
-    def _on_batch(self, phase: str, data: tuple[Any, Any, Any], return_dict: bool) -> Any:
-        # Packed as `fit` packs them, so that both run one program and an overridden step sees one form.
-        batch = upload(
-            data
-            if data[1] is None and data[2] is not None
-            else data_adapter_utils.pack_x_y_sample_weight(*data),
-            self,
-        )
+    def _single_batch(self, phase: str, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Upload a batch and prepare its step. It is packed as `fit` packs it, so both share one program."""
+        data = x, y, sample_weight
+        if y is not None or sample_weight is None:
+            data = data_adapter_utils.pack_x_y_sample_weight(*data)
+        batch = upload(data, self)
         self._prepare(phase, lambda: batch)
+        return batch
+
+    def _on_batch(self, phase: str, data: tuple[Any, Any, Any], return_dict: bool) -> Any:
+        batch = self._single_batch(phase, *data)
         self.reset_metrics()
         logs = dict(self._step(phase)(batch))
         return logs if return_dict else self._flatten_metrics_in_order(logs)
@@ -193,8 +191,8 @@ class Trainer(Steps):
         getattr(self, f"make_{phase}_function")()
 
     def _step(self, phase: str) -> Any:
-        """Looked up for each batch, because a callback may compile the model anew."""
-        return getattr(self, f"{phase}_function") or self._make_function(phase, force=False)
+        """The loops look the step up for each batch, because a callback may compile the model again."""
+        return getattr(self, f"{phase}_function") or self._make_function(phase)
 
     def _start(
         self, phase: str, batches: Batches, callbacks: Any, verbose: int | str, epochs: int = 1
@@ -205,7 +203,7 @@ class Trainer(Steps):
         peek = functools.cache(batches.peek)
         if phase != "predict" and batches.may_reshuffle and not getattr(self, f"{phase}_function"):
             *unbuilt, _optimizer = self._get_unbuilt_components()
-            if any(unbuilt):  # JAX starts a pass to build them, so a seeded shuffle is one order further on.
+            if any(unbuilt):  # JAX reads a batch to build them. Do so too, or seeded shuffles would differ.
                 peek()
         self._prepare(phase, peek)
         batches.reset()
@@ -235,9 +233,9 @@ class Trainer(Steps):
             if self.stop_training if phase == "train" else self.stop_evaluating:
                 break
         reporter.finish()
-        # The last step has read the metrics already, unless other code had a say in that or came after it.
+        # The last step's logs are the final metrics, unless an override or a callback may have changed them.
         if logs and not (
-            reporter.hears_end or any(map(self._overrides, (f"{phase}_step", "compute_metrics")))
+            reporter.wants_end or any(map(self._overrides, (f"{phase}_step", "compute_metrics")))
         ):
             return dict(logs)
         results = dict(Logs(*pack(self.get_metrics_result())))
@@ -249,7 +247,7 @@ class Trainer(Steps):
         x, y, sample_weight = data_adapter_utils.unpack_x_y_sample_weight(data)
         if self._eval_epoch_iterator is None:
             self._eval_epoch_iterator = self._batches(x, y, sample_weight, batch_size, steps)
-        logs = self.evaluate(  # Through the public method, which users override.
+        logs = self.evaluate(  # Use the public method, which users may override.
             x=x,
             y=y,
             sample_weight=sample_weight,

@@ -1,4 +1,4 @@
-"""Collecting the outputs of `predict`."""
+"""Collects the outputs of `predict`."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from keras_gpubackend.ir import dtypes
 from keras_gpubackend.src.convert import convert_to_numpy
 from keras_gpubackend.src.trainer.batches import map_leaves
 
-# Outputs stay on the device, so that it never waits for the host, until they add up to one of these.
+# Outputs stay on the device, so that it never waits for the host, until they reach one of these limits.
 WAITING_BYTES = 2**24
 WAITING_BATCHES = 32
 

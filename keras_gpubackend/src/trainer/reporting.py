@@ -1,4 +1,4 @@
-"""Telling callbacks about batches, without waiting for the device when none of them is listening."""
+"""Calls the callbacks' batch hooks, and avoids waiting for the device if no callback implements them."""
 
 import sys
 import time
@@ -22,7 +22,7 @@ class BatchReporter:
         bars = [callback for callback in callbacks.callbacks if type(callback) is ProgbarLogger]
         others = [callback for callback in callbacks.callbacks if callback not in bars]
         is_custom = type(callbacks) is not CallbackList
-        self.hears_begin, self.hears_end = (
+        self.wants_begin, self.wants_end = (
             is_custom or any(_overrides(callback, phase, edge) for callback in others)
             for edge in ("begin", "end")
         )
@@ -32,13 +32,13 @@ class BatchReporter:
         self._unreported: tuple[int, Callable[[], Any]] | None = None
 
     def begin(self, step: int) -> None:
-        if self.hears_begin:
+        if self.wants_begin:
             self._begin(step)
 
     def end(self, step: int, read_logs: Callable[[], Any]) -> None:
         self._unreported = step, read_logs
-        # The bar times its first step apart, so that compiling does not count as the time of a step.
-        if self.hears_end or (self._has_bar and step >= self._next_draw):
+        # The bar times its first step separately, so that compiling does not count as the time of a step.
+        if self.wants_end or (self._has_bar and step >= self._next_draw):
             self._batches.prepare_next()
             self.finish()
             # Steps are enqueued far faster than they run, so the bar is paced in steps, not by the clock.
@@ -49,7 +49,7 @@ class BatchReporter:
 
     def finish(self) -> None:
         """Report the last batch, from which a bar learns the length of a generator."""
-        if self._unreported and (self.hears_end or self._has_bar):
+        if self._unreported and (self.wants_end or self._has_bar):
             (step, read_logs), self._unreported = self._unreported, None
             self._end(step, read_logs())
 

@@ -1,4 +1,4 @@
-"""Steps in the JAX backend's form, `step(self, state, data)`, and what a model may inherit for them."""
+"""Steps with the JAX backend's signature, `step(self, state, data)`, and the methods that they inherit."""
 
 import functools
 import inspect
@@ -26,17 +26,17 @@ _STATE = {
 
 
 def takes_state(model: Any, name: str) -> bool:
-    """Say whether the step is written for a state, or is the default one and its loss is."""
+    """Say whether the step takes a state, or is a default that must call an overridden stateless loss."""
     step, loss = getattr(model, name), model.compute_loss_and_updates
     if not hasattr(step, "takes_either"):
-        return _required(step) > 1
+        return _required_count(step) > 1
     # With other parameters the method is a helper of the model's own steps, as in Keras's guide.
-    is_hook = _required(loss) == 6 or inspect.getfullargspec(loss).varargs is not None
+    is_hook = _required_count(loss) == 6 or inspect.getfullargspec(loss).varargs is not None
     is_inherited = getattr(loss, "__func__", None) is StatelessSteps.compute_loss_and_updates
     return name != "predict_step" and is_hook and not is_inherited
 
 
-def _required(function: Callable[..., Any]) -> int:
+def _required_count(function: Callable[..., Any]) -> int:
     parameters = inspect.signature(function).parameters.values()
     return sum(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
 
@@ -57,7 +57,7 @@ def run_with_state(model: Any, name: str, batch: Any) -> Any:
 
 
 def either_form(step: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    """Let a default step take `(state, data)` too, as `super()` is given them by a step in that form."""
+    """Let a default step also take `(state, data)`, which a stateless override passes to `super()`."""
 
     @functools.wraps(step)
     def chosen(*args: Any, **kwargs: Any) -> Any:
@@ -100,38 +100,40 @@ class StatelessSteps(BaseTrainer):
         return scaled, (loss, y_pred, *updates)
 
     def train_step(self, state: Any, data: Any) -> Any:
-        weights, others, slots, totals = state
+        weights, frozen, optimizer_state, metrics = state
         x, y, sample_weight = unpack_x_y_sample_weight(data)
-        (_, (loss, y_pred, others, totals)), gradients = value_and_grad(
+        (_, (loss, y_pred, frozen, metrics)), gradients = value_and_grad(
             self.compute_loss_and_updates, has_aux=True
-        )(weights, others, totals, x, y, sample_weight, training=True, optimizer_variables=slots)
-        weights, slots = self.optimizer.stateless_apply(slots, gradients, weights)
-        logs, totals = self._update_metrics_variables(totals, loss, x, y, y_pred, sample_weight)
-        return logs, (weights, others, slots, totals)
+        )(weights, frozen, metrics, x, y, sample_weight, training=True, optimizer_variables=optimizer_state)
+        weights, optimizer_state = self.optimizer.stateless_apply(optimizer_state, gradients, weights)
+        logs, metrics = self._update_metrics_variables(metrics, loss, x, y, y_pred, sample_weight)
+        return logs, (weights, frozen, optimizer_state, metrics)
 
     def test_step(self, state: Any, data: Any) -> Any:
-        weights, others, totals = state
+        weights, frozen, metrics = state
         x, y, sample_weight = unpack_x_y_sample_weight(data)
-        _, (loss, y_pred, others, totals) = self.compute_loss_and_updates(
-            weights, others, totals, x, y, sample_weight, training=False
+        _, (loss, y_pred, frozen, metrics) = self.compute_loss_and_updates(
+            weights, frozen, metrics, x, y, sample_weight, training=False
         )
-        logs, totals = self._update_metrics_variables(totals, loss, x, y, y_pred, sample_weight)
-        return logs, (weights, others, totals)
+        logs, metrics = self._update_metrics_variables(metrics, loss, x, y, y_pred, sample_weight)
+        return logs, (weights, frozen, metrics)
 
     def predict_step(self, state: Any, data: Any) -> Any:
         options = {"training": False} if self._call_has_training_arg else {}
         return self.stateless_call(*state, unpack_x_y_sample_weight(data)[0], **options)
 
     def _update_metrics_variables(self, metrics_variables: Any, *batch: Any) -> tuple[Any, list[Tensor]]:
-        """`_measure` without state, under the name that steps copied from the JAX backend's call."""
+        """Steps that are copied from the JAX backend call this method, so it has the same name here."""
         with StatelessScope(list(zip(self.metrics_variables, metrics_variables))) as scope:
-            logs = self._measure(*batch)
+            logs = self._update_metrics(*batch)
         return logs, _values(scope, self.metrics_variables)
 
     def _forward(self, x: Any, training: bool) -> Any:
         return self(x, training=training) if self._call_has_training_arg else self(x)
 
-    def _measure(self, loss: Tensor, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> dict[str, Any]:
+    def _update_metrics(
+        self, loss: Tensor, x: Any, y: Any, y_pred: Any, sample_weight: Any
+    ) -> dict[str, Any]:
         first = next(leaf for leaf in tree.flatten(x) if leaf is not None)
         self._loss_tracker.update_state(loss, sample_weight=first.shape[0])
         return self.compute_metrics(x, y, y_pred, sample_weight)

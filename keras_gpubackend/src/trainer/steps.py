@@ -30,14 +30,14 @@ class Step:
         self._is_stateless = takes_state(model, name)
         self._compiled = Jit(self._run)
         self._compiled.__name__ = f"{type(model).__name__}.{name}"  # type: ignore[attr-defined]
-        self._shared: DistributedStep | None = None
+        self._distributed: DistributedStep | None = None
 
     @property
     def is_compiled(self) -> bool:
         return not self._model.run_eagerly and self._compiled.is_traceable
 
     def refresh(self) -> None:
-        """Note which axes the model's inputs leave open."""
+        """Note which axes of the model's inputs are None, so that they are compiled as dynamic dimensions."""
         inputs: Any = getattr(getattr(self._model, "_functional", self._model), "_inputs", None)
         shapes = [
             x.shape for x in optree.tree_leaves(inputs, namespace="keras") if isinstance(x, KerasTensor)
@@ -49,8 +49,10 @@ class Step:
     def __call__(self, batch: Any) -> Any:
         """Return the outputs of a prediction, or else the logs."""
         if world := active_world():
-            self._shared = self._shared or DistributedStep(self._run, self._model, self._compiled, world)
-            results = self._shared.take(batch)
+            self._distributed = self._distributed or DistributedStep(
+                self._run, self._model, self._compiled, world
+            )
+            results = self._distributed.run(batch)
         else:
             has_text = not all(isinstance(x, Tensor) for x in optree.tree_leaves(batch, namespace="keras"))
             results = self._run(batch) if self._model.run_eagerly or has_text else self._compiled(batch)
@@ -103,14 +105,14 @@ class Steps(StatelessSteps):
             self.optimizer.apply(tape.gradient(scaled_loss, weights, unconnected_gradients="zero"), weights)
         else:
             warnings.warn("The model has no trainable weights, so training changes nothing.", stacklevel=2)
-        return self._measure(loss, x, y, y_pred, sample_weight)
+        return self._update_metrics(loss, x, y, y_pred, sample_weight)
 
     @either_form
     def test_step(self, data: Any) -> dict[str, Any]:
         x, y, sample_weight = unpack_x_y_sample_weight(data)
         y_pred = self._forward(x, training=False)
         loss = self._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=False)
-        return self._measure(loss, x, y, y_pred, sample_weight)
+        return self._update_metrics(loss, x, y, y_pred, sample_weight)
 
     @either_form
     def predict_step(self, data: Any) -> Any:
@@ -134,7 +136,7 @@ class Steps(StatelessSteps):
         else:
             super().reset_metrics()
 
-    def _make_function(self, phase: str, force: bool) -> Step:
+    def _make_function(self, phase: str, force: bool = False) -> Step:
         if force or getattr(self, f"{phase}_function") is None:
             setattr(self, f"{phase}_function", Step(self, f"{phase}_step"))
         step = getattr(self, f"{phase}_function")
@@ -153,7 +155,7 @@ class Steps(StatelessSteps):
         """
         if getattr(self, f"{phase}_function") is not None:
             return
-        if takes_state(self, f"{phase}_step"):  # Its state must be whole before it runs.
+        if takes_state(self, f"{phase}_step"):  # All of its state must exist before it runs.
             if phase != "predict" or not self.built:
                 self._symbolic_build(data_batch=first_batch())
             return

@@ -4,7 +4,8 @@ from typing import Any
 
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import dtypes
-from keras_gpubackend.src.ops.image.layout import Images, clipped
+from keras_gpubackend.src.ops.image.layout import Images
+from keras_gpubackend.src.ops.nn.common import clip
 
 
 def rgb_to_grayscale(images: Any, data_format: str | None = None) -> Tensor:
@@ -25,9 +26,9 @@ def rgb_to_hsv(images: Any, data_format: str | None = None) -> Tensor:
     value = lax.maximum(lax.maximum(red, green), blue)
     chroma = value - lax.minimum(lax.minimum(red, green), blue)
     is_red, is_green = lax.eq(value, red), lax.eq(value, green)
-    # The strongest colour picks a third of the circle, and the other two lean to one side of it.
-    lean = lax.select(is_red, green - blue, lax.select(is_green, blue - red, red - green))
-    sixths = _ratio(lean, chroma)
+    # The strongest colour picks a third of the circle, and the other two give the offset within it.
+    offset = lax.select(is_red, green - blue, lax.select(is_green, blue - red, red - green))
+    sixths = _ratio(offset, chroma)
     sixths = lax.select(is_red, sixths, lax.select(is_green, sixths + 2, sixths + 4))
     hue = lax.select(lax.lt(sixths, 0), sixths + 6, sixths) / 6
     return _merged(given, hue, _ratio(chroma, value), value)
@@ -38,7 +39,7 @@ def hsv_to_rgb(images: Any, data_format: str | None = None) -> Tensor:
     hue, saturation, value = _planes(given)
     sixths = (hue - lax.floor(hue)) * 6
     ramps = lax.abs(sixths - 3) - 1, 2 - lax.abs(sixths - 2), 2 - lax.abs(sixths - 4)
-    return _merged(given, *(value * (1 - saturation + saturation * clipped(ramp, 0, 1)) for ramp in ramps))
+    return _merged(given, *(value * (1 - saturation + saturation * clip(ramp, 0, 1)) for ramp in ramps))
 
 
 def _three_float_channels(images: Any, data_format: str | None) -> Images:

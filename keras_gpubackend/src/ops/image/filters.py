@@ -18,8 +18,8 @@ def gaussian_blur(
     x = lax.at_least_float32(given.batch)
     sigmas = lax.broadcast(convert_to_tensor(sigma, x.dtype), (2,))
     for axis, size in enumerate(np.broadcast_to(kernel_size, 2).tolist()):
-        bell = gaussian(positions(size) - (size - 1) / 2, lax.slice_axis(sigmas, 0, axis, 1))
-        x = _correlate(x, lax.reshape(bell / lax.sum(bell), lax.replaced((1, 1, 1), axis, size)))
+        weights = gaussian(positions(size) - (size - 1) / 2, lax.slice_axis(sigmas, 0, axis, 1))
+        x = _correlate(x, lax.reshape(weights / lax.sum(weights), lax.replaced((1, 1, 1), axis, size)))
     return given.restore(narrowed(x, given.dtype))
 
 

@@ -1,4 +1,4 @@
-"""Brings images into one layout and dtype, and takes results back."""
+"""Converts images to one layout and dtype, and converts results back."""
 
 from collections.abc import Collection
 from typing import Any
@@ -11,7 +11,7 @@ from keras_gpubackend.src.convert import convert_to_tensor
 
 
 class Images:
-    """An argument of an image op. `batch` is it with the axes (batch, height, width, channels)."""
+    """The input of an image op. `batch` views it with the axes (batch, height, width, channels)."""
 
     def __init__(self, images: Any, data_format: str | None) -> None:
         x = convert_to_tensor(images)
@@ -47,7 +47,3 @@ def rounded(x: Tensor) -> Tensor:
 
 def narrowed(x: Tensor, dtype: str) -> Tensor:
     return lax.cast(rounded(x) if dtype in dtypes.INTEGERS else x, dtype)
-
-
-def clipped(x: Tensor, low: float, high: float) -> Tensor:
-    return lax.minimum(lax.maximum(x, low), high)

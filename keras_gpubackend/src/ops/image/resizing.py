@@ -11,19 +11,19 @@ from keras_gpubackend.composites.masked_matmul import masked_matmul
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import nominal
 from keras_gpubackend.src.convert import convert_to_tensor, floating
-from keras_gpubackend.src.ops.image.layout import Images, check_choice, clipped, positions
-from keras_gpubackend.src.ops.nn.common import wide
+from keras_gpubackend.src.ops.image.layout import Images, check_choice, positions
+from keras_gpubackend.src.ops.nn.common import clip, wide
 from keras_gpubackend.transforms.gradient import with_rule
 from keras_gpubackend.transforms.rules import Gradients
 
-FEWEST_COLUMNS = 8  # With so many elements after the axis, they are multiplied where they lie.
+MIN_COLUMNS = 8  # With fewer elements after the axis, `matmul_along` transposes to get one wide matmul.
 # Weights that add up to less than this are rounding noise: no pixel is in reach.
 _NO_WEIGHT = 1000 * float(np.finfo(np.float32).eps)
 
 
 class Filter(NamedTuple):
     radius: int
-    weight: Callable[[Tensor], Tensor]  # Of a distance within the radius.
+    weight: Callable[[Tensor], Tensor]  # Takes a distance within the radius.
 
 
 def _triangle(d: Tensor) -> Tensor:
@@ -113,16 +113,16 @@ def scale_and_translate(
         centres = (positions(int(output_shape[axis]), 1, 2) + 0.5) * step - shift * step - 0.5
         stretch = lax.maximum(step, 1) if antialias else 1.0
         weights = _weights(positions(x.shape[axis], 0, 2), centres, x.shape[axis], _FILTERS[method], stretch)
-        x = mix(x, axis, weights / _totals(weights))
+        x = matmul_along(x, axis, weights / _totals(weights))
     return lax.cast(x, images.dtype)
 
 
-def mix(x: Tensor, axis: int, weights: Tensor) -> Tensor:
+def matmul_along(x: Tensor, axis: int, weights: Tensor) -> Tensor:
     """Multiply `axis` by a matrix of shape (old size, new size). A pixel with no weight is not read."""
     axis = lax.axis_of(axis, x.ndim)
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     left, lines = lax.transpose(weights, (1, 0)), lax.reshape(x, (outer, x.shape[axis], inner))
-    if nominal(inner) < FEWEST_COLUMNS:
+    if nominal(inner) < MIN_COLUMNS:
         columns = lax.reshape(lax.transpose(lines, (1, 0, 2)), (x.shape[axis], outer * inner))
         mixed = masked_matmul(left, columns, lax.ne(left, 0))
         mixed = lax.transpose(lax.reshape(mixed, (weights.shape[1], outer, inner)), (1, 0, 2))
@@ -132,13 +132,13 @@ def mix(x: Tensor, axis: int, weights: Tensor) -> Tensor:
 
 
 def _pick_nearest(x: Tensor, axis: int, count: int) -> Tensor:
-    # On the host, because the products outgrow int32 and a device's division may round the other way.
+    # NumPy computes these, because they overflow int32 and a device's division may round the other way.
     indices = (2 * np.arange(count) + 1) * int(x.shape[axis]) // (2 * int(count))
     return lax.take(x, lax.reshape(Tensor.of(indices), (count,)), axis)
 
 
 class Resampling(NamedTuple):
-    """From so many `pixels` along an axis to so many `samples`, as a banded matrix or its transpose.
+    """Resamples an axis from `pixels` to `samples` elements with a banded matrix, or applies its transpose.
 
     Both gather the few elements in reach of each result, so the gradient needs no scatter.
     """
@@ -148,24 +148,24 @@ class Resampling(NamedTuple):
     samples: int
     filter: Filter
     antialias: bool
-    dtype: str  # Of the images.
+    dtype: str  # The dtype of the images.
 
     def apply(self, x: Tensor, transposed: bool = False) -> Tensor:
         places, weights = self._transposed_band() if transposed else self._band()
-        taken = lax.take(x, lax.cast(clipped(places, 0, x.shape[self.axis] - 1), "int32"), self.axis)
+        taken = lax.take(x, lax.cast(clip(places, 0, x.shape[self.axis] - 1), "int32"), self.axis)
         weights = lax.reshape(weights, weights.shape + (1,) * (x.ndim - self.axis - 1))
         y = lax.sum(lax.select(lax.ne(weights, 0), taken * weights, 0), self.axis)
         return with_rule(y, [x], self._rule, transposed=transposed)
 
-    def _rule(self, upstream: Tensor, y: Tensor, x: Tensor, transposed: bool) -> Gradients:
-        return [self.apply(upstream, not transposed)]
+    def _rule(self, cotangent: Tensor, y: Tensor, x: Tensor, transposed: bool) -> Gradients:
+        return [self.apply(cotangent, not transposed)]
 
     @property
     def _stretch(self) -> float:
         return max(self.pixels / self.samples, 1.0) if self.antialias else 1.0
 
     def _centres(self, samples: Tensor) -> Tensor:
-        """One division of whole numbers, so that a sample that lies on a pixel does so exactly."""
+        """This is one division of whole numbers, so that a sample that lies on a pixel does so exactly."""
         return ((samples * 2 + 1) * self.pixels - self.samples) / (2 * self.samples)
 
     def _unscaled_band(self) -> tuple[Tensor, Tensor]:
@@ -177,19 +177,19 @@ class Resampling(NamedTuple):
         return sources, _weights(sources, centres, self.pixels, self.filter, self._stretch)
 
     def _band(self) -> tuple[Tensor, Tensor]:
-        """Return the pixels (down) that each sample (across) takes in, and their weights."""
+        """Return the pixels that each sample reads, and their weights, with a column for each sample."""
         sources, weights = self._unscaled_band()
         return sources, weights / _totals(weights)
 
     def _transposed_band(self) -> tuple[Tensor, Tensor]:
-        """Return the samples (down) that each pixel (across) goes into, and its weights there."""
+        """Return the samples that read each pixel, and the weights, with a column for each pixel."""
         sources, reach = positions(self.pixels, 1, 2, self.dtype), self.filter.radius * self._stretch
         density = self.samples / self.pixels
         first = lax.floor((sources + (0.5 - reach)) * density + 0.5)
         samples = first + positions(math.ceil(2 * reach * density), 0, 2)
         weights = _weights(sources, self._centres(samples), self.pixels, self.filter, self._stretch)
         totals = lax.reshape(_totals(self._unscaled_band()[1]), (self.samples,))
-        return samples, weights / lax.take(totals, lax.cast(clipped(samples, 0, self.samples - 1), "int32"))
+        return samples, weights / lax.take(totals, lax.cast(clip(samples, 0, self.samples - 1), "int32"))
 
 
 def _weights(sources: Tensor, centres: Tensor, n: int, filter: Filter, stretch: Tensor | float) -> Tensor:

@@ -12,8 +12,9 @@ from keras_gpubackend.ir.primitives import broadcast_shapes
 from keras_gpubackend.src import random
 from keras_gpubackend.src.convert import convert_to_tensor
 from keras_gpubackend.src.ops.image.filters import gaussian
-from keras_gpubackend.src.ops.image.layout import Images, check_choice, clipped, narrowed, positions, rounded
-from keras_gpubackend.src.ops.image.resizing import mix
+from keras_gpubackend.src.ops.image.layout import Images, check_choice, narrowed, positions, rounded
+from keras_gpubackend.src.ops.image.resizing import matmul_along
+from keras_gpubackend.src.ops.nn.common import clip
 
 _ORDERS = {"nearest": 0, "bilinear": 1}
 # Beyond this radius the integral of a Gaussian stands for the sum of its samples, to within 1e-5.
@@ -38,7 +39,7 @@ def _reflect(index: Tensor, n: int) -> Tensor:
 
 
 def _clamp(index: Tensor, n: int) -> Tensor:
-    return clipped(index, 0, n - 1)
+    return clip(index, 0, n - 1)
 
 
 # How each fill mode brings an index into [0, n).
@@ -228,20 +229,20 @@ def elastic_transform(
     alpha, sigma = convert_to_tensor(alpha, "float32"), convert_to_tensor(sigma, "float32")
     noise = random.normal(given.batch.shape[:3], dtype="float32", seed=seed)
     for axis in (1, 2):
-        noise = mix(noise, axis, _blur_matrix(noise.shape[axis], sigma))
+        noise = matmul_along(noise, axis, _blur_matrix(noise.shape[axis], sigma))
     # One field moves both coordinates, as on JAX.
     shift, (y, x) = noise * (sigma * alpha), _grid(given)
     return _warp(given, y + shift, x + shift, interpolation, fill_mode, fill_value)
 
 
 def _blur_matrix(n: int, sigma: Tensor) -> Tensor:
-    """A Gaussian blur cut at 3 sigma. A matrix, since a traced sigma gives no kernel width."""
+    """Return a Gaussian blur, truncated at 3 sigma, as a matrix: a traced sigma gives no kernel width."""
     radius, sigma = lax.floor(sigma * 3), lax.maximum(sigma, 1e-3)
 
-    def bell(offsets: Tensor) -> Tensor:
+    def truncated(offsets: Tensor) -> Tensor:
         return lax.select(lax.le(lax.abs(offsets), radius), gaussian(offsets, sigma), 0)
 
-    summed = lax.sum(bell(positions(2 * _SUMMED_RADIUS + 1) - _SUMMED_RADIUS))
+    summed = lax.sum(truncated(positions(2 * _SUMMED_RADIUS + 1) - _SUMMED_RADIUS))
     integral = lax.erf((radius + 0.5) / (sigma * math.sqrt(2))) * sigma * math.sqrt(2 * math.pi)
     total = lax.select(lax.le(radius, _SUMMED_RADIUS), summed, integral)
-    return bell(positions(n, 0, 2) - positions(n, 1, 2)) / total
+    return truncated(positions(n, 0, 2) - positions(n, 1, 2)) / total

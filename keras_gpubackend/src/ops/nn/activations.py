@@ -1,6 +1,6 @@
 """Elementwise activations.
 
-A slope is computed from the output where that is possible. The next layer keeps the output for its own
+A derivative is computed from the output where that is possible. The next layer keeps the output for its own
 gradient anyway, so the input never has to reach memory.
 """
 
@@ -19,21 +19,25 @@ Formula = Callable[[Tensor], Tensor]
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
-_GELU_SATURATED = 15.0  # Beyond it the slope is exactly 0 or 1 in float32, and powers of x could overflow.
+_GELU_SATURATED = 15.0  # Beyond this the float32 derivative is exactly 0 or 1, and x**3 could overflow.
 
 
 def _activation(
-    x: Any, value: Formula, *, slope_at_input: Formula | None = None, slope_at_output: Formula | None = None
+    x: Any, value: Formula, *, from_input: Formula | None = None, from_output: Formula | None = None
 ) -> Tensor:
-    """Apply `value` in float32 or wider. Without a slope, it is differentiated step by step."""
+    """Apply `value` in float32 or wider. If no derivative is given, autodiff finds it."""
     x = floating(x)
     y = lax.cast(value(wide(x)), x.dtype)
-    slope = slope_at_input or slope_at_output
-    return with_rule(y, [x], _times_slope, slope=slope, at_output=slope is slope_at_output) if slope else y
+    derivative = from_input or from_output
+    return (
+        with_rule(y, [x], _chain_rule, derivative=derivative, at_output=derivative is from_output)
+        if derivative
+        else y
+    )
 
 
-def _times_slope(upstream: Tensor, y: Tensor, x: Tensor, slope: Formula, at_output: bool) -> Gradients:
-    return [lax.cast(wide(upstream) * slope(wide(y if at_output else x)), x.dtype)]
+def _chain_rule(cotangent: Tensor, y: Tensor, x: Tensor, derivative: Formula, at_output: bool) -> Gradients:
+    return [lax.cast(wide(cotangent) * derivative(wide(y if at_output else x)), x.dtype)]
 
 
 def _keeps_sign(factor: Any) -> bool:
@@ -50,8 +54,8 @@ def relu(x: Any) -> Tensor:
     return with_rule(lax.maximum(x, zero), [x], _relu_rule)
 
 
-def _relu_rule(upstream: Tensor, y: Tensor, x: Tensor) -> Gradients:
-    return [lax.select(lax.gt(y, 0), upstream, 0)]
+def _relu_rule(cotangent: Tensor, y: Tensor, x: Tensor) -> Gradients:
+    return [lax.select(lax.gt(y, 0), cotangent, 0)]
 
 
 def relu6(x: Any) -> Tensor:
@@ -59,18 +63,18 @@ def relu6(x: Any) -> Tensor:
     return with_rule(clip(x, 0, 6), [x], _relu6_rule)
 
 
-def _relu6_rule(upstream: Tensor, y: Tensor, x: Tensor) -> Gradients:
-    return [lax.select(lax.and_(lax.gt(y, 0), lax.lt(y, 6)), upstream, 0)]
+def _relu6_rule(cotangent: Tensor, y: Tensor, x: Tensor) -> Gradients:
+    return [lax.select(lax.and_(lax.gt(y, 0), lax.lt(y, 6)), cotangent, 0)]
 
 
 def leaky_relu(x: Any, negative_slope: Any = 0.2) -> Tensor:
-    def slope(y: Tensor) -> Tensor:
+    def derivative(y: Tensor) -> Tensor:
         return lax.select(lax.ge(y, 0), 1, _parameter(negative_slope, y))
 
     return _activation(
         x,
         lambda x: lax.select(lax.ge(x, 0), x, x * _parameter(negative_slope, x)),
-        slope_at_output=slope if _keeps_sign(negative_slope) else None,
+        from_output=derivative if _keeps_sign(negative_slope) else None,
     )
 
 
@@ -90,7 +94,7 @@ def softplus(x: Any) -> Tensor:
     return _activation(
         x,
         lambda x: lax.maximum(x, 0) + lax.log1p(lax.exp(-lax.abs(x))),
-        slope_at_output=lambda y: -lax.expm1(-y),
+        from_output=lambda y: -lax.expm1(-y),
     )
 
 
@@ -99,11 +103,11 @@ def log_sigmoid(x: Any) -> Tensor:
 
 
 def softsign(x: Any) -> Tensor:
-    def slope(x: Tensor) -> Tensor:
+    def derivative(x: Tensor) -> Tensor:
         root = 1 / (lax.abs(x) + 1)
         return root * root
 
-    return _activation(x, lambda x: x / (lax.abs(x) + 1), slope_at_input=slope)
+    return _activation(x, lambda x: x / (lax.abs(x) + 1), from_input=derivative)
 
 
 def squareplus(x: Any, b: Any = 4) -> Tensor:
@@ -114,7 +118,7 @@ def sparse_plus(x: Any) -> Tensor:
     def value(x: Tensor) -> Tensor:
         return lax.select(lax.le(x, -1), 0, lax.select(lax.ge(x, 1), x, (x + 1) * (x + 1) * 0.25))
 
-    return _activation(x, value, slope_at_input=sparse_sigmoid)
+    return _activation(x, value, from_input=sparse_sigmoid)
 
 
 def sparse_sigmoid(x: Any) -> Tensor:
@@ -122,11 +126,11 @@ def sparse_sigmoid(x: Any) -> Tensor:
 
 
 def silu(x: Any) -> Tensor:
-    def slope(x: Tensor) -> Tensor:
+    def derivative(x: Tensor) -> Tensor:
         gate = lax.logistic(x)
         return gate * (1 + x * (1 - gate))
 
-    return _activation(x, lambda x: x * lax.logistic(x), slope_at_input=slope)
+    return _activation(x, lambda x: x * lax.logistic(x), from_input=derivative)
 
 
 def hard_sigmoid(x: Any) -> Tensor:
@@ -134,10 +138,10 @@ def hard_sigmoid(x: Any) -> Tensor:
 
 
 def hard_silu(x: Any) -> Tensor:
-    def slope(x: Tensor) -> Tensor:
+    def derivative(x: Tensor) -> Tensor:
         return lax.select(lax.le(x, -3), 0, lax.select(lax.ge(x, 3), 1, x * (1 / 3) + 0.5))
 
-    return _activation(x, lambda x: x * hard_sigmoid(x), slope_at_input=slope)
+    return _activation(x, lambda x: x * hard_sigmoid(x), from_input=derivative)
 
 
 def hard_tanh(x: Any) -> Tensor:
@@ -151,10 +155,10 @@ def _exponential_unit(x: Any, alpha: Any, scale: float = 1.0) -> Tensor:
         y = lax.select(positive, x, lax.expm1(lax.select(positive, 0, x)) * _parameter(alpha, x))
         return y if scale == 1 else y * scale
 
-    def slope(y: Tensor) -> Tensor:
+    def derivative(y: Tensor) -> Tensor:
         return lax.select(lax.gt(y, 0), scale, y + scale * alpha)
 
-    return _activation(x, value, slope_at_output=slope if _keeps_sign(alpha) else None)
+    return _activation(x, value, from_output=derivative if _keeps_sign(alpha) else None)
 
 
 def elu(x: Any, alpha: Any = 1.0) -> Tensor:
@@ -179,14 +183,14 @@ def gelu(x: Any, approximate: bool = True) -> Tensor:
             return lax.logistic(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
         return lax.erf(x * math.sqrt(0.5)) * 0.5 + 0.5
 
-    def slope(x: Tensor) -> Tensor:
+    def derivative(x: Tensor) -> Tensor:
         x = clip(x, -_GELU_SATURATED, _GELU_SATURATED)
-        share = gate(x)
+        cdf = gate(x)
         if approximate:
-            return share + x * share * (1 - share) * (x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR)
-        return share + x * lax.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+            return cdf + x * cdf * (1 - cdf) * (x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR)
+        return cdf + x * lax.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
 
-    return _activation(x, lambda x: x * gate(x), slope_at_input=slope)
+    return _activation(x, lambda x: x * gate(x), from_input=derivative)
 
 
 def glu(x: Any, axis: int = -1) -> Tensor:

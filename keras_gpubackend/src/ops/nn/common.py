@@ -1,4 +1,4 @@
-"""What the families of neural-network ops share."""
+"""Helpers that the neural-network ops share."""
 
 from collections.abc import Sequence
 

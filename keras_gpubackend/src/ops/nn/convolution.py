@@ -89,8 +89,8 @@ def conv_transpose(
     backend_utils.check_conv_transpose_input_channels(x, kernel, "channels_last")
     strides = windows.per_axis("strides", strides, x.ndim - 2)
     dilations = windows.per_axis("dilation_rate", dilation_rate, x.ndim - 2)
-    # Keras gives the zeros around the spread-out input. The convolution that this is the adjoint of is
-    # padded by what they leave of a window.
+    # Keras computes the margins of zeros around the input after it is dilated by the strides. This op is the
+    # adjoint of a convolution whose padding is `span - 1 - margin`.
     margins = backend_utils.compute_conv_transpose_padding_args_for_jax(
         x.shape, untagged(kernel.shape), strides, padding, output_padding, dilations
     )
@@ -102,13 +102,6 @@ def conv_transpose(
         widths.append((span - 1 - before, max(span - 1 - after, 0)))
         beyond.append((0, extra))
     shape = (x.shape[0], *sizes, kernel.shape[-2])
-    y = bind(
-        "conv_input_gradient",
-        x,
-        kernel,
-        shape=shape,
-        strides=strides,
-        padding=tuple(widths),
-        dilations=dilations,
-    )
+    geometry = {"strides": strides, "padding": tuple(widths), "dilations": dilations}
+    y = bind("conv_input_gradient", x, kernel, shape=shape, **geometry)
     return windows.from_channels_last(windows.padded(lax.cast(y, x.dtype), tuple(beyond)), data_format)

@@ -1,4 +1,4 @@
-"""Connectionist temporal classification: its loss and its decoders. Time is a scan."""
+"""Connectionist temporal classification: its loss and its decoders. Both scan over time."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from keras_gpubackend.src.ops.nn.common import is_position
 from keras_gpubackend.src.ops.nn.probabilities import log_softmax
 from keras_gpubackend.transforms.control import scan
 
-# The loss's log of zero. It is finite so that a target too long for its input gives a large loss, not NaN.
+# The loss uses this for log(0), so that a target too long for its input gives a large loss and not NaN.
 _IMPOSSIBLE = -1e5
 _NO_LABEL = -1  # Fills a decoded path after its end.
 
@@ -19,14 +19,14 @@ Step = tuple[list[Tensor], list[Tensor]]
 
 def _log_add(first: Tensor, *others: Tensor) -> Tensor:
     """Return the log of the sum of the terms' exponentials."""
-    peak = first
+    largest = first
     for term in others:
-        peak = lax.maximum(peak, term)
-    peak = lax.stop_gradient(lax.select(lax.eq(peak, -math.inf), 0, peak))
-    return peak + lax.log(sum((lax.exp(term - peak) for term in others), lax.exp(first - peak)))
+        largest = lax.maximum(largest, term)
+    largest = lax.stop_gradient(lax.select(lax.eq(largest, -math.inf), 0, largest))
+    return largest + lax.log(sum((lax.exp(term - largest) for term in others), lax.exp(first - largest)))
 
 
-def _delayed(x: Tensor, steps: int, fill: float) -> Tensor:
+def _shifted(x: Tensor, steps: int, fill: float) -> Tensor:
     """Move the columns of a matrix `steps` to the right."""
     return lax.slice_axis(lax.pad(x, ((0, 0), (steps, 0)), fill), 1, 0, x.shape[1])
 
@@ -60,20 +60,20 @@ def ctc_loss(target: Any, output: Any, target_length: Any, output_length: Any, m
     states = bind("pad", labels, Tensor.of(blank, "int32"), starts=(0, 1), steps=(1, 2), shape=shape)
     position = lax.iota(shape[1], 1, 2)
     # The blank between two labels may be skipped, unless they are equal.
-    may_skip = lax.ne(states, _delayed(states, 2, blank))
+    may_skip = lax.ne(states, _shifted(states, 2, blank))
     emissions = lax.moveaxis(_rows(lax.transpose(log_softmax(logits), (0, 2, 1)), states), 2, 0)
     running = lax.lt(lax.iota(frames, 0, 3), _column("ctc_loss", output_length, batch))
 
     def advance(carries: Sequence[Tensor], frame: Sequence[Tensor]) -> Step:
-        [reached], (emission, is_running) = carries, frame
-        skipped = lax.select(may_skip, _delayed(reached, 2, _IMPOSSIBLE), -math.inf)
-        arrived = _log_add(reached, _delayed(reached, 1, -math.inf), skipped)
-        return [lax.select(is_running, arrived + lax.maximum(emission, _IMPOSSIBLE), reached)], []
+        [log_alpha], (emission, is_running) = carries, frame
+        skipped = lax.select(may_skip, _shifted(log_alpha, 2, _IMPOSSIBLE), -math.inf)
+        arrived = _log_add(log_alpha, _shifted(log_alpha, 1, -math.inf), skipped)
+        return [lax.select(is_running, arrived + lax.maximum(emission, _IMPOSSIBLE), log_alpha)], []
 
     start = lax.select(lax.eq(position, 0), 0, lax.full(shape, _IMPOSSIBLE, logits.dtype))
-    [reached], _ = scan(advance, [start], [emissions, running], frames)
-    on_blank = lax.sum(lax.select(lax.eq(position, 2 * label_count), reached, 0), 1)
-    on_label = lax.reduce("max", lax.select(lax.eq(position, 2 * label_count - 1), reached, -math.inf), 1)
+    [log_alpha], _ = scan(advance, [start], [emissions, running], frames)
+    on_blank = lax.sum(lax.select(lax.eq(position, 2 * label_count), log_alpha, 0), 1)
+    on_label = lax.reduce("max", lax.select(lax.eq(position, 2 * label_count - 1), log_alpha, -math.inf), 1)
     return -_log_add(on_blank, on_label)
 
 
@@ -108,7 +108,7 @@ def _greedy(logits: Tensor, running: Tensor, blank: int, merge_repeated: bool) -
     best = lax.reduce("argmax", logits, 2)
     kept = lax.and_(running, lax.ne(best, blank))
     if merge_repeated:
-        kept = lax.and_(kept, lax.ne(best, _delayed(best, 1, _NO_LABEL)))
+        kept = lax.and_(kept, lax.ne(best, _shifted(best, 1, _NO_LABEL)))
     kept_first = lax.argsort(lax.cast(lax.not_(kept), "int32"))
     path = _rows(lax.select(kept, best, _NO_LABEL), kept_first)
     score = lax.sum(lax.select(running, lax.reduce("max", logits, 2), 0), 1, keepdims=True)
@@ -118,7 +118,7 @@ def _greedy(logits: Tensor, running: Tensor, blank: int, merge_repeated: bool) -
 def _beam_search(logs: Tensor, running: Tensor, blank: int, width: int, count: int) -> tuple[Tensor, Tensor]:
     """Prefix search. The beams are distinct paths, best first; an unused one has no probability.
 
-    A beam has two log-probabilities: of the alignments that end in a blank, and in its last label.
+    A beam has two log-probabilities: of its alignments that end in a blank, and of those that end in a label.
     """
     batch, frames, classes = logs.shape
     time, label = lax.iota(frames, 2, 3), lax.iota(classes, 2, 3)
@@ -140,9 +140,9 @@ def _beam_search(logs: Tensor, running: Tensor, blank: int, width: int, count: i
 
         # A grown path that is a beam already adds to that beam, and is no candidate itself.
         parent, has_parent = _parents(paths, lax.select(at_end, _NO_LABEL, paths), total)
-        twin = lax.select(lax.and_(has_parent, lax.gt(lengths, 0)), parent * classes + last, -1)
-        inherited = lax.select(lax.ge(twin, 0), _rows(grown, twin), -math.inf)
-        grown = lax.select(lax.reduce("max", is_position(twin, width * classes, 2), 1), -math.inf, grown)
+        duplicate = lax.select(lax.and_(has_parent, lax.gt(lengths, 0)), parent * classes + last, -1)
+        inherited = lax.select(lax.ge(duplicate, 0), _rows(grown, duplicate), -math.inf)
+        grown = lax.select(lax.reduce("max", is_position(duplicate, width * classes, 2), 1), -math.inf, grown)
         stay_on_blank = total + emitted(lax.eq(label, blank))
         stay_on_label = _log_add(on_label + emitted(is_last), inherited)
 

@@ -55,13 +55,13 @@ def batch_normalization(
 
 
 def _batch_normalization_rule(
-    upstream: Tensor, y: Tensor, x: Tensor, mean: Tensor, factor: Tensor, offset: Tensor
+    cotangent: Tensor, y: Tensor, x: Tensor, mean: Tensor, factor: Tensor, offset: Tensor
 ) -> Gradients:
-    total = lax.sum_to(upstream, factor.shape)
+    total = lax.sum_to(cotangent, factor.shape)
     return [
-        lax.sum_to(upstream * factor, x.shape),
+        lax.sum_to(cotangent * factor, x.shape),
         lax.sum_to(-total * factor, mean.shape),
-        lax.sum_to(upstream * (x - mean), factor.shape),  # Centered before the sum, or it would cancel.
+        lax.sum_to(cotangent * (x - mean), factor.shape),  # Centering first avoids cancellation.
         lax.sum_to(total, offset.shape),
     ]
 

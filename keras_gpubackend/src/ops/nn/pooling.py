@@ -14,7 +14,7 @@ from keras_gpubackend.src.ops.nn.windows import Sizes
 from keras_gpubackend.transforms.gradient import with_rule
 from keras_gpubackend.transforms.rules import Gradients
 
-MOST_OVERLAP = 16  # From so many windows over each position, pooling takes one axis at a time.
+SEPARABLE_OVERLAP = 16  # If this many windows cover each position, pooling takes one axis at a time.
 
 
 def _first_max(candidates: Tensor, axis: int) -> Tensor:
@@ -27,9 +27,9 @@ def _first_max(candidates: Tensor, axis: int) -> Tensor:
     return with_rule(lax.reduce("max", candidates, axis), [candidates, winner], _first_max_rule, axis=axis)
 
 
-def _first_max_rule(upstream: Tensor, y: Tensor, candidates: Tensor, winner: Tensor, axis: int) -> Gradients:
+def _first_max_rule(cotangent: Tensor, y: Tensor, candidates: Tensor, winner: Tensor, axis: int) -> Gradients:
     won = is_position(winner, candidates.shape[axis], axis)
-    return [lax.select(won, lax.expand_dims(upstream, axis), 0), None]
+    return [lax.select(won, lax.expand_dims(cotangent, axis), 0), None]
 
 
 def _geometry(
@@ -41,8 +41,8 @@ def _geometry(
 
 
 def _passes(window: Shape, strides: Shape) -> list[tuple[Shape, Shape]]:
-    """Return each one's window and strides. The last axis goes first, so the first maximum stays first."""
-    if math.prod(window) < MOST_OVERLAP * math.prod(strides):
+    """Return the window and strides of each pass. The last axis goes first, to break ties in row order."""
+    if math.prod(window) < SEPARABLE_OVERLAP * math.prod(strides):
         return [(window, strides)]
     ones, axes = (1,) * len(window), reversed(range(len(window)))
     return [
@@ -78,7 +78,7 @@ def average_pool(
     totals = windows.padded(wide(x), widths)
     for part in _passes(window, strides):
         totals = lax.sum(windows.unfold(totals, *part), range(x.ndim - 1, 2 * x.ndim - 3))
-    count: Any = 1  # Of a window's elements that are not padding.
+    count: Any = 1  # Counts the elements of a window that are not padding.
     for axis, (size, stride, (before, after)) in enumerate(zip(window, strides, widths), 1):
         if before or after:
             start = lax.iota(totals.shape[axis], axis, x.ndim) * stride - before

@@ -45,7 +45,7 @@ def padding_of(padding: str, sizes: Shape, window: Shape, strides: Shape) -> Pad
         raise ValueError(f"Invalid padding {padding!r}: it must be 'same' or 'valid'.")
     if padding.lower() == "valid":
         return ((0, 0),) * len(sizes)
-    # Padding is geometry, which kernels bake in: a tagged size matters only through its remainder.
+    # Padding is a constant in the kernels, so a dynamic size matters only through its remainder.
     totals = [max(k - (int(n) % s or s), 0) for n, k, s in zip(sizes, window, strides)]
     return tuple((total // 2, total - total // 2) for total in totals)
 
