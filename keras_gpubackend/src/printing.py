@@ -15,7 +15,7 @@ _token = Cell(Tensor.of(0, "int32"))
 
 
 def debug_print(*values: Any, **options: Any) -> None:
-    """Like `print`, but shows tensors' values each time that a compiled step runs. It waits for the device."""
+    """Like `print`, but shows tensors' values on each run of a compiled step. It waits for the device."""
     leaves = tree.flatten(values)
     places = [place for place, x in enumerate(leaves) if isinstance(x, Tensor | KerasVariable)]
     tensors = [lax.stop_gradient(convert_to_tensor(leaves[place])) for place in places]

@@ -1,4 +1,4 @@
-"""A model of each architecture in `keras.applications` gives JAX's output and gradients from the same weights.
+"""Each architecture in `keras.applications` gives JAX's output and gradients from the same weights.
 
 Among a million units, one often lies within rounding of a ReLU's kink or of a tie in a max pool. The two
 backends may then take different sides, both rightly, and every gradient before it changes by about a percent.

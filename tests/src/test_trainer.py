@@ -374,3 +374,19 @@ def test_a_label_or_a_token_out_of_range_gives_nan(device):
         model.test_on_batch(np.array([[0], [x]]), np.array([0, y])) for x, y in [(3, 2), (4, 2), (3, 3)]
     ]
     assert list(np.isnan(losses)) == [False, True, True]
+
+
+def test_a_model_may_use_any_private_name_that_keras_leaves_free(on_reference):
+    class Regressor(keras.Sequential):
+        _batches = _prepare = _start = _validate = _measure = 0
+
+        def _forward(self):
+            raise AssertionError("The trainer called the user's own helper.")
+
+        _step = _run_epoch = _forward
+
+    model, x = Regressor([keras.Input((2,)), keras.layers.Dense(1)]), np.ones((4, 2), "float32")
+    model.compile("sgd", "mse")
+    losses = model.fit(x, x[:, :1], epochs=2, validation_data=(x, x[:, :1]), verbose=0).history["val_loss"]
+    assert losses[1] < losses[0]
+    np.testing.assert_array_equal(model.predict(x, verbose=0), model.predict_on_batch(x))

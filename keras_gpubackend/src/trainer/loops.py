@@ -1,4 +1,7 @@
-"""The loops over epochs and batches. The arguments are documented in Keras's `BaseTrainer`."""
+"""The loops over epochs and batches. The arguments are documented in Keras's `BaseTrainer`.
+
+The trainer's helpers are functions, because a user's model may have private attributes of any name.
+"""
 
 import functools
 import warnings
@@ -18,7 +21,7 @@ from keras_gpubackend.src.trainer.distributed_loops import DistributedBatches, D
 from keras_gpubackend.src.trainer.logs import Logs, pack
 from keras_gpubackend.src.trainer.predictions import Predictions
 from keras_gpubackend.src.trainer.reporting import BatchReporter
-from keras_gpubackend.src.trainer.steps import Steps
+from keras_gpubackend.src.trainer.steps import Steps, build_ahead, make_function, overrides
 
 
 class Trainer(Steps):
@@ -51,8 +54,8 @@ class Trainer(Steps):
                 on_host((x, y, sample_weight)), validation_split
             )
         options = {"shuffle": shuffle, "class_weight": class_weight}
-        batches = self._batches(x, y, sample_weight, batch_size, steps_per_epoch, **options)
-        callbacks = self._start("train", batches, callbacks, verbose, epochs)
+        batches = _batches(self, x, y, sample_weight, batch_size, steps_per_epoch, **options)
+        callbacks = _start_loop(self, "train", batches, callbacks, verbose, epochs)
         self._eval_epoch_iterator: Batches | None = None
         self.stop_training = False
         callbacks.on_train_begin()
@@ -61,10 +64,10 @@ class Trainer(Steps):
             for epoch in range(self._initial_epoch or initial_epoch, epochs):
                 self.reset_metrics()
                 callbacks.on_epoch_begin(epoch)
-                logs = self._run_epoch("train", batches, callbacks)
+                logs = _run_epoch(self, "train", batches, callbacks)
                 if validation_data is not None and self._should_eval(epoch, validation_freq):
                     size = validation_batch_size or batch_size
-                    logs |= self._validate(validation_data, size, validation_steps, callbacks)
+                    logs |= _validate(self, validation_data, size, validation_steps, callbacks)
                 callbacks.on_epoch_end(epoch, logs)
                 if self.stop_training:
                     break
@@ -93,12 +96,12 @@ class Trainer(Steps):
         if kwargs:
             raise ValueError(f"Arguments not recognized: {kwargs}")
         batches = self._eval_epoch_iterator if is_validation else None
-        batches = batches or self._batches(x, y, sample_weight, batch_size, steps)
-        callbacks = self._start("test", batches, callbacks, verbose)
+        batches = batches or _batches(self, x, y, sample_weight, batch_size, steps)
+        callbacks = _start_loop(self, "test", batches, callbacks, verbose)
         self.stop_evaluating = False
         callbacks.on_test_begin()
         self.reset_metrics()
-        logs = self._run_epoch("test", batches, callbacks)
+        logs = _run_epoch(self, "test", batches, callbacks)
         callbacks.on_test_end(logs)
         return logs if return_dict else self._flatten_metrics_in_order(logs)
 
@@ -111,21 +114,21 @@ class Trainer(Steps):
         steps: int | None = None,
         callbacks: Any = None,
     ) -> Any:
-        batches = self._batches(x, None, None, batch_size, steps)
-        callbacks = self._start("predict", batches, callbacks, verbose)
+        batches = _batches(self, x, None, None, batch_size, steps)
+        callbacks = _start_loop(self, "predict", batches, callbacks, verbose)
         self.stop_predicting = False
         callbacks.on_predict_begin()
         predictions, reporter = Predictions(), BatchReporter(callbacks, "predict", batches)
         for first_step, last_step, group in batches:
             reporter.begin(first_step)
             for batch in group:
-                predictions.add(self._step("predict")(batch))
+                predictions.add(_step(self, "predict")(batch))
             reporter.end(last_step, functools.partial(predictions.as_logs, len(group)))
             if self.stop_predicting:
                 break
         reporter.finish()
         if not predictions.batches:  # An empty input gives empty outputs of the right shapes.
-            predictions.add(self._step("predict")(batches.peek()))
+            predictions.add(_step(self, "predict")(batches.peek()))
         outputs = predictions.joined()
         callbacks.on_predict_end()
         return outputs
@@ -146,115 +149,123 @@ class Trainer(Steps):
                     "Multiply the classes' weights into `sample_weight`."
                 )
             sample_weight = data_adapter_utils.class_weight_to_sample_weights(y, class_weight)
-        return self._on_batch("train", (x, y, sample_weight), return_dict)
+        return _on_batch(self, "train", (x, y, sample_weight), return_dict)
 
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
         self._assert_compile_called("test_on_batch")
-        return self._on_batch("test", (x, y, sample_weight), return_dict)
+        return _on_batch(self, "test", (x, y, sample_weight), return_dict)
 
     def predict_on_batch(self, x: Any) -> Any:
-        batch = self._single_batch("predict", x)
-        return map_leaves(convert_to_numpy, self._step("predict")(batch))
+        batch = _single_batch(self, "predict", x)
+        return map_leaves(convert_to_numpy, _step(self, "predict")(batch))
 
     def _trace_on_batch(self, x: Any, y: Any = None) -> Any:
         """Return `Jit.trace` of the step that `train_on_batch` takes, or without `y` of a prediction."""
         phase = "predict" if y is None else "train"
-        batch = self._single_batch(phase, x, y)
-        return self._step(phase).trace(batch)
+        batch = _single_batch(self, phase, x, y)
+        return _step(self, phase).trace(batch)
 
-    def _single_batch(self, phase: str, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """Upload a batch and prepare its step. It is packed as `fit` packs it, so both share one program."""
-        data = x, y, sample_weight
-        if y is not None or sample_weight is None:
-            data = data_adapter_utils.pack_x_y_sample_weight(*data)
-        batch = upload(data, self)
-        self._prepare(phase, lambda: batch)
-        return batch
 
-    def _on_batch(self, phase: str, data: tuple[Any, Any, Any], return_dict: bool) -> Any:
-        batch = self._single_batch(phase, *data)
-        self.reset_metrics()
-        logs = dict(self._step(phase)(batch))
-        return logs if return_dict else self._flatten_metrics_in_order(logs)
+def _single_batch(model: Any, phase: str, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+    """Upload a batch and prepare its step. It is packed as `fit` packs it, so both share one program."""
+    data = x, y, sample_weight
+    if y is not None or sample_weight is None:
+        data = data_adapter_utils.pack_x_y_sample_weight(*data)
+    batch = upload(data, model)
+    _prepare(model, phase, lambda: batch)
+    return batch
 
-    def _batches(
-        self, x: Any, y: Any, sample_weight: Any, batch_size: int | None, steps: int | None, **options: Any
-    ) -> Batches:
-        options.update(model=self, batch_size=batch_size, steps_per_epoch=steps)
-        make = functools.partial(DistributedBatches, world) if (world := active_world()) else Batches
-        return make(x, y, sample_weight, steps_per_execution=self.steps_per_execution, **options)
 
-    def _prepare(self, phase: str, first_batch: Any) -> None:
-        self._build_ahead(phase, first_batch)
-        getattr(self, f"make_{phase}_function")()
+def _on_batch(model: Any, phase: str, data: tuple[Any, Any, Any], return_dict: bool) -> Any:
+    batch = _single_batch(model, phase, *data)
+    model.reset_metrics()
+    logs = dict(_step(model, phase)(batch))
+    return logs if return_dict else model._flatten_metrics_in_order(logs)
 
-    def _step(self, phase: str) -> Any:
-        """The loops look the step up for each batch, because a callback may compile the model again."""
-        return getattr(self, f"{phase}_function") or self._make_function(phase)
 
-    def _start(
-        self, phase: str, batches: Batches, callbacks: Any, verbose: int | str, epochs: int = 1
-    ) -> CallbackList:
-        """Get the model and the data ready for a loop, and return its callbacks."""
-        if batches.num_batches == 0 and phase != "predict":
-            raise no_data()
-        peek = functools.cache(batches.peek)
-        if phase != "predict" and batches.may_reshuffle and not getattr(self, f"{phase}_function"):
-            *unbuilt, _optimizer = self._get_unbuilt_components()
-            if any(unbuilt):  # JAX reads a batch to build them. Do so too, or seeded shuffles would differ.
-                peek()
-        self._prepare(phase, peek)
-        batches.reset()
-        world = active_world()
-        if isinstance(callbacks, DistributedCallbacks if world else CallbackList):
-            return callbacks
-        make = functools.partial(DistributedCallbacks, world, batches) if world else CallbackList
-        return make(
-            callbacks,
-            add_history=phase == "train",
-            add_progbar=verbose != 0,
-            model=self,
-            verbose=verbose,
-            epochs=epochs,
-            steps=batches.num_batches,
-        )
+def _batches(
+    model: Any, x: Any, y: Any, sample_weight: Any, batch_size: int | None, steps: int | None, **options: Any
+) -> Batches:
+    options.update(model=model, batch_size=batch_size, steps_per_epoch=steps)
+    make = functools.partial(DistributedBatches, world) if (world := active_world()) else Batches
+    return make(x, y, sample_weight, steps_per_execution=model.steps_per_execution, **options)
 
-    def _run_epoch(self, phase: str, batches: Batches, callbacks: CallbackList) -> dict[str, Any]:
-        """Take a step for each batch, and return the logs of the whole pass."""
-        reporter = BatchReporter(callbacks, phase, batches)
-        logs: Mapping[str, Any] = {}
-        for first_step, last_step, group in batches:
-            reporter.begin(first_step)
-            for batch in group:
-                logs = self._step(phase)(batch)
-            reporter.end(last_step, functools.partial(dict, logs))
-            if self.stop_training if phase == "train" else self.stop_evaluating:
-                break
-        reporter.finish()
-        # The last step's logs are the final metrics, unless an override or a callback may have changed them.
-        if logs and not (
-            reporter.wants_end or any(map(self._overrides, (f"{phase}_step", "compute_metrics")))
-        ):
-            return dict(logs)
-        results = dict(Logs(*pack(self.get_metrics_result())))
-        return results if not logs or logs.keys() == results.keys() else dict(logs)
 
-    def _validate(
-        self, data: Any, batch_size: int | None, steps: int | None, callbacks: Any
-    ) -> dict[str, Any]:
-        x, y, sample_weight = data_adapter_utils.unpack_x_y_sample_weight(data)
-        if self._eval_epoch_iterator is None:
-            self._eval_epoch_iterator = self._batches(x, y, sample_weight, batch_size, steps)
-        logs = self.evaluate(  # Use the public method, which users may override.
-            x=x,
-            y=y,
-            sample_weight=sample_weight,
-            batch_size=batch_size,
-            steps=steps,
-            callbacks=callbacks,
-            return_dict=True,
-            _use_cached_eval_dataset=True,
-        )
-        return {f"val_{name}": value for name, value in logs.items()}
+def _prepare(model: Any, phase: str, first_batch: Any) -> None:
+    build_ahead(model, phase, first_batch)
+    getattr(model, f"make_{phase}_function")()
+
+
+def _step(model: Any, phase: str) -> Any:
+    """The loops look the step up for each batch, because a callback may compile the model again."""
+    return getattr(model, f"{phase}_function") or make_function(model, phase)
+
+
+def _start_loop(
+    model: Any, phase: str, batches: Batches, callbacks: Any, verbose: int | str, epochs: int = 1
+) -> CallbackList:
+    """Get the model and the data ready for a loop, and return its callbacks."""
+    if batches.num_batches == 0 and phase != "predict":
+        raise no_data()
+    peek = functools.cache(batches.peek)
+    if phase != "predict" and batches.may_reshuffle and not getattr(model, f"{phase}_function"):
+        *unbuilt, _optimizer = model._get_unbuilt_components()
+        if any(unbuilt):  # JAX reads a batch to build them. Do so too, or seeded shuffles would differ.
+            peek()
+    _prepare(model, phase, peek)
+    batches.reset()
+    world = active_world()
+    if isinstance(callbacks, DistributedCallbacks if world else CallbackList):
+        return callbacks
+    make = functools.partial(DistributedCallbacks, world, batches) if world else CallbackList
+    return make(
+        callbacks,
+        add_history=phase == "train",
+        add_progbar=verbose != 0,
+        model=model,
+        verbose=verbose,
+        epochs=epochs,
+        steps=batches.num_batches,
+    )
+
+
+def _run_epoch(model: Any, phase: str, batches: Batches, callbacks: CallbackList) -> dict[str, Any]:
+    """Take a step for each batch, and return the logs of the whole pass."""
+    reporter = BatchReporter(callbacks, phase, batches)
+    logs: Mapping[str, Any] = {}
+    for first_step, last_step, group in batches:
+        reporter.begin(first_step)
+        for batch in group:
+            logs = _step(model, phase)(batch)
+        reporter.end(last_step, functools.partial(dict, logs))
+        if model.stop_training if phase == "train" else model.stop_evaluating:
+            break
+    reporter.finish()
+    # The last step's logs are the final metrics, unless an override or a callback may have changed them.
+    if logs and not (
+        reporter.wants_end or overrides(model, f"{phase}_step") or overrides(model, "compute_metrics")
+    ):
+        return dict(logs)
+    results = dict(Logs(*pack(model.get_metrics_result())))
+    return results if not logs or logs.keys() == results.keys() else dict(logs)
+
+
+def _validate(
+    model: Any, data: Any, batch_size: int | None, steps: int | None, callbacks: Any
+) -> dict[str, Any]:
+    x, y, sample_weight = data_adapter_utils.unpack_x_y_sample_weight(data)
+    if model._eval_epoch_iterator is None:
+        model._eval_epoch_iterator = _batches(model, x, y, sample_weight, batch_size, steps)
+    logs = model.evaluate(  # Use the public method, which users may override.
+        x=x,
+        y=y,
+        sample_weight=sample_weight,
+        batch_size=batch_size,
+        steps=steps,
+        callbacks=callbacks,
+        return_dict=True,
+        _use_cached_eval_dataset=True,
+    )
+    return {f"val_{name}": value for name, value in logs.items()}

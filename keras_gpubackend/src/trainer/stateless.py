@@ -93,7 +93,7 @@ class StatelessSteps(BaseTrainer):
             *(zip(self.optimizer.variables, optimizer_variables) if optimizer_variables else ()),
         ]
         with StatelessScope(mapping, collect_losses=True) as scope:
-            y_pred = self._forward(x, training)
+            y_pred = forward(self, x, training)
             loss = self._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=training)
             scaled = self.optimizer.scale_loss(loss) if training and self.optimizer is not None else loss
         updates = _values(scope, self.non_trainable_variables), _values(scope, self.metrics_variables)
@@ -125,15 +125,17 @@ class StatelessSteps(BaseTrainer):
     def _update_metrics_variables(self, metrics_variables: Any, *batch: Any) -> tuple[Any, list[Tensor]]:
         """Steps that are copied from the JAX backend call this method, so it has the same name here."""
         with StatelessScope(list(zip(self.metrics_variables, metrics_variables))) as scope:
-            logs = self._update_metrics(*batch)
+            logs = update_metrics(self, *batch)
         return logs, _values(scope, self.metrics_variables)
 
-    def _forward(self, x: Any, training: bool) -> Any:
-        return self(x, training=training) if self._call_has_training_arg else self(x)
 
-    def _update_metrics(
-        self, loss: Tensor, x: Any, y: Any, y_pred: Any, sample_weight: Any
-    ) -> dict[str, Any]:
-        first = next(leaf for leaf in tree.flatten(x) if leaf is not None)
-        self._loss_tracker.update_state(loss, sample_weight=first.shape[0])
-        return self.compute_metrics(x, y, y_pred, sample_weight)
+def forward(model: Any, x: Any, training: bool) -> Any:
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def update_metrics(
+    model: Any, loss: Tensor, x: Any, y: Any, y_pred: Any, sample_weight: Any
+) -> dict[str, Any]:
+    first = next(leaf for leaf in tree.flatten(x) if leaf is not None)
+    model._loss_tracker.update_state(loss, sample_weight=first.shape[0])
+    return model.compute_metrics(x, y, y_pred, sample_weight)

@@ -19,7 +19,14 @@ from keras_gpubackend.src.tape import GradientTape
 from keras_gpubackend.src.trainer import logs
 from keras_gpubackend.src.trainer.batches import is_text
 from keras_gpubackend.src.trainer.distributed_steps import DistributedStep
-from keras_gpubackend.src.trainer.stateless import StatelessSteps, either_form, run_with_state, takes_state
+from keras_gpubackend.src.trainer.stateless import (
+    StatelessSteps,
+    either_form,
+    forward,
+    run_with_state,
+    takes_state,
+    update_metrics,
+)
 
 
 class Step:
@@ -97,7 +104,7 @@ class Steps(StatelessSteps):
     def train_step(self, data: Any) -> dict[str, Any]:
         x, y, sample_weight = unpack_x_y_sample_weight(data)
         with GradientTape() as tape:
-            y_pred = self._forward(x, training=True)
+            y_pred = forward(self, x, training=True)
             loss = self._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=True)
             scaled_loss = loss if self.optimizer is None else self.optimizer.scale_loss(loss)
         if weights := self.trainable_weights:
@@ -105,27 +112,27 @@ class Steps(StatelessSteps):
             self.optimizer.apply(tape.gradient(scaled_loss, weights, unconnected_gradients="zero"), weights)
         else:
             warnings.warn("The model has no trainable weights, so training changes nothing.", stacklevel=2)
-        return self._update_metrics(loss, x, y, y_pred, sample_weight)
+        return update_metrics(self, loss, x, y, y_pred, sample_weight)
 
     @either_form
     def test_step(self, data: Any) -> dict[str, Any]:
         x, y, sample_weight = unpack_x_y_sample_weight(data)
-        y_pred = self._forward(x, training=False)
+        y_pred = forward(self, x, training=False)
         loss = self._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=False)
-        return self._update_metrics(loss, x, y, y_pred, sample_weight)
+        return update_metrics(self, loss, x, y, y_pred, sample_weight)
 
     @either_form
     def predict_step(self, data: Any) -> Any:
-        return self._forward(unpack_x_y_sample_weight(data)[0], training=False)
+        return forward(self, unpack_x_y_sample_weight(data)[0], training=False)
 
     def make_train_function(self, force: bool = False) -> Step:
-        return self._make_function("train", force)
+        return make_function(self, "train", force)
 
     def make_test_function(self, force: bool = False) -> Step:
-        return self._make_function("test", force)
+        return make_function(self, "test", force)
 
     def make_predict_function(self, force: bool = False) -> Step:
-        return self._make_function("predict", force)
+        return make_function(self, "predict", force)
 
     def reset_metrics(self) -> None:
         metrics = self.metrics
@@ -136,43 +143,46 @@ class Steps(StatelessSteps):
         else:
             super().reset_metrics()
 
-    def _make_function(self, phase: str, force: bool = False) -> Step:
-        if force or getattr(self, f"{phase}_function") is None:
-            setattr(self, f"{phase}_function", Step(self, f"{phase}_step"))
-        step = getattr(self, f"{phase}_function")
-        if isinstance(step, Step):
-            step.refresh()
-        return step
 
-    def _overrides(self, method: str) -> bool:
-        return getattr(getattr(self, method), "__func__", None) is not getattr(Steps, method)
+def make_function(model: Any, phase: str, force: bool = False) -> Step:
+    if force or getattr(model, f"{phase}_function") is None:
+        setattr(model, f"{phase}_function", Step(model, f"{phase}_step"))
+    step = getattr(model, f"{phase}_function")
+    if isinstance(step, Step):
+        step.refresh()
+    return step
 
-    def _build_ahead(self, phase: str, first_batch: Callable[[], Any]) -> None:
-        """Make the weights, and for training the optimizer's state, before callbacks look for them.
 
-        Losses and metrics are built by the step's own trace. So is everything where the step is overridden:
-        such a model may have no `call`, or give its optimizer only some of the weights.
-        """
-        if getattr(self, f"{phase}_function") is not None:
+def overrides(model: Any, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(Steps, method)
+
+
+def build_ahead(model: Any, phase: str, first_batch: Callable[[], Any]) -> None:
+    """Make the weights, and for training the optimizer's state, before callbacks look for them.
+
+    Losses and metrics are built by the step's own trace. So is everything where the step is overridden:
+    such a model may have no `call`, or give its optimizer only some of the weights.
+    """
+    if getattr(model, f"{phase}_function") is not None:
+        return
+    if takes_state(model, f"{phase}_step"):  # All of its state must exist before it runs.
+        if phase != "predict" or not model.built:
+            model._symbolic_build(data_batch=first_batch())
+        return
+    is_custom = overrides(model, f"{phase}_step")
+    if not all(layer.built for layer in model._flatten_layers()):
+        if is_custom:
             return
-        if takes_state(self, f"{phase}_step"):  # All of its state must exist before it runs.
-            if phase != "predict" or not self.built:
-                self._symbolic_build(data_batch=first_batch())
+        x = unpack_x_y_sample_weight(first_batch())[0]
+        if any(map(is_text, tree.flatten(x))):
             return
-        is_custom = self._overrides(f"{phase}_step")
-        if not all(layer.built for layer in self._flatten_layers()):
-            if is_custom:
-                return
-            x = unpack_x_y_sample_weight(first_batch())[0]
-            if any(map(is_text, tree.flatten(x))):
-                return
-            try:
-                compute_output_spec(self._forward, x, training=False)
-            except TracedValueError:
-                return  # The step will say so, and build the model op by op.
-            except ValueError as error:
-                if "create a variable while in a stateless scope" not in str(error):
-                    raise
-                return  # Keras makes a stateful RNN's state from a value, which only the step's trace allows.
-        if phase == "train" and not is_custom and self.optimizer is not None and not self.optimizer.built:
-            self.optimizer.build(self.trainable_variables)
+        try:
+            compute_output_spec(lambda x: forward(model, x, training=False), x)
+        except TracedValueError:
+            return  # The step will say so, and build the model op by op.
+        except ValueError as error:
+            if "create a variable while in a stateless scope" not in str(error):
+                raise
+            return  # Keras makes a stateful RNN's state from a value, which only the step's trace allows.
+    if phase == "train" and not is_custom and model.optimizer is not None and not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
