@@ -20,7 +20,7 @@ def gathered(kernel_device, monkeypatch):
         return rows(self, array, indices)
 
     monkeypatch.setattr(kernel_device.driver, "is_gpu", True)
-    monkeypatch.setattr(batches, "AHEAD_BYTES", 1)
+    monkeypatch.setattr(batches, "PREFETCH_BYTES", 1)
     monkeypatch.setattr(batches.Batches, "_rows", note)
     return threads
 
@@ -38,7 +38,7 @@ def test_only_large_batches_for_a_gpu_are_gathered_ahead_and_the_results_are_the
     ahead = results()
     assert len(gathered) == 8 * (2 + 2 + 2 + 1)
     assert gathered.count(threading.current_thread()) == 2 + 2 + 2 + 1  # The first batch of each pass.
-    for owner, name, value in ((batches, "AHEAD_BYTES", 2**20), (kernel_device.driver, "is_gpu", False)):
+    for owner, name, value in ((batches, "PREFETCH_BYTES", 2**20), (kernel_device.driver, "is_gpu", False)):
         gathered.clear()
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
