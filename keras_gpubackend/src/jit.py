@@ -29,8 +29,8 @@ from keras_gpubackend.core import Tensor, TracedValueError
 from keras_gpubackend.core.array import Array
 from keras_gpubackend.core.trace import listeners, outside_traces
 from keras_gpubackend.ir import Dim
+from keras_gpubackend.process import deferring_handlers
 from keras_gpubackend.runtime import settings
-from keras_gpubackend.runtime.interrupts import deferring_handlers
 from keras_gpubackend.runtime.selection import current_device
 from keras_gpubackend.src.convert import convert_to_tensor, is_array, to_device
 from keras_gpubackend.src.guards import key_of, reference

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from keras_gpubackend.core import Cell, Tensor, current_trace
+from keras_gpubackend.src import patches
 from keras_gpubackend.src.bytecode import names_in
 from keras_gpubackend.src.guards import MISSING, Getter, Guards, Read, is_immutable, key_of, reference
 from keras_gpubackend.src.variable import Variable
@@ -55,7 +56,7 @@ def recording(function: Callable[..., Any], arguments: Iterable[Any]) -> Iterato
     try:
         _thread.recorder = None
         recorder.search(function, *arguments)
-        with _hooking_reads():
+        with patches.observing_reads(_keras_classes(), _on_read):
             _thread.recorder = recorder
             yield recorder.guards
         _thread.recorder = None
@@ -87,7 +88,7 @@ class _Recorder:
                 with suppress(Exception):  # For example, a weak proxy raises once its object has gone.
                     self._visit(x, label, is_private)
 
-    def on_read(self, owner: Any, name: str) -> None:
+    def add_read(self, owner: Any, name: str) -> None:
         """Note the first read of an attribute of one of Keras's objects."""
         self.hooked[id(owner), name] = None
         if (id(owner), False) not in self._visited:
@@ -385,15 +386,14 @@ def _get_cell(function: Any, position: int, default: Any) -> Any:
         return default
 
 
-# The hooks in Keras's base classes. Each calls `super()`, since a mixin may follow the base in the MRO.
+# The observers that `patches.py` calls from Keras's base classes.
 
 
 class _Thread(threading.local):
     recorder: _Recorder | None = None
 
 
-_thread, _lock = _Thread(), threading.RLock()
-_traces: list[None] = []  # Has an item for each trace that is running, in any thread.
+_thread = _Thread()
 
 
 @functools.cache
@@ -401,59 +401,30 @@ def _keras_classes() -> tuple[Any, ...]:
     """Return the base classes of Keras's stateful objects. The first call hooks their assignments."""
     from keras.src.saving.keras_saveable import KerasSaveable  # Keras imports its backend before this.
 
-    def reporting_writes(base: Any, method: str) -> Callable[..., None]:
-        def change(owner: Any, name: str, *value: Any) -> None:
-            getattr(super(base, owner), method)(name, *value)
-            if name in Guards.names or (value and isinstance(value[0], classes)):
-                Guards.assignments += 1
-            if recorder := _thread.recorder:
-                is_cached = (
-                    value and _was_unset(owner, name) and (is_immutable(*value) or _may_be_cache(*value))
-                )
-                if current_trace() and not is_cached:
-                    recorder.hooked[id(owner), name] = None
-                else:  # A layer is being built or fills a cache, so a later read of this needs a guard.
-                    recorder.hooked.pop((id(owner), name), None)
-
-        return change
-
-    classes = KerasSaveable, Variable
-    for base in classes:
-        for method in ("__setattr__", "__delattr__"):
-            setattr(base, method, reporting_writes(base, method))
-    return classes
+    for base in KerasSaveable, Variable:
+        patches.observe_assignments(base, _on_assignment)
+    return KerasSaveable, Variable
 
 
-def _was_unset(owner: Any, name: str) -> bool:
-    read = _thread.recorder and _thread.recorder.hooked.get((id(owner), name))
-    return bool(read and read.key in (key_of(None), _UNSET))
+def _on_assignment(owner: Any, name: str, *value: Any) -> None:
+    """A deletion passes no value."""
+    if name in Guards.names or (value and isinstance(value[0], _keras_classes())):
+        Guards.assignments += 1
+    if recorder := _thread.recorder:
+        read = recorder.hooked.get((id(owner), name))
+        was_unset = read and read.key in (key_of(None), _UNSET)
+        fills_cache = value and was_unset and (is_immutable(*value) or _may_be_cache(*value))
+        if current_trace() and not fills_cache:
+            recorder.hooked[id(owner), name] = None
+        else:  # A layer is being built or fills a cache, so a later read of this needs a guard.
+            recorder.hooked.pop((id(owner), name), None)
 
 
-def _reporting_reads(base: Any) -> Callable[[Any, str], Any]:
-    def get(owner: Any, name: str) -> Any:
-        recorder = _thread.recorder
-        if recorder and (id(owner), name) not in recorder.hooked and current_trace():
-            _thread.recorder = None  # The recorder's own reads do not count.
-            try:
-                recorder.on_read(owner, name)
-            finally:
-                _thread.recorder = recorder
-        return super(base, owner).__getattribute__(name)
-
-    return get
-
-
-@contextmanager
-def _hooking_reads() -> Iterator[None]:
-    """Install the read hook only while a trace runs, because it slows down every attribute read."""
-    with _lock:
-        _traces.append(None)
-        for base in _keras_classes():
-            base.__getattribute__ = _reporting_reads(base)
-    try:
-        yield
-    finally:
-        with _lock:
-            _traces.pop()
-            for base in () if _traces else _keras_classes():
-                del base.__getattribute__
+def _on_read(owner: Any, name: str) -> None:
+    recorder = _thread.recorder
+    if recorder and (id(owner), name) not in recorder.hooked and current_trace():
+        _thread.recorder = None  # The recorder's own reads do not count.
+        try:
+            recorder.add_read(owner, name)
+        finally:
+            _thread.recorder = recorder

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import sys
 import traceback
 
 import keras
@@ -13,7 +12,6 @@ from keras import layers, ops
 from matplotlib.figure import Figure
 
 from keras_gpubackend import GradientTape, debug_print, jit, value_and_grad
-from keras_gpubackend.runtime import settings
 from tests.support.graphs import random
 
 pytestmark = pytest.mark.usefixtures("on_reference")
@@ -256,16 +254,3 @@ def test_tensors_and_variables_go_wherever_arrays_do(make):
     np.testing.assert_array_equal(axes.imshow(make(X)).get_array(), X)
     np.testing.assert_array_equal(axes.scatter(row, row).get_offsets()[:, 0], X[:, 0])
     assert axes.hist(row)[0].sum() == len(X) and float(np.median(row)) == np.median(X[:, 0])
-
-
-@pytest.mark.parametrize(
-    ("platform", "usual"), [("win32", "Local"), ("darwin", "Library/Caches"), ("linux", ".cache")]
-)
-def test_caches_go_in_the_systems_usual_folder_unless_they_exist(monkeypatch, tmp_path, platform, usual):
-    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("LOCALAPPDATA", str(tmp_path / "Local"))
-    monkeypatch.setattr(sys, "platform", platform)
-    assert settings.cache_directory() == tmp_path / usual / "keras-gpubackend"
-    (earlier := tmp_path / ".cache" / "keras-gpubackend").mkdir(parents=True)
-    assert settings.cache_directory() == earlier

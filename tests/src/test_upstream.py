@@ -89,6 +89,12 @@ NAMES = [
         "attention_layers.py",
         "unless a subclass has changed these, no (queries, keys) matrix exists",
     ),
+    (
+        "ops.image",
+        "_extract_patches_2d _extract_patches_3d _reconstruct_overlapping_patches",
+        "patches.py",
+        "Keras's versions multiply by zeros, which spreads a NaN",
+    ),
     ("utils.traceback_utils", "_EXCLUDED_PATHS", "patches.py", "a traceback should end at the user's line"),
     (
         "trainers.trainer",
