@@ -1,4 +1,4 @@
-"""The target for NVIDIA cards."""
+"""The target for NVIDIA GPUs."""
 
 import dataclasses
 
@@ -8,14 +8,14 @@ from keras_gpubackend.target import Target
 from keras_gpubackend.target.policy import desktop_policy
 from keras_gpubackend.target.profile import DeviceProfile
 
-from . import attention_mma, gemm
+from . import attention_mma, gemm, ptx
 from .dialect import DIALECT
 
 
 def attention_tilings(profile: DeviceProfile, dtype: str) -> flash.Candidates:
     takes_mma = profile.compute_capability >= (8, 0) and "attention_mma" not in profile.disabled
     return [
-        (attention_mma.TILINGS if takes_mma and dtype in attention_mma.DTYPES else (), 160),
+        (attention_mma.TILINGS if takes_mma and dtype in ptx.HALVES else (), 160),
         (fma_products.TILINGS, 96),
     ]
 
@@ -23,7 +23,7 @@ def attention_tilings(profile: DeviceProfile, dtype: str) -> flash.Candidates:
 SKELETONS = (
     SHARED
     | cases.gemm_skeleton(
-        # The first split has more slabs than there are stages, so that each stage is filled again.
+        # The first split has more iterations than there are stages, so that each stage is refilled.
         cases.gemm_case("matmul_mma", 136, 296, 72, chunk=256, both_layouts=True, height=128, span=64),
         cases.gemm_case("matmul", 72, 104, 72, chunk=64, height=64, span=64),
     )

@@ -1,8 +1,8 @@
-"""CUDA C++ without headers, in the words that the skeletons use."""
+"""CUDA C++ without headers, with the OpenCL names that the skeletons use."""
 
 from keras_gpubackend.target import Dialect
 
-# OpenCL's words for scalars. Its `char` is signed on every host; CUDA's is unsigned on a Jetson.
+# This defines OpenCL's scalar names. OpenCL's `char` is always signed, but CUDA's is unsigned on a Jetson.
 PREAMBLE = """typedef unsigned int uint;
 typedef unsigned short ushort;
 typedef unsigned char uchar;
@@ -56,7 +56,7 @@ CONVERSIONS = {
   return x != x ? 0x7fc0u : (a + 0x7fffu + (a >> 16 & 1u)) >> 16;
 #endif""",
 }
-# CUDA's own are within two units in the last place, and need no exact division.
+# CUDA's own functions are within two units in the last place, and need no exact division.
 FUNCTIONS = {
     "exp": "\n  return expf(x);",
     "tanh": "\n  return tanhf(x);",

@@ -1,12 +1,12 @@
-"""Putting a product's operands into the form in which tensor cores read them fastest.
+"""Rewriting a matmul's operands into the types and the alignment that tensor cores read fastest.
 
-An operand is a view of a buffer, its *base*. Only the base is rewritten, by elementwise work that can join
-the kernel which computes it, and which a layer's forward and backward products share.
+An operand is a view of a buffer, its *base*. Only the base is rewritten, by elementwise ops that can be fused
+into the kernel which computes it, and which a layer's forward and backward matmuls share.
 
-A float32 number x is split into two bfloat16: high = x rounded, and low = x - high rounded. They hold 16 bits
-of x or more, and three products of the parts are within about 2e-5 of the product. An infinity goes into
-`low` and leaves a 1 of its sign in `high`. So it meets only the other operand's `high`, which is zero only if
-that operand is, and every NaN and infinity in the result is the one that float32 gives.
+A float32 operand x is split into two bfloat16 *planes*: high = round(x), and low = round(x - high). They hold
+at least 16 bits of x, and three matmuls of the planes (bf16x3) are within about 2e-5 of exact. An infinity
+goes into `low`, and leaves a 1 of its sign in `high`. So it meets only the other operand's `high`, which is
+zero only if that operand is, and every NaN and infinity in the result is the one that float32 gives.
 """
 
 import functools
@@ -21,14 +21,16 @@ from keras_gpubackend.ir import Value, nominal
 from keras_gpubackend.ir.dim import are_same, divides
 from keras_gpubackend.ir.primitives.lowered import ARITHMETIC, THREE_PRODUCTS, TWO_PRODUCTS
 from keras_gpubackend.skeletons.gemm.common import rounded
+from keras_gpubackend.skeletons.gemm.tiled import Tiling
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import GemmProblem
+from keras_gpubackend.target.profile import Rates
 
-HALVES = ("float16", "bfloat16")
+from . import gemm_mma
+from .ptx import HALVES
+
 VECTOR = 8  # The halves in one 128-bit load.
-WORTH_ALIGNING = 2**30  # Multiply-adds that make up for a copy with longer rows.
-# The shares of their peak rates that large products should reach. These are estimates.
-FLOAT32_EFFICIENCY, TENSOR_EFFICIENCY = 0.6, 0.4
+WORTH_ALIGNING = 2**30  # From this many multiply-adds on, a copy with padded rows pays.
 
 # These are shared, because the builder merges only scalars that are one object.
 _LARGEST_BFLOAT16 = np.asarray(ml_dtypes.finfo(ml_dtypes.bfloat16).max, "float32")
@@ -39,33 +41,37 @@ Rewrite = Callable[[Lowering, Value], Value]
 
 
 def for_tensor_cores(
-    build: Lowering, a: Value, b: Value, product: GemmProblem, takes: Callable[[str], bool]
+    build: Lowering, a: Value, b: Value, problem: GemmProblem, fallback: Tiling
 ) -> tuple[list[Value], str]:
-    """Return the operands of `contract` and their format, if that is one which the card `takes`."""
+    """Return the operands of `contract` and their format. Without tensor cores it would use `fallback`."""
     bases = [base_of(x, pads=True) for x in (a, b)]
     left, right = (_narrowest(base).dtype for base in bases)
     planes: list[Rewrite]
-    if product.dtype not in HALVES and (product.dtype != "float32" or product.math == "exact"):
-        return [a, b], product.dtype
+    if problem.dtype not in HALVES and (problem.dtype != "float32" or problem.math == "exact"):
+        return [a, b], problem.dtype
     if left == right != "float32":  # Products of halves are exact in float32.
         format, planes = left, [_whole, _whole]
-    elif product.math == "fast":
-        return [a, b], product.dtype
+    elif problem.math == "fast":
+        return [a, b], problem.dtype
     elif left == "bfloat16":
         format, planes = TWO_PRODUCTS, [_whole, _high, _high, _low]
     elif right == "bfloat16":
         format, planes = TWO_PRODUCTS, [_high, _whole, _low, _high]
     else:
         format, planes = THREE_PRODUCTS, [_high, _high, _low, _low]
-    if not takes(format) or (len(planes) > 2 and not _splitting_pays(build, product, format, bases)):
-        return [a, b], product.dtype
-    aligns = _multiply_adds(product) >= WORTH_ALIGNING
+    profile, multiply_adds = build.target.profile, math.prod(map(nominal, problem[:5]))
+    if not (tiling := next(gemm_mma.tilings(profile, format), None)):
+        return [a, b], problem.dtype
+    saved = 1 / fallback.flops(profile.peak) - len(ARITHMETIC[format].planes) / tiling.flops(profile.peak)
+    if len(planes) > 2 and not _splitting_pays(profile.peak, 2 * multiply_adds * saved, bases):
+        return [a, b], problem.dtype
 
     def rewritten(plane: Rewrite, base: Value) -> Value:
         base = _narrowest(base)
         length, start = base.shape[-1] if base.shape else 1, (0,) * len(base.shape)
-        is_side = any(are_same([length], [n]) for n in (product.rows, product.run, product.columns))
-        if not (aligns and is_side and product.runs == 1) or divides(VECTOR, length):
+        is_matrix_axis = any(are_same([length], [n]) for n in (problem.rows, problem.run, problem.columns))
+        is_worth_it = multiply_adds >= WORTH_ALIGNING and is_matrix_axis and problem.runs == 1
+        if not is_worth_it or divides(VECTOR, length):
             return plane(build, base)
         # Rows of odd length cannot be loaded in vectors, so they are copied to an aligned pitch.
         padded = build.stored(build.pad(base, start, (*base.shape[:-1], rounded(length, VECTOR))))
@@ -75,18 +81,9 @@ def for_tensor_cores(
     return [_with_base(build, x, functools.partial(rewritten, plane)) for x, plane in views], format
 
 
-def _multiply_adds(product: GemmProblem) -> int:
-    return math.prod(map(nominal, product[:5]))
-
-
-def _splitting_pays(build: Lowering, product: GemmProblem, format: str, bases: list[Value]) -> bool:
-    peak, operations = build.target.profile.peak, 2 * _multiply_adds(product)
-    products = len(ARITHMETIC[format].planes)
-    saved = operations * (
-        1 / FLOAT32_EFFICIENCY / peak.flops - products / TENSOR_EFFICIENCY / peak.matrix_flops
-    )
-    # A base is read and written once more, and serves about two products.
-    return saved > sum(nominal(base.nbytes) for base in bases) / peak.bandwidth + 4 * peak.launch_seconds
+def _splitting_pays(peak: Rates, saved_seconds: float, bases: list[Value]) -> bool:
+    """Splitting reads and writes each base once more, but that serves about two matmuls."""
+    return saved_seconds > sum(nominal(x.nbytes) for x in bases) / peak.bandwidth + 4 * peak.launch_seconds
 
 
 def _with_base(build: Lowering, x: Value, rewrite: Callable[[Value], Value]) -> Value:
@@ -94,11 +91,9 @@ def _with_base(build: Lowering, x: Value, rewrite: Callable[[Value], Value]) -> 
     if not x.node or x is base_of(x, pads=True):
         return rewrite(x)
     inner = _with_base(build, x.node.inputs[0], rewrite)
-    return (
-        build(x.op, inner, **x.node.params)
-        if is_plain_view(x)
-        else build.pad(inner, x.node.params["starts"], x.shape)
-    )
+    if is_plain_view(x):
+        return build(x.op, inner, **x.node.params)
+    return build.pad(inner, x.node.params["starts"], x.shape)
 
 
 def _narrowest(x: Value) -> Value:
@@ -115,15 +110,15 @@ def _high(build: Lowering, x: Value) -> Value:
     x = build.widened(x)
     is_infinite = build("eq", build("abs", x), build.full((), np.inf, "float32"))
     mask = build("select", is_infinite, build.constant(_INFINITY_TO_ONE), build.constant(_UPPER_16_BITS))
-    return build.cast(_cut_if_huge(build, x, mask), "bfloat16")
+    return build.cast(_truncated_if_huge(build, x, mask), "bfloat16")
 
 
 def _low(build: Lowering, x: Value) -> Value:
-    whole = _cut_if_huge(build, build.widened(x), build.constant(_UPPER_24_BITS))
+    whole = _truncated_if_huge(build, build.widened(x), build.constant(_UPPER_24_BITS))
     return build.cast(build("sub", whole, build.widened(_high(build, x))), "bfloat16")
 
 
-def _cut_if_huge(build: Lowering, x: Value, mask: Value) -> Value:
+def _truncated_if_huge(build: Lowering, x: Value, mask: Value) -> Value:
     """Beyond the largest bfloat16, rounding up would overflow. There only the bits of `mask` are kept."""
-    cut = build("bitcast", build("and", build("bitcast", x, dtype="uint32"), mask), dtype="float32")
-    return build("select", build("lt", build.constant(_LARGEST_BFLOAT16), build("abs", x)), cut, x)
+    kept = build("bitcast", build("and", build("bitcast", x, dtype="uint32"), mask), dtype="float32")
+    return build("select", build("lt", build.constant(_LARGEST_BFLOAT16), build("abs", x)), kept, x)

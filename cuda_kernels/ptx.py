@@ -6,13 +6,14 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.source import ALIGNMENT, Expr, Memory, literal
 from keras_gpubackend.target.kernel import DYNAMIC_SHARED
 
+HALVES = ("float16", "bfloat16")
 TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
-MOVES = {16: "uint4", 8: "uint2", 4: "uint", 2: "ushort"}  # The type that moves so many bytes.
+MOVES = {16: "uint4", 8: "uint2", 4: "uint", 2: "ushort"}  # The C type for a copy of so many bytes.
 WARP = 32
 
 
 def instruction(body: Body, text: str, outputs: str = "", inputs: str = "") -> None:
-    """Write an instruction that keeps its place among the kernel's loads and stores."""
+    """Write an instruction that the compiler may not reorder with the kernel's loads and stores."""
     body.line(f'asm volatile("{text};" : {outputs} : {inputs} : "memory");')
 
 
@@ -33,7 +34,7 @@ def dynamic_shared(body: Body, nbytes: int) -> Memory:
 
 
 def shared_address(body: Body, memory: Memory) -> Expr:
-    """Return the 32-bit address by which instructions know an array in shared memory."""
+    """Return the 32-bit address that PTX instructions take for an array in shared memory."""
     return body.let(f"(uint)__cvta_generic_to_shared({memory.pointer})", "uint32")
 
 
@@ -49,30 +50,25 @@ def commit_copies(body: Body) -> None:
 
 
 def wait_for_copies(body: Body, pending: int) -> None:
-    """Wait for all the groups of copies that this thread has committed, but the `pending` newest."""
+    """Wait until at most `pending` of the groups of copies that this thread has committed are in flight."""
     instruction(body, "cp.async.wait_group %0", inputs=f'"n"({pending})')
 
 
 def load_matrices(body: Body, address: str, transposed: bool) -> list[Expr]:
     """Load four 8 x 8 matrices of halves. Lane l has the `address` of row l % 8 of matrix l / 8."""
-    words = [body.snapshot(literal(0, "uint32")) for _ in range(4)]
+    words = [body.mutable(literal(0, "uint32")) for _ in range(4)]
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {registers(0, 4)}, [%4]"
     instruction(body, text, operands("=r", words), operands("r", [address]))
     return words
 
 
 def mma(body: Body, dtype: str, sums: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None:
-    """Add the product of a 16-row fragment and an 8-column one, each 32 bytes deep, to four `sums`."""
+    """Add the product of a 16-row fragment and an 8-column one, each 32 bytes along k, to four `sums`."""
     kind, depth = TYPES[dtype], 8 if dtype == "float32" else 16
     fragments = [(a, b)]
-    if body.target.profile.compute_capability < (8, 0):  # Turing's instruction is half as deep.
+    if body.target.profile.compute_capability < (8, 0):  # Turing's instruction takes half the k.
         depth, fragments = 8, [(a[:2], b[:1]), (a[2:], b[1:])]
     for left, right in fragments:
-        places = (
-            registers(0, 4),
-            registers(4, len(left)),
-            registers(4 + len(left), len(right)),
-            registers(0, 4),
-        )
-        text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {', '.join(places)}"
+        c, in_a, in_b = registers(0, 4), registers(4, len(left)), registers(4 + len(left), len(right))
+        text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {c}, {in_a}, {in_b}, {c}"
         body.line(f'asm volatile("{text};" : {operands("+f", sums)} : {operands("r", [*left, *right])});')

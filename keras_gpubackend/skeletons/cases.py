@@ -20,12 +20,12 @@ from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS, THRE
 from keras_gpubackend.skeletons.gemm.common import emit
 from keras_gpubackend.target import Case, Skeleton
 
-PERIOD = 1021  # Data repeats after so many elements, a prime, so that it takes little room in exported files.
-COMPUTE_UNITS = 4  # Cases are compiled as if for so few, so that they are scheduled as large tensors are.
-VECTOR_SHAPE = 64, 128  # A desktop GPU then takes vectors from this size on.
-SCALAR_SIZE, VECTOR_SIZE = 64, 68  # Either side of where a mobile GPU starts to.
-LANE_BY_LANE = "log", "log1p", "expm1", "pow"  # A Mali's vectors would only repeat their long code.
-OPERANDS = {  # Of the ops that have more than one.
+PERIOD = 1021  # The data repeats with this prime period, so that it takes little room in exported files.
+COMPUTE_UNITS = 4  # Cases are compiled for this few, so that they are scheduled as large tensors are.
+VECTOR_SHAPE = 64, 128  # With so few compute units, a desktop GPU uses vectors at this size.
+SCALAR_SIZE, VECTOR_SIZE = 64, 68  # A mobile GPU starts to use vectors between these sizes.
+LANE_BY_LANE = "log", "log1p", "expm1", "pow"  # On Mali, vectors would only repeat their long code.
+OPERANDS = {  # The number of operands, for the ops that have more than one.
     **dict.fromkeys(("add", "sub", "mul", "div", "rem", "pow", "atan2", "max", "min", *COMPARISONS), 2),
     **dict.fromkeys(("and", "or", "xor", "shift_left", "shift_right"), 2),
     **dict.fromkeys(("threefry", "threefry_left", "select"), 3),
@@ -78,7 +78,7 @@ def indices(*shape: int, below: int) -> Sample:
 
 
 def tested_by(cases: Mapping[str, Case], skeletons: Mapping[str, Skeleton]) -> dict[str, Skeleton]:
-    """Return the rows of `skeletons`, each with `cases`."""
+    """Return `skeletons`, each with these `cases`."""
     return {name: skeleton._replace(cases=cases) for name, skeleton in skeletons.items()}
 
 
@@ -93,7 +93,7 @@ def elementwise(op: str, dtype: str, result: str) -> list[Value]:
 
 @functools.cache
 def _operand(size: int, dtype: str, position: int, domain: tuple[float, float] | None) -> Sample:
-    """Ops share their operands, and so one kernel. The first elements are small, equal or halfway."""
+    """Ops share their operands, so that they fuse. The first elements are small, equal, or rounding ties."""
     x = sample(size, dtype=dtype, seed=position, within=domain or (-4, 4))
     if dtype in dtypes.INTEGERS:
         x.array[:32] = np.arange(32) * (1 + 2 * position) % 37 - 3 * (dtype in dtypes.SIGNED)
@@ -119,7 +119,7 @@ def moves(dtype: str) -> list[Value]:
 
 
 def reductions(dtype: str) -> list[Value]:
-    """Long rows, each of which a workgroup of several subgroups shares; short rows; and columns in chunks."""
+    """Reduce long rows (each shared by several subgroups), short rows, and columns in chunks."""
     return [
         apply("reduce", sample(5, 600, dtype=dtype), op="sum", axes=(1,)),
         apply("reduce", sample(5, 12, dtype=dtype), op="argmax", axes=(1,)),
@@ -151,8 +151,8 @@ def top_k(dtype: str) -> list[Value]:
     return [apply("top_k", sample(2, 601), k=3)]
 
 
-def product(m: int, k: int, n: int, format: str, transposed: bool = False) -> list[Value]:
-    """Multiply (m, k) by (k, n) in `format`. If `transposed`, both operands lie the other way round."""
+def matmul(m: int, k: int, n: int, format: str, transposed: bool = False) -> list[Value]:
+    """Multiply (m, k) by (k, n) in `format`. If `transposed`, both operands are column-major."""
     dtype = OPERAND_TYPES.get(format, format)
     if format == BITS:
         return [apply("hamming", sample(1, m, 1, k, dtype=dtype), sample(1, 1, k, n, dtype=dtype))]
@@ -166,7 +166,7 @@ def product(m: int, k: int, n: int, format: str, transposed: bool = False) -> li
 
 
 def matvec(dtype: str) -> list[Value]:
-    return product(2, 260, 260, dtype) + product(1, 260, 260, dtype, transposed=True)
+    return matmul(2, 260, 260, dtype) + matmul(1, 260, 260, dtype, transposed=True)
 
 
 def depthwise(dtype: str, window: Shape = (3, 5), gradient: bool = False) -> list[Value]:
@@ -188,9 +188,9 @@ def attention(dtype: str, queries: int, gradient: bool = False) -> list[Value]:
 
 @functools.cache
 def _attention_operands(dtype: str, queries: int) -> list[Value]:
-    """The result and the gradient share them, and so their forward kernel."""
-    lines = [sample(1, n, 1, 32, dtype=dtype, seed=seed) for seed, n in enumerate((queries, 70, 70, queries))]
-    return [*lines[:3], constant(0.1, "float32"), lines[3]]
+    """The result's case and the gradient's share these, so that they share the forward kernel."""
+    xs = [sample(1, n, 1, 32, dtype=dtype, seed=seed) for seed, n in enumerate((queries, 70, 70, queries))]
+    return [*xs[:3], constant(0.1, "float32"), xs[3]]
 
 
 def fourier(dtype: str) -> list[Value]:
@@ -207,19 +207,19 @@ def user_kernel(dtype: str) -> list[Value]:
 
 
 def gemm_case(
-    form: str, m: int, k: int, n: int, chunk: int, both_layouts: bool = False, **choices: int
+    variant: str, m: int, k: int, n: int, chunk: int, both_layouts: bool = False, **choices: int
 ) -> dict[str, Case]:
-    """Return the case of one form of the matrix product. The sizes should exceed the tile and the `chunk`."""
+    """Return the case of one GEMM kernel variant. The sizes should exceed the tile and the `chunk`."""
 
     def results(format: str) -> list[Value]:
-        return product(m, k, n, format) + (product(m, k, n, format, transposed=True) if both_layouts else [])
+        return matmul(m, k, n, format) + (matmul(m, k, n, format, transposed=True) if both_layouts else [])
 
-    return {form: Case(results, form, True, choices, chunk)}
+    return {variant: Case(results, variant, True, choices, chunk)}
 
 
-def gemm_skeleton(*forms: dict[str, Case]) -> dict[str, Skeleton]:
-    """Return the row for "contract", given the case of each form, the best first."""
-    return {"contract": Skeleton(emit, cases={kind: case for form in forms for kind, case in form.items()})}
+def gemm_skeleton(*variants: dict[str, Case]) -> dict[str, Skeleton]:
+    """Return the skeleton for "contract", given the case of each kernel variant, the best first."""
+    return {"contract": Skeleton(emit, cases={kind: case for x in variants for kind, case in x.items()})}
 
 
 def depthwise_cases(window: Shape) -> dict[str, Case]:
@@ -229,13 +229,13 @@ def depthwise_cases(window: Shape) -> dict[str, Case]:
     }
 
 
-def attention_cases(form: str, queries: int) -> dict[str, Case]:
-    """Return the cases of one form of a GPU's tiled attention. More `queries` take higher tiles."""
+def attention_cases(variant: str, queries: int) -> dict[str, Case]:
+    """Return the cases of one variant of a GPU's tiled attention. More `queries` reach larger tiles."""
     forward, gradient = (
-        Case(functools.partial(attention, queries=queries, gradient=gradient), form, by_dtype=True)
+        Case(functools.partial(attention, queries=queries, gradient=gradient), variant, by_dtype=True)
         for gradient in (False, True)
     )
-    return {form: forward, f"{form}_queries": gradient, f"{form}_keys": gradient}
+    return {variant: forward, f"{variant}_queries": gradient, f"{variant}_keys": gradient}
 
 
 ATTENTION = attention_cases("attention", queries=45) | {

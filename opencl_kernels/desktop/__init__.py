@@ -28,7 +28,7 @@ INLINE float multiply(float a, float b) {
     shuffle="intel_sub_group_shuffle_xor({value}, {distance}u)",
 )
 
-# Registers differ widely between vendors, so the largest tile is a modest one.
+# The number of registers differs widely between vendors, so the largest tile is a modest one.
 TILINGS = (
     tiled.Tiling(block_m=128, block_n=64, block_k=8, thread_m=8, thread_n=4),
     tiled.Tiling(block_m=64, block_n=64, block_k=16, thread_m=4, thread_n=4),
@@ -42,7 +42,7 @@ GEMM = GemmSkeleton(
     is_tiled=True,
     alternatives=functools.partial(heuristics.alternatives, TILINGS),
 )
-# Of Intel's 128 registers, half may hold sums.
+# Of Intel's 128 registers, half may hold accumulators.
 ATTENTION = flash.skeletons(lambda profile, dtype: [(fma_products.TILINGS, 64)])
 SKELETONS = (
     SHARED

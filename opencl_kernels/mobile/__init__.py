@@ -1,4 +1,4 @@
-"""For embedded GPUs: vectors of four, tiles in registers, and no local memory."""
+"""For mobile GPUs: vectors of four, tiles in registers, and no local memory."""
 
 import dataclasses
 

@@ -1,9 +1,9 @@
-"""C for the products that embedded GPUs do at more than one term an instruction.
+"""C for the packed arithmetic of mobile GPUs: float16 multiply-adds and int8 dot products.
 
-Each has a plain form beside it, with the same results, for a device that only imitates such a GPU.
+Each has a fallback with the same results, for a device that only imitates such a GPU.
 """
 
-# Sums of four halves. Their operands come as bits.
+# Accumulators of four float16. The operands come as raw bits.
 HALF_SUMS = """#ifdef cl_khr_fp16
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 typedef half4 halves;
@@ -20,7 +20,7 @@ __attribute__((noinline)) float4 rounded_term(float4 sum, ushort x, ushort4 y) {
 #endif
 #define WIDENED(x) (float4)((float)x.s0, (float)x.s1, (float)x.s2, (float)x.s3)"""
 
-# The four signed bytes of one word, by those of each of four words.
+# The dot products of the four signed bytes of one word with those of each of four words.
 BYTE_DOTS = """#if defined(cl_arm_integer_dot_product_int8)
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
 #define BYTE_DOT(x, y) arm_dot(as_char4(x), as_char4(y))

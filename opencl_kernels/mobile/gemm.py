@@ -1,13 +1,12 @@
-"""The matrix product for embedded GPUs, whose local memory is no faster than the rest.
+"""The GEMM for mobile GPUs. It uses no shared memory, which there is no faster than global memory.
 
-Layouts  Only the operands' index functions know strides, so convolutions are this kernel too. b is packed
-         into panels unless its rows already are whole vectors. a is read in vectors along its rows or down
-         its columns, whichever way they are aligned, and is padded where that pays.
-Tile     A work-item keeps `rows` x `vectors` vectors of four sums in registers. Neighbours go down a `band`
-         of such tiles and then across, so a group reuses both operands from the cache.
-Halves   Under GPUBACKEND_MATH=fast the terms of one turn of the loop are multiplied and summed in float16.
-Edges    The last tile steps back over the one above, or repeats the last row. Columns beyond N are the
-         panels' zeros. None of those is stored, so the main loop has no condition.
+Layouts  b is packed into panels unless its rows already are whole vectors. a is read in vectors along its
+         rows or down its columns, whichever is aligned, and is padded where that pays.
+Tile     A work-item keeps `thread_m` x `thread_n` accumulators in registers, as vectors of four. Consecutive
+         work-items go down `group_m` tiles and then across, so that both operands are reused from the cache.
+float16  With GPUBACKEND_MATH=fast, the terms of one iteration are multiplied and summed in float16.
+Edges    The last tile moves up to overlap the one above, or repeats the last row. Columns beyond N are the
+         panels' zero padding. None of those results is stored, so the main loop has no bounds check.
 """
 
 import itertools
@@ -23,7 +22,8 @@ from keras_gpubackend.ir import nominal
 from keras_gpubackend.ir.dim import ceil_div, divides, factors, is_one
 from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.ir.primitives.lowered import BYTES, SHORT_SUMS
-from keras_gpubackend.skeletons.gemm.common import Contraction, chunk_for, rounded
+from keras_gpubackend.skeletons.gemm import common
+from keras_gpubackend.skeletons.gemm.common import Contraction, min_splits, node_of, rounded
 from keras_gpubackend.target import GemmProblem, GemmSchedule, GemmSkeleton, LaunchConfig
 from keras_gpubackend.target.profile import DeviceProfile
 
@@ -31,18 +31,19 @@ from . import arithmetic, registers
 from .operands import STEP, Operand
 from .registers import WIDTH
 
-ITEMS_PER_UNIT = 128  # That hide a shader core's memory latency.
-SHORT_SUM = 32  # A word's tiles of this depth, even one after another, should end sooner than a launch would.
-MANY_ROWS = 64  # From here on, b's halves are converted once, if that takes an instruction for each lane.
-WORTH_TWO_LOOPS = 2**17  # Elements of b, for a second loop in case a batch has fewer rows than a tile.
-LONGEST_TURN = 16  # Steps, but for sums in halves.
-COSTLY_FINISH = 40  # Fused maps of more operations take one result at a time beside a wide tile.
-HALF_TERMS = 32  # The most that are added up in float16.
+SMALL_K = 32  # Up to this K, one work-item computes all of a word's tiles sooner than a launch would start.
+MANY_ROWS = 64  # From this M on, a 16-bit b is widened beforehand, if widening takes an instruction per lane.
+WORTH_TWO_LOOPS = 2**17  # A b this large gets a second main loop, for a batch with fewer rows than a tile.
+MAX_UNROLL = 16  # The most steps of k in one iteration, unless they are summed in float16.
+MAX_HALF_TERMS = 32  # The most terms that are summed in float16.
+COSTLY_EPILOGUE = 40  # An epilogue with more operations runs on scalars, to leave the registers to the tile.
 
-# Tiles, as rows and vectors: the largest that Mesa's compilers keep in registers.
-VECTOR_TILE = 4, 1
-SCALAR_TILES = {"": (4, 2), SHORT_SUMS: (6, 1), BYTES: (4, 1)}
+# These are the largest (thread_m, thread_n) that Mesa's compilers keep in registers.
+VECTOR_TILE = 4, 4
+SCALAR_TILES = {"": (4, 8), SHORT_SUMS: (6, 4), BYTES: (4, 4)}
 
+# tuning.json stores these names. They set thread_m, thread_n in vectors, group_m, and the number of
+# work-items that hide a shader core's memory latency.
 CHOICES = {"rows": (1, 2, 4, 8), "vectors": (1, 2, 4), "band": (1, 4, 16), "items_per_unit": (32, 128, 512)}
 
 
@@ -50,235 +51,218 @@ class Tiling(NamedTuple):
     thread_m: int
     thread_n: int
     group_m: int
-    block_n: int  # The columns that a work-item may take, a tile after another, if it packs its results.
+    block_n: int  # If the epilogue packs bits, a work-item computes this many columns, tile after tile.
+
+    def within(self, m: int) -> "Tiling":
+        """Shrink the tiling for a matmul with few rows."""
+        group_m = self.group_m if m > (self.group_m - 1) * self.thread_m else 1
+        return self._replace(thread_m=min(self.thread_m, m), group_m=group_m)
 
 
 def schedule(
     profile: DeviceProfile,
-    product: GemmProblem,
+    problem: GemmProblem,
     rows: int = 0,
     vectors: int = 0,
     band: int = 4,
-    items_per_unit: int = ITEMS_PER_UNIT,
+    items_per_unit: int = 128,
 ) -> GemmSchedule:
-    batch, m, runs, run, n = map(nominal, product[:5])
-    is_scalar, (height, width) = registers.is_scalar(profile), _largest_tile(profile, product.dtype)
-    rows, vectors = rows or height, vectors or (width if n > 32 or ceil_div(n, WIDTH) % width == 0 else 1)
-    panel, words = vectors * WIDTH, batch * ceil_div(m, rows) * ceil_div(n, WORD_BITS)
-    span = WORD_BITS if words >= profile.compute_units * items_per_unit or runs * run <= SHORT_SUM else panel
-    tiling = _within(m, Tiling(rows, panel, band, span))
-    items = batch * ceil_div(m, tiling.thread_m) * ceil_div(n, panel)
-    splits = min(profile.compute_units * items_per_unit // items, runs * run // 128)
-    packs = not divides(panel, product.columns) or (product.transposed and (product.invariant or m > 16))
-    may_be_few = product.invariant and factors(product.rows)[0] == 1  # Then the weights' bytes count most.
-    packs |= is_scalar and product.dtype in NARROW_FLOATS and m >= MANY_ROWS and not may_be_few
-    unit = HALF_TERMS if product.dtype == SHORT_SUMS else LONGEST_TURN  # A split starts with a whole turn.
-    chunk = chunk_for(product, splits, unit, 2)  # Launches are dear, so a sum may be twice the usual length.
-    return GemmSchedule(tiling, chunk, panel if packs else 0)
+    batch, m, runs, run, n = map(nominal, problem[:5])
+    (thread_m, thread_n), k = _largest_tile(profile, problem.dtype), runs * run
+    thread_m = rows or thread_m
+    thread_n = vectors * WIDTH or (thread_n if n > 32 or rounded(n, WIDTH) % thread_n == 0 else WIDTH)
+    tiles_m, saturating = batch * ceil_div(m, thread_m), profile.compute_units * items_per_unit
+    block_n = WORD_BITS if tiles_m * ceil_div(n, WORD_BITS) >= saturating or k <= SMALL_K else thread_n
+    chunk = _chunk(problem, min(saturating // (tiles_m * ceil_div(n, thread_n)), k // 128))
+    packs = not divides(thread_n, problem.columns) or (problem.transposed and (problem.invariant or m > 16))
+    may_be_few = problem.invariant and factors(problem.rows)[0] == 1  # Then the weights' bytes count most.
+    widens_slowly = registers.is_scalar(profile) and problem.dtype in NARROW_FLOATS
+    packs |= widens_slowly and m >= MANY_ROWS and not may_be_few
+    return GemmSchedule(Tiling(thread_m, thread_n, band, block_n).within(m), chunk, thread_n * packs)
+
+
+def _chunk(problem: GemmProblem, splits: int) -> int:
+    """Return the `chunk` for about so many `splits`, or for more if accuracy needs them."""
+    runs, run = nominal(problem.runs), nominal(problem.run)
+    longest = 2 * common.LONGEST_SUM  # Launches are slow here, so a sum may be twice the usual length.
+    if (splits := max(splits, min_splits(runs * run, 2))) > 1:
+        unroll = MAX_HALF_TERMS if problem.dtype == SHORT_SUMS else MAX_UNROLL  # A split is whole iterations.
+        return ceil_div(runs, splits) if problem.runs != 1 else rounded(ceil_div(run, splits), unroll)
+    if int(problem.runs * problem.run) > longest:  # The actual K is long, and accuracy is worth a build.
+        return longest if problem.runs == 1 else ceil_div(longest, run)
+    return 0
 
 
 def alternatives(body: Body) -> list[Tiling]:
-    """Return the usual tile and its neighbours. Each result's terms are added in order, whatever the tile."""
-    assert body.group.anchor
-    (a, b), params = body.group.anchor.inputs, body.group.anchor.params
-    own, (rows, vectors) = params["tiling"], _largest_tile(body.target.profile, params["format"])
-    tiles = [(rows, vectors), (2 * rows, vectors), (rows, 2 * vectors), (rows // 2, vectors), (rows, 1)]
-    if params["format"] == SHORT_SUMS:  # There the tile decides which terms are added up in float16.
-        tiles = [(own.thread_m, own.thread_n // WIDTH)]
-    tiles = [(r, v) for r, v in tiles if divides(v * WIDTH, b.shape[3])]  # No tile may read beyond b.
-    shapes = [(*tile, 4) for tile in tiles] + [(*tile, band) for tile in tiles[:1] for band in (16, 1)]
-    return [_within(nominal(a.shape[1]), Tiling(r, v * WIDTH, band, own.block_n)) for r, v, band in shapes]
+    """Return the default tiling and its neighbours. All of them add each result's terms in the same order."""
+    (a, b), params = node_of(body).inputs, node_of(body).params
+    own, (m, n) = params["tiling"], _largest_tile(body.target.profile, params["format"])
+    tiles = [(m, n), (2 * m, n), (m, 2 * n), (m // 2, n), (m, WIDTH)]
+    if params["format"] == SHORT_SUMS:  # The tile then decides which terms are summed in float16.
+        tiles = [own[:2]]
+    tiles = [tile for tile in tiles if divides(tile[1], b.shape[3])]  # No tile may read beyond b.
+    shapes = [(*tile, 4) for tile in tiles] + [(*tile, group_m) for tile in tiles[:1] for group_m in (16, 1)]
+    return [Tiling(*shape, own.block_n).within(nominal(a.shape[1])) for shape in shapes]
 
 
 def _largest_tile(profile: DeviceProfile, format: str) -> tuple[int, int]:
     return SCALAR_TILES.get(format, SCALAR_TILES[""]) if registers.is_scalar(profile) else VECTOR_TILE
 
 
-def _within(m: int, tiling: Tiling) -> Tiling:
-    """Cut a tiling down for a product with few rows."""
-    rows, _, band, _ = tiling
-    return tiling._replace(thread_m=min(rows, m), group_m=band if m > (band - 1) * rows else 1)
-
-
 class Rows(NamedTuple):
-    """The `height` rows of a tile, from `first` on. Those before `top` belong to the tile above."""
+    """The `size` rows of a tile, from `first` on. Those before `top` belong to the tile above."""
 
     top: Index
     first: Index
-    height: int
-    are_even: bool  # Evenly spaced in a's memory, so one pointer serves them all.
+    size: int
+    are_strided: bool  # They have a constant stride in a's memory, so one pointer serves them all.
 
-    @staticmethod
-    def fitting(product: Contraction, most: int) -> tuple[int, bool]:
-        """Return the rows in a tile, and whether they are even. Pointers for each take a row's registers."""
-        (batch, m, runs, run), is_whole = product.a.shape, divides(most, product.m)
-        at = [Index.variable(f"axis{axis}", n - 1) for axis, n in enumerate((batch, m, runs, run))]
-        at[1] = Index.variable("top", m - most, most if is_whole else 1) + Index.lanes(most)
-        found = product.body.address(product.a, flatten(at, product.a.shape))
-        has_rows = factors(m)[0] >= most or nominal(runs * run * product.n) >= WORTH_TWO_LOOPS
-        if has_rows and found and found[1].lane_stride is not None:
-            return most, True
-        return most - most // 3, False
+    def indices(self, body: Body, m: int) -> list[Index]:
+        if self.are_strided:
+            return [self.first + Index.lanes(self.size)]
+        rows = [self.top + r for r in range(self.size)]
+        return rows if divides(self.size, m) else [body.clamp(row, m - 1) for row in rows]
 
-    def lines(self, body: Body, m: int) -> list[Index]:
-        if self.are_even:
-            return [self.first + Index.lanes(self.height)]
-        rows = [self.top + r for r in range(self.height)]
-        if divides(self.height, m):
-            return rows
-        return [body.named(f"min({body.text(row)}, {body.text(m - 1)})", m - 1) for row in rows]
-
-    def tests(self, body: Body, r: Index, m: int) -> list[str]:
+    def guards(self, body: Body, r: Index, m: int) -> list[str]:
         """Return the conditions under which the tile stores its row `r`."""
-        if divides(self.height, m):
+        if divides(self.size, m):
             return []
-        bounds = [(">=", self.top)] * self.are_even + [("<", m)] * (not self.are_even or self.may_be_few(m))
+        may_overrun = not self.are_strided or self.may_exceed(m)
+        bounds = [(">=", self.top)] * self.are_strided + [("<", m)] * may_overrun
         return [f"{body.text(self.first + r)} {relation} {body.text(bound)}" for relation, bound in bounds]
 
-    def may_be_few(self, m: int) -> bool:
-        return self.are_even and factors(m)[0] < self.height
+    def may_exceed(self, m: int) -> bool:
+        """Say whether a dynamic M may have too few rows for the one pointer to serve."""
+        return self.are_strided and factors(m)[0] < self.size
+
+
+def _has_strided_rows(body: Body, thread_m: int) -> bool:
+    a, n = node_of(body).inputs[0], node_of(body).params["columns"]
+    m, k = a.shape[1], a.shape[2] * a.shape[3]
+    at = [Index.variable(f"axis{axis}", size - 1) for axis, size in enumerate(a.shape)]
+    step = thread_m if divides(thread_m, m) else 1
+    at[1] = Index.variable("top", m - thread_m, step) + Index.lanes(thread_m)
+    found = body.address(a, flatten(at, a.shape))
+    has_rows = factors(m)[0] >= thread_m or nominal(k * n) >= WORTH_TWO_LOOPS
+    return has_rows and found is not None and found[1].lane_stride is not None
 
 
 def emit(body: Body, group: Group) -> LaunchConfig:
-    assert group.anchor
-    height, thread_n, band, span = group.anchor.params["tiling"]
-    vectors = thread_n // WIDTH
-    span = span if any(x.primitive.reduces for x in group.members) else vectors * WIDTH
-    height, are_even = Rows.fitting(Contraction(body, group, height, span), height)
-    product = Contraction(body, group, height * band, span)
-    tile_of_band, within = divmod(body.global_id(product.tiles * band), band)
-    product.place(tile_of_band)
-    m, n, panel = product.m, product.n, vectors * WIDTH
-    top = first = body.named((product.down * band + within) * height, rounded(m, height) - height, height)
-    if band > 1 and not divides(height * band, m):
+    thread_m, thread_n, group_m, block_n = node_of(body).params["tiling"]
+    block_n = block_n if any(x.primitive.reduces for x in group.members) else thread_n
+    if not (are_strided := _has_strided_rows(body, thread_m)):
+        thread_m -= thread_m // 3  # A pointer for each row takes as many registers as these rows would.
+    gemm = Contraction(body, thread_m * group_m, block_n)
+    number, within = divmod(body.global_id(gemm.tiles * group_m), group_m)
+    gemm.set_tile(number)
+    m, n, tile_m = gemm.m, gemm.n, gemm.tile_m * group_m + within
+    top = first = body.named(tile_m * thread_m, rounded(m, thread_m) - thread_m, thread_m)
+    if group_m > 1 and not divides(thread_m * group_m, m):
         body.line(f"if ({body.text(top)} >= {body.text(m)}) return;")
-    if are_even and not divides(height, m):
-        first = body.named(f"max(min({body.text(top)}, {body.text(m - height)}), 0)", m - height)
-    rows = Rows(top, first, height, are_even)
-    left = body.named(product.across * span, rounded(n, span) - span, span)
-    if not product.packs:
-        _finish(product, rows, left, _sums(product, rows, left, vectors))
+    if are_strided and not divides(thread_m, m):
+        first = body.named(f"max(min({body.text(top)}, {body.text(m - thread_m)}), 0)", m - thread_m)
+    rows = Rows(top, first, thread_m, are_strided)
+    left = body.named(gemm.tile_n * block_n, rounded(n, block_n) - block_n, block_n)
+    if not gemm.bit_packing:
+        _tile(gemm, rows, left)
     else:
-        words = [body.snapshot(literal(0, "uint32")) for _ in range(height)]
-        with registers.loop(body, 0, span, span - panel, panel) as j:
-            _finish(product, rows, left + j, _sums(product, rows, left + j, vectors), words)
+        words = [body.mutable(literal(0, "uint32")) for _ in range(thread_m)]
+        with registers.loop(body, 0, block_n, block_n - thread_n, thread_n) as j:
+            _tile(gemm, rows, left + j, words)
         for r, word in registers.each_sum(body, group, words):
-            with registers.only_if(body, rows.tests(body, r, m)):
-                product.finish_word(body.named(first + r, m - 1), left, word)
-    return product.launch_config()._replace(items=product.tiles * band)
+            with body.when(*rows.guards(body, r, m)):
+                gemm.finish_word(body.named(first + r, m - 1), left, word)
+    return gemm.launch_config()._replace(items=gemm.tiles * group_m)
 
 
-def _sums(product: Contraction, rows: Rows, left: Index, vectors: int) -> list[Expr]:
-    """Return a tile's vectors of sums, row by row."""
-    body, columns = product.body, left + Index.lanes(vectors * WIDTH)
-    sums = [body.snapshot(literal(0, product.out.dtype, WIDTH)) for _ in range(rows.height * vectors)]
-    if product.format == BYTES:
+def _tile(gemm: Contraction, rows: Rows, left: Index, words: Sequence[Expr] = ()) -> None:
+    """Sum one tile and run its epilogue. If that packs bits, each row's are added to its entry of `words`."""
+    body, m, n, thread_n = gemm.body, gemm.m, gemm.n, gemm.tiling.thread_n
+    columns, vectors = left + Index.lanes(thread_n), thread_n // WIDTH
+    accumulators = [body.mutable(literal(0, gemm.out.dtype, WIDTH)) for _ in range(rows.size * vectors)]
+    if gemm.format == BYTES:
         body.helpers[arithmetic.BYTE_DOTS] = None
-    if rows.may_be_few(product.m):  # One of two loops runs. As two branches they would take more registers.
-        enough = f"{body.text(product.m)} >= {rows.height}"
-        _add_terms(
-            product, Rows(Index(), Index(), rows.height - 1, False), columns, sums, f"!({enough})", True
-        )
-        _add_terms(product, rows, columns, sums, enough)
-    else:
-        _add_terms(product, rows, columns, sums)
-    return sums
+    # Of two main loops, one runs zero times. As two branches they would take more registers.
+    if enough := f"{body.text(m)} >= {rows.size}" if rows.may_exceed(m) else "":
+        few = Rows(Index(), Index(), rows.size - 1, are_strided=False)
+        _main_loop(gemm, few, columns, accumulators, f"!({enough})", is_rare=True)
+    _main_loop(gemm, rows, columns, accumulators, enough, is_rare=False)
+
+    is_costly = gemm.group.cost > COSTLY_EPILOGUE and registers.is_scalar(body.target.profile)
+    in_vectors = divides(WIDTH, n) and (bool(words) or not is_costly)
+    for number, total in registers.each_sum(body, gemm.group, accumulators):
+        r, v = divmod(number, vectors)
+        for lane, result in [(Index(), total)] if in_vectors else registers.each_lane(body, total):
+            column, guards = left + v * WIDTH + lane, rows.guards(body, r, m)
+            with body.when(*guards, not divides(thread_n, n) and f"{body.text(column)} < {body.text(n)}"):
+                column = body.named(column, n - result.width, result.width) + Index.lanes(result.width)
+                bits = gemm.finish(body.named(rows.first + r, m - 1), column, result)
+                for i, word in enumerate(words):
+                    with body.when(f"{body.text(r)} == {i}"):
+                        body.accumulate(word, " + ".join(body.lane(bits, lane) for lane in range(WIDTH)))
 
 
-def _add_terms(
-    product: Contraction,
-    rows: Rows,
-    columns: Index,
-    sums: list[Expr],
-    condition: str = "",
-    is_spare: bool = False,
+def _main_loop(
+    gemm: Contraction, rows: Rows, columns: Index, accumulators: list[Expr], condition: str, is_rare: bool
 ) -> None:
-    """A spare loop is seldom the one that runs, so it is kept short."""
-    body, vectors = product.body, columns.width // WIDTH
-    for run, start, stop in _runs(product, condition):
-        step = Index.variable(STEP, product.a.shape[3] - 1)
-        a = Operand(product, product.a, [product.in_a(row, run, step) for row in rows.lines(body, product.m)])
-        b = Operand(product, product.b, [product.in_b(run, step, columns)])
-        in_halves = (
-            product.format == SHORT_SUMS and not is_spare and a.is_even and b.is_even and b.across != 0
-        )
-        a.open(start)
-        b.open(start)
-        most = min(_depth(a, in_halves), WIDTH) if is_spare else _depth(a, in_halves)
-        for k, depth in registers.turns(body, start, stop, product.a.shape[3], most):
-            totals = _short_sums(body, len(sums)) if in_halves else sums
-            for ahead in registers.in_stretches(body, product.group, k, depth):
-                for v, r in itertools.product(range(vectors), range(rows.height)):
-                    total = totals[r * vectors + v]
+    """Add this split's terms to `accumulators`, if `condition` holds. A loop that `is_rare` is kept short."""
+    body, vectors, step = gemm.body, columns.width // WIDTH, Index.variable(STEP, gemm.run - 1)
+    for run, start, stop in _runs(gemm, condition):
+        a = Operand(gemm, gemm.a, [gemm.in_a(row, run, step) for row in rows.indices(body, gemm.m)], start)
+        b = Operand(gemm, gemm.b, [gemm.in_b(run, step, columns)], start)
+        in_halves = gemm.format == SHORT_SUMS and not is_rare and bool(a.cursors and b.stride_mn)
+        most = min(_unroll(a, in_halves), WIDTH) if is_rare else _unroll(a, in_halves)
+        for k, unroll in registers.turns(body, start, stop, gemm.run, most):
+            totals = _half_accumulators(body, len(accumulators)) if in_halves else accumulators
+            for ahead in registers.in_stretches(body, gemm.group, k, unroll):
+                for v, r in itertools.product(range(vectors), range(rows.size)):
                     if in_halves:
-                        y, x = b.stored(v * WIDTH, WIDTH, ahead, depth), a.stored(r, 1, ahead, depth)
-                        body.line(f"HALF_TERM({total}, {x}, {y});")
+                        y, x = b.stored(v * WIDTH, WIDTH, ahead, unroll), a.stored(r, 1, ahead, unroll)
+                        body.line(f"HALF_TERM({totals[r * vectors + v]}, {x}, {y});")
                     else:
-                        y, x = b.value(v * WIDTH, WIDTH, k, ahead, depth), a.value(r, 1, k, ahead, depth)
-                        body.line(product.add(total, x, y))
-            if in_halves:
-                body.line(" ".join(f"{total} += WIDENED({part});" for total, part in zip(sums, totals)))
+                        y, x = b.value(v * WIDTH, WIDTH, k, ahead, unroll), a.value(r, 1, k, ahead, unroll)
+                        gemm.multiply_add(totals[r * vectors + v], x, y)
+            for total, half in zip(accumulators, totals) if in_halves else ():
+                body.accumulate(total, f"WIDENED({half})")
             for cursor in a.cursors + b.cursors:
-                cursor.advance(depth)
+                cursor.advance(unroll)
 
 
-def _depth(a: Operand, in_halves: bool) -> int:
-    """Return the steps in a turn of the main loop: enough to use a's vectors, and to pay for the pointers."""
-    is_scalar = registers.is_scalar(a.product.body.target.profile)
+def _unroll(a: Operand, in_halves: bool) -> int:
+    """Return the steps of k in one iteration: enough to use a's whole vectors and to pay for the pointers."""
+    is_scalar = registers.is_scalar(a.gemm.body.target.profile)
     if not a.is_aligned:
         return 2 if is_scalar else 1
     if in_halves:
-        return HALF_TERMS if is_scalar else 2 * WIDTH
-    if is_one(a.across):  # Down its columns a needs one vector at a time, however long the turn.
-        return 2 * WIDTH if is_scalar else LONGEST_TURN
-    has_room = is_scalar and a.product.b.dtype not in NARROW_FLOATS
+        return MAX_HALF_TERMS if is_scalar else 2 * WIDTH
+    if is_one(a.stride_mn):  # Read down its columns, a needs one vector at a time however long the iteration.
+        return 2 * WIDTH if is_scalar else MAX_UNROLL
+    has_room = is_scalar and a.gemm.b.dtype not in NARROW_FLOATS
     return 2 * WIDTH if has_room and len(a.cursors) > 1 else WIDTH
 
 
-def _short_sums(body: Body, count: int) -> list[Expr]:
+def _half_accumulators(body: Body, count: int) -> list[Expr]:
     for name in ("from_float16", "to_float16"):
         body.helpers[body.dialect.function + defined_as(name, body.dialect.instructions[name])] = None
     body.helpers[arithmetic.HALF_SUMS] = None
-    sums = [Expr(body.name(), "float16", WIDTH) for _ in range(count)]
-    body.line(f"halves {', '.join(f'{total} = (halves)(0)' for total in sums)};")
-    return sums
+    totals = [Expr(body.name(), "float16", WIDTH) for _ in range(count)]
+    body.line(f"halves {', '.join(f'{total} = (halves)(0)' for total in totals)};")
+    return totals
 
 
-def _runs(product: Contraction, condition: str) -> Iterator[tuple[Index, Index, object]]:
-    """Loop over this split's runs. Yields the run, and the start and the end of its part of that."""
-    body, (runs, run) = product.body, product.a.shape[2:]
-    start = product.split * product.chunk
-    stop: object = run if runs == 1 else runs
-    if product.chunk:
-        stop = body.let(f"min({body.text(start + product.chunk)}, {body.text(stop)})")
+def _runs(gemm: Contraction, condition: str) -> Iterator[tuple[Index, Index, object]]:
+    """Loop over this split's runs. Yields each with the start and the stop of k within it."""
+    body, start = gemm.body, gemm.split * gemm.chunk
+    stop: object = gemm.run if gemm.runs == 1 else gemm.runs
+    if gemm.chunk:
+        stop = body.minimum(start + gemm.chunk, stop)
     if condition:
         stop = body.let(f"{condition} ? {body.text(stop)} : 0")
-    if runs == 1:
+    if gemm.runs == 1:
         yield Index(), start, stop
     else:
-        with registers.loop(body, start, stop, runs - 1) as which:
-            yield which, Index(), run
-
-
-def _finish(
-    product: Contraction, rows: Rows, left: Index, sums: list[Expr], words: Sequence[Expr] = ()
-) -> None:
-    """Run the fused maps on a tile. If its results are packed, add each row's bits to its word."""
-    body, m, n, vectors = product.body, product.m, product.n, len(sums) // rows.height
-    is_costly = product.group.cost > COSTLY_FINISH and registers.is_scalar(body.target.profile)
-    in_vectors = divides(WIDTH, n) and (bool(words) or not is_costly)
-    for number, total in registers.each_sum(body, product.group, sums):
-        r, v = divmod(number, vectors)
-        for lane, result in [(Index(), total)] if in_vectors else registers.each_lane(body, total):
-            column, tests = left + v * WIDTH + lane, rows.tests(body, r, m)
-            if not divides(vectors * WIDTH, n):
-                tests.append(f"{body.text(column)} < {body.text(n)}")
-            with registers.only_if(body, tests):
-                place = body.named(column, n - result.width, result.width) + Index.lanes(result.width)
-                terms = product.finish(body.named(rows.first + r, m - 1), place, result)
-                for i, word in enumerate(words):
-                    bits = " + ".join(body.lane(terms, lane) for lane in range(WIDTH))
-                    body.line(f"if ({body.text(r)} == {i}) {word} += {bits};")
+        with registers.loop(body, start, stop, gemm.runs - 1) as run:
+            yield run, Index(), gemm.run
 
 
 SKELETON = GemmSkeleton(schedule, emit, CHOICES, alignment=WIDTH, alternatives=alternatives)

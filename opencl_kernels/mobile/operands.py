@@ -1,4 +1,4 @@
-"""Reading operands through pointers that advance, in whole vectors at constant offsets.
+"""Reading operands in whole vectors, at constant offsets from pointers that the loop advances.
 
 A Mali compiler spends a dozen instructions on an address that it must compute from an index.
 """
@@ -16,14 +16,14 @@ from keras_gpubackend.skeletons.gemm.common import Contraction
 
 from .registers import WIDTH
 
-STEP = "step"  # The name of the position along a sum.
+STEP = "step"  # The name of the index variable that stands for the loop's position along k.
 
 
 def widened(body: Body, x: Expr) -> Expr:
-    """Return elements as they are multiplied, given as they are stored."""
+    """Convert elements from their stored type to the type in which they are multiplied."""
     if storage_type(x.dtype) == ctype(x.dtype):
         return x
-    if x.dtype not in NARROW_FLOATS:  # Even an unsigned one is summed as signed.
+    if x.dtype not in NARROW_FLOATS:  # Even an unsigned integer is summed as signed.
         return body.let(body.convert(x, "int", x.width), "int32", x.width)
     return body.call(
         f"from_{x.dtype}", x.dtype, body.let(body.convert(x, "uint", x.width), "uint32", x.width)
@@ -36,7 +36,7 @@ class Cursor:
     def __init__(self, body: Body, x: Value, offset: Index, start: Index) -> None:
         self.body, self.dtype, memory = body, x.dtype, body.memory(x)
         self.stride = offset.stride(STEP) or 0
-        # A load may take a whole aligned vector for one element's sake, so that must not pass the end.
+        # A whole aligned vector may be loaded for one element, and it must not pass the buffer's end.
         whole = math.gcd(WIDTH, factors(x.size)[0])
         first = offset.first_lane.substitute(STEP, start)
         self.memory = body.advanced(memory._replace(alignment=whole), first)
@@ -45,9 +45,9 @@ class Cursor:
         self.body.line(f"{self.memory.pointer} += {self.body.text(self.stride * steps)};")
 
     def read(self, distances: Sequence[int], lanes: Index, steps: int) -> Expr:
-        """Return elements as they are stored, in a loop that advances by so many `steps`.
+        """Return the unconverted elements at `sum(distances) + lanes`, in a loop that advances by `steps`.
 
-        They lie at the sum of `distances` and `lanes`. Those in one aligned vector share its load.
+        Elements that lie in the same aligned vector share one load.
         """
         body, width, offset = self.body, lanes.width, lanes + sum(distances)
         moves = [self.stride * steps, *(n for n in distances if isinstance(n, Dim))]
@@ -68,42 +68,34 @@ class Cursor:
 
 
 class Operand:
-    """A tile's rows of a, or its columns of b, along a run: its lines.
+    """A tile's rows of a, or its columns of b, along one run of K that the loop enters at `start`.
 
-    Each of `positions` depends on `STEP`, may have lanes for several lines, and gets a cursor. If a view
-    makes the steps uneven there are none, and each address is computed afresh.
+    Each of `positions` depends on `STEP`, may have a lane for each of several rows or columns, and gets a
+    cursor. If a view makes the strides vary there are no cursors, and every address is computed afresh.
     """
 
-    def __init__(self, product: Contraction, x: Value, positions: list[Index]) -> None:
-        self.product, self.x, self.positions = product, x, positions
-        self.found = [found for position in positions if (found := product.body.address(x, position))]
-        strides = [(offset.stride(STEP), offset.lane_stride) for _, offset in self.found]
-        self.is_even = bool(strides) and not any(None in pair for pair in strides)
-        self.along, self.across = (n or 0 for n in strides[0]) if self.is_even else (0, 0)
-        self.cursors: list[Cursor] = []
+    def __init__(self, gemm: Contraction, x: Value, positions: list[Index], start: Index) -> None:
+        self.gemm, self.x, self.positions = gemm, x, positions
+        found = [address for position in positions if (address := gemm.body.address(x, position))]
+        strides = [(offset.stride(STEP), offset.lane_stride) for _, offset in found]
+        is_strided = bool(strides) and not any(None in pair for pair in strides)
+        self.stride_k, self.stride_mn = pair = [n or 0 for n in strides[0]] if is_strided else [0, 0]
+        self.cursors = [Cursor(gemm.body, *address, start) for address in found if is_strided]
+        starts = [offset.first_lane.substitute(STEP, Index()) for _, offset in found]
+        has_vectors = any(is_one(near) and divides(WIDTH, far) for near, far in (pair, pair[::-1]))
+        # Whether the loads are whole aligned vectors, along either axis.
+        self.is_aligned = has_vectors and all(first.is_multiple_of(WIDTH) for first in starts)
 
-    @property
-    def is_aligned(self) -> bool:
-        """Say whether its loads are whole vectors, along the lines or across them."""
-        starts = [offset.first_lane.substitute(STEP, Index()) for _, offset in self.found]
-        return all(start.is_multiple_of(WIDTH) for start in starts) and any(
-            is_one(near) and divides(WIDTH, far)
-            for near, far in ((self.along, self.across), (self.across, self.along))
-        )
+    def stored(self, mn: int, width: int, ahead: int, unroll: int) -> Expr:
+        """Return `width` rows or columns from `mn` on, unconverted, for step `ahead` of `unroll`."""
+        which, lane = divmod(mn, self.positions[0].width)
+        distances = lane * self.stride_mn, ahead * self.stride_k
+        return self.cursors[which].read(distances, Index.lanes(width) * self.stride_mn, unroll)
 
-    def open(self, start: Index) -> None:
-        self.cursors = [Cursor(self.product.body, *found, start) for found in self.found if self.is_even]
-
-    def stored(self, line: int, width: int, ahead: int, depth: int) -> Expr:
-        """Return `width` lines as they are in memory, so many steps `ahead` in a turn of `depth`."""
-        which, lane = divmod(line, self.positions[0].width)
-        distances = lane * self.across, ahead * self.along
-        return self.cursors[which].read(distances, Index.lanes(width) * self.across, depth)
-
-    def value(self, line: int, width: int, k: Index, ahead: int, depth: int) -> Expr:
-        """Return the same as they are multiplied. The turn starts at `k`."""
-        if self.is_even:
-            return splat(widened(self.product.body, self.stored(line, width, ahead, depth)), width)
-        which, lane = divmod(line, self.positions[0].width)
+    def value(self, mn: int, width: int, k: Index, ahead: int, unroll: int) -> Expr:
+        """Return the same elements ready to be multiplied. The iteration starts at `k`."""
+        if self.cursors:
+            return splat(widened(self.gemm.body, self.stored(mn, width, ahead, unroll)), width)
+        which, lane = divmod(mn, self.positions[0].width)
         position = self.positions[which].substitute(LANE, Index.lanes(width) + lane)
-        return self.product.element(self.x, position.substitute(STEP, k + ahead))
+        return self.gemm.element(self.x, position.substitute(STEP, k + ahead))

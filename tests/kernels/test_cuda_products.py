@@ -175,8 +175,8 @@ def test_rows_of_odd_length_are_copied_to_an_aligned_pitch_and_read_in_vectors()
 @pytest.mark.exhaustive
 @on_standin()
 def test_the_self_test_gives_up_wrong_forms_one_by_one():
-    piece, packed = gemm_mma.TileLoader.piece, attention_mma.Tiles._packed
-    reversed_ = mock.patch.object(gemm_mma.TileLoader, "piece", lambda *arguments: piece(*arguments)[::-1])
+    fragment, packed = gemm_mma.TileLoader.fragment, attention_mma.Tiles._packed
+    reversed_ = mock.patch.object(gemm_mma.TileLoader, "fragment", lambda *a, **k: fragment(*a, **k)[::-1])
     swapped = mock.patch.object(attention_mma.Tiles, "_packed", lambda self, a, b: packed(self, b, a))
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"], reversed_, swapped:
         device = selection.open_device("cuda:0")

@@ -160,7 +160,7 @@ def few_row_products(device, m=1, k=70, n=44):
     halves = (random(k, n, dtype="int32", seed=seed).astype("float16") for seed in range(2))
     codes = (random(*shape, dtype="int8") * np.int8(13) for shape in ((k, n // 2), (n, k // 2)))
     operands = random(m, k, dtype="int32").astype("float32"), *halves, *codes, random(k // 37 + 1, n)
-    with mock.patch.object(lowering, "LARGE", 0), mock.patch.object(matvec, "SHARED_WORK", 0):
+    with mock.patch.object(lowering, "LARGE", 0), mock.patch.object(matvec, "MIN_PARALLEL_WORK", 0):
         program = check(device, function, *operands, np.int32(np.arange(k) // 37), invariant=range(1, 7))
     assert not program.executable.before.steps
     assert any("matvec" in text for x in program.executable.kernels() for text in (x.name, *x.helpers))

@@ -1,4 +1,4 @@
-"""Gathering the cuts into groups, each of which becomes one kernel."""
+"""Kernel fusion: gathering the materialized values into clusters, each of which becomes one kernel."""
 
 from __future__ import annotations
 
@@ -16,37 +16,37 @@ from keras_gpubackend.ir import Graph, Kind, Node, Value, apply, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import are_same, divides, factors, is_one
 from keras_gpubackend.ir.primitives import WORD_BITS
-from keras_gpubackend.skeletons.gemm.matvec import MOST_ROWS
+from keras_gpubackend.skeletons.gemm.matvec import MAX_ROWS
 from keras_gpubackend.target import Target
 
-MAX_SIBLINGS = 8  # The latest readers of a value that a new one tries to join.
+MAX_SIBLINGS = 8  # A new reader of a value tries to fuse with this many of its latest readers.
 
-# How a node reads a cut: each n stands for position // n, so 1 is in place; None is any other way.
+# How a node reads each materialized value: n means at position // n (1 is elementwise), None any other way.
 Reads = dict[Value, set[int | None]]
 
 
 @dataclass(eq=False)
 class Cluster:
-    """A group in the making."""
+    """The nodes of one kernel, while they are being gathered. `bit` identifies it in sets of `ancestors`."""
 
     nodes: list[Node]
     bit: int
     cost: int
     needs: set[Cluster] = field(default_factory=set)
-    ancestors: int = 0  # The bits of all that it waits for, however indirectly.
+    ancestors: int = 0  # The bits of all the clusters that it depends on, directly or not.
     needed_by: set[Cluster] = field(default_factory=set)
 
-    @property
-    def anchor(self) -> Node | None:
-        return _anchor(self.nodes)
+
+def _heavy(nodes: list[Node]) -> list[Node]:
+    return [node for node in nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)]
 
 
 def _anchor(nodes: list[Node]) -> Node | None:
-    heavy = [node for node in nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)]
-    return min(heavy, key=lambda node: not _is_product(node), default=None)
+    """Return the node whose skeleton writes the kernel."""
+    return min(_heavy(nodes), key=lambda node: not _is_matmul(node), default=None)
 
 
-def _is_product(node: Node) -> bool:
+def _is_matmul(node: Node) -> bool:
     return node.primitive.multiplies and node.primitive.has_epilogue
 
 
@@ -66,15 +66,13 @@ class Fusion:
         self, graph: Graph, target: Target, stored: Collection[Value] = (), in_loop: bool = False
     ) -> None:
         self.target, self._has_gates = target, in_loop and target.gemm("").is_tiled
-        self.cuts: dict[Value, Expression] = choose_cuts(graph, target, stored)
+        self.materialized: dict[Value, Expression] = choose_cuts(graph, target, stored)
         self.refusals: list[str] = []
         self.reads: dict[Node, Reads] = {}
         self.home: dict[Value, Cluster] = {}
         self.readers: dict[Value, list[Node]] = defaultdict(list)
         self.results = set(graph.outputs)
-        nodes = [
-            node for node in graph.nodes if node.outputs[0] in self.cuts and node.outputs[0].known is None
-        ]
+        nodes = [x for x in graph.nodes if x.outputs[0] in self.materialized and x.outputs[0].known is None]
         for node in nodes:
             self.reads[node] = self._reads(node)
             for x in self.reads[node]:
@@ -82,8 +80,8 @@ class Fusion:
         for number, node in enumerate(nodes):
             self._add(node, number)
         if self._has_gates:
-            self._gather_step(nodes)
-        self.stored = set(self.cuts)
+            self._fuse_recurrent_step(nodes)
+        self.stored = set(self.materialized)
         self.clusters = list(dict.fromkeys(self.home[node.outputs[0]] for node in nodes))
 
     def _reads(self, root: Node) -> Reads:
@@ -95,14 +93,14 @@ class Fusion:
             if access in seen:
                 continue
             seen.add(access)
-            if x in self.cuts:
+            if x in self.materialized:
                 reads[x].add(divisor)
             elif x.node:
                 waiting += [(operand, _through(x.node, divisor)) for operand in reversed(x.node.inputs)]
         return reads
 
     def _add(self, node: Node, number: int) -> None:
-        cluster = Cluster([node], 1 << number, self.cuts[node.outputs[0]].cost)
+        cluster = Cluster([node], 1 << number, self.materialized[node.outputs[0]].cost)
         sources = [x for x in self.reads[node] if x in self.home]
         for x in sources:
             cluster.needs.add(source := self.home[x])
@@ -111,8 +109,8 @@ class Fusion:
         self.home.update(dict.fromkeys(node.outputs, cluster))
         if node.kind is Kind.CONTROL:
             return
-        # Its producers first, products before all, which saves a store and a load; then others that
-        # read the same memory, which saves a load.
+        # Fuse with its producers first, and with matmuls before the others, which saves a store and a load.
+        # Then fuse with nodes that read the same memory, which saves a load.
         sources.sort(key=lambda x: not x.primitive.multiplies)
         for x in sources:
             if (reason := self._join(self.home[x], self.home[node.outputs[0]])) and x.size > 1:
@@ -124,21 +122,18 @@ class Fusion:
                     if self._streams(other, x):
                         self._join(self.home[other.outputs[0]], self.home[node.outputs[0]])
 
-    def _gather_step(self, nodes: list[Node]) -> None:
-        """Every launch in a loop is paid for at each step, so maps join a product wherever they can."""
-        products = [node.outputs[0] for node in nodes if _is_product(node)]
-        for x, node in itertools.product(products, [*reversed(nodes), *nodes]):
-            if not (cluster := self.home[node.outputs[0]]).anchor:
+    def _fuse_recurrent_step(self, nodes: list[Node]) -> None:
+        """A launch in a loop is paid for at every step, so fuse whatever is possible into a matmul."""
+        matmuls = [node.outputs[0] for node in nodes if _is_matmul(node)]
+        for x, node in itertools.product(matmuls, [*reversed(nodes), *nodes]):
+            if not _heavy((cluster := self.home[node.outputs[0]]).nodes):
                 self._join(self.home[x], cluster)
 
     def _streams(self, node: Node, x: Value) -> bool:
-        """Say whether `node` reads `x` about once: in place, or through the windows of a pooling."""
-        pools = (
-            node.primitive.reduces
-            and not node.primitive.lowered
-            and nominal(x.size) >= nominal(node.outputs[0].size)
-        )
-        return 1 in self.reads[node][x] or pools or bool(node.primitive.streams)
+        """Say whether `node` reads `x` about once: elementwise, or through the windows of a pooling."""
+        op = node.primitive
+        pools = op.reduces and not op.lowered and nominal(x.size) >= nominal(node.outputs[0].size)
+        return 1 in self.reads[node][x] or pools or bool(op.streams)
 
     def _join(self, a: Cluster, b: Cluster) -> str | None:
         """Merge `b` into `a`, or return why not."""
@@ -150,7 +145,7 @@ class Fusion:
         if a.nodes[0].is_64_bit != b.nodes[0].is_64_bit:
             return "64-bit values take kernels of their own"
         nodes = sorted(a.nodes + b.nodes, key=lambda node: node.serial)
-        if (reason := self._conflict(nodes)) and not self._unit(nodes):
+        if (reason := self._conflict(nodes)) and not self._gate_width(nodes):
             return reason
         if reason := self._excess(nodes, a.cost + b.cost):
             return reason
@@ -170,17 +165,17 @@ class Fusion:
                 waiting += reader.needed_by
         return None
 
-    def _unit(self, nodes: list[Node]) -> int:
-        """Return the width of a gate, if `nodes` are a recurrent step's product and maps of its gates."""
-        heavy = [node for node in nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)]
+    def _gate_width(self, nodes: list[Node]) -> int:
+        """Return the width of a gate, if `nodes` are a recurrent step's GEMM and its epilogue."""
+        heavy = _heavy(nodes)
         is_step = self._has_gates and len(heavy) == 1 and heavy[0].primitive.gemm
-        return recurrence.unit_of(heavy[0], nodes, self.cuts) if is_step else 0
+        return recurrence.gate_width(heavy[0], nodes, self.materialized) if is_step else 0
 
     def _conflict(self, nodes: list[Node]) -> str | None:
         """Return why no skeleton can compute `nodes` together."""
-        heavy = [node for node in nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)]
-        whole = kept = nodes[0].outputs[0].size
-        row = 0  # A divisor that nothing has.
+        heavy = _heavy(nodes)
+        whole = kept = nodes[0].outputs[0].size  # The sizes before and after the kernel's reduction.
+        row = 0  # No read has this divisor.
         sums: set[Value] = set()
         if heavy and all(node.primitive.reduces for node in heavy):
             domain = Domain.of(heavy[0])
@@ -188,7 +183,7 @@ class Fusion:
                 return "they reduce different axes"
             whole, kept = math.prod(domain.shape), heavy[0].outputs[0].size
             row = domain.length if domain.is_rows else 0
-        elif len(heavy) == 2 and _packs(*heavy):
+        elif len(heavy) == 2 and _packs_bits(*heavy):
             whole, kept = heavy[0].outputs[0].size, heavy[1].outputs[0].size
         elif len(heavy) > 1 and self._sums_columns(heavy):
             sums = {node.outputs[0] for node in heavy if node.primitive.reduces}
@@ -206,21 +201,16 @@ class Fusion:
         for node in nodes:
             size = whole if node.primitive.reduces else node.outputs[0].size
             for x, divisors in self.reads[node].items():
-                if x in members and divisors != {
-                    1 if are_same([x.size], [size]) else row if are_same([size], [whole]) else 0
-                }:
+                expected = 1 if are_same([x.size], [size]) else row if are_same([size], [whole]) else 0
+                if x in members and divisors != {expected}:
                     return "one needs values from more than one tile of the other"
         return None
 
     def _sums_columns(self, heavy: list[Node]) -> bool:
-        """Say whether `heavy` is a product, and sums down the columns of each of its tiles."""
-        product = _anchor(heavy)
-        assert product
-        return (
-            self.target.gemm("").is_tiled
-            and product.primitive.gemm
-            and all(column_sums.joins(product, node) for node in heavy if node is not product)
-        )
+        """Say whether `heavy` consists of a tiled GEMM and sums over the rows of each of its tiles."""
+        if not ((gemm := _anchor(heavy)) and gemm.primitive.gemm and self.target.gemm("").is_tiled):
+            return False
+        return all(column_sums.joins(gemm, node) for node in heavy if node is not gemm)
 
     def _excess(self, nodes: list[Node], cost: int) -> str | None:
         """Return which cap `nodes` would exceed. A member that nothing else reads takes no buffer."""
@@ -248,24 +238,20 @@ class Fusion:
             levels.update(dict.fromkeys(node.outputs, level))
             flat &= all(divisors == {1} or x.size == 1 for x, divisors in reads.items())
         return Group(
-            [
-                x
-                for x in dict.fromkeys(x for node in cluster.nodes for x in self.reads[node])
-                if x not in levels
-            ],
+            list(dict.fromkeys(x for node in cluster.nodes for x in self.reads[node] if x not in levels)),
             list(levels),
             self._outputs(cluster.nodes),
             self.stored,
-            cluster.anchor,
+            _anchor(cluster.nodes),
             levels,
             flat,
             cluster.cost + 1,
-            unit=self._unit(cluster.nodes) if self._has_gates and self._conflict(cluster.nodes) else 0,
+            unit=self._gate_width(cluster.nodes) if self._has_gates and self._conflict(cluster.nodes) else 0,
         )
 
 
 def _are_alike(nodes: list[Node]) -> bool:
-    """Say whether `nodes` stream matrices of one shape, with no more rows in all than one may have."""
+    """Say whether `nodes` are matvecs of one shape, with no more rows in all than a single one may have."""
     first = nodes[0]
     return (
         all(
@@ -275,19 +261,19 @@ def _are_alike(nodes: list[Node]) -> bool:
             and all(are_same(x.shape, y.shape) for x, y in zip(node.inputs, first.inputs))
             for node in nodes
         )
-        and len(nodes) * first.inputs[0].shape[1] <= MOST_ROWS
+        and len(nodes) * first.inputs[0].shape[1] <= MAX_ROWS
     )
 
 
-def _packs(product: Node, node: Node) -> bool:
-    """Say whether `node` sums the results of `product` into words, none of which lies across two tiles."""
-    if not (product.primitive.gemm and node.primitive.reduces and node.outputs[0].dtype == "uint32"):
+def _packs_bits(gemm: Node, node: Node) -> bool:
+    """Say whether `node` packs the results of `gemm` into words, none of which straddles two tiles."""
+    if not (gemm.primitive.gemm and node.primitive.reduces and node.outputs[0].dtype == "uint32"):
         return False
-    domain, widths = Domain.of(node), (product.params["columns"], product.params["tiling"].block_n)
+    domain, widths = Domain.of(node), (gemm.params["columns"], gemm.params["tiling"].block_n)
     return (
         node.params["op"] == "sum"
         and domain.is_rows
-        and are_same([domain.length, node.inputs[0].size], [WORD_BITS, product.outputs[0].size])
+        and are_same([domain.length, node.inputs[0].size], [WORD_BITS, gemm.outputs[0].size])
         and all(divides(WORD_BITS, n) for n in widths)
     )
 

@@ -1,4 +1,4 @@
-"""Lowering matrix products to `contract`, laid out as the target's skeleton asks."""
+"""Lowering matmuls to `contract`, with the operands in the layout that the target's GEMM asks for."""
 
 import functools
 import math
@@ -12,20 +12,20 @@ from keras_gpubackend.ir.primitives.lowered import BITS, BYTES, SHORT_SUMS
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import GemmProblem
 
-WORTH_A_COPY = 2**22  # Multiply-adds that make up for the launch of a copy, on an embedded GPU.
-MOST_TERMS = 2**30  # Of a product that is one reduction. They are never stored, but an int32 counts them.
-TINY = 16  # The results, and the terms, of matrices that would be lost in a tile.
+WORTH_A_COPY = 2**22  # From this many multiply-adds on, a mobile GPU gains by aligning an operand.
+MOST_TERMS = 2**30  # The limit for a matmul that is lowered to a reduction, whose index is an int32.
+TINY = 16  # Batched matrices with at most this many results and terms would leave a tile nearly empty.
 
 
 def matmul(build: Lowering, a: Value, b: Value) -> Value:
     (*outer, m, k), n = a.shape, b.shape[-1]
     batch = math.prod(outer)
-    product = contract(build, build.reshape(a, batch, m, 1, k), build.reshape(b, batch, 1, k, n))
-    return build.reshape(product, *outer, m, n)
+    result = contract(build, build.reshape(a, batch, m, 1, k), build.reshape(b, batch, 1, k, n))
+    return build.reshape(result, *outer, m, n)
 
 
 def narrowed(build: Lowering, total: Value, operand: Value) -> Value:
-    """Return a wide sum of products of `operand`'s type as the type that the primitives promise."""
+    """Cast a matmul's `total` back to the type of a float `operand`. Integer results stay wide."""
     return build.cast(total, operand.dtype) if operand.dtype in dtypes.FLOATS else total
 
 
@@ -42,33 +42,33 @@ def wide_contract(build: Lowering, a: Value, b: Value, format: str = "") -> Valu
     (batch, m, runs, run), n = a.shape, b.shape[3]
     if not format and is_one(runs) and build.target.offers("matvec"):
         operands = build.reshape(a, batch, m, run), build.reshape(b, batch, run, n)
-        if streamed := matvec.product(build, *operands):
-            return streamed
+        if result := matvec.try_lower(build, *operands):
+            return result
     transposed = not are_neighbours(b, Index(), Index(1))
     is_tiny = nominal(m) * nominal(n) <= TINY and nominal(runs * run) <= TINY < nominal(batch)
     has_no_tile = is_tiny or n == 1 or runs * run == 1 or (m == 1 and transposed)
     if (has_no_tile and not format) or not build.target.offers("contract"):
-        return _streamed(build, a, b, format)
-    product = GemmProblem(batch, m, runs, run, n, format or a.dtype, b in build.invariant, transposed)
-    product = product._replace(in_loop=build.in_loop, math=build.target.options.math)
-    choices = build.target.options.tuned(product, a, b)
-    a, b, native = _in_native_form(build, a, b, product)
-    product = product._replace(run=a.shape[3], dtype=native)
-    (a, b, *planes), native = build.target.gemm(native).prepare(build, a, b, product)
-    product = product._replace(dtype=native)
-    tiling, chunk, panel = build.target.gemm(product.dtype).schedule(build.target.profile, product, **choices)
+        return _as_reduction(build, a, b, format)
+    target, flags = build.target, (b in build.invariant, transposed, build.in_loop)
+    problem = GemmProblem(batch, m, runs, run, n, format or a.dtype, *flags, target.options.math)
+    choices = target.options.tuned(problem, a, b)
+    a, b, native = _in_native_format(build, a, b, problem)
+    problem = problem._replace(run=a.shape[3], dtype=native)
+    (a, b, *planes), native = target.gemm(native).prepare(build, a, b, problem)
+    problem = problem._replace(dtype=native)
+    tiling, chunk, panel = target.gemm(native).schedule(target.profile, problem, **choices)
     if panel:
         b = _packed(build, b if native == SHORT_SUMS else build.widened(b), panel)
-    chunk = build.target.options.chunk or chunk
-    splits = build("contract", a, b, *planes, columns=n, chunk=chunk, tiling=tiling, format=product.dtype)
+    chunk = target.options.chunk or chunk
+    splits = build("contract", a, b, *planes, columns=n, chunk=chunk, tiling=tiling, format=native)
     return build.sum(splits, [0])
 
 
-def _streamed(build: Lowering, a: Value, b: Value, format: str) -> Value:
-    """With no tile to fill, or a `b` that is used once, a reduction does best: it reads memory in order."""
+def _as_reduction(build: Lowering, a: Value, b: Value, format: str) -> Value:
+    """Multiply and sum. That reads memory in order, so it is best if no tile fills or `b` is used once."""
     (batch, m, runs, run), n = a.shape, b.shape[3]
     if batch * m * runs * run * n > MOST_TERMS and max(batch, m, n) > 1:
-        return _in_halves(build, a, b, format)
+        return _bisected(build, a, b, format)
     left = build.reshape(build.widened(a), batch, m, runs * run, 1)
     right = build.reshape(build.widened(b), batch, 1, runs * run, n)
     order = (0, 1, 3, 2)
@@ -81,8 +81,8 @@ def _streamed(build: Lowering, a: Value, b: Value, format: str) -> Value:
     return build.reshape(build.sum(terms, [order.index(2)]), batch, m, n)
 
 
-def _in_halves(build: Lowering, a: Value, b: Value, format: str) -> Value:
-    """Stream each half of the result's longest axis by itself."""
+def _bisected(build: Lowering, a: Value, b: Value, format: str) -> Value:
+    """Compute each half of the result's longest axis as a reduction of its own."""
     sizes = (*a.shape[:2], b.shape[3])
     axis = sizes.index(length := max(sizes))
 
@@ -92,44 +92,44 @@ def _in_halves(build: Lowering, a: Value, b: Value, format: str) -> Value:
 
     in_a, in_b = ((0, 0), (1, None), (None, 3))[axis]
     spans = (0, length // 2), (length // 2, length - length // 2)
-    halves = [_streamed(build, part(a, in_a, *span), part(b, in_b, *span), format) for span in spans]
+    halves = [_as_reduction(build, part(a, in_a, *span), part(b, in_b, *span), format) for span in spans]
     return build("concatenate", *halves, axis=axis)
 
 
 def _count_bits(build: Lowering, x: Value) -> Value:
-    """Add neighbouring fields of 1, 2, 4, 8 and 16 bits."""
+    """Return the popcount, by adding neighbouring fields of 1, 2, 4, 8 and 16 bits."""
     for bits in (1, 2, 4, 8, 16):
         mask, shift = (build.full((), n, "uint32") for n in ((2**32 - 1) // (2**bits + 1), bits))
         x = build("add", build("and", x, mask), build("and", build("shift_right", x, shift), mask))
     return x
 
 
-def _in_native_form(build: Lowering, a: Value, b: Value, product: GemmProblem) -> tuple[Value, Value, str]:
+def _in_native_format(build: Lowering, a: Value, b: Value, problem: GemmProblem) -> tuple[Value, Value, str]:
     """Return the operands and their format, as the target multiplies them fastest."""
-    target, format, (batch, m, runs, run, n) = build.target, product.dtype, product[:5]
+    target, format, (batch, m, runs, run, n) = build.target, problem.dtype, problem[:5]
     width = target.gemm(format).alignment
-    if format == "int8" and BYTES in target.gemms and runs == 1 and (product.invariant or nominal(m) > 16):
-        a, b = _lengthened(build, a, b, 4 * width)
+    if format == "int8" and BYTES in target.gemms and runs == 1 and (problem.invariant or nominal(m) > 16):
+        a, b = _padded_k(build, a, b, 4 * width)
         return _in_words(build, a, 3), _in_words(build, b, 2), BYTES
     along_rows = divides(width, run) and are_neighbours(a, Index(), Index(1))
     down_columns = divides(width, m) and are_neighbours(a, Index(), Index(runs * run))
     is_large = nominal(n) >= 32 and nominal(batch * m * run * n) >= WORTH_A_COPY
     if width > 1 and runs == 1 and is_large and not (along_rows or down_columns):
-        a, b = _lengthened(build, a, b, width)
+        a, b = _padded_k(build, a, b, width)
         a, b = build.stored(a), b if divides(width, run) else build.stored(b)
     is_short = format == "float16" and SHORT_SUMS in target.gemms and target.options.math == "fast"
     return a, b, SHORT_SUMS if is_short else format
 
 
-def _lengthened(build: Lowering, a: Value, b: Value, unit: int) -> tuple[Value, Value]:
-    """Add terms that are zero, up to a multiple of `unit`."""
+def _padded_k(build: Lowering, a: Value, b: Value, unit: int) -> tuple[Value, Value]:
+    """Pad K with zeros, up to a multiple of `unit`."""
     run = ceil_div(a.shape[3], unit) * unit
     shapes = (*a.shape[:3], run), (*b.shape[:2], run, b.shape[3])
     return build.pad(a, (0,) * 4, shapes[0]), build.pad(b, (0,) * 4, shapes[1])
 
 
 def _in_words(build: Lowering, x: Value, axis: int) -> Value:
-    """Put each four int8 along `axis` in an int32."""
+    """Pack each four int8 along `axis` into an int32."""
     shape = (*x.shape[:axis], x.shape[axis] // 4, *x.shape[axis + 1 :])
     steps, parts = [4 if each == axis else 1 for each in range(4)], []
     for place in range(4):
@@ -140,7 +140,7 @@ def _in_words(build: Lowering, x: Value, axis: int) -> Value:
 
 
 def _packed(build: Lowering, b: Value, panel: int) -> Value:
-    """Return `b` as a view of a copy in which each `panel` columns lie together."""
+    """Return `b` as a view of a copy with the layout [n / panel][k][panel]."""
     batch, runs, run, n = b.shape
     panels = ceil_div(n, panel)
     padded = build.pad(b, (0, 0, 0, 0), (batch, runs, run, panels * panel))

@@ -1,4 +1,4 @@
-"""Lowering a product with a few rows to `matvec`, which reads its right operand as that is stored."""
+"""Lowering a matmul with a few rows to `matvec`, which reads its right operand as that is stored."""
 
 import functools
 
@@ -7,23 +7,22 @@ from keras_gpubackend.codegen.views import is_plain_view, source_position
 from keras_gpubackend.ir import Dim, Kind, Value, nominal
 from keras_gpubackend.ir.dim import is_one
 from keras_gpubackend.skeletons.gemm import matvec
-from keras_gpubackend.skeletons.gemm.matvec import Layout
 from keras_gpubackend.skeletons.lowering import Lowering
 
-LARGE = 2**16  # Elements. A smaller matrix stays in a near cache, and a packed copy of it costs nothing.
-LONGEST_LINE = 2**15  # The terms that are summed along one column without a tree.
-MOST_NODES = 200  # Of an operand's expression that are looked at.
-STEP = 4  # From one stored element to another, however many codes share one.
+LARGE = 2**16  # A matrix of fewer elements stays in a near cache, and a packed copy of it costs nothing.
+MAX_K = 2**15  # The most terms that are summed along one column without split-K.
+MAX_NODES = 200  # The search through an operand's expression stops after this many.
+STEP = 4  # A step of this many values always reaches another stored element, however they are packed.
 
 
-def product(build: Lowering, a: Value, b: Value) -> Value | None:
-    """Return (batch, m, k) times (batch, k, n) in 32 bits, or None if tiles would do better."""
+def try_lower(build: Lowering, a: Value, b: Value) -> Value | None:
+    """Return (batch, m, k) times (batch, k, n) in 32 bits, or None if the tiled GEMM would be faster."""
     (batch, m, k), n = a.shape, b.shape[2]
     is_large = nominal(k) * nominal(n) >= LARGE
-    if isinstance(m, Dim) or m > matvec.MOST_ROWS or min(nominal(k), nominal(n)) < 32:
+    if isinstance(m, Dim) or m > matvec.MAX_ROWS or min(nominal(k), nominal(n)) < 32:
         return None
     layout = _layout(b)
-    if nominal(k) > LONGEST_LINE or not (is_large or (m == 1 and not is_one(batch) and not layout.along_sum)):
+    if nominal(k) > MAX_K or not (is_large or (m == 1 and not is_one(batch) and not layout.k_major)):
         return None
     lower = build.target.skeletons["matvec"].lower
     assert lower
@@ -35,30 +34,30 @@ def product(build: Lowering, a: Value, b: Value) -> Value | None:
     return build.reshape(functools.reduce(functools.partial(build, "add"), parts), batch, m, n)
 
 
-def _layout(b: Value) -> Layout:
-    """Follow a few positions down to the largest buffer that `b` is computed from."""
+def _layout(b: Value) -> matvec.Layout:
+    """Find the strides of the largest buffer that `b` is computed from, by tracing a few positions to it."""
     n = b.shape[2]
     waiting = [(b, [Index(i) for i in (0, 1, n, STEP, STEP * n)], (1, 1))]
     ends = []
-    for x, places, phases in waiting:
+    for x, positions, packed in waiting:
         node = x.node
-        if node is None or len(waiting) > MOST_NODES:
-            ends.append((x, places, phases))
+        if node is None or len(waiting) > MAX_NODES:
+            ends.append((x, positions, packed))
         elif is_plain_view(x):
-            waiting.append((node.inputs[0], [source_position(node, at) for at in places], phases))
+            waiting.append((node.inputs[0], [source_position(node, at) for at in positions], packed))
         elif node.kind is Kind.ELEMENTWISE and not node.primitive.lowered:
-            waiting += [(y, places, phases) for y in node.inputs]
+            waiting += [(y, positions, packed) for y in node.inputs]
         elif node.op == "concatenate" and x.shape[axis := node.params["axis"]] == len(node.inputs) <= STEP:
-            coordinates, part = [unflatten(at, x.shape) for at in places], node.inputs[0]
-            across, along = (
+            coordinates, part = [unflatten(at, x.shape) for at in positions], node.inputs[0]
+            step_n, step_k = (
                 len(node.inputs) if at[axis] != coordinates[0][axis] else 1 for at in coordinates[1:3]
             )
-            waiting.append((part, [flatten(at, part.shape) for at in coordinates], (across, along)))
+            waiting.append((part, [flatten(at, part.shape) for at in coordinates], (step_n, step_k)))
         elif not node.primitive.looks_up:
-            ends.append((x, places, phases))
+            ends.append((x, positions, packed))
     if not ends:
-        return Layout(False, 1)
-    _, places, phases = max(ends, key=lambda end: nominal(end[0].nbytes))
-    across, along = (abs(nominal((at - places[0]).constant)) for at in places[3:])
-    count = phases[along < across]
-    return Layout(along < across, count if STEP % count == 0 else 1)
+        return matvec.Layout(False, 1)
+    _, positions, packed = max(ends, key=lambda end: nominal(end[0].nbytes))
+    step_n, step_k = (abs(nominal((at - positions[0]).constant)) for at in positions[3:])
+    count = packed[step_k < step_n]
+    return matvec.Layout(step_k < step_n, count if STEP % count == 0 else 1)

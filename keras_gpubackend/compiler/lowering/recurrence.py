@@ -1,4 +1,4 @@
-"""A recurrent step as one launch: a product, with all the step's maps after it in its kernel."""
+"""A recurrent step as one launch: a GEMM, with all the step's elementwise ops in its epilogue."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -10,16 +10,16 @@ from keras_gpubackend.ir import Graph, Kind, Node, Value
 from keras_gpubackend.ir.dim import are_same, is_dynamic
 from keras_gpubackend.skeletons.lowering import Lowering
 
-MOST_GATES = 4
-# The first step of a rotated loop applies these to zeros, and no check for NaN may be tripped by that.
+MAX_GATES = 4
+# The first step of a rotated loop applies these ops to zeros, which cannot trip a check for NaN.
 HARMLESS = ("add", "sub", "mul", "select", "cast", "reshape")
 
 
 def rotated(build: Lowering, operands: Sequence[Value], body: Graph, **params: Any) -> list[Value] | None:
-    """Return a scan's results with the product that ends each step put off to the start of the next.
+    """Lower a scan by loop rotation: the matmul that ends each step moves to the start of the next.
 
-    A backward step computes its gates' gradients and then multiplies them, but maps can only join the kernel
-    of a product before them. What the product needs is carried over in the place of what it gives.
+    A backward step computes its gates' gradients and then multiplies them, but elementwise ops can only be
+    fused after a GEMM. The loop then carries the matmul's operands (`held`) instead of its results (`late`).
     """
     carries, length = params["carries"], params["length"]
     varying = carries + params["sequences"]
@@ -63,7 +63,7 @@ def _reached(body: Graph, sources: Collection[Value]) -> set[Value]:
 
 
 def _tail(body: Graph, carries: int, varying: int) -> dict[Node, None]:
-    """Return the step's one product and the maps after it, if maps come before it and only carries after."""
+    """Return the step's only matmul and the ops after it, if ops precede it and it feeds only carries."""
     heavy = [node for node in body.nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)]
     if len(heavy) != 1 or heavy[0].op != "matmul":
         return {}
@@ -72,17 +72,16 @@ def _tail(body: Graph, carries: int, varying: int) -> dict[Node, None]:
     if right in varies or left not in varies or not viewed(left).node or after & {*body.outputs[carries:]}:
         return {}
     tail = dict.fromkeys(node for node in body.nodes if node.outputs[0] in after)
-    is_plain = all(node.op in HARMLESS for node in list(tail)[1:])
-    return tail if is_plain else {}
+    return tail if all(node.op in HARMLESS for node in list(tail)[1:]) else {}
 
 
-def unit_of(product: Node, nodes: Sequence[Node], cuts: Collection[Value]) -> int:
-    """Return the width of a gate, if `product` can compute `nodes` with the same columns of each in a tile.
+def gate_width(gemm: Node, nodes: Sequence[Node], materialized: Collection[Value]) -> int:
+    """Return the width of a gate, if `nodes` can be the epilogue of `gemm`, or else 0.
 
-    For that each of their rows must be a few gates, and read the others only in its own row and in its own
-    column of any gate. Else return 0.
+    A tile then holds the same columns of every gate. So each node's row must consist of a few gates, and each
+    element may read the other nodes only in its own row, and in its own column of any gate.
     """
-    splits, batch, m, _ = product.outputs[0].shape
+    splits, batch, m, _ = gemm.outputs[0].shape
     members = {node.outputs[0] for node in nodes}
     if not are_same((splits, batch), (1, 1)):
         return 0
@@ -92,21 +91,21 @@ def unit_of(product: Node, nodes: Sequence[Node], cuts: Collection[Value]) -> in
         if not width or not are_same([m * width], [node.outputs[0].size]):
             return 0
         widths.append(width)
-        waiting.append((node, list[int]() if node is not product else None))
+        waiting.append((node, frozenset[int]() if node is not gemm else None))
     while waiting:
-        node, path = waiting.pop()  # The path has the extents and offsets on the way, or None if it strays.
+        node, path = waiting.pop()  # The widths and offsets of the views so far, or None after any other.
         offsets = None if path is None else _offsets(node, m)
-        path = None if path is None or offsets is None else sorted({*path, *offsets})
+        path = None if path is None or offsets is None else path.union(offsets)
         for x in node.inputs:
             if x in members:
                 if path is None:
                     return 0
                 widths += path
-            elif x not in cuts and x.node and (key := (x, path if path is None else tuple(path))) not in seen:
-                seen.add(key)
+            elif x not in materialized and x.node and (x, path) not in seen:
+                seen.add((x, path))
                 waiting.append((x.node, path))
-    unit = math.gcd(*widths)
-    return unit if not is_dynamic(*widths) and unit > 1 and max(widths) <= MOST_GATES * unit else 0
+    gate = math.gcd(*widths)
+    return gate if not is_dynamic(*widths) and gate > 1 and max(widths) <= MAX_GATES * gate else 0
 
 
 def _offsets(node: Node, m: int) -> list[int] | None:

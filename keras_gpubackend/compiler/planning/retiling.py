@@ -1,7 +1,7 @@
-"""Generating a compiled matrix product's kernel again, with another tiling that gives the same bits.
+"""Regenerating a compiled GEMM's kernel with another tiling that gives bit-identical results.
 
-Lowering and fusion are not repeated. So the splits of each sum, the layouts of the buffers and what is fused
-into the kernel all stay as they are, and the new launch takes the place of the old one in its plan.
+Lowering and fusion are not repeated. So the split-K, the layouts of the buffers and the fused epilogue all
+stay as they are, and the new launch takes the place of the old one in its plan.
 """
 
 import copy
@@ -28,8 +28,8 @@ class Recipe(NamedTuple):
 
 
 def recipe(group: Group, target: Target, per_step: Collection[Value], buffers: list[Value]) -> Recipe | None:
-    is_product = group.anchor and group.anchor.primitive.gemm
-    return Recipe(group, target, per_step, buffers) if is_product and target.options.recipes else None
+    is_gemm = group.anchor and group.anchor.primitive.gemm
+    return Recipe(group, target, per_step, buffers) if is_gemm and target.options.recipes else None
 
 
 def alternatives(launch: Launch) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def _variant(launch: Launch, tiling: Any, buffers: list[Value]) -> Launch:
 
 
 def retiled(executable: Executable, winners: Mapping[str, str]) -> Executable:
-    """`winners` gives tilings for kernels' names. One that is not among the `alternatives` is ignored."""
+    """Give kernels the tilings in `winners`, by name. A tiling that is not an alternative is ignored."""
     variants: dict[Any, Launch | None] = {}  # A model's repeated blocks are generated once.
 
     def replaced(step: Launch | Control) -> Launch | Control:

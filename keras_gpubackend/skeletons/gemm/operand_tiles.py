@@ -1,6 +1,8 @@
-"""Bringing an operand of the desktop product into local memory, a slab at a time."""
+"""Copying the tiles of a GEMM's operand from global memory to shared memory, by way of registers.
 
-import contextlib
+The same code serves a and b, so `mn` is the index that is not k: a row of a, or a column of b.
+"""
+
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -12,32 +14,26 @@ from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import are_same, ceil_div, divides
 from keras_gpubackend.skeletons.gemm.common import Contraction, rounded
 
-QUAD = 4  # The floats in 128 bits. Also the padding of a slab's rows, which spreads them over the banks.
+QUAD = 4  # The floats in 128 bits. A tile's rows are also padded by this many, to avoid bank conflicts.
 
 
-class Operand(NamedTuple):
-    """A tile takes `size` of the rows or columns of `x`. They are `parts` runs of `extent`, and it takes
-    `reach` of each, from `first` on."""
+class Span(NamedTuple):
+    """The `size` rows of a, or columns of b, that one tile covers.
 
-    x: Value
-    position: Callable[[Index, Index], Index]  # Of a row or column, and a place in the sum.
+    The axis consists of `gates` parts of length `extent`, and the tile takes `per_gate` of each, from `first`
+    on. Only the columns of a recurrent step have more than one gate.
+    """
+
+    position: Callable[[Index, Index], Index]  # Gives the operand's position for (mn, k).
     extent: int
     first: Index
     size: int
-    reach: int
-    parts: int = 1
+    per_gate: int
+    gates: int = 1
 
 
-class Address(NamedTuple):
-    """Where a read lies, provided that each coordinate in `bounds` is within its extent. Else it is 0."""
-
-    stored: Value
-    offset: Index
-    bounds: list[tuple[Index, int]]
-
-
-class Read(NamedTuple):
-    """A vector at `offset` of `memory`, if `guard` holds. Its first `length` elements lie within the sum."""
+class Load(NamedTuple):
+    """The vector at `offset` of `memory`, or zeros unless `guard` holds. `length` elements lie within K."""
 
     memory: Memory
     offset: Index
@@ -46,24 +42,25 @@ class Read(NamedTuple):
 
 
 class TileLoader:
-    """A slab is `size` rows or columns by `depth` of the sum. They lie in `memory` from its word `base`."""
+    """Loads `span.size` x `block_k` tiles of `x`. Their stages lie in `memory` from word `base` on."""
 
-    def __init__(
-        self, product: Contraction, operand: Operand, depth: int, workgroup: int, memory: Memory, base: int
-    ) -> None:
-        self.body, self.operand, self.x, self.size = product.body, operand, operand.x, operand.size
-        self.depth, self.total = depth, product.a.shape[2] * product.a.shape[3]
-        self.dtype, self.workgroup, self.memory, self.base = product.out.dtype, workgroup, memory, base
-        corner, following = (self._locate(operand.position(Index(), Index(k))) for k in (0, 1))
-        self.along_k = following.offset - corner.offset == Index(1)
-        self.width = self.widest
-        while self.width > 1 and not self._is_aligned(product):
+    def __init__(self, gemm: Contraction, x: Value, span: Span, memory: Memory, base: int) -> None:
+        self.gemm, self.x, self.span, self.memory, self.base = gemm, x, span, memory, base
+        self.body, self.k = gemm.body, gemm.runs * gemm.run
+        self.block_k, self.workgroup = gemm.tiling.block_k, gemm.tiling.workgroup
+        first, second = (self._locate(span.position(Index(), Index(k)))[1] for k in (0, 1))
+        self.k_major = second - first == Index(1)  # Whether k is the contiguous axis in global memory.
+        self.width = self.max_width
+        while self.width > 1 and not self._is_aligned():
             self.width //= 2
-        self.count = self.size * depth // self.width
-        self.waiting = [self.registers() for _ in range(ceil_div(self.count, workgroup))]
+        self.vectors = span.size * self.block_k // self.width
+        self.in_flight = [self.registers() for _ in range(ceil_div(self.vectors, self.workgroup))]
 
-    def _locate(self, position: Index) -> Address:
-        """A product's operand is a buffer, under plain views and padding with zeros."""
+    def _locate(self, position: Index) -> tuple[Value, Index, list[tuple[Index, int]]]:
+        """Look through views and zero padding. Return the buffer, the offset in it, and bounds to check.
+
+        The element is 0 unless each (coordinate, extent) of the bounds is in range.
+        """
         x, bounds = self.x, []
         while not self.body.is_loaded(x):
             node = x.node
@@ -76,119 +73,117 @@ class TileLoader:
                 bounds += [(i, n) for i, n, whole in zip(at, shape, x.shape) if not are_same([n], [whole])]
                 position = flatten(at, shape)
             x = node.inputs[0]
-        return Address(x, position, bounds)
+        return x, position, bounds
 
-    def _source(self, outer: Index, k: Index) -> Address:
-        """A vector that may run past the operand's end is known by its first element."""
-        lanes, position = Index() if self._is_ragged else Index.lanes(self.width), self.operand.position
-        return self._locate(position(outer, k + lanes) if self.along_k else position(outer + lanes, k))
+    def _vector_at(self, mn: Index, k: Index) -> Index:
+        """Return a vector's position, or just its first lane's if it may run past the operand's end."""
+        lanes = Index() if self._is_ragged else Index.lanes(self.width)
+        return self.span.position(mn, k + lanes) if self.k_major else self.span.position(mn + lanes, k)
 
     @property
-    def _read_shape(self) -> tuple[int, int]:
-        return (1, self.width) if self.along_k else (self.width, 1)
+    def _vector_shape(self) -> tuple[int, int]:
+        """Its length along mn and along k."""
+        return (1, self.width) if self.k_major else (self.width, 1)
 
     @property
     def _is_ragged(self) -> bool:
-        return not divides(self.width, self.total if self.along_k else self.operand.extent)
+        """Whether the contiguous axis ends within a vector."""
+        return not divides(self.width, self.k if self.k_major else self.span.extent)
 
     def _last_start(self, extent: int, width: int) -> int:
-        """Return a bound on where a vector starts along an axis."""
         return extent - (1 if self._is_ragged else width)
 
-    def _is_aligned(self, product: Contraction) -> bool:
-        (wide, deep), (runs, run), operand = self._read_shape, product.a.shape[2:], self.operand
-        in_step = not product.chunk or runs == 1 or divides(deep, run)
-        if self._is_ragged and not (self.reads_past_ends and operand.parts == 1):
+    def _is_aligned(self) -> bool:
+        """Say whether every vector of the current `width` is contiguous, aligned, and clear of padding."""
+        (width_mn, width_k), gemm, span = self._vector_shape, self.gemm, self.span
+        splits_are_aligned = not gemm.chunk or gemm.runs == 1 or divides(width_k, gemm.run)
+        if self._is_ragged and not (self.is_async and span.gates == 1):
             return False
-        if not (in_step and divides(wide, operand.reach)):
+        if not (splits_are_aligned and divides(width_mn, span.per_gate)):
             return False
-        stored, offset, bounds = self._source(
-            Index.variable("outer", self._last_start(operand.parts * operand.extent, wide), wide),
-            Index.variable("k", self._last_start(self.total, deep), deep),
-        )
-        along = LANE if not self._is_ragged else "k" if self.along_k else "outer"
+        mn = Index.variable("mn", self._last_start(span.gates * span.extent, width_mn), width_mn)
+        k = Index.variable("k", self._last_start(self.k, width_k), width_k)
+        stored, offset, bounds = self._locate(self._vector_at(mn, k))
+        along = LANE if not self._is_ragged else "k" if self.k_major else "mn"
         return (
-            divides(self.width, stored.size)  # It may be one of the rows that a loop has stacked.
+            divides(self.width, stored.size)  # The buffer may be one row of a loop's stacked buffer.
             and offset.stride(along) == 1
             and offset.first_lane.is_multiple_of(self.width)
             and not any(i.depends_on(along) for i, _ in bounds)
         )
 
-    def _shares(self) -> Iterator[tuple[list[Expr], Index, Index]]:
-        """Yield this work-item's registers, each with where in the slab it starts: (outer, k)."""
-        body, across = self.body, (self.depth if self.along_k else self.size) // self.width
-        for turn, registers in enumerate(self.waiting):
-            number = body.local_id(self.workgroup) + turn * self.workgroup  # Neighbours read neighbours.
-            short = (turn + 1) * self.workgroup > self.count
-            with (
-                body.block(f"if ({body.text(number)} < {self.count})") if short else contextlib.nullcontext()
-            ):
-                slow, fast = divmod(number, across)
-                outer, k = (slow, fast * self.width) if self.along_k else (fast * self.width, slow)
-                yield registers, outer, k
+    def _own_vectors(self) -> Iterator[tuple[list[Expr], Index, Index]]:
+        """Yield the registers and the (mn, k) in the tile of each vector that this work-item copies."""
+        body, per_line = self.body, (self.block_k if self.k_major else self.span.size) // self.width
+        for i, registers in enumerate(self.in_flight):
+            number = body.local_id(self.workgroup) + i * self.workgroup  # This order coalesces the loads.
+            is_partial = (i + 1) * self.workgroup > self.vectors
+            with body.when(is_partial and f"{body.text(number)} < {self.vectors}"):
+                slow, fast = divmod(number, per_line)
+                mn, k = (slow, fast * self.width) if self.k_major else (fast * self.width, slow)
+                yield registers, mn, k
 
-    def _clamped(self, outer: Index) -> Index:
-        """Return the row or column for `outer` of the slab. Beyond the operand's end the last one repeats."""
-        body, operand, wide = self.body, self.operand, self._read_shape[0]
-        part, outer = divmod(outer, operand.reach) if operand.parts > 1 else (Index(), outer)
-        text = body.text(operand.first + outer)
-        if not divides(operand.reach, operand.extent):
-            text = f"min({text}, {body.text(rounded(operand.extent, wide) - wide)})"
-        if operand.parts > 1:
-            text += f" + min({body.text(part)}, {operand.parts - 1}) * {operand.extent}"
-        return body.named(text, self._last_start(operand.parts * operand.extent, wide), wide)
+    def _clamped(self, mn: Index) -> Index:
+        """Turn the tile's `mn` into the operand's. Beyond the operand's end, the last one repeats."""
+        body, span, width = self.body, self.span, self._vector_shape[0]
+        gate, mn = divmod(mn, span.per_gate) if span.gates > 1 else (Index(), mn)
+        text = body.text(span.first + mn)
+        if not divides(span.per_gate, span.extent):
+            text = f"min({text}, {body.text(rounded(span.extent, width) - width)})"
+        if span.gates > 1:
+            text += f" + min({body.text(gate)}, {span.gates - 1}) * {span.extent}"
+        return body.named(text, self._last_start(span.gates * span.extent, width), width)
 
-    def fetch(self, side: Index, start: Index, stop: str) -> None:
-        """Start reading the slab at `start` of the sum, for `side`. Nothing here waits for a read."""
-        body, deep = self.body, self._read_shape[1]
-        for registers, outer, k in self._shares():
-            place = body.named(start + k, self._last_start(self.total, deep), deep)
-            # The offset is worked out before the guard, where reads can share its divisions.
-            stored, offset, bounds = self._source(self._clamped(outer), place)
+    def start_loads(self, stage: Index, start: Index, stop: object) -> None:
+        """Issue the loads of the tile at k = `start`, for `stage`. Nothing here waits for them."""
+        body, width_k = self.body, self._vector_shape[1]
+        for registers, mn, k in self._own_vectors():
+            global_k = body.named(start + k, self._last_start(self.k, width_k), width_k)
+            # The offset is computed outside the guard, so that the loads can share its divisions.
+            stored, offset, bounds = self._locate(self._vector_at(self._clamped(mn), global_k))
             inside = [f"(uint){body.text(i)} < {body.text(n)}" for i, n in bounds]
-            guard = " && ".join([f"{body.text(place)} < {stop}", *inside])
-            is_cut = self.along_k and self._is_ragged
-            count = f"min({stop} - {body.text(place)}, {deep})" if is_cut else self.width
-            self.request(registers, Read(body.memory(stored), offset, guard, count), (side, outer, k))
+            guard = " && ".join([f"{body.text(global_k)} < {stop}", *inside])
+            is_partial = self.k_major and self._is_ragged
+            length = f"min({stop} - {body.text(global_k)}, {width_k})" if is_partial else self.width
+            self.load(registers, Load(body.memory(stored), offset, guard, length), (stage, mn, k))
 
-    def deposit(self, side: Index) -> None:
-        for registers, outer, k in self._shares():
-            self.write(registers, (side, outer, k))
+    def store_tile(self, stage: Index) -> None:
+        for registers, mn, k in () if self.is_async else self._own_vectors():
+            self.store(registers, (stage, mn, k))
 
-    # How slabs are held: in 32 bits, each step of the sum a row. A subclass may replace all that follows.
+    # The rest is the layout in shared memory, [stage][k][mn] in 32 bits. The tensor-core kernel overrides it.
 
     @property
-    def widest(self) -> int:
-        """The elements in one read."""
+    def max_width(self) -> int:
         return QUAD
 
     @property
-    def reads_past_ends(self) -> bool:
-        """Whether `request` can cut a vector short, so that rows of any length are read in vectors."""
+    def is_async(self) -> bool:
+        """Whether loads go straight to shared memory. They can then be partial, so any row takes vectors."""
         return False
 
-    def at(self, side: Index, outer: Index, k: Index) -> Index:
-        return (side * self.depth + k) * (self.size + QUAD) + outer + self.base
+    def at(self, stage: Index, mn: Index, k: Index) -> Index:
+        return (stage * self.block_k + k) * (self.span.size + QUAD) + mn + self.base
 
     def registers(self) -> list[Expr]:
-        """A narrow float waits as its bits."""
-        dtype = "uint32" if self.x.dtype in NARROW_FLOATS else self.dtype
-        return [self.body.snapshot(literal(0, dtype)) for _ in range(self.width)]
+        """Declare the registers of one vector. A narrow float stays in raw bits until it is stored."""
+        dtype = "uint32" if self.x.dtype in NARROW_FLOATS else self.gemm.out.dtype
+        return [self.body.mutable(literal(0, dtype)) for _ in range(self.width)]
 
-    def request(self, registers: list[Expr], read: Read, place: tuple[Index, ...]) -> None:
-        """Read what is bound for `place`, a (side, outer, k), or take zeros."""
-        body, memory, text = self.body, read.memory, self.body.read(read.memory, read.offset)
-        statement = f"{registers[0]} = {text};"
-        if self.width > 1:
-            parts = " ".join(f"{register} = read.{lane};" for register, lane in zip(registers, "xyzw"))
-            statement = f"{memory.element}{self.width} read = {text}; {parts}"
-        body.line(" ".join(f"{register} = 0;" for register in registers))
-        body.line(f"if ({read.guard}) {{ {statement} }}")
+    def load(self, registers: list[Expr], load: Load, destination: tuple[Index, ...]) -> None:
+        """Load the vector whose `destination` in shared memory is a (stage, mn, k)."""
+        body, text = self.body, self.body.read(load.memory, load.offset)
+        for register in registers:
+            body.assign(register, 0)
+        with body.when(load.guard):
+            if self.width > 1:
+                body.line(f"{load.memory.element}{self.width} read = {text};")
+            for register, lane in zip(registers, "xyzw"):
+                body.assign(register, f"read.{lane}" if self.width > 1 else text)
 
-    def write(self, registers: list[Expr], place: tuple[Index, ...]) -> None:
+    def store(self, registers: list[Expr], destination: tuple[Index, ...]) -> None:
+        stride = self.span.size + QUAD if self.k_major else 1
         for lane, x in enumerate(registers):
             if self.x.dtype in NARROW_FLOATS:
-                x = self.body.call(f"from_{self.x.dtype}", self.dtype, x)
-            self.body.write(
-                self.memory, self.at(*place) + lane * (self.size + QUAD if self.along_k else 1), x
-            )
+                x = self.body.call(f"from_{self.x.dtype}", self.gemm.out.dtype, x)
+            self.body.write(self.memory, self.at(*destination) + lane * stride, x)

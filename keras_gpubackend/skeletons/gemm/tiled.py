@@ -1,14 +1,13 @@
-"""The matrix product for GPUs with real local memory, in either dialect.
+"""The tiled GEMM, for GPUs with fast shared memory (OpenCL calls it local memory), in either dialect.
 
-Layouts  Only the operands' index functions know strides and padding, so a convolution is this kernel as an
-         implicit GEMM. Each operand is read along whichever of its axes is contiguous, as many as four
-         elements at a time where that is aligned.
-Tile     A group owns `height` x `span` results and walks the sum `depth` at a time. Local memory holds
-         `stages` slabs of each operand, and the next is on its way while the oldest is multiplied, so one
-         barrier a step is enough. A work-item keeps `rows` x `columns` sums. Where tiles are few, `slices`
-         sets of work-items share each slab's depth. The sums leave through `epilogue`.
-Edges    Rows beyond M and columns beyond N repeat the last ones, and are not stored. Beyond the end of the
-         sum nothing is read, and the slabs hold zeros. Every work-item reaches every barrier.
+Layouts   Each operand is loaded along its contiguous axis, in vectors of up to four where they are aligned.
+Tile      A work-group owns `block_m` x `block_n` results, and a work-item `thread_m` x `thread_n` of them.
+Pipeline  Shared memory holds `stages` tiles of each operand, each `block_k` deep. The newest is loaded while
+          the oldest is multiplied, so one barrier per iteration is enough.
+Sliced-K  Where tiles are few, `slices` sets of work-items each take a part of every `block_k`. The epilogue
+          adds up their accumulators.
+Edges     Rows beyond M and columns beyond N repeat the last ones, and are not stored. Beyond K nothing is
+          loaded, and the tiles hold zeros. Every work-item reaches every barrier.
 """
 
 import itertools
@@ -20,13 +19,13 @@ from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Memory, ctype, literal
 from keras_gpubackend.ir import nominal
-from keras_gpubackend.skeletons.gemm.common import Contraction, rounded
+from keras_gpubackend.skeletons.gemm.common import Contraction, node_of, rounded
 from keras_gpubackend.skeletons.gemm.epilogue import Epilogue
-from keras_gpubackend.skeletons.gemm.operand_tiles import QUAD, Operand, TileLoader
+from keras_gpubackend.skeletons.gemm.operand_tiles import QUAD, Span, TileLoader
 from keras_gpubackend.target import LaunchConfig
 from keras_gpubackend.target.profile import DeviceProfile, Rates
 
-BAND = 16  # Rows of tiles that are taken a column at a time, so that the tiles in flight share what L2 holds.
+GROUP_M = 16  # Tiles start column by column within bands of this many rows of tiles, for reuse in L2.
 
 
 @dataclass(frozen=True)
@@ -38,14 +37,13 @@ class Tiling:
     thread_n: int
     slices: int = 1
     stages: int = 2
-    # A work-item's sums come in runs of so many rows, between the others' runs, and so many adjacent columns.
-    ROW_RUN: ClassVar[int] = QUAD
-    COLUMN_RUN: ClassVar[int] = QUAD
-    PADDING: ClassVar[int] = QUAD  # Of each row of staged sums, which spreads their stores over the banks.
+    # A work-item's accumulators are square fragments of this side, interleaved with those of the others.
+    FRAGMENT: ClassVar[int] = QUAD
+    PADDING: ClassVar[int] = QUAD  # The epilogue pads its rows by this many words, to avoid bank conflicts.
 
     @property
     def threads_m(self) -> int:
-        """The work-items down a column of the tile."""
+        """The number of work-items along M."""
         return self.block_m // self.thread_m
 
     @property
@@ -54,18 +52,14 @@ class Tiling:
 
     @property
     def step_bytes(self) -> int:
-        """What a step reads from memory."""
+        """The bytes that one iteration of the main loop loads."""
         return 4 * self.block_k * (self.block_m + self.block_n)
 
     def fits(self, profile: DeviceProfile) -> bool:
-        return self.workgroup <= profile.max_group and self.local_bytes <= self.room(profile)
-
-    def room(self, profile: DeviceProfile) -> int:
-        """Return the local memory that a group may have."""
-        return profile.local_bytes
+        return self.workgroup <= profile.max_group and self.local_bytes <= profile.local_bytes
 
     def flops(self, peak: Rates) -> float:
-        """Return the rate of the innermost loop, which also has to fill local memory and read it."""
+        """Estimate the rate of the main loop, which also has to fill shared memory and read it."""
         return peak.flops / (
             1 + 8 / self.block_m + 8 / self.block_n + 1.5 / self.thread_m + 1.5 / self.thread_n
         )
@@ -73,130 +67,134 @@ class Tiling:
     def tile_words(self, size: int) -> int:
         return self.block_k * (size + QUAD)
 
-    def staged_words(self, lines: int) -> int:
-        return self.slices * lines * (self.block_n + self.PADDING)
+    def staged_words(self, rows: int) -> int:
+        return self.slices * rows * (self.block_n + self.PADDING)
 
     @property
     def local_bytes(self) -> int:
-        slabs = self.stages * (self.tile_words(self.block_m) + self.tile_words(self.block_n))
-        moments = 3 * QUAD * self.workgroup
-        return 4 * max(slabs, self.staged_words(self.ROW_RUN * self.threads_m), moments)
+        """The same memory serves the main loop, then the epilogue's rounds, then the column sums."""
+        tiles = self.stages * (self.tile_words(self.block_m) + self.tile_words(self.block_n))
+        column_sums = 3 * QUAD * self.workgroup  # A count, a mean and a sum of squares.
+        return 4 * max(tiles, self.staged_words(self.FRAGMENT * self.threads_m), column_sums)
 
 
-class Writer:
-    """The loop over slabs. A subclass may have other `slabs`, and replace the methods after `write`."""
+class Writer(Contraction):
+    """Writes the kernel. The tensor-core kernel overrides `loader`, and the methods from `allocate` on."""
 
-    kind, slabs = "matmul", TileLoader
+    kind, loader = "matmul", TileLoader
 
-    def __init__(self, body: Body, group: Group) -> None:
-        assert group.anchor
-        self.body, self.tiling = body, (tiling := group.anchor.params["tiling"])
+    def __init__(self, body: Body) -> None:
+        node, gate_width = node_of(body), body.group.unit
+        tiling = node.params["tiling"]
         # A recurrent step's tile takes the same columns of each gate. Three gates take the room of four.
-        parts = group.anchor.params["columns"] // group.unit if group.unit else 1
-        self.reach = reach = tiling.block_n >> (parts - 1).bit_length()
-        self.product = product = Contraction(body, group, tiling.block_m, reach)
-        product.place(self._in_bands(body.global_id(product.tiles * tiling.workgroup) // tiling.workgroup))
-        m, unit, run, height = product.m, product.unit, product.a.shape[3], tiling.block_m
-        self.top = body.named(product.down * height, rounded(m, height) - height, height)
-        self.left = body.named(product.across * reach, rounded(unit, reach) - reach, reach)
+        gates = node.params["columns"] // gate_width if gate_width else 1
+        block_m, per_gate = tiling.block_m, tiling.block_n >> (gates - 1).bit_length()
+        super().__init__(body, block_m, per_gate)
+        self.set_tile(self._swizzled(body.global_id(self.tiles * tiling.workgroup) // tiling.workgroup))
+        top = body.named(self.tile_m * block_m, rounded(self.m, block_m) - block_m, block_m)
+        left = body.named(self.tile_n * per_gate, rounded(self.gate_width, per_gate) - per_gate, per_gate)
 
         def in_a(row: Index, k: Index) -> Index:
-            return product.in_a(row, Index(), Index()) + k
+            return self.in_a(row, Index(), Index()) + k
 
         def in_b(column: Index, k: Index) -> Index:
-            return product.in_b(Index(), Index(), column) + k * product.b.shape[3]
+            return self.in_b(Index(), Index(), column) + k * self.b.shape[3]
 
-        self.memory, inputs = self.allocate(), group.anchor.inputs
-        a = Operand(product.a, in_a, m, self.top, height, height)
-        b = Operand(product.b, in_b, unit, self.left, tiling.block_n, reach, parts)
-        self.operands, base = [], 0  # Left and right in turn, of each plane.
-        for x, operand in zip(inputs, itertools.cycle([a, b])):
-            self.operands.append(
-                self.slabs(
-                    product, operand._replace(x=x), tiling.block_k, tiling.workgroup, self.memory, base
-                )
-            )
-            base += tiling.stages * tiling.tile_words(operand.size) // (len(inputs) // 2)
-        self.chunk = product.chunk * (run if product.a.shape[2] != 1 else 1)
+        self.rows = Span(in_a, self.m, top, block_m, block_m)
+        self.columns = Span(in_b, self.gate_width, left, tiling.block_n, per_gate, gates)
+        self.memory, self.loaders, base = self.allocate(), [], 0
+        for x, span in zip(node.inputs, itertools.cycle([self.rows, self.columns])):  # a and b of each plane.
+            self.loaders.append(self.loader(self, x, span, self.memory, base))
+            base += tiling.stages * tiling.tile_words(span.size) // (len(node.inputs) // 2)
         self.slice, local_id = divmod(body.local_id(tiling.workgroup), tiling.workgroup // tiling.slices)
         self.y, self.x = self.thread_coordinates(local_id)
-        zero = literal(0, product.out.dtype)
-        self.sums = [[body.snapshot(zero) for _ in range(tiling.thread_n)] for _ in range(tiling.thread_m)]
+        zeros = [literal(0, self.out.dtype)] * tiling.thread_n
+        self.accumulators = [list(map(body.mutable, zeros)) for _ in range(tiling.thread_m)]
 
-    def _in_bands(self, number: Index) -> Index:
-        """Return the row-major number of the `number`th tile to start. A partial band goes by rows."""
-        body, (down, across) = self.body, self.product.counts
-        if nominal(across) <= BAND or nominal(down) < BAND:
-            return number
-        matrix, own = divmod(number, down * across)
-        band, within = divmod(own, BAND * across)
-        banded = (band * BAND + within % BAND) * across + within // BAND
-        choice = f"{body.text(band)} < {body.text(down // BAND)} ? {body.text(banded)} : {body.text(own)}"
-        return matrix * (down * across) + body.named(choice, down * across - 1)
+    def _swizzled(self, group_id: Index) -> Index:
+        """Return the row-major number of a work-group's tile. A last, partial band goes row by row."""
+        body, tiles_m, tiles_n = self.body, self.tiles_m, self.tiles_n
+        if nominal(tiles_n) <= GROUP_M or nominal(tiles_m) < GROUP_M:
+            return group_id
+        matrix, own = divmod(group_id, tiles_m * tiles_n)
+        band, within = divmod(own, GROUP_M * tiles_n)
+        moved = (band * GROUP_M + within % GROUP_M) * tiles_n + within // GROUP_M
+        is_whole = f"{body.text(band)} < {body.text(tiles_m // GROUP_M)}"
+        choice = f"{is_whole} ? {body.text(moved)} : {body.text(own)}"
+        return matrix * (tiles_m * tiles_n) + body.named(choice, tiles_m * tiles_n - 1)
 
     def write(self) -> LaunchConfig:
-        body, tiling, total = self.body, self.tiling, self.operands[0].total
-        start, stop = self.product.split * self.chunk, body.text(total)
-        if self.chunk:
-            stop = body.let(f"min({body.text(start + self.chunk)}, {stop})").text
-        side, last = body.snapshot(literal(0, "int32")), tiling.stages - 1
-        lead = last * tiling.block_k
-        # Each turn fetches one slab and multiplies the oldest, so there are more turns than slabs.
+        body, tiling, total = self.body, self.tiling, self.runs * self.run
+        split_k = self.chunk * (self.run if self.runs != 1 else 1)
+        start, stop = self.split * split_k, body.text(total)
+        if split_k:
+            stop = body.minimum(start + split_k, stop).text
+        stage, last = body.mutable(literal(0, "int32")), tiling.stages - 1
+        lead = last * tiling.block_k  # The first iterations only fill the pipeline, and the last drain it.
         with body.loop(start, f"{stop} + {lead}", total + lead, tiling.block_k) as k:
-            newest = body.named(body.snapshot(side), last)
-            body.line(f"{side} = {side} == {last} ? 0 : {side} + 1;")
-            self.fetch(newest, k, stop)
-            with body.block(f"if ({body.text(k)} >= {body.text(start + lead)})"):
-                self.multiply(body.named(body.snapshot(side), last))
-            for operand in self.operands:
-                operand.deposit(newest)
+            newest = body.named(body.snapshot(stage), last)
+            body.assign(stage, f"{stage} == {last} ? 0 : {stage} + 1")
+            self.start_loads(newest, k, stop)
+            with body.when(f"{body.text(k)} >= {body.text(start + lead)}"):
+                self.multiply(body.named(body.snapshot(stage), last))
+            for loader in self.loaders:
+                loader.store_tile(newest)
             self.wait()
-        Epilogue(self).write()
-        return self.product.launch_config(tiling.workgroup)._replace(kind=self.kind)
+        Epilogue(self, self.memory, self.rows, self.columns).write(self._stage_accumulators)
+        return self.launch_config(tiling.workgroup)._replace(kind=self.kind)
+
+    def _stage_accumulators(self, first: Index, count: int, pitch: int) -> None:
+        """Store `count` rows from row `first` on. Registers cannot be indexed, so each round has a branch."""
+        body, tiling, width = self.body, self.tiling, self.tiling.FRAGMENT
+        per_round = count // tiling.threads_m
+        for start in range(0, tiling.thread_m, per_round):
+            with body.when(f"{body.text(first)} == {start * tiling.threads_m}"):
+                for i, own in enumerate(self.accumulators[start : start + per_round]):
+                    row = self.slice * count + self.row(self.y, Index(i))
+                    for j in range(0, len(own), width):
+                        offset = row * pitch + self.column(Index(j)) + Index.lanes(width)
+                        body.write(self.memory, offset, body.vector(self.memory.element, own[j : j + width]))
 
     def allocate(self) -> Memory:
-        return self.body.local_array(ctype(self.product.out.dtype), self.tiling.local_bytes // 4)
+        return self.body.local_array(ctype(self.out.dtype), self.tiling.local_bytes // 4)
 
-    def fetch(self, side: Index, k: Index, stop: str) -> None:
-        for operand in self.operands:
-            operand.fetch(side, k, stop)
+    def start_loads(self, stage: Index, k: Index, stop: str) -> None:
+        for loader in self.loaders:
+            loader.start_loads(stage, k, stop)
 
     def wait(self) -> None:
-        """Wait until the oldest slabs are whole."""
+        """Wait until the oldest stage is complete."""
         self.body.barrier()
 
     def thread_coordinates(self, local_id: Index) -> tuple[Index, Index]:
-        """Return a work-item's (y, x). Four neighbours form a square, so pairs share each local read."""
+        """Return a work-item's (y, x). Four neighbours form a square, so pairs read the same shared words."""
         pair, odd = divmod(local_id, 2)
         y, x = divmod(pair, self.tiling.block_n // self.tiling.thread_n)
         return y * 2 + odd, x
 
     def row(self, y: Index, i: Index) -> Index:
-        """A work-item's rows and columns come in quads, between the others', to avoid bank conflicts."""
+        """Return the tile's row for a work-item's `i`th. Interleaved fragments avoid bank conflicts."""
         return i // QUAD * (self.tiling.threads_m * QUAD) + y * QUAD + i % QUAD
 
-    def column(self, x: Index, j: Index) -> Index:
-        return j // QUAD * (self.tiling.block_n // self.tiling.thread_n * QUAD) + x * QUAD + j % QUAD
+    def column(self, j: Index) -> Index:
+        return j // QUAD * (self.tiling.block_n // self.tiling.thread_n * QUAD) + self.x * QUAD + j % QUAD
 
-    def multiply(self, side: Index) -> None:
-        body, tiling, share = self.body, self.tiling, self.tiling.block_k // self.tiling.slices
+    def multiply(self, stage: Index) -> None:
+        """For each k of this slice, add the outer product of a column of a and a row of b."""
+        body, tiling, slice_k = self.body, self.tiling, self.tiling.block_k // self.tiling.slices
 
-        def fragment(slabs: TileLoader, starts: list[Index]) -> list[str]:
-            places = [slabs.at(side, start, self.slice * share + k) + Index.lanes(QUAD) for start in starts]
-            quads = [body.fetch(slabs.memory, place, slabs.dtype) for place in places]
-            return [f"{quad}.{lane}" for quad in quads for lane in "xyzw"]
+        def read(loader: TileLoader, starts: list[Index]) -> list[str]:
+            offsets = [loader.at(stage, mn, self.slice * slice_k + k) + Index.lanes(QUAD) for mn in starts]
+            vectors = [body.fetch(self.memory, offset, self.out.dtype) for offset in offsets]
+            return [f"{vector}.{lane}" for vector in vectors for lane in "xyzw"]
 
         body.line("#pragma unroll")
-        with body.loop(0, share, share - 1) as k:
-            lefts = fragment(
-                self.operands[0], [self.row(self.y, Index(i)) for i in range(0, tiling.thread_m, QUAD)]
-            )
-            rights = fragment(
-                self.operands[1], [self.column(self.x, Index(j)) for j in range(0, tiling.thread_n, QUAD)]
-            )
-            for x, line in zip(lefts, self.sums):
-                body.line(" ".join(self.product.add(total, x, y) for total, y in zip(line, rights)))
+        with body.loop(0, slice_k, slice_k - 1) as k:
+            a = read(self.loaders[0], [self.row(self.y, Index(i)) for i in range(0, tiling.thread_m, QUAD)])
+            b = read(self.loaders[1], [self.column(Index(j)) for j in range(0, tiling.thread_n, QUAD)])
+            for i, j in itertools.product(range(tiling.thread_m), range(tiling.thread_n)):
+                self.multiply_add(self.accumulators[i][j], a[i], b[j])
 
 
 def emit(body: Body, group: Group) -> LaunchConfig:
-    return Writer(body, group).write()
+    return Writer(body).write()
