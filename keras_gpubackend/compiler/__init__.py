@@ -1,4 +1,4 @@
-"""From a graph to an executable: lower, fuse, generate kernels and place buffers. It opens no device."""
+"""From a graph to an executable: lower, fuse, generate kernels and assign buffers. It opens no device."""
 
 from keras_gpubackend.compiler.pipeline import compile
 

@@ -1,4 +1,4 @@
-"""The target for a profile, from `opencl_kernels` or `cuda_kernels`; the other is never loaded."""
+"""Finding a profile's target in `opencl_kernels` or `cuda_kernels`. The other package is never imported."""
 
 import dataclasses
 import importlib
@@ -8,14 +8,14 @@ from typing import Any
 from keras_gpubackend.target import Target
 from keras_gpubackend.target.profile import DeviceProfile
 
-# Those packages lie beside ours. They are imported as parts of this module, because under their own names a
-# user's cuda_kernels.py would take their place.
+# Those packages are installed next to ours. We import them as submodules of this module, because a user's own
+# cuda_kernels.py would shadow a top-level name.
 __path__ = [str(Path(__file__).parents[2])]
 
-# What kernels of any skeleton can do without. If a case that has no simpler form fails its self-test, these
-# are turned off in turn, the least loss first, until it passes. Each has what it changes in a dialect.
+# The optional features of all skeletons, each with the dialect fields that disable it. If a kernel with no
+# fallback fails its self-test, they are disabled one by one, the least valuable first, until it passes.
 FEATURES: dict[str, dict[str, Any]] = {
-    "native functions": {"instructions": {}},  # Conversions of halves, and on CUDA exp and its like.
+    "native functions": {"instructions": {}},  # Half conversions, and CUDA's intrinsics such as exp.
     "built-in logarithms": {},  # See `opencl_kernels.target`.
     "shuffles": {"subgroup": 1},
     "vector loads": {"load": "", "store": "", "aligned": ""},

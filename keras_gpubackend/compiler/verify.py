@@ -1,4 +1,4 @@
-"""What must hold of a graph after each pass, and of a plan. The tests and GPUBACKEND_CHECK verify it."""
+"""The verifier for graphs and plans. It runs after each pass in the tests, and under GPUBACKEND_CHECK."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -7,15 +7,15 @@ from keras_gpubackend.ir.dim import structural_key
 from keras_gpubackend.ir.primitives import infer
 from keras_gpubackend.target import Target
 
-Access = tuple[Sequence[Value], Sequence[Value]]  # What a step of a plan reads, and what it writes.
+Access = tuple[Sequence[Value], Sequence[Value]]  # The values that a plan's step reads and writes.
 
 
 class InvariantError(AssertionError):
-    """The compiler is at fault."""
+    """A compiler pass has a bug."""
 
 
 def verified(name: str, graph: Graph, target: Target) -> Graph:
-    """Return `graph`, the result of the pass called `name`."""
+    """Verify and return `graph`, which is the result of the pass called `name`."""
     target.options.observe(name, graph)
     if target.options.verifies:
         _raise(name, *is_closed(graph), *types_agree(graph))
@@ -29,11 +29,11 @@ def verify_plan(
     steps: Sequence[Access],
     slots: Mapping[Value, int],
     sizes: Sequence[int],
-    replaced: Mapping[Value, Value],
+    overwrites: Mapping[Value, Value],
 ) -> None:
-    """`replaced` maps a value that is made in place to the one that it overwrites."""
+    """`overwrites` maps each in-place update to the value that it destroys."""
     _raise("planned", *reads_follow_writes(graph, steps, slots), *buffers_fit(slots, sizes))
-    _raise("planned", *overwritten_are_dead(steps, replaced))
+    _raise("planned", *overwritten_are_dead(steps, overwrites))
 
 
 def _raise(name: str, *faults: str) -> None:
@@ -52,23 +52,24 @@ def is_closed(graph: Graph) -> Iterator[str]:
 
 
 def types_agree(graph: Graph) -> Iterator[str]:
-    """Shapes, dtypes and tags are those that the rules give, and a subgraph takes what its node gives it."""
+    """Types, with their dynamic dimensions, match the shape rules, and subgraphs match their operands."""
     for node in graph.walk():
-        if structural_key(tuple(infer(node.op, node.inputs, node.params))) != structural_key(
-            tuple((y.shape, y.dtype) for y in node.outputs)
-        ):
+        inferred = tuple(infer(node.op, node.inputs, node.params))
+        if structural_key(inferred) != structural_key(tuple((y.shape, y.dtype) for y in node.outputs)):
             yield f"{node.op} of {node.inputs} does not give {node.outputs}"
-        stacked = range(first := node.params.get("carries", 0), first + node.params.get("sequences", 0))
-        given = [(x.shape[position in stacked :], x.dtype) for position, x in enumerate(node.inputs)]
+        given = [(x.shape, x.dtype) for x in (node.inputs[1:] if node.op == "cond" else node.inputs)]
+        if node.op == "scan":  # The body takes one slice of each sequence.
+            sequences = slice(node.params["carries"], node.params["carries"] + node.params["sequences"])
+            given[sequences] = [(shape[1:], dtype) for shape, dtype in given[sequences]]
         for inner in node.graphs:
-            if [(x.shape, x.dtype) for x in inner.inputs] != (given[1:] if node.op == "cond" else given):
+            if [(x.shape, x.dtype) for x in inner.inputs] != given:
                 yield f"the graph in {node.op} takes {inner.inputs}, not {node.inputs}"
 
 
 def operands_are_broadcast(graph: Graph) -> Iterator[str]:
     for node in graph.nodes:
         if node.kind is Kind.ELEMENTWISE and any(x.shape != node.outputs[0].shape for x in node.inputs):
-            yield f"{node.op} of {node.inputs} broadcasts by itself"
+            yield f"{node.op} of {node.inputs} broadcasts implicitly"
 
 
 def has_skeletons(graph: Graph, target: Target) -> Iterator[str]:
@@ -78,21 +79,21 @@ def has_skeletons(graph: Graph, target: Target) -> Iterator[str]:
 
 
 def reads_follow_writes(graph: Graph, steps: Sequence[Access], slots: Mapping[Value, int]) -> Iterator[str]:
-    """A value is used only while it is the last that was put in its buffer, so live ones never overlap."""
-    holds = {slots[x]: x for x in slots if x in graph.inputs or x.known is not None}
+    """A value is used only while it is the last one written to its buffer, so live ranges never overlap."""
+    contents = {slots[x]: x for x in slots if x in graph.inputs or x.known is not None}
     for reads, writes in [*steps, (graph.outputs, ())]:
-        holds.update((slots[y], y) for y in writes)
+        contents.update((slots[y], y) for y in writes)
         for x in (*reads, *writes):
-            if holds.get(slots[x]) is not x and x.size:
-                yield f"{x} is used while its buffer holds {holds.get(slots[x], 'nothing')}"
+            if contents.get(slots[x]) is not x and x.size:
+                yield f"{x} is used while its buffer holds {contents.get(slots[x], 'nothing')}"
         yield from (f"the input {y} is written to" for y in writes if y in graph.inputs)
 
 
-def overwritten_are_dead(steps: Sequence[Access], replaced: Mapping[Value, Value]) -> Iterator[str]:
-    gone: set[Value] = set()
+def overwritten_are_dead(steps: Sequence[Access], overwrites: Mapping[Value, Value]) -> Iterator[str]:
+    dead: set[Value] = set()
     for reads, writes in steps:
-        gone.update(replaced[y] for y in writes if y in replaced)
-        yield from (f"{x} is read after it is updated in place" for x in gone.intersection(reads))
+        dead.update(overwrites[y] for y in writes if y in overwrites)
+        yield from (f"{x} is read after it is updated in place" for x in dead.intersection(reads))
 
 
 def buffers_fit(slots: Mapping[Value, int], sizes: Sequence[int]) -> Iterator[str]:

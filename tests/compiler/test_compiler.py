@@ -14,7 +14,7 @@ from keras_gpubackend import ir
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Source
 from keras_gpubackend.compiler import compile
-from keras_gpubackend.compiler.planning.batch_sharding import for_share
+from keras_gpubackend.compiler.planning.batch_sharding import shard_body
 from keras_gpubackend.core import Tensor, Trace, array, bind, bind_many, lax
 from keras_gpubackend.engine.program import Program
 from keras_gpubackend.runtime.counters import counters
@@ -168,7 +168,7 @@ ROW_STEPS = {  # With 6 rows of 6, no size tells the axes apart.
 def test_a_loop_shares_out_its_rows_only_if_they_are_independent(device, name):
     independent, function = ROW_STEPS[name]
     body = rnn_step(function, 6)
-    assert bool(for_share(body, 6, 3, carries=1)) == independent
+    assert bool(shard_body(body, 6, 3, carries=1)) == independent
 
     def loop(h, rows, w):
         return bind_many("scan", h, rows, w, body=body, length=3, carries=1, sequences=1, reverse=False)

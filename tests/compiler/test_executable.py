@@ -62,7 +62,7 @@ def verify():
     compile(trace(chain, random(4, 4), tags=["batch"])[0], DeviceProfile(), (), Options(verifies=True))
 
 
-def retagged(build, x, **params):
+def with_swapped_dims(build, x, **params):
     [y] = build.unexpanded("cumulate", x, **params)
     y.shape = y.shape[::-1]
     return y
@@ -71,10 +71,10 @@ def retagged(build, x, **params):
 @pytest.mark.parametrize(
     ("op", "expansion", "message"),
     [
-        ("cumulate", retagged, "does not give"),
+        ("cumulate", with_swapped_dims, "does not give"),
         ("cumulate", lambda build, x, **_: ir.Value(x.shape, x.dtype), "neither an input nor computed"),
         ("add", lambda build, a, b: build.unexpanded("matmul", a, b), "has no skeleton"),
-        ("add", lambda build, a, b: build.unexpanded("add", a, build.sum(b, [0])), "broadcasts by itself"),
+        ("add", lambda build, a, b: build.unexpanded("add", a, build.sum(b, [0])), "broadcasts implicitly"),
     ],
 )
 def test_the_verifier_finds_a_faulty_pass(monkeypatch, op, expansion, message):
@@ -85,15 +85,15 @@ def test_the_verifier_finds_a_faulty_pass(monkeypatch, op, expansion, message):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
-        (lambda places, sizes: (dict.fromkeys(places, 0), sizes), "while its buffer holds <cumulate"),
-        (lambda places, sizes: (places, [size - 1 for size in sizes]), "has only 63 bytes"),
+        (lambda buffers, sizes: (dict.fromkeys(buffers, 0), sizes), "while its buffer holds <cumulate"),
+        (lambda buffers, sizes: (buffers, [size - 1 for size in sizes]), "has only 63 bytes"),
     ],
 )
-def test_the_verifier_finds_a_faulty_memory_plan(monkeypatch, spoil, message):
-    place = memory.place
-    monkeypatch.setattr(memory, "place", lambda *steps, **share: spoil(*place(*steps, **share)))
+def test_the_verifier_finds_a_faulty_memory_plan(monkeypatch, corrupt, message):
+    assign = memory.assign_buffers
+    monkeypatch.setattr(memory, "assign_buffers", lambda steps, reuse: corrupt(*assign(steps, reuse)))
     with pytest.raises(InvariantError, match=message):
         verify()
 

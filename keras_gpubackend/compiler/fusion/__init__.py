@@ -1,1 +1,1 @@
-"""Deciding which values are stored in memory, and which nodes share a kernel."""
+"""Deciding which values are materialized, and which nodes share a kernel."""

@@ -1,4 +1,4 @@
-"""Carries that a loop updates where they lie, so that writing a row of a table does not copy the table."""
+"""In-place updates of loop carries, so that writing one row of a table does not copy the whole table."""
 
 import dataclasses
 import itertools
@@ -11,35 +11,35 @@ from keras_gpubackend.target import Target
 
 
 class LoopFusion(Fusion):
-    """For a graph whose first `carries` outputs are the next values of its first inputs.
+    """Fusion for a loop body, whose first `carries` outputs are the next values of its first inputs.
 
-    The loop must give the carries at the positions `in_place` one buffer for both, and fill it beforehand.
-    `replaced` maps each update of them to the value whose memory it takes, and `homes` to the carry's output.
+    `in_place` lists the carries whose input and output must be one buffer, which the loop fills beforehand.
+    `overwrites` maps each update of them to the value that it destroys, and `aliases` to the carry's output.
     """
 
     def __init__(self, graph: Graph, target: Target, carries: int = 0) -> None:
-        chains = [_chain(x, y, graph) for x, y in zip(graph.inputs[:carries], graph.outputs)]
-        # What an update reads of the table itself must have been read before any of it is written.
-        early = [
+        chains = [_update_chain(x, y, graph) for x, y in zip(graph.inputs[:carries], graph.outputs)]
+        # An operand that is computed from the table must be materialized before the update writes to it.
+        materialized = [
             without_reshapes(x)
             for chain in chains
             for new in chain[1:]
             for x in (new.node.inputs[1:] if new.node else ())
             if any(chain[0] in node.inputs for node in Graph(graph.inputs, [x]).nodes)
         ]
-        super().__init__(graph, target, early, in_loop=carries > 0)
+        super().__init__(graph, target, materialized, in_loop=carries > 0)
         self.in_place = [
-            k for k, chain in enumerate(chains) if chain and all(map(self._overwrite, chain, chain[1:]))
+            k for k, chain in enumerate(chains) if chain and all(map(self._try_overwrite, chain, chain[1:]))
         ]
-        self.replaced = {new: old for k in self.in_place for old, new in itertools.pairwise(chains[k])}
-        self.homes = {x: chains[k][-1] for k in self.in_place for x in chains[k][1:-1]}
+        self.overwrites = {new: old for k in self.in_place for old, new in itertools.pairwise(chains[k])}
+        self.aliases = {x: chains[k][-1] for k in self.in_place for x in chains[k][1:-1]}
 
-    def _overwrite(self, old: Value, new: Value) -> bool:
-        """Have every other reader of `old` run before the kernel of `new`, if that can be."""
+    def _try_overwrite(self, old: Value, new: Value) -> bool:
+        """Order every other reader of `old` before the kernel that writes `new`, if that makes no cycle."""
         writer = self.home[new]
         readers = {self.home[node.outputs[0]] for node in self.readers[old]} - {writer}
         assert new.node
-        if old in map(without_reshapes, new.node.inputs[1:]) or any(_waits(x, writer) for x in readers):
+        if old in map(without_reshapes, new.node.inputs[1:]) or writer in _dependencies(readers):
             return False
         writer.needs |= readers
         for reader in readers:
@@ -47,22 +47,21 @@ class LoopFusion(Fusion):
         return True
 
     def group(self, cluster: Cluster) -> Group:
-        return dataclasses.replace(
-            super().group(cluster), in_place=cluster.nodes[0].outputs[0] in self.replaced
-        )
+        in_place = cluster.nodes[0].outputs[0] in self.overwrites
+        return dataclasses.replace(super().group(cluster), in_place=in_place)
 
 
-def _chain(carry: Value, output: Value, graph: Graph) -> list[Value]:
-    """Return the values from `carry` to `output`, if each is an update of the one before and no output."""
+def _update_chain(carry: Value, output: Value, graph: Graph) -> list[Value]:
+    """Return the updates that lead from `carry` to `output`, or nothing if an earlier one is an output."""
     chain = [output]
     while (node := chain[0].node) and node.primitive.updates:
         chain.insert(0, without_reshapes(node.inputs[0]))
     return chain if chain[0] is carry and set(graph.outputs).isdisjoint(chain[:-1]) else []
 
 
-def _waits(cluster: Cluster, other: Cluster) -> bool:
-    seen, waiting = set[Cluster](), [cluster]
-    while waiting and other not in seen:
-        waiting += (new := waiting.pop().needs - seen)
-        seen |= new
-    return other in seen
+def _dependencies(clusters: set[Cluster]) -> set[Cluster]:
+    """Return every cluster that one of `clusters` depends on, directly or not."""
+    seen: set[Cluster] = set()
+    while clusters := {x for cluster in clusters for x in cluster.needs} - seen:
+        seen |= clusters
+    return seen

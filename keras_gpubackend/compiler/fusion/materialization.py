@@ -1,6 +1,6 @@
-"""Choosing the values that are computed once, by a kernel. Any other is computed again wherever it is read.
+"""Choosing the values to materialize, that is, to compute once. Any other is inlined into each consumer.
 
-A cut is not yet a trip through memory: fusion may put the value in one kernel with all its readers.
+A materialized value may still never reach memory, since fusion can put it in one kernel with its consumers.
 """
 
 from collections import defaultdict
@@ -12,14 +12,16 @@ from keras_gpubackend.ir import Graph, Kind, Node, Value, dtypes, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.target import Target
 
-CHEAP = 6  # Operations that cost less than a load from a far cache.
-COSTLY = 16  # Operations that cost more than a store and a load.
-MAX_COST = 400  # Of one expression; compilers slow down badly on far larger ones.
-MAX_VIEWS = 16  # Nested in one expression, since code generation recurses through them.
+CHEAP = 6  # This many operations cost less than a load from the last-level cache.
+COSTLY = 16  # This many operations cost more than a store and a load.
+MAX_COST = 400  # The operations in one expression. Device compilers slow down badly on far larger ones.
+MAX_VIEWS = 16  # The depth of nested views in one expression, since code generation recurses through them.
+
+Consumers = dict[Value, set[object]]  # The expressions that read each value.
 
 
 class Expression(NamedTuple):
-    """What it takes to compute a value from the cuts below it."""
+    """The materialized values that a value is computed from, its operations, and its depth of views."""
 
     reads: frozenset[Value] = frozenset()
     cost: int = 0
@@ -27,88 +29,80 @@ class Expression(NamedTuple):
 
 
 def choose_cuts(graph: Graph, target: Target, stored: Collection[Value] = ()) -> dict[Value, Expression]:
-    """Return the cuts, which include the inputs, with what each takes to compute."""
-    cuts = {x: Expression() for x in graph.inputs}
-    required = {*_required(graph, target), *stored}
-    readers, repeated = _readers(graph, required, target)
-    inline: dict[Value, Expression] = {}
+    """Return the materialized values, including the inputs and `stored`, each with its expression."""
+    materialized = {x: Expression() for x in graph.inputs}
+    required = {*_need_buffers(graph, target), *stored}
+    consumers, reread = _consumers(graph, required, target)
+    inlined: dict[Value, Expression] = {}
 
     def expression(node: Node) -> Expression:
-        parts = [Expression(frozenset([x])) if x in cuts else inline[x] for x in dict.fromkeys(node.inputs)]
+        parts = [Expression(frozenset([x])) if x in materialized else inlined[x] for x in set(node.inputs)]
         cost = sum(part.cost for part in parts) + node.primitive.cost
         views = max((part.views for part in parts), default=0) + (not node.primitive.keeps_order)
         return Expression(frozenset().union(*(part.reads for part in parts)), cost, views)
 
     for node in graph.nodes:
         whole = expression(node)
+        # While the expression is too large for one kernel, materialize its largest operand.
         while len(whole.reads) >= target.max_buffers - 1 or whole.cost > MAX_COST or whole.views > MAX_VIEWS:
-            operands = [
-                x
-                for x in map(_core, node.inputs)
-                if x not in cuts and (inline[x].cost or inline[x].views > 1 or len(inline[x].reads) > 1)
-            ]
-            if not operands or node.kind is Kind.CONTROL:
+            operands = {x: inlined[x] for x in map(_unbroadcast, node.inputs) if x not in materialized}
+            sizes = {
+                x: 16 * (len(reads) + views) + cost
+                for x, (reads, cost, views) in operands.items()
+                if cost or views > 1 or len(reads) > 1
+            }
+            if not sizes or node.kind is Kind.CONTROL:
                 break
-            largest = max(
-                operands, key=lambda x: len(inline[x].reads) * 16 + inline[x].cost + inline[x].views * 16
-            )
-            cuts[largest] = inline[largest]
+            largest = max(sizes, key=sizes.__getitem__)
+            materialized[largest] = inlined[largest]
             for x in node.inputs:
-                if _core(x) is largest and x is not largest:
-                    inline[x] = Expression(frozenset([largest]), 0, 1)
+                if _unbroadcast(x) is largest and x is not largest:
+                    inlined[x] = Expression(frozenset([largest]), 0, 1)
             whole = expression(node)
         for x in node.outputs:
-            if (
-                x in required
-                or node.kind in (Kind.HEAVY, Kind.CONTROL)
-                or _pays(x, whole, readers, x in repeated, target)
-            ):
-                cuts[x] = whole
-            else:
-                inline[x] = whole
-    return cuts
+            must = x in required or node.kind in (Kind.HEAVY, Kind.CONTROL)
+            chosen = must or _is_profitable(x, whole, consumers, x in reread, target)
+            (materialized if chosen else inlined)[x] = whole
+    return materialized
 
 
-def _core(x: Value) -> Value:
-    """Return what `x` only reshapes or repeats."""
+def _unbroadcast(x: Value) -> Value:
+    """Return the value of which `x` is only a reshape or a broadcast."""
     while x.node and x.op in ("reshape", "broadcast"):
         x = x.node.inputs[0]
     return x
 
 
-def _pays(
-    x: Value, whole: Expression, readers: dict[Value, set[object]], repeated: bool, target: Target
-) -> bool:
+def _is_profitable(x: Value, whole: Expression, consumers: Consumers, reread: bool, target: Target) -> bool:
+    """Say whether materializing `x` costs less than recomputing it."""
     assert x.node
-    if (
-        not whole.cost
-        or _widens(x.node, target)
-        or (x.node.kind is Kind.VIEW and not x.primitive.looks_up)
-        or (len(readers[x]) < 2 and not repeated)
-    ):
+    is_free_view = x.node.kind is Kind.VIEW and not x.primitive.looks_up
+    if not whole.cost or is_free_view or _is_free_upcast(x.node, target):
+        return False
+    if len(consumers[x]) < 2 and not reread:
         return False
     large = [y for y in whole.reads if 2 * nominal(y.size) >= nominal(x.size)]
-    # The only reader of a product or a sum can take its place in memory, at no cost.
-    replaces = any(
-        (y.primitive.multiplies or y.primitive.reduces) and y.size == x.size and readers[y] == {x}
+    # The only consumer of a matmul or a reduction is stored in its place, at no cost.
+    is_epilogue = any(
+        (y.primitive.multiplies or y.primitive.reduces) and y.size == x.size and consumers[y] == {x}
         for y in large
     )
-    is_index = x.size == 1 and x.dtype == "int32"  # It is not worth a launch, and leaves its readers' loops.
-    if replaces or whole.cost > (CHEAP if repeated and not is_index else COSTLY):
+    is_index = x.size == 1 and x.dtype == "int32"  # Its consumers hoist it, so it is not worth a launch.
+    if is_epilogue or whole.cost > (CHEAP if reread and not is_index else COSTLY):
         return True
-    fewest = target.policy.smallest_materialized
-    return 2 * sum(nominal(y.nbytes) for y in large) > 3 * nominal(x.nbytes) and nominal(x.size) > fewest
+    saves_traffic = 2 * sum(nominal(y.nbytes) for y in large) > 3 * nominal(x.nbytes)
+    return saves_traffic and nominal(x.size) > target.policy.smallest_materialized
 
 
-def _widens(node: Node, target: Target) -> bool:
-    """On a GPU a half is widened for nothing, so it is the half that goes to memory."""
+def _is_free_upcast(node: Node, target: Target) -> bool:
+    """A GPU converts a half to float32 at no cost, so it is better to keep the half in memory."""
     if node.op != "cast" or not target.policy.free_widening:
         return False
     return node.inputs[0].dtype in dtypes.FLOATS and node.outputs[0].dtype == "float32"
 
 
-def _required(graph: Graph, target: Target) -> set[Value]:
-    """Return the values that something needs in a buffer."""
+def _need_buffers(graph: Graph, target: Target) -> set[Value]:
+    """Return the values that must be materialized, whatever it costs."""
     required = set(map(without_reshapes, graph.outputs))
     for node in graph.nodes:
         if node.kind is Kind.CONTROL:
@@ -116,38 +110,35 @@ def _required(graph: Graph, target: Target) -> set[Value]:
         elif node.op == "store" or (node.outputs[0].known is not None and node.outputs[0].shape):
             required.update(node.outputs)
         elif node.primitive.divides and node.outputs[0].dtype in dtypes.INTEGERS:
-            required.update(node.outputs)  # Never under a view's condition: see `Source.divided`.
+            required.update(node.outputs)  # It must not run under a bounds check: see `Source.divided`.
         elif node.primitive.multiplies:
-            pads = node.primitive.has_epilogue and target.gemm("").is_tiled
-            required.update(base_of(x, pads) for x in node.inputs)
-        elif node.is_64_bit:  # So no other kernel's expression holds a 64-bit value.
+            fuses_padding = node.primitive.has_epilogue and target.gemm("").is_tiled
+            required.update(base_of(x, fuses_padding) for x in node.inputs)
+        elif node.is_64_bit:  # This keeps 64-bit values out of the expressions of other kernels.
             required.update(y for y in node.outputs if y.dtype not in dtypes.TYPES_64_BIT)
     return required
 
 
-def _readers(
-    graph: Graph, required: set[Value], target: Target
-) -> tuple[dict[Value, set[object]], set[Value]]:
-    """Return for each value the expressions that read it, and the values of which some read an element twice.
+def _consumers(graph: Graph, required: set[Value], target: Target) -> tuple[Consumers, set[Value]]:
+    """Return each value's consumers, and the values of which a consumer reads some element more than once.
 
-    An expression is named by its result; elementwise nodes whose results meet again are one expression.
+    A consumer is identified by its root value. Elementwise branches that join again count as one consumer.
     """
-    readers: dict[Value, set[object]] = defaultdict(set)
-    repeated: set[Value] = set()
+    consumers: Consumers = defaultdict(set)
+    reread: set[Value] = set()
     for node in reversed(graph.nodes):
         y = node.outputs[0]
-        ends = y in required or node.kind in (Kind.HEAVY, Kind.CONTROL)
-        is_shared = (len(readers[y]) > 1 or y in repeated) and not _widens(node, target)
-        if ends or (node.kind is Kind.ELEMENTWISE and is_shared):
-            names: set[object] = {y}
-            again = False
+        is_root = y in required or node.kind in (Kind.HEAVY, Kind.CONTROL)
+        is_shared = (len(consumers[y]) > 1 or y in reread) and not _is_free_upcast(node, target)
+        roots: set[object]
+        if is_root or (node.kind is Kind.ELEMENTWISE and is_shared):
+            roots, rereads = {y}, False
         elif node.primitive.keeps_order:
-            names, again = readers[y], y in repeated
-        else:  # Through a view, the same expression reads other positions.
+            roots, rereads = consumers[y], y in reread
+        else:  # A view makes the same expression read other positions, so it counts as a new consumer.
             grows = node.primitive.looks_up or (len(node.inputs) == 1 and y.size > node.inputs[0].size)
-            names, again = {(y, copy) for copy in range(min(len(readers[y]), 2))}, y in repeated or grows
+            roots, rereads = {(y, copy) for copy in range(min(len(consumers[y]), 2))}, y in reread or grows
         for x in node.inputs:
-            readers[x] |= names
-            if again or x in [node.inputs[position] for position in node.primitive.rereads]:
-                repeated.add(x)
-    return readers, repeated
+            consumers[x] |= roots
+        reread.update(node.inputs if rereads else (node.inputs[i] for i in node.primitive.rereads))
+    return consumers, reread

@@ -1,4 +1,4 @@
-"""Lowering what needs its elements in order: sorts and scatters."""
+"""Lowering sorts, and scatters, which must apply their updates in a fixed order."""
 
 from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.ir import Value, nominal
@@ -7,9 +7,9 @@ from keras_gpubackend.skeletons.gemm.common import LONGEST_SUM
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.merge_sort import ascending, sort, sort_keys
 
-FEW_INDICES = 512  # Up to here every work-item may read them all, which saves the launches of a sort.
-BLOCK = 128  # The terms of each total in the tree over a scatter's sorted updates,
-MOST_BLOCKS = 192  # and the totals that its top may have.
+FEW_INDICES = 512  # Up to this count every work-item reads all the indices, which is cheaper than a sort.
+BLOCK = 128  # The fan-in of the reduction tree over a scatter's sorted updates.
+MOST_BLOCKS = 192  # The most partial results at the top of that tree.
 
 
 def argsort(build: Lowering, x: Value) -> Value:
@@ -44,10 +44,7 @@ def _sum_in_chunks(build: Lowering, x: Value, indices: Value, updates: Value) ->
         return None
     chunks = ceil_div(count, chunk)
     indices = build.reshape(build.pad(indices, (0, 0), (batch, chunks * chunk), -1), batch * chunks, chunk)
-    updates = build.reshape(
-        build.pad(updates, (0, 0, 0), (batch, chunks * chunk, columns)), *indices.shape, columns
-    )
-    tables = build(
-        "scatter", build.full((batch * chunks, rows, columns), 0, x.dtype), indices, updates, op="sum"
-    )
+    updates = build.pad(updates, (0, 0, 0), (batch, chunks * chunk, columns))
+    zeros = build.full((batch * chunks, rows, columns), 0, x.dtype)
+    tables = build("scatter", zeros, indices, build.reshape(updates, *indices.shape, columns), op="sum")
     return build("add", x, build.sum(build.reshape(tables, batch, chunks, rows, columns), [1]))

@@ -1,25 +1,17 @@
-"""Rewriting a loop's body for a share of its rows: the batch, in an RNN."""
+"""Rewriting a loop's body for one shard of its rows. In an RNN, the rows are the batch."""
 
 from collections import defaultdict
 
-from keras_gpubackend.ir import Graph, Value, apply_many, origin
-from keras_gpubackend.ir.routes import (
-    WHOLE,
-    Place,
-    Split,
-    quotient,
-    rescaled,
-    rescaled_params,
-    route_through,
-    whole_route,
-)
+from keras_gpubackend.ir import Graph, Value, apply_many, origin, routes
+from keras_gpubackend.ir.routes import WHOLE, Place, Split
 
 
-def for_share(body: Graph, rows: int, share: int, carries: int) -> Graph | None:
-    """Return `body` for `share` of its `rows`, or None if they mix.
+def shard_body(body: Graph, rows: int, shard_rows: int, carries: int) -> Graph | None:
+    """Return `body` for `shard_rows` of its `rows`, or None if the rows depend on each other.
 
-    Every output, every carry and any other input that comes out smaller has its rows one after another.
+    Every output, every carry and every other sharded input must have the rows as its outermost axis.
     """
+    # Propagate backwards the shardings in which each value is needed. The inner dict is an ordered set.
     wanted: dict[Value, dict[Place, None]] = defaultdict(dict)
     for y in (*body.outputs, *body.inputs[:carries]):
         wanted[y][_outermost(y, rows)] = None
@@ -28,34 +20,32 @@ def for_share(body: Graph, rows: int, share: int, carries: int) -> Graph | None:
     steps = []
     for node in reversed(body.nodes):
         for position, y in enumerate(node.outputs, len(node.inputs)):
-            for place in wanted[y]:
-                route = (
-                    route_through(node, position, place, rows)
-                    if isinstance(place, Split)
-                    else whole_route(node)
-                )
-                if route is None:
+            for sharding in wanted[y]:
+                if not isinstance(sharding, Split):
+                    route = routes.whole_route(node)
+                elif found := routes.route_through(node, position, sharding, rows):
+                    route = found
+                else:
                     return None
                 steps.append((node, route))
-                for x, operand_place in zip(node.inputs, route.operands):
-                    wanted[x][operand_place] = None
-    places = [next(iter(wanted[x]), WHOLE) for x in body.inputs]
-    if any(
-        len(wanted[x]) > 1 or place not in (WHOLE, _outermost(x, rows))
-        for x, place in zip(body.inputs, places)
-    ):
-        return None
-    made = {(x, p): Value(rescaled(x.shape, p, rows, share), x.dtype) for x, p in zip(body.inputs, places)}
-    inputs = list(made.values())
+                for x, operand_sharding in zip(node.inputs, route.operands):
+                    wanted[x][operand_sharding] = None
+    shards = {}
+    for x in body.inputs:
+        sharding, *others = wanted[x] or [WHOLE]
+        if others or sharding not in (WHOLE, _outermost(x, rows)):
+            return None
+        shards[x, sharding] = Value(routes.rescaled(x.shape, sharding, rows, shard_rows), x.dtype)
+    inputs = list(shards.values())
     for node, route in dict.fromkeys(reversed(steps)):
         token = origin.set(node.origin)
-        operands = [made[pair] for pair in zip(node.inputs, route.operands)]
-        results = apply_many(node.op, *operands, **rescaled_params(node, route.results[0], rows, share))
-        made.update(zip(zip(node.outputs, route.results), results))
+        operands = [shards[pair] for pair in zip(node.inputs, route.operands)]
+        params = routes.rescaled_params(node, route.results[0], rows, shard_rows)
+        shards.update(zip(zip(node.outputs, route.results), apply_many(node.op, *operands, **params)))
         origin.reset(token)
-    return Graph(inputs, [made[y, _outermost(y, rows)] for y in body.outputs])
+    return Graph(inputs, [shards[y, _outermost(y, rows)] for y in body.outputs])
 
 
 def _outermost(x: Value, rows: int) -> Split | None:
     axis = next((axis for axis, n in enumerate(x.shape) if n != 1), None)
-    return None if axis is None or x.shape[axis] % rows else Split(axis, quotient(x.shape[axis], rows))
+    return None if axis is None or x.shape[axis] % rows else Split(axis, routes.quotient(x.shape[axis], rows))

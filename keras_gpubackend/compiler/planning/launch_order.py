@@ -1,29 +1,26 @@
-"""Putting the clusters in order, with small ones side by side in one launch."""
+"""Scheduling: the order of the kernels, and which small ones are fused horizontally into one launch."""
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from keras_gpubackend.compiler.fusion.clusters import Cluster
 
 
-def schedule(
-    clusters: list[Cluster], is_small: Callable[[Cluster], bool], looks_ahead: bool = False
-) -> Iterator[list[Cluster]]:
-    """Yield batches of clusters that need only earlier batches. A batch of several has only small ones.
+def schedule(clusters: list[Cluster], small: set[Cluster], hoists: bool) -> Iterator[list[Cluster]]:
+    """Yield batches of clusters that depend only on earlier batches. Only `small` clusters share a batch.
 
-    The order is the program's, which keeps lifetimes short. But a small cluster is put off until a large
-    one needs it, and then takes along every other small one that is ready: if it `looks_ahead`, even those
-    that come later in the program, such as the casts of weights and an optimizer's scalars.
+    Program order keeps live ranges short. But a small cluster is deferred until a large one needs it, and
+    then runs with every other small one that is ready. With `hoists`, that includes those that come later
+    in the program, such as the casts of weights and an optimizer's scalars.
     """
     order = list(in_program_order(clusters))
-    small = dict.fromkeys(filter(is_small, order))
-    waiting, done = dict(small) if looks_ahead else {}, set[Cluster]()
+    deferred, done = dict.fromkeys(x for x in order if hoists and x in small), set[Cluster]()
 
     def flush(wanted: set[Cluster]) -> Iterator[list[Cluster]]:
-        while not wanted.isdisjoint(waiting):
-            ready = [cluster for cluster in waiting if cluster.needs <= done]
+        while not wanted.isdisjoint(deferred):
+            ready = [cluster for cluster in deferred if cluster.needs <= done]
             for cluster in ready:
-                del waiting[cluster]
+                del deferred[cluster]
             done.update(ready)
             yield ready
 
@@ -33,8 +30,8 @@ def schedule(
             done.add(cluster)
             yield [cluster]
         elif cluster not in done:
-            waiting[cluster] = None
-    yield from flush(set(waiting))
+            deferred[cluster] = None
+    yield from flush(set(deferred))
 
 
 def in_program_order(clusters: list[Cluster]) -> Iterator[Cluster]:
@@ -44,7 +41,7 @@ def in_program_order(clusters: list[Cluster]) -> Iterator[Cluster]:
     while ready:
         _, cluster = heapq.heappop(ready)
         yield cluster
-        for reader in cluster.needed_by:
-            unmet[reader] -= 1
-            if not unmet[reader]:
-                heapq.heappush(ready, (reader.nodes[0].serial, reader))
+        for consumer in cluster.needed_by:
+            unmet[consumer] -= 1
+            if not unmet[consumer]:
+                heapq.heappush(ready, (consumer.nodes[0].serial, consumer))

@@ -1,36 +1,35 @@
-"""The memory plan: values whose lifetimes don't overlap share a buffer."""
+"""Buffer assignment: values whose live ranges do not overlap share a buffer."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from keras_gpubackend.ir import Value
 
-WASTE = 4  # A free buffer is taken only by a value within this factor of its size.
+MAX_SIZE_RATIO = 4  # A value reuses a free buffer only if their sizes are within this factor.
 
 
-def place(steps: Sequence[Sequence[Value]], share: bool) -> tuple[dict[Value, int], list[int]]:
-    """Given the temporary values that each step touches, return each one's buffer and the buffers' bytes.
+def assign_buffers(steps: Sequence[Sequence[Value]], reuse: bool) -> tuple[dict[Value, int], list[int]]:
+    """Given the temporaries that each step uses, return each one's buffer, and each buffer's size in bytes.
 
-    Of equally good buffers the one freed last is taken, since it is the likeliest to be in a cache.
+    Among equally good buffers the most recently freed one wins, since it is the likeliest to be in a cache.
     """
-    last_step = {x: number for number, values in enumerate(steps) for x in values}
-    places: dict[Value, int] = {}
+    last_use = {x: step for step, values in enumerate(steps) for x in values}
+    buffers: dict[Value, int] = {}
     sizes: list[int] = []
-    free: dict[int, list[int]] = {}  # By size.
-    for number, values in enumerate(steps):
-        for x in values:
-            if x in places:
-                continue
+    free_by_size: dict[int, list[int]] = defaultdict(list)
+    for step, values in enumerate(steps):
+        for x in (x for x in values if x not in buffers):
             size = int(x.nbytes)
-            if near := [n for n in free if n <= WASTE * size and size <= WASTE * n]:
-                nearest = min(near, key=lambda n: (n < size, abs(n - size)))
-                places[x] = best = free[nearest].pop()
-                if not free[nearest]:
-                    del free[nearest]
-                sizes[best] = max(sizes[best], size)
+            if close := [n for n in free_by_size if max(n, size) <= MAX_SIZE_RATIO * min(n, size)]:
+                best = min(close, key=lambda n: (n < size, abs(n - size)))
+                buffers[x] = free_by_size[best].pop()
+                if not free_by_size[best]:
+                    del free_by_size[best]
+                sizes[buffers[x]] = max(best, size)
             else:
-                places[x] = len(sizes)
+                buffers[x] = len(sizes)
                 sizes.append(size)
-        for x in dict.fromkeys(values) if share else ():
-            if last_step[x] == number:
-                free.setdefault(sizes[places[x]], []).append(places[x])
-    return places, sizes
+        for x in dict.fromkeys(values):
+            if reuse and last_use[x] == step:
+                free_by_size[sizes[buffers[x]]].append(buffers[x])
+    return buffers, sizes

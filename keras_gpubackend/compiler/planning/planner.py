@@ -1,4 +1,4 @@
-"""From a lowered graph to a plan: fuse, generate the kernels, order them and place their buffers."""
+"""From a lowered graph to a plan: fuse, generate the kernels, schedule them and assign their buffers."""
 
 import itertools
 from collections import defaultdict
@@ -13,7 +13,7 @@ from keras_gpubackend.compiler.fusion.clusters import with_own_buffers
 from keras_gpubackend.compiler.fusion.in_place import LoopFusion
 from keras_gpubackend.compiler.lowering.lower import lower
 from keras_gpubackend.compiler.planning import memory, retiling
-from keras_gpubackend.compiler.planning.fused_scan import as_one_kernel
+from keras_gpubackend.compiler.planning.fused_scan import fuse_scan
 from keras_gpubackend.compiler.planning.launch_order import schedule
 from keras_gpubackend.compiler.verify import verified, verify_plan
 from keras_gpubackend.ir import Graph, Kind, Node, Value, nominal
@@ -22,11 +22,11 @@ from keras_gpubackend.target import Target
 from keras_gpubackend.target.executable import Control, Launch, Meaning, Plan
 from keras_gpubackend.target.sizes import check_size
 
-SMALL_BYTES = 2**18  # A kernel that moves less than this costs about as much to launch as to run.
+SMALL_BYTES = 2**18  # A kernel that moves fewer bytes costs about as much to launch as to run.
 
 
 class _Draft(NamedTuple):
-    """A step that still has values where it will have slots."""
+    """A `Launch` or a `Control` before buffer assignment: it holds values where it will hold slot numbers."""
 
     step: Any
     values: list[Value]
@@ -38,146 +38,156 @@ def plan(graph: Graph, target: Target) -> Plan:
 
 
 class _Planner:
-    """The graph may be a loop's body, with `carries`. That of a scan has `sequences` too, which are its next
-    inputs; those and its other outputs are rows of stacked buffers."""
+    """If the graph is a loop's body, its first inputs and outputs are `carries`.
+
+    A scan's body also has `sequences`. Those inputs, and its other outputs, are slices of stacked buffers.
+    """
 
     def __init__(self, graph: Graph, target: Target, carries: int = 0, sequences: int | None = None) -> None:
-        rows = range(carries, carries + (sequences or 0))
-        first_row = len(graph.outputs) if sequences is None else carries
+        sliced = graph.inputs[carries : carries + (sequences or 0)]
         if sequences is not None and any(node.kind is Kind.CONTROL for node in graph.nodes):
-            # A control node takes whole buffers, so it must not meet a row.
-            results = graph.inline(
-                [ir.apply("store", x) if i in rows else x for i, x in enumerate(graph.inputs)]
-            )
+            # A control node takes whole buffers, so slices are copied on their way in and out.
+            results = graph.inline([ir.apply("store", x) if x in sliced else x for x in graph.inputs])
             graph = Graph(graph.inputs, results[:carries] + [ir.apply("store", y) for y in results[carries:]])
         self.graph = graph = verified("buffered", with_own_buffers(graph), target)
         self.target, self.fusion = target, LoopFusion(graph, target, carries)
-        self.per_step = {*(graph.inputs[position] for position in rows), *graph.outputs[first_row:]}
-        # The value whose buffer another uses, and the one whose elements it finds there.
-        self.homes, self.replaced = dict(self.fusion.homes), dict(self.fusion.replaced)
+        self.per_step = set() if sequences is None else {*sliced, *graph.outputs[carries:]}
+        # These start as in `LoopFusion`. The in-place carries of the loops inside this graph are added.
+        self.aliases, self.overwrites = dict(self.fusion.aliases), dict(self.fusion.overwrites)
 
     def plan(self) -> Plan:
         graph, target, drafts = self.graph, self.target, list(self._drafts())
-        given = [*graph.inputs, *graph.outputs]
-        slots = {x: slot for slot, x in enumerate(given)}
-        used = [[self.homes.get(x, x) for x in draft.values] for draft in drafts]
+        external = [*graph.inputs, *graph.outputs]
+        slots = {x: slot for slot, x in enumerate(external)}
+        used = [[self.aliases.get(x, x) for x in draft.values] for draft in drafts]
         temporaries = [[x for x in values if x not in slots and x.known is None] for values in used]
-        places, scratch = memory.place(temporaries, share=not target.profile.exact_buffers)
-        slots.update((x, len(given) + place) for x, place in places.items())
-        tables = {x: x.known.tobytes() for values in used for x in values if x.known is not None}
-        slots.update(zip(tables, itertools.count(len(given) + len(scratch))))
-        slots.update((x, slots[home]) for x, home in self.homes.items())
+        buffers, scratch = memory.assign_buffers(temporaries, reuse=not target.profile.exact_buffers)
+        slots.update((x, len(external) + buffer) for x, buffer in buffers.items())
+        constants = {x: x.known.tobytes() for values in used for x in values if x.known is not None}
+        slots.update(zip(constants, itertools.count(len(external) + len(scratch))))
+        slots.update((x, slots[owner]) for x, owner in self.aliases.items())
         for y in (y for draft in drafts for y in draft.written if y.node):
             check_size(target.profile, y.shape, y.dtype)
         if target.options.verifies:
-            sizes = [*(x.nbytes for x in given), *scratch, *map(len, tables.values())]
-            verify_plan(
-                graph, [(draft.values, draft.written) for draft in drafts], slots, sizes, self.fusion.replaced
-            )
+            sizes = [*(x.nbytes for x in external), *scratch, *map(len, constants.values())]
+            accesses = [(draft.values, draft.written) for draft in drafts]
+            verify_plan(graph, accesses, slots, sizes, self.fusion.overwrites)
 
-        def numbered(step: Any) -> Any:
-            names = ("arguments",) if isinstance(step, Launch) else ("inputs", "outputs", "temporaries")
-            return step._replace(**{name: tuple(map(number, getattr(step, name))) for name in names})
-
-        def number(x: Any) -> Any:
+        def resolve(x: Any) -> Any:
             return slots[x] if isinstance(x, Value) else int(x) if isinstance(x, ir.Dim) else x
 
-        outputs, steps = [int(y.nbytes) for y in graph.outputs], [numbered(draft.step) for draft in drafts]
-        return Plan(len(graph.inputs), outputs, scratch, list(tables.values()), steps, self.fusion.refusals)
+        steps = []
+        for step, _, _ in drafts:
+            fields = ("arguments",) if isinstance(step, Launch) else ("inputs", "outputs", "temporaries")
+            steps.append(step._replace(**{name: tuple(map(resolve, getattr(step, name))) for name in fields}))
+        outputs, refusals = [int(y.nbytes) for y in graph.outputs], self.fusion.refusals
+        return Plan(len(graph.inputs), outputs, scratch, list(constants.values()), steps, refusals)
 
     def _drafts(self) -> Iterator[_Draft]:
-        fusion, generate = self.fusion, kernels.Generator(self.target, self.per_step)
+        fusion, target, generate = self.fusion, self.target, kernels.Generator(self.target, self.per_step)
         groups = {
             cluster: fusion.group(cluster)
             for cluster in fusion.clusters
             if cluster.nodes[0].kind is not Kind.CONTROL and cluster.nodes[0].outputs[0].size
         }
         parts = {cluster: generate(group) for cluster, group in groups.items()}
-        for batch in schedule(
-            fusion.clusters,
-            lambda cluster: cluster in parts and _is_small(parts[cluster], self.target, fusion.replaced),
-            looks_ahead=self.target.policy.hoists_small_kernels,
-        ):
+        small = {x for x, group in groups.items() if _is_small(group, parts[x], target, fusion.overwrites)}
+        for batch in schedule(fusion.clusters, small, target.policy.hoists_small_kernels):
             if batch[0].nodes[0].kind is Kind.CONTROL:
                 yield from self._control(batch[0].nodes[0])
             else:
-                alone = groups.get(batch[0]) if len(batch) == 1 else None
-                yield from self._launches([parts[cluster] for cluster in batch if cluster in parts], alone)
+                only_group = groups.get(batch[0]) if len(batch) == 1 else None
+                yield from self._launches([parts[x] for x in batch if x in parts], only_group)
 
-    def _launches(self, parts: list[Part], group: Group | None = None) -> Iterator[_Draft]:
-        """`group` is given if there is one part, and it is that group's."""
+    def _launches(self, parts: list[Part], only_group: Group | None = None) -> Iterator[_Draft]:
+        """Fuse `parts` horizontally into as few launches as fit. A single part's group lets it be tuned."""
         target = self.target
         while parts:
             count = 1
             while count < len(parts) and kernels.arguments_fit(parts[: count + 1], target):
                 count += 1
             part, parts = kernels.fuse_horizontally(parts[:count], target), parts[count:]
-            arguments = tuple(argument.value for argument in part.buffers + part.scalars)
-            origin = ", ".join(filter(None, dict.fromkeys(part.origins)))
             values = [buffer.value for buffer in part.buffers]
-            positions = {
-                x: position for position, y in enumerate(values) for x in (self.replaced.get(y, y), y)
-            }
-            meaning = Meaning(part.graphs, positions, self.per_step) if target.options.checks else None
-            costs = (
-                int(part.config.items),
-                int(part.config.work),
-                origin,
-                _bytes_moved(part, self.fusion.replaced),
+            positions = {x: i for i, y in enumerate(values) for x in (self.overwrites.get(y, y), y)}
+            launch = Launch(
+                kernels.assemble(part, target),
+                arguments=tuple(argument.value for argument in part.buffers + part.scalars),
+                items=int(part.config.items),
+                work=int(part.config.work),
+                origin=", ".join(filter(None, dict.fromkeys(part.origins))),
+                bytes_moved=_bytes_moved(part, self.fusion.overwrites),
+                meaning=Meaning(part.graphs, positions, self.per_step) if target.options.checks else None,
+                recipe=only_group and retiling.recipe(only_group, target, self.per_step, values),
             )
-            recipe = group and retiling.recipe(group, target, self.per_step, values)
-            launch = Launch(kernels.assemble(part, target), arguments, *costs, meaning, recipe)
             yield _Draft(launch, values, [buffer.value for buffer in part.buffers if buffer.is_written])
 
     def _control(self, node: Node) -> Iterator[_Draft]:
         target, inputs, params = self.target, list(map(without_reshapes, node.inputs)), dict(node.params)
-        room: list[Value] = []
-        if node.op == "scan" and (loop := as_one_kernel(node, target)):
-            for position in loop[1]:
-                self.replaced[node.outputs[position]] = inputs[position]
-                yield from self._fill(node.outputs[position], inputs[position])
-            yield from self._launches([loop[0]])
-            return
-        if node.op in ("scan", "while"):
-            # A scan ends in its results' buffers; a `while` cannot tell which iteration is its last.
-            carries, is_scan = params.get("carries", len(node.outputs)), node.op == "scan"
-            body = _Planner(params.pop("body"), target, carries, params.pop("sequences", None))
-            moved = [
-                Value((0,), y.dtype) if i in body.fusion.in_place else y for i, y in enumerate(node.outputs)
-            ]
-            plans = [body.plan()] + [_copy(moved, target) for _ in range(not is_scan)]
-            sides = [[Value(y.shape, y.dtype) for y in node.outputs[:carries]] for _ in plans]
-            for position in body.fusion.in_place:
-                home = node.outputs[position]
-                yield from self._fill(home, inputs[position])
-                for side in (inputs, *sides):
-                    side[position] = home
-            params, room = params if is_scan else {}, [x for side in sides for x in side]
+        if node.op == "scan" and (fused := fuse_scan(node, target)):
+            part, in_place = fused
+            for position in in_place:
+                self.overwrites[node.outputs[position]] = inputs[position]
+                yield from self._copy_into(node.outputs[position], inputs[position])
+            yield from self._launches([part])
+        elif node.op in ("scan", "while"):
+            yield from self._loop(node, inputs)
         elif node.op == "cond":
             plans = [plan(lower(branch, target), target) for branch in params.pop("branches")]
+            yield _control_draft(node, params, plans, inputs)
         else:
-            plans = [_copy(node.outputs, target)] if node.op == "host" else []
             params["operands"] = [ir.Type(ir.untagged(x.shape), x.dtype) for x in node.inputs]
-        # Only one of the plans runs at a time, so they share their scratch.
-        scratch = [max(sizes) for sizes in itertools.zip_longest(*(p.scratch for p in plans), fillvalue=0)]
-        slots: Any = inputs, node.outputs, room + [Value((size,), "uint8") for size in scratch]
-        step = Control(node.op, params, tuple(plans), slots[0], slots[1], slots[2], node.origin)
-        yield _Draft(step, [x for values in slots for x in values], [*node.outputs, *slots[2]])
+            plans = [_copy_plan(node.outputs, target)] if node.op == "host" else []
+            yield _control_draft(node, params, plans, inputs)
 
-    def _fill(self, home: Value, x: Value) -> Iterator[_Draft]:
-        """Copy `x` into the buffer of `home`."""
-        self.homes[copy := ir.apply("store", x)] = home
+    def _loop(self, node: Node, inputs: list[Value]) -> Iterator[_Draft]:
+        """The carries are double-buffered. A scan has one spare buffer for each, and ends in its results.
+
+        A `while` cannot know which iteration is its last, so it has two, and a second plan copies them out.
+        """
+        is_scan, params = node.op == "scan", dict(node.params)
+        carries = params["carries"] if is_scan else len(node.outputs)
+        body = _Planner(
+            params.pop("body"), self.target, carries, params.pop("sequences") if is_scan else None
+        )
+        plans, in_place = [body.plan()], body.fusion.in_place
+        if not is_scan:
+            copied = [Value((0,), y.dtype) if i in in_place else y for i, y in enumerate(node.outputs)]
+            plans.append(_copy_plan(copied, self.target))
+        spares = [[Value(y.shape, y.dtype) for y in node.outputs[:carries]] for _ in plans]
+        for position in in_place:
+            yield from self._copy_into(node.outputs[position], inputs[position])
+            for values in (inputs, *spares):
+                values[position] = node.outputs[position]
+        yield _control_draft(node, params if is_scan else {}, plans, inputs, *itertools.chain(*spares))
+
+    def _copy_into(self, destination: Value, x: Value) -> Iterator[_Draft]:
+        self.aliases[copy := ir.apply("store", x)] = destination
         group = Group([x], [copy], [copy], {x, copy}, None, {copy: 0}, flat=True, cost=1)
         return self._launches([kernels.generate(group, self.target, self.per_step)])
 
 
+def _control_draft(
+    node: Node, params: dict[str, Any], plans: list[Plan], inputs: Any, *spares: Value
+) -> _Draft:
+    # Only one of the plans runs at a time, so they share their scratch buffers.
+    scratch = [max(sizes) for sizes in itertools.zip_longest(*(p.scratch for p in plans), fillvalue=0)]
+    outputs: Any = node.outputs
+    temporaries: Any = [*spares, *(Value((size,), "uint8") for size in scratch)]
+    step = Control(node.op, params, tuple(plans), inputs, outputs, temporaries, node.origin)
+    return _Draft(step, [*inputs, *outputs, *temporaries], [*outputs, *temporaries])
+
+
+def _copy_plan(values: Sequence[Value], target: Target) -> Plan:
+    inputs = [Value(x.shape, x.dtype) for x in values]
+    return plan(Graph(inputs, inputs), target)
+
+
 def _bytes_moved(part: Part, in_place: Collection[Value]) -> int:
-    """A view reads no more elements than are read of it, so a slice or a gather counts for its own size."""
+    """A slice or a gather touches only as many elements as are read from it, and not its whole operand."""
     touched: dict[Value, int] = defaultdict(int)
     for graph in part.graphs:
-        touched.update(
-            (y, y.node.inputs[-1].size if y.node and y in in_place else y.size) for y in graph.outputs
-        )
+        for y in graph.outputs:
+            touched[y] = y.node.inputs[-1].size if y.node and y in in_place else y.size
         for node in reversed(graph.nodes):
             for x in set(node.inputs):
                 count = x.size if node.kind in (Kind.HEAVY, Kind.CONTROL) else touched[node.outputs[0]]
@@ -186,28 +196,18 @@ def _bytes_moved(part: Part, in_place: Collection[Value]) -> int:
     return sum(int(x.nbytes) * int(touched.get(x, x.size)) // (int(x.size) or 1) for x in values)
 
 
-def _is_small(part: Part, target: Target, in_place: Collection[Value]) -> bool:
-    config, profile = part.config, target.profile
-    most = max(SMALL_BYTES, target.policy.small_bytes_per_unit * profile.compute_units)
-    moved = sum(
-        _bytes_in_reach(buffer.value, part) for buffer in part.buffers if buffer.value not in in_place
-    )
-    return (
-        not config.workgroup
-        and config.kind
-        not in ("matmul", "scan", "depthwise", "depthwise_gradient")  # They need all the registers.
-        and (config.kind == "matvec" or moved < most)
-    )
+def _is_small(group: Group, part: Part, target: Target, in_place: Collection[Value]) -> bool:
+    """Say whether a kernel should share a launch. A GEMM or a convolution needs all the registers."""
+    if part.config.workgroup or (group.anchor and group.anchor.primitive.multiplies):
+        return False
+    limit = max(SMALL_BYTES, target.policy.small_bytes_per_unit * target.profile.compute_units)
+    moved = sum(_nominal_bytes(x.value, part) for x in part.buffers if x.value not in in_place)
+    return moved < limit or bool(group.anchor and group.anchor.primitive.streams)
 
 
-def _bytes_in_reach(x: Value, part: Part) -> int:
-    """Each piece of a `split` is small however many there are, or each would be a kernel to build."""
+def _nominal_bytes(x: Value, part: Part) -> int:
+    """Only the slices of `x` that are read count. Otherwise each piece of a `split` would build a kernel."""
     readers = [node for graph in part.graphs for node in graph.nodes if x in node.inputs]
     if readers and all(node.op == "slice" for node in readers):
         return min(nominal(x.nbytes), sum(nominal(node.outputs[0].nbytes) for node in readers))
     return nominal(x.nbytes)
-
-
-def _copy(values: Sequence[Value], target: Target) -> Plan:
-    inputs = [Value(x.shape, x.dtype) for x in values]
-    return plan(Graph(inputs, inputs), target)

@@ -1,112 +1,76 @@
-"""Lowering convolutions with a few filters in each group, which would leave a CPU's vectors mostly empty.
+"""Lowering convolutions that have so few filters per group that a CPU's vectors would be mostly empty.
 
-Each becomes a depthwise convolution of a view. The view has one channel for each filter, and one row for
-each term of a result that the kernel's last axis does not account for. Where even all the filters are too
-few, neighbouring results count as channels too.
+Each becomes a depthwise convolution over a view of the input. The view has one channel for each filter, and
+one row for each input channel and each tap that the depthwise window does not cover. If even all the filters
+cannot fill a vector, several adjacent outputs are packed into the channels too.
 """
 
-from __future__ import annotations
-
 import math
-from typing import NamedTuple
 
 from keras_gpubackend.compiler.lowering.conv import depthwise
-from keras_gpubackend.ir import Shape, Value
+from keras_gpubackend.compiler.lowering.conv.problem import ConvProblem
+from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import ceil_div, divides
-from keras_gpubackend.ir.primitives.views import window_counts
 from keras_gpubackend.skeletons.lowering import Lowering
 
-MOST_WEIGHTS = 2**17  # Their gradient may be on a work-item's stack.
+MAX_WEIGHTS = 2**17  # The kernel's gradient may be accumulated on a work-item's stack.
 
 
-class Narrow(NamedTuple):
-    """`image` is (lines, terms, columns, channels). Of a line's `results`, `together` make one position."""
+class SmallGroups:
+    """The view `image` is (output rows, `rows`, columns, `channels`). Each column holds `pack` outputs."""
 
-    build: Lowering
-    image: Value
-    kernel: Shape
-    results: Shape
-    together: int
-    taps: int
-    geometry: dict[str, Shape]
-
-    @staticmethod
-    def applies(build: Lowering, x: Value, kernel: Shape) -> bool:
-        (inputs, filters), width = kernel[-2:], build.target.profile.vector_width
-        policy = build.target.policy
-        if not (policy.vectorizes_channels and depthwise.is_available(build, x, kernel)):
-            return False
-        outputs = filters // (x.shape[-1] // inputs)
-        is_shuffled = math.gcd(filters, width) % outputs == 0 and inputs <= policy.shuffled_loads * outputs
-        fills = outputs < min(width, filters) and filters >= policy.depthwise_min_channels and is_shuffled
-        is_thin = filters == 1 and is_shuffled and math.prod(kernel[:-2]) > 9
-        return math.prod(kernel) <= MOST_WEIGHTS and (fills or inputs == outputs == 1 or is_thin)
-
-    @staticmethod
-    def of(build: Lowering, x: Value, kernel: Shape, strides: Shape, dilations: Shape) -> Narrow:
-        """`x` comes padded."""
-        *window, inputs, filters = kernel
-        groups, width = x.shape[-1] // inputs, build.target.profile.vector_width
-        sizes = window_counts(x.shape[1:-1], tuple(window), strides, dilations)
-        results = x.shape[0], *sizes, filters
-        together = (
-            width // math.gcd(width, filters) if filters < build.target.policy.depthwise_min_channels else 1
-        )
-        taps = 1
-        geometry: dict[str, Shape] = {"strides": (1, 1), "dilations": (1, 1)}
-        if together > 1:
-            more = (ceil_div(sizes[-1], together) * together - sizes[-1]) * strides[-1]
-            x = build.pad(x, (0,) * len(x.shape), (*x.shape[:-2], x.shape[-2] + more, x.shape[-1]))
-        elif window[-1] <= build.target.policy.depthwise_width:
-            taps, geometry = window[-1], {"strides": (1, strides[-1]), "dilations": (1, dilations[-1])}
-            window, strides = [*window[:-1], 1], (*strides[:-1], 1)
-        windows = build("unfold", x, window=tuple(window), strides=strides, dilations=dilations)
-        lines, terms = math.prod(results[:-2]), math.prod(window)
-        columns = windows.shape[len(window)] // together
-        split = build.reshape(windows, lines, columns, together, terms, groups, 1, inputs)
-        repeated = build.broadcast(split, (*split.shape[:5], filters // groups, inputs))
+    def __init__(self, build: Lowering, conv: ConvProblem, x: Value) -> None:
+        self.build, self.conv, x = build, conv, conv.padded(build, x)
+        policy, lanes = build.target.policy, build.target.profile.vector_width
+        (*outer, width, filters), window, strides = conv.output_shape, conv.window, conv.strides
+        self.pack = pack = lanes // math.gcd(lanes, filters) if filters < policy.depthwise_min_channels else 1
+        self.output = math.prod(outer), width, filters
+        self.padded_output = math.prod(outer), ceil_div(width, pack) * pack, filters
+        self.pads_upstream = not divides(pack, width)
+        self.taps, self.params = 1, {"strides": (1, 1), "dilations": (1, 1)}
+        if pack > 1:
+            extra = (self.padded_output[1] - width) * strides[-1]
+            x = build.pad(x, (0,) * len(x.shape), (*x.shape[:-2], x.shape[-2] + extra, x.shape[-1]))
+        elif window[-1] <= policy.depthwise_width:  # The depthwise window covers the kernel's last axis.
+            self.taps = window[-1]
+            self.params = {"strides": (1, strides[-1]), "dilations": (1, conv.dilations[-1])}
+            window, strides = (*window[:-1], 1), (*strides[:-1], 1)
+        windows = build("unfold", x, window=window, strides=strides, dilations=conv.dilations)
+        self.rows, self.channels = math.prod(window) * conv.channels, pack * filters
+        columns = windows.shape[len(window)] // pack
+        leading = self.output[0], columns, pack, math.prod(window), conv.groups
+        split = build.reshape(windows, *leading, 1, conv.channels)
+        repeated = build.broadcast(split, (*leading, conv.group_filters, conv.channels))
         image = build.transpose(repeated, 0, 3, 6, 1, 2, 4, 5)
-        image = build.reshape(image, lines, terms * inputs, columns, together * filters)
-        return Narrow(build, image, kernel, results, together, taps, geometry)
+        self.image = build.reshape(image, self.output[0], self.rows, columns, self.channels)
 
-    @property
-    def pads_upstream(self) -> bool:
-        return not divides(self.together, self.results[-2])
-
-    @property
-    def _line(self) -> Shape:
-        """The results of a line, with those that fill its last position."""
-        return (
-            self.image.shape[0],
-            ceil_div(self.results[-2], self.together) * self.together,
-            self.results[-1],
-        )
-
-    def conv(self, kernel: Value) -> Value:
-        build, (inputs, filters), (lines, length, _) = self.build, self.kernel[-2:], self._line
-        rows, channels = self.image.shape[1::2]
-        weights = build.reshape(kernel, rows // inputs, self.taps, inputs, 1, filters)
-        weights = build.broadcast(weights, (*weights.shape[:3], self.together, filters))
-        weights = build.reshape(build.transpose(weights, 0, 2, 1, 3, 4), rows, self.taps, channels)
-        y = build(
-            "depthwise",
-            self.image,
-            build.stored(weights),
-            sizes=(1, length // self.together),
-            starts=(0, 0),
-            spacings=(1, 1),
-            **self.geometry,
-        )
-        y = build.slice(build.reshape(y, *self._line), (0, 0, 0), (lines, *self.results[-2:]))
-        return build.reshape(y, *self.results)
+    def forward(self, kernel: Value) -> Value:
+        build, conv = self.build, self.conv
+        weights = build.reshape(kernel, self.rows // conv.channels, self.taps, conv.channels, 1, conv.filters)
+        weights = build.broadcast(weights, (*weights.shape[:3], self.pack, conv.filters))
+        weights = build.reshape(build.transpose(weights, 0, 2, 1, 3, 4), self.rows, self.taps, self.channels)
+        layout = {"sizes": (1, self.padded_output[1] // self.pack), "starts": (0, 0), "spacings": (1, 1)}
+        y = build("depthwise", self.image, build.stored(weights), **layout, **self.params)
+        y = build.slice(build.reshape(y, *self.padded_output), (0, 0, 0), self.output)
+        return build.reshape(y, *conv.output_shape)
 
     def kernel_gradient(self, upstream: Value) -> Value:
-        build, (inputs, filters), (lines, length, _) = self.build, self.kernel[-2:], self._line
-        rows, channels = self.image.shape[1::2]
-        upstream = build.pad(build.reshape(upstream, lines, *self.results[-2:]), (0, 0, 0), self._line)
-        upstream = build.reshape(upstream, lines, 1, length // self.together, channels)
-        total = depthwise.summed(build, self.image, upstream, (rows, self.taps), **self.geometry)
-        total = build.sum(
-            build.reshape(total, rows // inputs, inputs, self.taps, self.together, filters), [3]
-        )
-        return build.reshape(build.transpose(total, 0, 2, 1, 3), *self.kernel)
+        build, conv, (lines, width, filters) = self.build, self.conv, self.padded_output
+        upstream = build.pad(build.reshape(upstream, *self.output), (0, 0, 0), self.padded_output)
+        upstream = build.reshape(upstream, lines, 1, width // self.pack, self.channels)
+        total = depthwise.split_k_gradient(build, self.image, upstream, (self.rows, self.taps), **self.params)
+        total = build.reshape(total, self.rows // conv.channels, conv.channels, self.taps, self.pack, filters)
+        return build.reshape(build.transpose(build.sum(total, [3]), 0, 2, 1, 3), *conv.kernel_shape)
+
+
+def choose(build: Lowering, conv: ConvProblem, x: Value) -> SmallGroups | None:
+    policy, lanes, per_group = build.target.policy, build.target.profile.vector_width, conv.group_filters
+    if not (policy.vectorizes_channels and depthwise.has_skeleton(build, conv)):
+        return None
+    # A vector of the view must hold whole groups, and come from a few contiguous loads and a shuffle.
+    whole_groups = math.gcd(conv.filters, lanes) % per_group == 0
+    can_shuffle = whole_groups and conv.channels <= policy.shuffled_loads * per_group
+    fills_vectors = per_group < min(lanes, conv.filters) and conv.filters >= policy.depthwise_min_channels
+    is_one_large_filter = conv.filters == 1 and conv.taps > 9
+    pays = conv.channels == per_group == 1 or (can_shuffle and (fills_vectors or is_one_large_filter))
+    return SmallGroups(build, conv, x) if pays and math.prod(conv.kernel_shape) <= MAX_WEIGHTS else None
