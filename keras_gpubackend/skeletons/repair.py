@@ -1,6 +1,4 @@
-"""The skeleton for `repair`: an elementwise kernel, with a loop that only a NaN or an infinity enters."""
-
-import functools
+"""The skeleton for `repair`: it copies a matmul's finite results, and recomputes the others term by term."""
 
 import numpy as np
 
@@ -14,12 +12,12 @@ from keras_gpubackend.skeletons.cases import Sample, sample
 from keras_gpubackend.skeletons.pointwise import Tiles
 from keras_gpubackend.target import Case, LaunchConfig, Skeleton
 
-BLOCK = 256  # Terms that are summed apart, for accuracy. After each block, a sum that is NaN stops.
+BLOCK = 256  # The sum runs in blocks of this many terms, for accuracy. It stops early once it is NaN.
 
 
-def any_lane(body: Body, x: Expr) -> str:
-    """Return C for whether any lane of a bool is true."""
-    while x.width > 4:  # The upper half goes lane by lane, since Oclgrind takes `.hi` for uninitialised.
+def _any_lane(body: Body, x: Expr) -> str:
+    """Return a C expression that is nonzero if any lane of the bool `x` is true."""
+    while x.width > 4:  # The upper half is built lane by lane, since Oclgrind reports `.hi` as uninitialised.
         half = x.width // 2
         upper = body.vector("int", [body.lane(x, half + lane) for lane in range(half)])
         x = body.let(f"{x}.lo | {upper}", "bool", half)
@@ -27,32 +25,32 @@ def any_lane(body: Body, x: Expr) -> str:
 
 
 def _repaired(body: Body, position: Index, y: Value, a: Value, b: Value, *masks: Value) -> Expr:
-    dtype, width, depth = dtypes.working_float(y.dtype), position.width, a.shape[2]
-    compute, test = (functools.partial(_apply, body, result) for result in (dtype, "bool"))
-    zero, fast = body.splat(literal(0, dtype), width), body.splat(body.value(y, position), width)
-    is_suspect, result = test("ne", compute("sub", fast, fast), zero), body.snapshot(fast)
-    with body.block(f"if ({any_lane(body, is_suspect)})"):
-        (batch, row, column), total = unflatten(position, y.shape), body.snapshot(zero)
+    dtype, width, k_size = dtypes.working_float(y.dtype), position.width, a.shape[2]
+
+    def compute(op: str, *operands: Expr) -> Expr:
+        return elementwise.emit(body, op, "bool" if op in ("eq", "ne", "and") else dtype, *operands)
+
+    zero, given = body.splat(literal(0, dtype), width), body.splat(body.value(y, position), width)
+    not_finite, result = compute("ne", compute("sub", given, given), zero), body.mutable(given)
+    with body.when(_any_lane(body, not_finite)):
+        (batch, row, column), total = unflatten(position, y.shape), body.mutable(zero)
         body.line("#pragma nounroll")
-        with body.loop(0, depth, depth - 1, BLOCK) as first:
-            part, stop = body.snapshot(zero), f"min({body.text(first + BLOCK)}, {body.text(depth)})"
+        with body.loop(0, k_size, k_size - 1, BLOCK) as first:
+            part, stop = body.mutable(zero), body.minimum(first + BLOCK, k_size)
             body.line("#pragma nounroll")
-            with body.loop(first, stop, depth - 1) as k:
+            with body.loop(first, stop, k_size - 1) as k:
                 left, right = flatten([batch, row, k], a.shape), flatten([batch, k, column], b.shape)
                 term = compute("mul", body.value(a, left), body.value(b, right))
                 for mask in masks:
                     term = compute("select", body.value(mask, left), term, zero)
-                body.line(f"{part} = {compute('add', body.snapshot(part), term)};")
-            so_far = compute("add", body.snapshot(total), part)
-            body.line(f"{total} = {so_far};")
-            body.line(f"if (!({any_lane(body, test('and', is_suspect, test('eq', so_far, so_far)))})) break;")
+                body.assign(part, compute("add", part, term))
+            so_far = compute("add", total, part)
+            body.assign(total, so_far)
+            unfinished = compute("and", not_finite, compute("eq", so_far, so_far))
+            body.line(f"if (!({_any_lane(body, unfinished)})) break;")
         exact = elementwise.rounded(body, total._replace(dtype=y.dtype))
-        body.line(f"{result} = {compute('select', is_suspect, exact, fast)};")
-    return result
-
-
-def _apply(body: Body, dtype: str, op: str, *operands: Expr) -> Expr:
-    return elementwise.emit(body, op, dtype, *operands)
+        body.assign(result, compute("select", not_finite, exact, given))
+    return body.freeze(result)
 
 
 def emit(body: Body, group: Group) -> LaunchConfig:

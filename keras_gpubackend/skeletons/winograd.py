@@ -10,7 +10,9 @@ from keras_gpubackend.skeletons.gemm.common import rounded
 from keras_gpubackend.skeletons.pointwise import Tiles
 from keras_gpubackend.target import LaunchConfig
 
-STRIP = 256  # Elements of each plane at a time: long runs for the prefetcher, yet the halfway ones stay near.
+# A work-item takes this many elements at each point of the tile. That is a long run for the prefetcher, and
+# yet the results of the first pass stay in cache.
+BLOCK = 256
 
 
 def emit(body: Body, group: Group) -> LaunchConfig:
@@ -19,28 +21,28 @@ def emit(body: Body, group: Group) -> LaunchConfig:
     [x], matrix = node.inputs, node.params["matrix"]
     (n, _, count, channels), m = x.shape, len(matrix)
     width = body.target.profile.vector_width
-    span = min(rounded(channels, width), STRIP)
-    tiles = Tiles(count, channels, STRIP // span, span, width)
-    halfway, pitch = body.array("float", m * n * (STRIP + 16), "halfway"), STRIP + 16
+    block_channels = min(rounded(channels, width), BLOCK)
+    tiles = Tiles(count, channels, BLOCK // block_channels, block_channels, width)
+    staged, pitch = body.array("float", m * n * (BLOCK + 16), "staged"), BLOCK + 16
     first, left, right = tiles.corner(body, body.global_id(tiles.items))
 
-    def strip() -> Iterator[tuple[Index, Index, Index]]:
+    def positions() -> Iterator[tuple[Index, Index, Index]]:
         for tile in tiles.each_row(body, first):
-            for _, c in body.cover(left, right, channels, width, span):
-                yield tile, c, (tile - first) * span + c - left
+            for _, c in body.cover(left, right, channels, width, block_channels):
+                yield tile, c, (tile - first) * block_channels + c - left
 
+    # The first pass transforms each tile's columns, and the second its rows.
     with body.loop(0, n, n - 1) as j:
-        for tile, c, at in strip():
+        for tile, c, at in positions():
             column = [body.value(x, flatten([Index(i), j, tile, c], x.shape)) for i in range(n)]
             for i, row in enumerate(matrix):
-                body.write(halfway, (j + i * n) * pitch + at, _dot(body, row, column, c.width))
-    with body.loop(0, m, m - 1) as down:
-        for tile, c, at in strip():
-            line = [body.fetch(halfway, (down * n + k) * pitch + at, "float32") for k in range(n)]
+                body.write(staged, (j + i * n) * pitch + at, _dot(body, row, column, c.width))
+    with body.loop(0, m, m - 1) as out_row:
+        for tile, c, at in positions():
+            values = [body.fetch(staged, (out_row * n + k) * pitch + at, "float32") for k in range(n)]
             for k, row in enumerate(matrix):
-                body.store(
-                    result, flatten([down, Index(k), tile, c], result.shape), _dot(body, row, line, c.width)
-                )
+                position = flatten([out_row, Index(k), tile, c], result.shape)
+                body.store(result, position, _dot(body, row, values, c.width))
     return LaunchConfig("winograd", tiles.items, (x.size + result.size) * 8)
 
 

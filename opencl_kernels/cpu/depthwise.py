@@ -1,14 +1,14 @@
 """Depthwise convolutions and their gradients for CPUs.
 
-Layouts  Vectors run along the channels. x may be any plain view, which is how convolutions with a few
-         filters in each group come here too: see `compiler/lowering/conv/depthwise.py`.
-Tile     A strip of neighbouring results stays in registers over the kernel's rows, and each input that is
-         loaded serves every result that it lies under. The kernel's gradient keeps one row of the kernel
-         there, along one row of the image.
-Edges    The last vector and the last strip step back over the ones before. The gradient's x comes padded.
+Layouts  Vectors run along the channels. x may be any strided view, which is how convolutions with a few
+         filters per group use these kernels too: see `compiler/lowering/conv/small_groups.py`.
+Tile     A strip of adjacent outputs stays in registers over the kernel's rows, as on a GPU. The kernel's
+         gradient keeps one row of the kernel in registers, along one row of the image.
+Edges    The last vector and the last strip overlap the ones before. The gradient's x is already padded.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 
@@ -18,15 +18,15 @@ from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal, splat
 from keras_gpubackend.ir import Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
-from keras_gpubackend.skeletons.depthwise import columns_under
+from keras_gpubackend.skeletons.depthwise import Strip
 from keras_gpubackend.skeletons.pointwise import Tiles
 from keras_gpubackend.target import LaunchConfig, Skeleton
 
 from .gemm import LINE, is_light
 
-MOST_SUMS = 2**13  # Of the kernel's gradient, in one work-item: they stay in the nearest cache.
-CACHED = 2**18  # Bytes.
-TURN = 4  # Positions in each turn of its loop.
+MAX_ACCUMULATORS = 2**13  # The floats of the kernel's gradient in one work-item, which must stay in L1.
+CACHED_BYTES = 2**18  # An input up to this size stays in cache, and needs no prefetching.
+UNROLL = 4  # The columns in one iteration of the gradient's loop.
 
 
 def _lanes(body: Body, channels: int) -> int:
@@ -34,157 +34,141 @@ def _lanes(body: Body, channels: int) -> int:
 
 
 @contextlib.contextmanager
-def _vectors(body: Body, first: Index, count: int, channels: int) -> Iterator[tuple[Index, Index]]:
-    """Loop over `count` channels. Gives the offset among them, and the channels."""
+def _channel_loop(body: Body, first: Index, count: int, channels: int) -> Iterator[tuple[Index, Index]]:
+    """Loop over `count` channels from `first`. Yield each vector's offset from `first`, and its channels."""
     lanes = _lanes(body, channels)
-    unit = math.gcd(lanes, channels)  # As a factor, it shows which lanes share a group.
+    unit = math.gcd(lanes, channels)  # As an explicit factor, it shows which lanes are in the same group.
     with body.loop(0, count, count - 1, lanes) as i:
-        start = f"min({body.text(first + i)}, {channels - lanes}) / {unit}"
-        yield (
-            i + Index.lanes(lanes),
-            body.named(start, (channels - lanes) // unit) * unit + Index.lanes(lanes),
-        )
+        clamped = body.minimum(first + i, channels - lanes)
+        start = body.named(f"{clamped} / {unit}", (channels - lanes) // unit)
+        yield i + Index.lanes(lanes), start * unit + Index.lanes(lanes)
 
 
-def _element(body: Body, x: Value, *at: Index) -> Expr:
+def _load(body: Body, x: Value, *at: Index) -> Expr:
     return splat(body.value(x, flatten(at, x.shape)), at[-1].width)
 
 
-def _strip(body: Body, width: int, taps: int, spacing: int) -> int:
-    """Return the results in a strip: what fits in registers beside the weights, and wastes least."""
-    most = 7 if body.target.profile.vector_width == 8 else 8
-    lengths = range(spacing, max(most, spacing) + 1, spacing)
+def _strip_length(body: Body, width: int, taps: int, spacing: int) -> int:
+    """Of the lengths that fit in registers beside the weights, return the one that wastes least."""
+    longest = 7 if body.target.profile.vector_width == 8 else 8
+    lengths = range(spacing, max(longest, spacing) + 1, spacing)
     fitting = [n for n in lengths if n <= nominal(width)] or lengths
     return min(fitting, key=lambda n: ceil_div(nominal(width), n) * (n + 3))
 
 
 def convolve(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
-    (x, kernel), [y], params = group.anchor.inputs, group.anchor.outputs, group.anchor.params
-    (_, batch, height, width, channels), (rows, taps, _) = y.shape, kernel.shape
-    (above, _), (gap, spacing), (down, stride), (apart, _) = (
-        params[name] for name in ("starts", "spacings", "strides", "dilations")
-    )
-    strip, lanes = _strip(body, width, taps, spacing), _lanes(body, channels)
-    strips, each = (
-        ceil_div(width, strip),
-        max(2 * body.target.policy.elements_per_item // (strip * channels), 1),
-    )
-    tiles = Tiles(batch * height, strips, max(each // nominal(strips), 1), each, 1)
-    steps_back = spacing == 1 and not is_dynamic(width)
+    _, batch, height, width, channels = group.anchor.outputs[0].shape
+    strip = Strip(body, lanes := _lanes(body, channels), _strip_length)
+    x, kernel, length, horizontal = strip.x, strip.kernel, strip.length, strip.horizontal
+    (rows, taps, _), strips = kernel.shape, ceil_div(width, length)
+    per_item = max(2 * body.target.policy.elements_per_item // (length * channels), 1)
+    tiles = Tiles(batch * height, strips, max(per_item // nominal(strips), 1), per_item, 1)
+    overlaps_last = horizontal.spacing == 1 and not is_dynamic(width)
 
-    users, shift = columns_under(strip, taps, params)
+    def input_row(sums: list[Expr], row: Index, kernel_row: Index, channel: Index) -> Index:
+        """Return the row of x under `kernel_row`. The C goes on to the next iteration if there is none."""
+        start, spacing, stride, dilation = strip.vertical
+        position = row * stride + kernel_row * dilation - start
+        if spacing == 1 and position.is_at_least(0) and position.is_below(x.shape[1]):
+            return position
+        text = body.text(position)
+        with body.when(f"(uint){text} >= {body.text((x.shape[1] - 1) * spacing + 1)} || {text} % {spacing}"):
+            if spacing == 1:  # Padding times a weight that is not finite is NaN.
+                weights = (_load(body, kernel, kernel_row, Index(tap), channel) for tap in range(taps))
+                zero_or_nan = body.let(" + ".join(f"0.0f * {w}" for w in weights), "float32", lanes)
+                for total in sums:
+                    body.accumulate(total, zero_or_nan)
+            body.line("continue;")
+        return body.named(f"{text} / {spacing}", x.shape[1] - 1)
 
-    def add_row(sums: list[Expr], image: Index, top: Index, left: Index, row: Index, channel: Index) -> None:
-        for column in users:
-            place = left + (column - shift)
-            if place.is_at_least(0) and place.is_below(x.shape[2]):
-                value = _element(body, x, image, top, place, channel)
-            else:
-                value = body.snapshot(literal(0, "float32", lanes))
-                with body.block(f"if ((uint){body.text(place)} < {body.text(x.shape[2])})"):
-                    inside = body.named(place, x.shape[2] - 1)
-                    body.line(f"{value} = {_element(body, x, image, top, inside, channel)};")
-            for result, tap in users[column]:
-                body.line(f"{sums[result]} += {value} * {_element(body, kernel, row, Index(tap), channel)};")
+    def add_row(sums: list[Expr], image: Index, row: Index, left: Index, kernel_row: Index, c: Index) -> None:
+        def read_x(column: int) -> Expr:
+            at = left + (column - strip.halo)
+            inside = at if strip.is_inside(at) else body.named(at, x.shape[2] - 1)
+            return _load(body, x, image, row, inside, c)
 
-    ahead = strip * stride // spacing  # The columns of x from one strip to the next.
+        def weight(tap: int) -> Expr:
+            return _load(body, kernel, kernel_row, Index(tap), c)
 
-    def prefetch(corner: Index, offset: Index) -> None:
-        """No CPU foresees a strip's reads, so each vector asks for its share of the next strip's."""
-        if (found := body.address(x, corner)) and nominal(x.nbytes) > CACHED:
-            first = body.let(body.text(found[1] + offset.first_lane * ahead))
-            for line in range(0, ahead * lanes, LINE):
+        for column in sorted(strip.uses):
+            strip.add_column([[total] for total in sums], left, column, read_x, weight)
+
+    def prefetch(next_strip: Index, offset: Index) -> None:
+        """Hardware prefetchers miss this pattern, so each vector prefetches its share of the next strip."""
+        if (found := body.address(x, next_strip)) and nominal(x.nbytes) > CACHED_BYTES:
+            first = body.let(body.text(found[1] + offset.first_lane * strip.pitch))
+            for line in range(0, strip.pitch * lanes, LINE):
                 body.line(f"PREFETCH({body.memory(found[0]).pointer} + {first} + {line});")
 
-    def finish(total: Expr, *at: Index) -> None:
-        body.bound[y] = total
-        body.finish(group.members, flatten([Index(), *at], y.shape))
-
-    results = body.array("float", strip * lanes, "sums")
-    first_line, first_strip, end = tiles.corner(body, body.global_id(tiles.items))
-    for line in tiles.each_row(body, first_line):
-        image, y_row = divmod(line, height)
+    staged = body.array("float", length * lanes, "sums")
+    first_row, first_strip, end = tiles.corner(body, body.global_id(tiles.items))
+    for image_row in tiles.each_row(body, first_row):
+        image, row = divmod(image_row, height)
         with (
-            body.loop(first_strip, end, strips - 1) as which,
-            _vectors(body, Index(), channels, channels) as (offset, channel),
+            body.loop(first_strip, end, strips - 1) as strip_index,
+            _channel_loop(body, Index(), channels, channels) as (offset, channel),
         ):
-            corner = which * strip
-            if steps_back:
-                corner = body.named(f"min({body.text(corner)}, {width - strip})", width - strip)
-            sums = [body.snapshot(literal(0, "float32", lanes)) for _ in range(strip)]
-            with body.loop(0, rows, rows - 1) as row:
-                place = y_row * down + row * apart - above
-                if gap > 1 or not (place.is_at_least(0) and place.is_below(x.shape[1])):
-                    text = body.text(place)
-                    with body.block(
-                        f"if ((uint){text} >= {body.text((x.shape[1] - 1) * gap + 1)} || {text} % {gap})"
-                    ):
-                        if gap == 1:  # Padding times a weight that is not finite is NaN.
-                            weights = (
-                                _element(body, kernel, row, Index(tap), channel) for tap in range(taps)
-                            )
-                            nothing = body.let(" + ".join(f"0.0f * {w}" for w in weights), "float32", lanes)
-                            body.line(" ".join(f"{total} += {nothing};" for total in sums))
-                        body.line("continue;")
-                    place = body.named(f"{text} / {gap}", x.shape[1] - 1)
-                add_row(sums, image, place, corner * stride // spacing, row, channel)
-                prefetch(
-                    flatten([image, place, corner * stride // spacing + ahead, Index()], x.shape), offset
-                )
-            is_whole = steps_back or divides(strip, width)
-            if is_whole and is_light(group):
-                for nth, total in enumerate(sums):
-                    finish(total, image, y_row, corner + nth, channel)
+            column = strip_index * length
+            if overlaps_last:
+                column = body.clamp(column, width - length)
+            left = column * horizontal.stride // horizontal.spacing
+            sums = [body.mutable(literal(0, "float32", lanes)) for _ in range(length)]
+            with body.loop(0, rows, rows - 1) as kernel_row:
+                x_row = input_row(sums, row, kernel_row, channel)
+                add_row(sums, image, x_row, left, kernel_row, channel)
+                prefetch(flatten([image, x_row, left + strip.pitch, Index()], x.shape), offset)
+            is_full = overlaps_last or divides(length, width)
+            if is_full and is_light(group):  # A short epilogue is unrolled, and any other is a loop.
+                for i, total in enumerate(sums):
+                    strip.store(body.freeze(total), image, row, column + i, channel)
                 continue
-            for nth, total in enumerate(sums):
-                body.write(results, Index.lanes(lanes) + nth * lanes, total)
-            count = strip if is_whole else f"min({strip}, {body.text(width)} - {body.text(corner)})"
-            with body.loop(0, count, strip - 1) as i:
-                total = body.fetch(results, i * lanes + Index.lanes(lanes), "float32")
-                finish(total, image, y_row, body.named(corner + i, width - 1), channel)
-    return LaunchConfig("depthwise", tiles.items, 2 * y.size * rows * taps // (gap * spacing))
+            for i, total in enumerate(sums):
+                body.write(staged, Index.lanes(lanes) + i * lanes, total)
+            count = length if is_full else body.minimum(length, f"{body.text(width)} - {body.text(column)}")
+            with body.loop(0, count, length - 1) as j:
+                total = body.fetch(staged, j * lanes + Index.lanes(lanes), "float32")
+                strip.store(total, image, row, body.named(column + j, width - 1), channel)
+    return LaunchConfig("depthwise", tiles.items, strip.work)
 
 
 def kernel_gradient(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
     (x, upstream), [y], params = group.anchor.inputs, group.anchor.outputs, group.anchor.params
     (splits, rows, taps, channels), (batch, height, width, _) = y.shape, upstream.shape
-    (down, stride), (apart, dilation), chunk = params["strides"], params["dilations"], params["chunk"]
-    lanes = _lanes(body, channels)
-    vectors = ceil_div(channels, lanes)
-    span = ceil_div(vectors, ceil_div(rows * taps * channels, MOST_SUMS)) * lanes
-    while 0 < channels % span < lanes:  # A last block of less than a vector would step back into another's.
-        span += lanes
-    counts = splits, ceil_div(channels, span)
-    split, block = unflatten(body.global_id(math.prod(counts)), counts)
-    totals, zero = body.array("float", rows * taps * span, "sums"), literal(0, "float32", lanes)
-    with body.loop(0, rows * taps * span, rows * taps * span - lanes, lanes) as i:
+    (stride_y, stride_x), (dilation_y, dilation_x) = params["strides"], params["dilations"]
+    lanes, chunk = _lanes(body, channels), params["chunk"]
+    block = ceil_div(ceil_div(channels, lanes), ceil_div(rows * taps * channels, MAX_ACCUMULATORS)) * lanes
+    while 0 < channels % block < lanes:  # A last block shorter than a vector would overlap the one before.
+        block += lanes
+    grid = splits, ceil_div(channels, block)
+    split, block_index = unflatten(body.global_id(math.prod(grid)), grid)
+    totals, zero = body.array("float", rows * taps * block, "sums"), literal(0, "float32", lanes)
+    with body.loop(0, rows * taps * block, rows * taps * block - lanes, lanes) as i:
         body.write(totals, i + Index.lanes(lanes), zero)
 
-    def own_vectors() -> contextlib.AbstractContextManager[tuple[Index, Index]]:
-        return _vectors(body, block * span, span, channels)
-
-    stop = body.let(f"min({body.text(split * chunk + chunk)}, {body.text(batch * height)})")
-    with body.loop(split * chunk, stop, batch * height - 1) as line:
-        image, top = divmod(line, height)
-        with own_vectors() as (slot, channel), body.loop(0, rows, rows - 1) as row:
-            copies = ceil_div(TURN, taps)  # A sum is free again only after some cycles.
-            sums = [[body.snapshot(zero) for _ in range(copies)] for _ in range(taps)]
-            for step in body.sweep(Index(), width, width, TURN):
+    own_channels = functools.partial(_channel_loop, body, block_index * block, block, channels)
+    stop = body.minimum(split * chunk + chunk, batch * height)
+    with body.loop(split * chunk, stop, batch * height - 1) as image_row:
+        image, row = divmod(image_row, height)
+        with own_channels() as (slot, channel), body.loop(0, rows, rows - 1) as kernel_row:
+            x_row = row * stride_y + kernel_row * dilation_y
+            copies = ceil_div(UNROLL, taps)  # Independent accumulators hide the latency of a multiply-add.
+            sums = [[body.mutable(zero) for _ in range(copies)] for _ in range(taps)]
+            for step in body.sweep(Index(), width, width, UNROLL):
                 for ahead in range(step.width):
-                    place = step.first_lane + ahead
-                    gradient = _element(body, upstream, image, top, place, channel)
-                    for tap, each in enumerate(sums):
-                        at = image, top * down + row * apart, place * stride + tap * dilation, channel
-                        body.line(f"{each[ahead % copies]} += {_element(body, x, *at)} * {gradient};")
-            for tap, each in enumerate(sums):
-                offset = (row * taps + tap) * span + slot
-                body.write(totals, offset, " + ".join(map(str, [body.read(totals, offset), *each])))
-    with body.loop(0, rows * taps, rows * taps - 1) as tap_, own_vectors() as (slot, channel):
-        body.bound[y] = body.fetch(totals, tap_ * span + slot, "float32")
-        body.finish(group.members, (split * (rows * taps) + tap_) * channels + channel)
-    return LaunchConfig("depthwise_gradient", math.prod(counts), 2 * upstream.size * rows * taps)
+                    column = step.first_lane + ahead
+                    dy = _load(body, upstream, image, row, column, channel)
+                    for tap, partials in enumerate(sums):
+                        value = _load(body, x, image, x_row, column * stride_x + tap * dilation_x, channel)
+                        body.accumulate(partials[ahead % copies], value, dy)
+            for tap, partials in enumerate(sums):
+                offset = (kernel_row * taps + tap) * block + slot
+                body.write(totals, offset, " + ".join(map(str, [body.read(totals, offset), *partials])))
+    with body.loop(0, rows * taps, rows * taps - 1) as i, own_channels() as (slot, channel):
+        body.bound[y] = body.fetch(totals, i * block + slot, "float32")
+        body.finish(group.members, (split * (rows * taps) + i) * channels + channel)
+    return LaunchConfig("depthwise_gradient", math.prod(grid), 2 * upstream.size * rows * taps)
 
 
 SKELETONS = {"depthwise": Skeleton(convolve), "depthwise_gradient": Skeleton(kernel_gradient)}
