@@ -1,4 +1,4 @@
-"""What the compiler makes of a graph. These need no device."""
+"""The plans that the compiler makes: fusion, buffer reuse, hoisting, fused scans and index ranges."""
 
 import dataclasses
 import functools
@@ -35,7 +35,7 @@ def kinds(plan):
     return [launch.kernel.name.split("_")[0] for launch in plan.launches()]
 
 
-def test_a_bias_and_an_activation_join_the_matmul():
+def test_a_bias_and_an_activation_are_fused_into_the_matmuls_epilogue():
     plan = compiled(lambda x, w, b: lax.tanh(lax.add(lax.matmul(x, w), b)), (33, 17), (17, 65), (65,)).main
     assert (kinds(plan), plan.scratch) == (["matmul"], [])
 
@@ -46,7 +46,7 @@ def test_a_sum_after_a_matmul_is_a_second_kernel_and_says_why():
     assert "need a kernel each" in plan.refusals[0]
 
 
-def test_softmax_is_one_kernel_with_nothing_in_between():
+def test_softmax_is_one_kernel_with_no_temporaries():
     def softmax(x):
         e = lax.exp(lax.sub(x, lax.reduce("max", x, 1, keepdims=True)))
         return lax.div(e, lax.sum(e, 1, keepdims=True))
@@ -113,7 +113,7 @@ def test_batch_sizes_share_their_kernels():
     assert len({names(batch) for batch in (3, 8, 16, 17, 32, 144, 1000)}) == 1
 
 
-def test_only_prediction_takes_winograd_forwards():
+def test_the_forward_pass_uses_winograd_only_in_inference():
     def plan(invariant):
         return compiled(
             lambda x, k: bind("conv", x, k, **SAME), (8, 16, 16, 64), (3, 3, 64, 64), invariant=invariant
@@ -129,7 +129,7 @@ def test_only_prediction_takes_winograd_forwards():
     assert launches.index("matmul") < launches.index("winograd")
 
 
-def test_invariant_work_is_done_again_only_when_its_input_is_another_buffer(device):
+def test_hoisted_work_reruns_only_when_its_input_buffer_changes(device):
     x, first, second = random(5, 40), random(40, 40), random(40, 40, seed=1)
     program = Program(trace(lambda x, w: lax.matmul(x, lax.tanh(w)), x, first)[0], device, invariant=[1])
 
@@ -151,21 +151,21 @@ def rnn_step(function, batch):
         return traced.graph([lax.tanh(y), y])[0]
 
 
-ROW_STEPS = {  # With 6 rows of 6, no size tells the axes apart.
-    "product": (True, lambda h, w: lax.matmul(h, w)),
+ROW_STEPS = {  # Both axes have size 6, so the compiler cannot tell them apart by size.
+    "matmul": (True, lambda h, w: lax.matmul(h, w)),
     "centred": (True, lambda h, w: lax.sub(h, lax.sum(h, 1, keepdims=True))),
     "over_the_batch": (False, lambda h, w: lax.sub(h, lax.sum(h, 0, keepdims=True))),
     "flipped": (False, lambda h, w: lax.flip(h, 0)),
-    "running": (False, lambda h, w: lax.cumulate("sum", h, 0)),
-    "numbered": (False, lambda h, w: lax.add(h, lax.cast(lax.iota(h.shape[0], 0, 2), "float32"))),
-    "untagged_rows": (True, lambda h, w: lax.add(h, w)),
-    "mixed_by_a_product": (False, lambda h, w: lax.add(h, lax.matmul(w, h))),
+    "cumsum": (False, lambda h, w: lax.cumulate("sum", h, 0)),
+    "iota": (False, lambda h, w: lax.add(h, lax.cast(lax.iota(h.shape[0], 0, 2), "float32"))),
+    "static_rows": (True, lambda h, w: lax.add(h, w)),
+    "mixed_by_a_matmul": (False, lambda h, w: lax.add(h, lax.matmul(w, h))),
     "transposed": (False, lambda h, w: lax.add(h, lax.transpose(h, (1, 0)))),
 }
 
 
 @pytest.mark.parametrize("name", ROW_STEPS)
-def test_a_loop_shares_out_its_rows_only_if_they_are_independent(device, name):
+def test_a_loop_is_sharded_only_if_its_rows_are_independent(device, name):
     independent, function = ROW_STEPS[name]
     body = rnn_step(function, 6)
     assert bool(shard_body(body, 6, 3, carries=1)) == independent
@@ -178,7 +178,7 @@ def test_a_loop_shares_out_its_rows_only_if_they_are_independent(device, name):
 
 @pytest.mark.parametrize("batch", [2, 3, 7, 131])
 def test_a_loop_is_one_kernel_on_a_cpu_for_any_number_of_rows(device, batch):
-    body = rnn_step(ROW_STEPS["product"][1], batch)
+    body = rnn_step(ROW_STEPS["matmul"][1], batch)
 
     def loop(h, rows, w):
         return bind_many("scan", h, rows, w, body=body, length=4, carries=1, sequences=1, reverse=True)
@@ -238,7 +238,7 @@ def test_no_index_of_a_huge_temporary_overflows_unnoticed(family, axes, view, mo
         assert max(highest) < 2**31
 
 
-def test_a_wrong_shape_is_named_with_the_op():
+def test_a_shape_error_names_the_op_and_its_operand():
     with pytest.raises(ValueError, match=r"\[reshape\].*\(7,\).*float32 of shape \(2, 3\)"):
         lax.reshape(Tensor.of(np.zeros((2, 3))), (7,))
 
@@ -263,7 +263,7 @@ def evaluated(index, values):
     st.integers(-40, 40),
     st.lists(st.integers(1, 16), min_size=2, max_size=4),
 )
-def test_index_arithmetic_equals_pythons(a, b, constant, shape):
+def test_index_arithmetic_agrees_with_python(a, b, constant, shape):
     index = Index.variable("i", 8, 4) * a + Index.variable("j", 2) * b + Index.lanes(4) + constant
     coordinates = unflatten(index, tuple(shape))
     for i, j, lane in itertools.product((0, 4, 8), range(3), range(4)):

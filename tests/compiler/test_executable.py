@@ -1,4 +1,4 @@
-"""An executable is plain data, and the verifier finds what a pass may get wrong."""
+"""An executable is plain data, and the verifier catches faulty passes."""
 
 import numpy as np
 import pytest
@@ -19,7 +19,7 @@ from tests.support.graphs import random, trace
 
 
 def everything(x, weights):
-    """Invariant work, a table, scalars that JSON has no word for, and each kind of control flow."""
+    """Use hoisted work, a constant array, scalars that JSON cannot spell, and each kind of control flow."""
     table = lax.mul(lax.cast(lax.iota(9), "float32"), -0.0)
     h = lax.add(lax.matmul(x, lax.tanh(weights)), lax.add(table, Tensor.of(np.arange(9.0))))
     [h], _ = control.scan(lambda hs, _: ([lax.tanh(lax.matmul(hs[0], weights))], []), [h], [], 3)
@@ -47,7 +47,7 @@ def test_an_executable_gives_the_same_bits_after_a_round_trip_through_json(profi
     np.testing.assert_equal(bits(copy), bits(executable))
 
 
-def test_a_call_to_the_host_is_not_plain_data():
+def test_an_executable_that_calls_the_host_cannot_be_serialized():
     graph, _ = trace(
         lambda x: bind("host", x, function=np.sort, results=(ir.Type((3,), "float32"),)), random(3)
     )

@@ -1,4 +1,4 @@
-"""What a loop writes into a table costs what it writes, and a transposed convolution holds no windows."""
+"""Loops update their carries in place, and a transposed convolution does not store its windows."""
 
 import keras
 import numpy as np
@@ -19,7 +19,7 @@ def row(i, table, x):
 
 
 def from_itself(i, table, x):
-    """It reads the table twice, in the update and beside it."""
+    """The update reads the table twice: as its destination, and to compute the new block."""
     block = ops.slice(table, (i, 2), (2, 5)) + ops.slice(x, (i, 0), (2, 5))
     return ops.slice_update(table, (i + 1, 3), block)
 
@@ -45,7 +45,7 @@ def while_(write):
 
 
 @pytest.mark.parametrize(("profile", "loop"), [("cpu-8", fori), ("mali-t628", fori), ("intel-hd630", while_)])
-def test_a_table_that_a_loop_updates_is_right_and_its_first_value_is_kept(profile, loop, monkeypatch):
+def test_a_table_that_a_loop_updates_is_correct_and_its_initial_value_survives(profile, loop, monkeypatch):
     def every(*operands):
         return [
             y for write in (row, from_itself, twice, old_read_after_the_new) for y in loop(write)(*operands)
@@ -66,7 +66,7 @@ def test_each_core_updates_its_own_rows_of_a_batch_of_tables(device):
 
 @pytest.mark.parametrize("write", [row, from_itself, twice])
 @pytest.mark.parametrize("loop", [fori, while_])
-def test_a_step_moves_no_more_for_a_larger_table(loop, write):
+def test_a_step_moves_the_same_bytes_whatever_the_tables_size(loop, write):
     def moved(rows):
         graph, _ = trace(loop(write), np.zeros((rows, 37), "float32"), random(6, 37))
         [body] = [
@@ -91,7 +91,7 @@ def test_the_gradient_passes_through_a_table_that_a_loop_fills(device):
 @pytest.mark.parametrize(
     ("window", "strides"), [((12, 12), (2, 2)), ((5, 5), (2, 2)), ((31,), (3,)), ((4, 4, 4), (2, 2, 2))]
 )
-def test_a_transposed_convolution_holds_a_few_times_its_result(window, strides):
+def test_a_transposed_convolution_needs_scratch_only_about_the_size_of_its_result(window, strides):
     sizes, ones = (64,) * len(window), (1,) * len(window)
     x, kernel = ir.Value((8, *sizes, 4), "float32"), ir.Value((*window, 16, 4), "float32")
     shape = (8, *(63 * s + k for s, k in zip(strides, window)), 16)

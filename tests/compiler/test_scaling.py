@@ -9,9 +9,9 @@ from keras import layers, ops
 
 import keras_gpubackend
 from keras_gpubackend.compiler import compile
+from keras_gpubackend.composites.attention import MOST_QUERIES_AT_ONCE
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.launch.private_memory import private_bytes
-from keras_gpubackend.src.ops.nn import attention
 from tests.support.graphs import assert_same, random
 
 BLOCKS = {
@@ -38,7 +38,7 @@ def step(model, batch, length):
 def test_new_lengths_need_at_most_ten_more_kernels_and_train_as_the_reference_does(
     device, block, monkeypatch
 ):
-    names, prepare = set(), device.prepare  # By name, since a warm cache would hide builds from stats().
+    names, prepare = set(), device.prepare  # A warm cache would hide the builds from stats().
     monkeypatch.setattr(
         device, "prepare", lambda kernel, *rest: names.add(kernel.name) or prepare(kernel, *rest)
     )
@@ -64,21 +64,30 @@ def test_ten_times_the_data_takes_at_most_eleven_times_the_memory(device, block,
     assert held(batch, length) <= 11 * held(4, 100)
 
 
-def test_attention_in_blocks_equals_attention_at_once(monkeypatch):
-    arrays = [random(2, 101, 4, 5), random(2, 37, 2, 5), random(2, 37, 2, 5, seed=1), random(4, 101, 37)]
-    mask = random(2, 1, 101, 37, dtype="bool")
+def test_attention_in_blocks_of_queries_equals_plain_ops():
+    queries = MOST_QUERIES_AT_ONCE + 5
+    arrays = [
+        random(2, queries, 4, 5),
+        random(2, 37, 2, 5),
+        random(2, 37, 2, 5, seed=1),
+        random(4, queries, 37),
+    ]
+    mask = random(2, 1, queries, 37, dtype="bool")
 
-    def attend(*tensors):
+    def in_blocks(*tensors):
         return ops.sin(ops.dot_product_attention(*tensors, mask=mask, is_causal=True))
 
-    def results():
+    def plain(query, key, value, bias):
+        scores = ops.einsum("bqhd,bkhd->bhqk", query, ops.repeat(key, 2, 2)) / 5**0.5 + bias
+        weights = ops.softmax(ops.where(np.tril(mask), scores, -1e30))
+        return ops.sin(ops.einsum("bhqk,bkhd->bqhd", weights, ops.repeat(value, 2, 2)))
+
+    def results(attend):
         tensors = list(map(ops.convert_to_tensor, arrays))
         return [attend(*tensors), *ops.grad(attend, argnums=(0, 1, 2, 3))(*tensors)]
 
     with selection.use_device("reference"):
-        at_once = results()
-        monkeypatch.setattr(attention, "_MOST_QUERIES_AT_ONCE", 1)
-        for actual, expected in zip(results(), at_once, strict=True):
+        for actual, expected in zip(results(in_blocks), results(plain), strict=True):
             assert_same(actual.numpy(), expected.numpy())
 
 
@@ -88,7 +97,7 @@ def test_the_pieces_of_a_large_split_share_kernels():
     assert len(compile(traced[0].graph(), limits.published("mali-g610")).kernels()) <= 16
 
 
-def test_a_depthwise_gradient_takes_its_channels_in_blocks_though_no_vector_divides_them(kernel_device):
+def test_a_depthwise_gradient_splits_an_odd_channel_count_to_bound_private_memory(kernel_device):
     def gradient(x, kernel):
         return ops.grad(lambda k: ops.sum(ops.depthwise_conv(x, k)))(kernel)
 

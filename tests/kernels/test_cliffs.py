@@ -1,8 +1,9 @@
-"""Whatever its shape, no heavy product, convolution or gradient falls to the generic reduction."""
+"""No shape of a large matmul, convolution or gradient falls back to the slow generic reduction."""
 
 import itertools
 import random
 
+import numpy as np
 import pytest
 
 from keras_gpubackend import ir
@@ -20,7 +21,7 @@ GPUS = ["mali-t628", "mali-g610", "intel-hd630", "h100"]
 LAYERS = [(c, f, 1) for c in (1, 2, 3, 40) for f in (1, 2, 3, 24)]
 LAYERS += [(3, 3, 3), (32, 32, 32), (16, 32, 16), (32, 32, 8), (48, 48, 16), (64, 2, 2)]
 WINDOWS = [(3,), (31,), (1, 1), (3, 3), (5, 5), (7, 7), (3, 3, 3)]
-GRID = list(itertools.product(LAYERS, WINDOWS, [(1, 1), (2, 1), (1, 2)]))  # With a stride and a dilation.
+GRID = list(itertools.product(LAYERS, WINDOWS, [(1, 1), (2, 1), (1, 2)]))  # The last is (stride, dilation).
 
 
 def profile_of(name):
@@ -53,8 +54,8 @@ def convolution(profile, layer, window, steps):
     return generic(profile, lambda x, w: bind("conv", x, w, **geometry), shape, kernel)
 
 
-def is_known(profile, layer, window, steps):
-    """The manual names these. A convolution's input gradient has its channels and filters swapped."""
+def is_known_to_be_slow(profile, layer, window, steps):
+    """The manual lists these slow cases. An input gradient has its channels and filters swapped."""
     (fewer, more), groups = sorted(layer[:2]), layer[2]
     if profile not in GPUS:
         return False
@@ -65,19 +66,21 @@ def is_known(profile, layer, window, steps):
 
 @pytest.mark.parametrize("count", [25, pytest.param(len(GRID), marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("profile", ["cpu-4", "cpu-8", "cpu-16", *GPUS])
-def test_no_convolution_does(profile, count):
-    cases = [case for case in random.Random(profile).sample(GRID, count) if not is_known(profile, *case)]
+def test_no_convolution_uses_the_generic_reduction(profile, count):
+    cases = [
+        case for case in random.Random(profile).sample(GRID, count) if not is_known_to_be_slow(profile, *case)
+    ]
     assert not [case for case in cases if convolution(profile, *case)]
 
 
 @pytest.mark.parametrize("profile", ["cpu-8", "mali-g610", "h100"])
-def test_no_product_does(profile):
+def test_no_matmul_uses_the_generic_reduction(profile):
     sizes = [x for x in itertools.product([1, 2, 3, 1500], repeat=3) if x.count(1500) > 1]
     cases = [((m, k), (k, n)) for m, k, n in sizes] + [((9000, n, n), (9000, n, n)) for n in (3, 4, 5, 17)]
     assert not [case for case in cases if generic(profile, lax.matmul, *case)]
 
 
-def test_a_product_that_is_spelt_as_a_sum_does():
+def test_a_matmul_written_as_a_sum_uses_the_generic_reduction():
     assert generic("cpu-8", lambda a, b: lax.sum(lax.mul(a, b), 1), (200, 200, 1), (1, 200, 200))
 
 
@@ -96,21 +99,34 @@ def test_a_desktop_gpu_has_skeletons_for_large_depthwise_windows(shape, window, 
     assert sum(x.kernel.name.startswith("depthwise") for x in program.executable.main.launches()) == 3
 
 
-def test_products_of_tiny_matrices_and_of_transposed_operands_are_right(device):
+def test_a_desktop_depthwise_kernel_multiplies_padding_by_an_infinite_weight():
+    def function(x, kernel):
+        return bind("conv", x, kernel, strides=(1, 1), padding=((2, 2), (1, 1)), dilations=(1, 1))
+
+    kernel = graphs.random(5, 3, 1, 8)
+    kernel[0, 1, 0, 2] = kernel[4, 0, 0, 5] = np.inf
+    with np.errstate(invalid="ignore"):
+        program = graphs.check(
+            skeletons.imitating("intel-hd630"), function, graphs.random(1, 6, 9, 8), kernel
+        )
+    assert [x.name.split("_")[0] for x in program.executable.kernels()] == ["depthwise"]
+
+
+def test_matmuls_of_tiny_matrices_and_of_transposed_operands_are_correct(device):
     def function(a, b, tall, vector, wide):
-        turned = [lax.transpose(x, (1, 0)) for x in (tall, wide)]
-        return [lax.matmul(a, b), lax.matmul(turned[0], vector), lax.matmul(tall, turned[1])]
+        transposed = [lax.transpose(x, (1, 0)) for x in (tall, wide)]
+        return [lax.matmul(a, b), lax.matmul(transposed[0], vector), lax.matmul(tall, transposed[1])]
 
     shapes = (70, 3, 4), (70, 4, 2), (1100, 45), (1100, 1), (37, 45)
     graphs.check(device, function, *(graphs.random(*shape) for shape in shapes), tags=["batch"])
 
 
 @pytest.mark.parametrize("card", ["h100", "rx-7900xtx", "mali-g610"])
-def test_a_products_sum_is_split_by_its_real_length_however_far_above_the_nominal_one(card):
+def test_split_k_goes_by_the_real_length_when_that_far_exceeds_the_nominal_one(card):
     length = Dim.named("batch", 1000) * 9 if card == "mali-g610" else Dim.named("batch", 128) * 49
     a, b = ir.Value((2048, length), "float32"), ir.Value((length, 2048), "float32")
     passes = {}
     options = Options("exact", observe=passes.__setitem__)
     compile(ir.Graph([a, b], [ir.apply("matmul", a, b)]), limits.published(card), (), options)
-    [product] = [node for node in passes["lowered"].nodes if node.op == "contract"]
-    assert product.outputs[0].shape[0] > 1
+    [gemm] = [node for node in passes["lowered"].nodes if node.op == "contract"]
+    assert gemm.outputs[0].shape[0] > 1
