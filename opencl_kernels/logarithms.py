@@ -1,7 +1,7 @@
-"""Logarithms and powers without tables, for one lane.
+"""Scalar log, log1p, expm1 and pow without lookup tables.
 
-Mesa's library looks these up in constant memory, in hundreds of instructions that Midgard has no registers
-for. Ours are within 1e-6, relatively; a power within that times its exponent, if that is above 8.
+Mesa's versions read tables in constant memory, and take hundreds of instructions and more registers than
+Midgard has. Ours have a relative error below 1e-6. For pow with an exponent y above 8, it is below y * 1e-6.
 """
 
 from keras_gpubackend.codegen.functions import definitions
@@ -12,7 +12,7 @@ _NEAR_ONE = """float log_near_one(float f) {
   return f - s * (f - z * (0.666666667f + z * (0.4f + z * (0.285714286f + z * 0.222222222f))));
 }"""
 
-# Of a positive x: the exponent of the nearest power of two, and the logarithm of the factor that is left.
+# Splits a positive x into 2^n * m, with m near 1, and returns n and log(m).
 _PARTS = """float2 log_parts(float x) {
   int scaled = x < 1.17549435e-38f;
   int bits = as_int(scaled ? x * 8388608.0f : x) - 0x3f3504f3;
@@ -36,8 +36,8 @@ _EXPM1 = """float own_expm1(float x) {
   return (x > -0.5f) & (x < 0.5f) ? p : exp_x1(x) - 1.0f;
 }"""
 
-# Small whole exponents are products, so that 10 ** 2 is 100. Otherwise y is cut in two, whose products with
-# x's exponent are exact.
+# Small integer powers use repeated multiplication, so that 10 ** 2 is exactly 100. Otherwise y is split into
+# high and low bits, whose products with the exponent of x are exact.
 _POW = """float own_pow(float x, float y) {
   float size = as_float(as_uint(x) & 0x7fffffffu), infinity = as_float(0x7f800000u), result = 1.0f;
   int whole = y == rint(y), odd = whole & (y * 0.5f != rint(y * 0.5f));

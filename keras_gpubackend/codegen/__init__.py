@@ -1,1 +1,1 @@
-"""Kernel source from index functions. Nothing here depends on a dialect beyond `target.Dialect`."""
+"""Generates kernel source from index functions. It knows a language only through `target.Dialect`."""

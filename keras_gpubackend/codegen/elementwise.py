@@ -1,4 +1,4 @@
-"""The C for each elementwise primitive. The same text serves scalars and vectors."""
+"""The C for each elementwise primitive. The same templates work for scalars and vectors."""
 
 from keras_gpubackend.codegen import functions
 from keras_gpubackend.codegen.source import Expr, Source, ctype, literal, splat
@@ -65,26 +65,20 @@ def emit(source: Source, op: str, dtype: str, *operands: Expr) -> Expr:
     if op == "select":
         condition, on_true, on_false = operands
         return source.let(f"{condition} ? {splat(on_true, width)} : {splat(on_false, width)}", dtype, width)
-    if (
-        op in ("max", "min")
-        and source.dialect.selects_bounds
-        and dtype in dtypes.FLOATS
-        and operands[1] in source.bounds
-    ):
-        x, bound = (splat(x, width) for x in operands)  # This keeps a NaN too, and is one instruction.
+    is_clamp = op in ("max", "min") and dtype in dtypes.FLOATS and operands[1] in source.nonzero_constants
+    if is_clamp and source.dialect.selects_bounds:  # A zero is excluded because it has two signs.
+        x, bound = (splat(x, width) for x in operands)  # This also propagates NaN, in one instruction.
         return source.let(f"{bound} {'>' if op == 'max' else '<'} {x} ? {bound} : {x}", dtype, width)
     operands = tuple(splat(x, width) for x in operands)
     x = operands[0]
     if op in ("cast", "bitcast"):
         return (_cast if op == "cast" else _bitcast)(source, x, dtype)
-    if x.dtype == "float64":  # The driver's own functions serve, since ours have only float32's digits.
-        return source.let(_spelt(DOUBLE, op, operands), dtype)
+    if x.dtype == "float64":  # Use the driver's math functions, since ours have only float32 precision.
+        return source.let(_format(DOUBLE, op, operands), dtype)
     if op in functions.NAMES:
         return rounded(source, source.call(op, dtype, x))
     if op in source.dialect.ops and dtype in dtypes.FLOATS:
-        source.helpers.update(
-            dict.fromkeys(source.dialect.function + text for text in source.dialect.ops[op])
-        )
+        source.define(*source.dialect.ops[op])
         lanes = zip(*(source.lanes(operand, width) for operand in operands))
         results = [source.let(f"own_{op}({', '.join(map(str, lane))})", dtype) for lane in lanes]
         return rounded(source, source.packed(results) if width > 1 else results[0])
@@ -92,20 +86,20 @@ def emit(source: Source, op: str, dtype: str, *operands: Expr) -> Expr:
         a, b = _threefry(source, *operands)
         return source.let(f"{a} ^ {b}" if op == "threefry" else f"{a}", "uint32", a.width)
     if PRIMITIVES[op].divides and dtype in dtypes.INTEGERS:
-        text = _divide(source, op, *operands)
-    elif op == "div" and dtype != "float64" and not source.target.profile.exact_division:
+        text = _integer_division(source, op, *operands)
+    elif op == "div" and not source.target.profile.exact_division:
         text = _nearest_quotient(source, *operands)
     elif op == "mul" and dtype in dtypes.FLOATS:
         text = source.dialect.multiply.format(*operands)
     else:
         table = FLOAT if x.dtype in dtypes.FLOATS else BOOL if x.dtype == "bool" else INTEGER
-        text = _spelt(table, op, operands)
+        text = _format(table, op, operands)
     result = source.let(_wrapped(text, dtype, width), dtype, width)
     return result if PRIMITIVES[op].exact else rounded(source, result)
 
 
-def _spelt(table: dict[str, str], op: str, operands: tuple[Expr, ...]) -> str:
-    """An op that is not in the table is a built-in function."""
+def _format(table: dict[str, str], op: str, operands: tuple[Expr, ...]) -> str:
+    """Fill in the template for `op`. An op that is not in the table is a call to a built-in function."""
     x, template = operands[0], table.get(op) or f"{op}({', '.join(['{}'] * len(operands))})"
     bits = 64 if x.dtype in dtypes.TYPES_64_BIT else 32
     return template.format(*operands, t=x.ctype, u=ctype(f"uint{bits}", x.width), top=bits - 1)
@@ -124,11 +118,11 @@ def rounded(source: Source, x: Expr) -> Expr:
 
 
 def _wrapped(text: str, dtype: str, width: int) -> str:
-    """Bring a 32-bit result into the range of a narrower integer type."""
-    spare = 32 - 8 * dtypes.NUMPY[dtype].itemsize
-    if dtype not in dtypes.INTEGERS or spare <= 0:
+    """Wrap a 32-bit result around to the range of a narrower integer type."""
+    unused_bits = 32 - 8 * dtypes.NUMPY[dtype].itemsize
+    if dtype not in dtypes.INTEGERS or unused_bits <= 0:
         return text
-    return f"as_{ctype(dtype, width)}(as_{ctype('uint32', width)}({text}) << {spare}) >> {spare}"
+    return f"as_{ctype(dtype, width)}(as_{ctype('uint32', width)}({text}) << {unused_bits}) >> {unused_bits}"
 
 
 def _nearest_quotient(source: Source, a: Expr, b: Expr) -> str:
@@ -148,13 +142,13 @@ def _nearest_quotient(source: Source, a: Expr, b: Expr) -> str:
         left, right = ((high, let(f"{x} - {high}")) for x, high in zip((quotient, b), highs))
         remainder = f"({a}{''.join(f' - {x} * {y}' for x in left for y in right)})"
     correction = let(f"{remainder} / {b}")
-    # A larger correction comes of an overflow, a flushed denormal or a NaN.
-    size, whole = (masked(x, "0x7fffffffu") for x in (correction, quotient))
-    return f"{size} < {whole} * 9.53674316e-7f ? {quotient} + {correction} : {quotient}"
+    # Ignore a correction above 2^-20 of the quotient: it comes from an overflow, a flushed denormal or a NaN.
+    abs_correction, abs_quotient = (masked(x, "0x7fffffffu") for x in (correction, quotient))
+    return f"{abs_correction} < {abs_quotient} * 9.53674316e-7f ? {quotient} + {correction} : {quotient}"
 
 
-def _divide(source: Source, op: str, a: Expr, b: Expr) -> str:
-    """A CPU traps on x / 0 and on the lowest int / -1, so neither is ever tried."""
+def _integer_division(source: Source, op: str, a: Expr, b: Expr) -> str:
+    """Divide integers. A CPU traps on x / 0 and on INT_MIN / -1, so neither is ever executed."""
     zero, one = literal(0, a.dtype, a.width), literal(1, a.dtype, a.width)
     signed = a.dtype in dtypes.SIGNED
     safe = source.let(f"({b} == {zero}){f' | ({b} == -{one})' * signed} ? {one} : {b}", a.dtype, a.width)
@@ -193,9 +187,9 @@ def _threefry(source: Source, key0: Expr, key1: Expr, counter: Expr) -> tuple[Ex
     keys = key0, key1, source.let(f"{key0} ^ {key1} ^ 0x1bd11bdau", "uint32", key0.width)
     a, b = source.mutable(key0), source.mutable(counter._replace(text=f"{counter} + {key1}"))
     for block in range(1, 6):
-        for turn in THREEFRY_ROTATIONS[(block - 1) % 2]:
+        for rotation in THREEFRY_ROTATIONS[(block - 1) % 2]:
             source.accumulate(a, b)
-            source.assign(b, f"({b} << {turn} | {b} >> {32 - turn}) ^ {a}")
+            source.assign(b, f"({b} << {rotation} | {b} >> {32 - rotation}) ^ {a}")
         source.accumulate(a, keys[block % 3])
         source.accumulate(b, f"{keys[(block + 1) % 3]} + {block}u")
     return a, b

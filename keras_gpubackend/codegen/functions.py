@@ -1,7 +1,7 @@
-"""Our own mathematical functions, and conversions for the narrow floats, for any vector width.
+"""C helper functions for any vector width: math functions, and conversions of floats narrower than 32 bits.
 
-Drivers' versions are slow on CPUs, and on some GPUs overflow inside (Mali's tanh). These have no branches
-and stay within 4e-7 of the true value, relatively. The coefficients are minimax fits.
+The drivers' math functions are slow on CPUs, and some overflow internally on GPUs (Mali's tanh). Ours have no
+branches, and their relative error is below 4e-7. The coefficients are minimax fits.
 """
 
 import functools
@@ -25,11 +25,11 @@ def _polynomial(x: str, *coefficients: float) -> str:
     return f"({first!r}f + {x} * {_polynomial(x, *rest)})" if rest else f"{first!r}f"
 
 
-def _saturating(limit: float, above: tuple[float, ...], below: tuple[float, ...]) -> str:
-    """An odd rational function that is exactly 1 from `limit` on."""
+def _saturating(limit: float, numerator: tuple[float, ...], denominator: tuple[float, ...]) -> str:
+    """Return the body of an odd rational function that is exactly 1 beyond `limit`."""
     return f"""
   $float s = x * x;
-  $float y = x * {_polynomial("s", *above)} / {_polynomial("s", *below)};
+  $float y = x * {_polynomial("s", *numerator)} / {_polynomial("s", *denominator)};
   y = (x > {limit}f) | (y > 1.0f) & (x > 0.0f) ? ($float)(1.0f) : y;
   return (x < -{limit}f) | (y < -1.0f) & (x < 0.0f) ? ($float)(-1.0f) : y;"""
 
@@ -46,7 +46,18 @@ _EXP = f"""
   y = x < -87.3365f ? ($float)(0.0f) : y;
   return x <= 88.72283f ? y : x + as_float(0x7f800000u);"""
 
-# Sums of neighbouring bits, pairs and nibbles; the product then adds up the four bytes.
+_TANH = _saturating(
+    9.0,
+    (1.0, 0.133810279, 0.00349559068, 2.06091212e-05, 1.33547092e-08),
+    (1.0, 0.467143435, 0.0258769921, 0.000328563886, 7.77657913e-07),
+)
+_ERF = _saturating(
+    3.9,
+    (1.12837915, 0.189667379, 0.052668157, 0.00373837004, 0.000285062763, 2.06646939e-06),
+    (1.0, 0.50142112, 0.113819188, 0.0149143251, 0.00115738202, 3.82700101e-05),
+)
+
+# A population count that adds adjacent bits, pairs and nibbles. The multiplication adds up the four bytes.
 _COUNT_BY_HALVES = """
   x = x - (x >> 1 & 0x55555555u);
   x = (x & 0x33333333u) + (x >> 2 & 0x33333333u);
@@ -63,35 +74,17 @@ _FUNCTIONS: dict[str, tuple[str, str, str, tuple[str, ...]]] = {
     "count_bits_by_halves": ("uint", "uint", _COUNT_BY_HALVES, ()),
     "exp": ("float", "float", _EXP, ()),
     "logistic": ("float", "float", "\n  return 1.0f / (1.0f + exp_x$width(-x));", ("exp",)),
-    "tanh": (
-        "float",
-        "float",
-        _saturating(
-            9.0,
-            (1.0, 0.133810279, 0.00349559068, 2.06091212e-05, 1.33547092e-08),
-            (1.0, 0.467143435, 0.0258769921, 0.000328563886, 7.77657913e-07),
-        ),
-        (),
-    ),
-    "erf": (
-        "float",
-        "float",
-        _saturating(
-            3.9,
-            (1.12837915, 0.189667379, 0.052668157, 0.00373837004, 0.000285062763, 2.06646939e-06),
-            (1.0, 0.50142112, 0.113819188, 0.0149143251, 0.00115738202, 3.82700101e-05),
-        ),
-        (),
-    ),
+    "tanh": ("float", "float", _TANH, ()),
+    "erf": ("float", "float", _ERF, ()),
 }
 
 
 def _conversions(exponent: int, mantissa: int, has_infinity: bool) -> tuple[str, str]:
-    """Return the bodies that widen a float's bits, and that round a float to the nearest such bits."""
+    """Return two function bodies: from the narrow type's bits to float, and back with rounding to nearest."""
     bits, dropped, bias = exponent + mantissa, 23 - mantissa, 2 ** (exponent - 1) - 1
     rebias, nan = (127 - bias) << 23, 2**bits - 1
     overflow = nan - (2**mantissa - 1) * has_infinity
-    if not rebias:  # The upper half of a float.
+    if not rebias:  # bfloat16 is the upper half of a float32.
         narrow = """
   $uint a = as_$uint(x);
   return x != x ? ($uint)(0x7fc0u) : (a + 0x7fffu + (a >> 16 & 1u)) >> 16;"""
@@ -122,14 +115,12 @@ NAMES = frozenset(_FUNCTIONS)
 
 @functools.cache
 def definitions(name: str, width: int) -> tuple[str, ...]:
-    """Return the C for `name`_x`width`, after that of the functions it calls."""
+    """Return the C for `name`_x`width`, preceded by that of the functions that it calls."""
     result, parameter, body, callees = _FUNCTIONS[name]
     text = Template(f"${result} {name}_x{width}(${parameter} x) {{{body}\n}}")
     types = {element: element + suffix(width) for element in ("float", "uint")}
-    return (
-        *(d for callee in callees for d in definitions(callee, width)),
-        text.substitute(types, width=width),
-    )
+    called = [definition for callee in callees for definition in definitions(callee, width)]
+    return *called, text.substitute(types, width=width)
 
 
 def defined_as(name: str, body: str) -> str:

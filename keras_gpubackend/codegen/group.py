@@ -1,4 +1,4 @@
-"""The work of one kernel, as fusion hands it to a skeleton."""
+"""A fusion group: the nodes of one kernel, as the fusion pass hands them to a skeleton."""
 
 import math
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from keras_gpubackend.ir.dim import is_one
 
 
 class Domain(NamedTuple):
-    """The loops of a reduction. Neighbouring axes of one kind are merged, and those of size 1 dropped."""
+    """A reduction's iteration space. Adjacent reduced or kept axes are merged, and size 1 is dropped."""
 
     shape: Shape
     reduced: tuple[bool, ...]
-    chunk: int
+    chunk: int  # If not 0, each run of this many elements gives a partial result.
 
     @staticmethod
     def of(node: Node) -> "Domain":
@@ -32,12 +32,12 @@ class Domain(NamedTuple):
 
     @property
     def length(self) -> int:
-        """The elements that go into one result, over all its chunks."""
+        """The number of elements that are reduced into one result, over all its chunks."""
         return math.prod(self.extents(True))
 
     @property
     def is_rows(self) -> bool:
-        """Each result comes from one whole row, so the kernel can go over the row again with it."""
+        """Whether each result comes from one whole row, so that a second pass over the row can use it."""
         return not self.chunk and not any(self.reduced[:-1]) and self.reduced[-1]
 
 
@@ -45,17 +45,17 @@ class Domain(NamedTuple):
 class Group:
     """`members` are computed here from `inputs`, in this order, and of them `outputs` are stored.
 
-    Other values are loaded if they are in `stored`, and else computed where they are used. A member reads
-    another only at its own position, or in a row's kernel at its own row.
+    Any other value is loaded if it is in `stored`, and otherwise is inlined where it is used. A member reads
+    another member only at the same position or, in a row reduction, within the same row.
     """
 
     inputs: list[Value]
     members: list[Value]
     outputs: list[Value]
     stored: set[Value]
-    anchor: Node | None  # The first member that is no map. It picks the skeleton.
-    levels: dict[Value, int]  # How many reductions, one after another, each member waits for.
+    anchor: Node | None  # The first member that is not elementwise. It selects the skeleton.
+    levels: dict[Value, int]  # For each member, the length of the chain of reductions that it depends on.
     flat: bool  # No member reads through a view that changes positions.
-    cost: int  # Operations for each element, roughly.
-    unit: int = 0  # If not 0, rows are gates of this width, and a member reads its own column of any gate.
-    in_place: bool = False  # The anchor `updates`, and its result's buffer holds its first operand already.
+    cost: int  # A rough count of the operations per element.
+    unit: int = 0  # If not 0, a row holds an RNN's gates of this width. Members read one column of each.
+    in_place: bool = False  # The anchor updates its first operand, which is already in the result's buffer.

@@ -1,8 +1,8 @@
-"""Integer expressions for positions: sums of loop variables, quotients and remainders.
+"""Symbolic index arithmetic: linear combinations of loop variables, quotients and remainders.
 
-They know their range and what they are multiples of. That makes a reshape free, since the divisions it
-brings cancel again, and tells which loads are contiguous. A rule fires only if it holds for every value
-of a tagged extent, so the text of a kernel does not depend on the batch size.
+An index knows its range and alignment. That makes a reshape free, since its divisions cancel, and shows
+which loads are contiguous. A simplification is applied only if it holds for every size of a dynamic
+dimension, so the text of a kernel does not depend on the batch size.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from keras_gpubackend.ir.dim import are_same, ceil_div, divides, factors, is_nev
 
 
 class Atom(NamedTuple):
-    """A multiple of `step` from 0 to `high`: a variable, or if named / or %, that of `of` and `by`."""
+    """A variable, or `of / by` or `of % by` if `name` is that operator. It is in 0, `step`, ... `high`."""
 
     name: str
     high: int
@@ -25,12 +25,11 @@ class Atom(NamedTuple):
     by: int = 1
 
     @property
-    def is_of_lane(self) -> bool:
-        """It depends on the lane, and on nothing else."""
-        return all(atom.is_of_lane for atom in self.of.terms) if self.of else self.name == LANE
+    def depends_only_on_lane(self) -> bool:
+        return all(atom.depends_only_on_lane for atom in self.of.terms) if self.of else self.name == LANE
 
 
-LANE = "lane"  # The name of the position within a vector.
+LANE = "lane"  # The variable that numbers the elements of a vector.
 
 
 class Index:
@@ -41,7 +40,7 @@ class Index:
     def __init__(self, constant: int = 0, terms: dict[Atom, int] | None = None) -> None:
         self.constant, self.terms = constant, terms or {}
         self._hash: int | None = None
-        self.width: int = 1  # The number of lanes, if it differs between them.
+        self.width: int = 1  # The number of lanes, or 1 if the index does not depend on the lane.
         for atom in self.terms:
             if atom.name == LANE:
                 self.width = atom.high + 1
@@ -90,7 +89,7 @@ class Index:
             return Index(self.constant // divisor), Index(self.constant % divisor)
         whole = {atom: c // divisor for atom, c in self.terms.items() if divides(divisor, c)}
         terms = {atom: c for atom, c in self.terms.items() if atom not in whole}
-        # C rounds towards zero, so only what is not negative is divided.
+        # C's division rounds towards zero, so shift the dividend until it cannot be negative.
         low = Index(self.constant, terms).low
         if type(low) is type(divisor) is int or divides(divisor, low):
             shift = low // divisor
@@ -156,6 +155,9 @@ class Index:
     def first_lane(self) -> Index:
         return self.substitute(LANE, Index())
 
+    def each_lane(self) -> list[Index]:
+        return [self.substitute(LANE, Index(lane)) for lane in range(self.width)]
+
     def substitute(self, name: str, value: Index) -> Index:
         result = Index(self.constant)
         for atom, coefficient in self.terms.items():
@@ -169,7 +171,7 @@ class Index:
 
 
 def _times(coefficient: int, high: int) -> int:
-    """Written so that stride * (extent - 1) comes out as stride * extent - stride, which cancels later."""
+    """Multiply so that stride * (size - 1) comes out as stride * size - stride, which cancels later."""
     return coefficient * high if type(coefficient) is int else coefficient * (high + 1) - coefficient
 
 
@@ -178,11 +180,8 @@ def _recombined(constant: int, terms: dict[Atom, int]) -> Index:
     for quotient, coefficient in terms.items():
         if quotient.name == "/" and quotient.of:
             for remainder, factor in terms.items():
-                if (
-                    remainder.name == "%"
-                    and remainder[3:] == quotient[3:]
-                    and are_same([factor * quotient.by], [coefficient])
-                ):
+                is_pair = remainder.name == "%" and remainder[3:] == quotient[3:]  # The same `of` and `by`.
+                if is_pair and are_same([factor * quotient.by], [coefficient]):
                     others = {a: c for a, c in terms.items() if a is not quotient and a is not remainder}
                     return Index(constant, others) + quotient.of * factor
     return Index(constant, terms)

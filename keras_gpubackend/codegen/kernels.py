@@ -1,4 +1,4 @@
-"""From groups to kernels: pick each group's skeleton, and put small ones side by side in one launch."""
+"""Turns fusion groups into kernels: runs each group's skeleton, and fuses small kernels horizontally."""
 
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
@@ -29,7 +29,7 @@ class Argument(NamedTuple):
 
 
 class Part(NamedTuple):
-    """The statements that one work-item of a group runs, given its number `item` and the arguments."""
+    """A kernel without its entry point: the statements that work-item `item` runs for one fusion group."""
 
     text: str
     helpers: tuple[str, ...]
@@ -43,20 +43,16 @@ class Part(NamedTuple):
 
 
 def generate(group: Group, target: Target, per_step: Collection[Value] = ()) -> Part:
-    graph, is_wide = (
-        Graph(group.inputs, group.outputs),
-        any(x.node and x.node.is_64_bit for x in group.members),
-    )
-    body = Body(target.for_64_bits if is_wide else _within_registers(group, target), group, per_step)
-    if is_wide:
+    graph = Graph(group.inputs, group.outputs)
+    is_64_bit = any(x.node and x.node.is_64_bit for x in group.members)
+    body = Body(target.for_64_bits if is_64_bit else _without_spills(group, target), group, per_step)
+    if is_64_bit:
         body.helpers[target.dialect.int64_preamble] = None
         if any(x.dtype == "float64" for node in graph.nodes for x in node.inputs + node.outputs):
             body.helpers[target.dialect.float64_preamble] = None
     skeleton = target.skeletons[group.anchor.op if group.anchor else "elementwise"]
     if (config := skeleton.emit(body, group)).kind not in skeleton.cases:
-        raise ValueError(
-            f"A kernel of the kind {config.kind!r} needs a self-test among its skeleton's `cases`."
-        )
+        raise ValueError(f"A kernel of the kind {config.kind!r} needs a self-test in its skeleton's `cases`.")
     buffers = [_pointer(name, x, x in body.written, target) for x, name in body.buffers.items()]
     scalars = [Argument(name, SCALAR_TYPES[kind], kind, value) for name, kind, value in body.scalars.values()]
     text, graphs, origins = "\n".join(body.lines), (graph,), _origins(group)
@@ -65,14 +61,14 @@ def generate(group: Group, target: Target, per_step: Collection[Value] = ()) -> 
 
 
 def _uses(group: Group, graph: Graph, kind: str) -> Iterator[str]:
-    """Yield "KIND:FORMAT" for the skeleton, "elementwise:DTYPE" for each buffer and "OP:FROM:TO" for ops."""
+    """Yield what the self-test must cover: "KIND:FORMAT", "elementwise:DTYPE" and "OP:FROM:TO"."""
     if anchor := group.anchor:
         yield f"{kind}:{anchor.params.get('format') or (*anchor.inputs, *anchor.outputs)[0].dtype}"
     yield from (f"elementwise:{x.dtype}" for x in (*graph.inputs, *graph.outputs))
     for node in graph.nodes:
         if node.kind is Kind.ELEMENTWISE and not node.primitive.lowered:
             types = [node.inputs[-1].dtype, node.outputs[0].dtype]
-            # A narrow float is computed as float32, and the case of its map tests the conversions.
+            # A narrow float is computed as float32, and its elementwise case tests the conversions.
             yield from (f"elementwise:{dtype}" for dtype in types if dtype in NARROW_FLOATS)
             if node.op != "bitcast":
                 types = ["float32" if dtype in NARROW_FLOATS else dtype for dtype in types]
@@ -81,20 +77,18 @@ def _uses(group: Group, graph: Graph, kind: str) -> Iterator[str]:
 
 
 class Generator:
-    """Generates each structure of group once, so that a model's repeated blocks cost little more than one."""
+    """Memoizes `generate` by a group's structure, so that a model's repeated blocks are generated once."""
 
     def __init__(self, target: Target, per_step: Collection[Value]) -> None:
         self._target, self._per_step = target, per_step
         self._known: dict[Any, tuple[Part, list[int]]] = {}
 
     def __call__(self, group: Group) -> Part:
-        nodes = Graph(group.inputs, group.members).nodes
+        nodes, graph = Graph(group.inputs, group.members).nodes, Graph(group.inputs, group.outputs)
         values = [*group.inputs, *(y for node in nodes for y in node.outputs)]
-        number = {x: place for place, x in enumerate(values)}
+        number = {x: i for i, x in enumerate(values)}
         key = (
-            tuple(
-                (structural_key(x.shape), x.dtype, x in self._per_step, group.levels.get(x)) for x in values
-            ),
+            *((structural_key(x.shape), x.dtype, x in self._per_step, group.levels.get(x)) for x in values),
             tuple((node.op, _params_key(node), *map(number.get, node.inputs)) for node in nodes),
             *(tuple(map(number.get, xs)) for xs in (group.members, group.outputs)),
             *(field for field in vars(group).values() if isinstance(field, int)),
@@ -102,11 +96,9 @@ class Generator:
         if key not in self._known:
             part = generate(group, self._target, self._per_step)
             self._known[key] = part, [number[buffer.value] for buffer in part.buffers]
-        part, places = self._known[key]
-        buffers = [buffer._replace(value=values[place]) for buffer, place in zip(part.buffers, places)]
-        return part._replace(
-            buffers=buffers, graphs=(Graph(group.inputs, group.outputs),), origins=_origins(group)
-        )
+        part, numbers = self._known[key]
+        buffers = [buffer._replace(value=values[i]) for buffer, i in zip(part.buffers, numbers)]
+        return part._replace(buffers=buffers, graphs=(graph,), origins=_origins(group))
 
 
 def _params_key(node: Node) -> Any:
@@ -124,7 +116,7 @@ def _pointer(name: str, x: Value, written: bool, target: Target) -> Argument:
 
 
 class Call:
-    """A part that calls others. Each is a function, written once however often it is called."""
+    """Builds a part that calls other parts. Each becomes a C function, defined once however often it runs."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -136,14 +128,14 @@ class Call:
         return self._buffers.setdefault(x, _pointer(f"b{len(self._buffers)}", x, written, self._target)).name
 
     def scalar(self, value: Any, parameter: Parameter = "int32") -> str:
-        """Sizes that are equal whatever the tagged extents are share one argument."""
+        """Add a scalar argument. Sizes that are the same function of the dynamic dimensions share one."""
         key = factors(value) if isinstance(value, Dim) else object()
         new = Argument(f"s{len(self._scalars)}", SCALAR_TYPES[parameter], parameter, value)
         return self._scalars.setdefault(key, new).name
 
     def part(self, part: Part, item: str, pointers: list[str], scalars: list[str]) -> str:
         """Return the statement that runs one work-item of `part`."""
-        text = f"({_declared(['int item'], part)}) {{\n{part.text}\n}}"
+        text = f"({_parameter_list(['int item'], part)}) {{\n{part.text}\n}}"
         name = f"{part.config.kind}_part_{_digest(text)}"
         prefix = self._target.dialect.outlined_function or self._target.dialect.function
         self._helpers.update(dict.fromkeys([*part.helpers, f"{prefix}void {name}{text}"]))
@@ -159,27 +151,27 @@ class Call:
 
 
 def fuse_horizontally(parts: Sequence[Part], target: Target) -> Part:
-    """Join parts that don't depend on each other: each takes a range of the items."""
+    """Merge independent parts into one launch, in which each gets its own range of work-items."""
     if len(parts) == 1 and not target.dialect.outlined_function:
         return parts[0]
     call, lines, counts = Call(target), [], {factors(part.config.items) for part in parts}
-    # Such parts have one item for each core, and the cores end together if each takes one of every part.
+    # A CPU's matvec has one work-item per core. The load is balanced if each work-item runs every part.
     are_matvecs = all(part.config.kind == "matvec" for part in parts)
-    in_turn = target.policy.loops_over_blocks and len(counts) == 1 and are_matvecs
+    runs_all = target.policy.loops_over_blocks and len(counts) == 1 and are_matvecs
     for part in parts:
         pointers = [call.buffer(buffer.value, buffer.is_written) for buffer in part.buffers]
         line = call.part(part, "item", pointers, [call.scalar(x.value, x.parameter) for x in part.scalars])
-        if part is not parts[-1] and not in_turn:
+        if part is not parts[-1] and not runs_all:
             items = call.scalar(part.config.items)
             line = f"if (item < {items}) {{ {line} return; }} else item -= {items};"
         lines.append(line)
     kind = "several" if len(parts) > 1 else parts[0].config.kind
-    total, work = (sum(int(part.config[field]) for part in parts) for field in (1, 2))
-    return call.finished(lines, LaunchConfig(kind, total // len(parts) if in_turn else total, work), parts)
+    total, work = sum(int(x.config.items) for x in parts), sum(int(x.config.work) for x in parts)
+    return call.finished(lines, LaunchConfig(kind, total // len(parts) if runs_all else total, work), parts)
 
 
 def arguments_fit(parts: Sequence[Part], target: Target) -> bool:
-    """Say whether the device surely takes the arguments of `parts` side by side, in number and in bytes."""
+    """Say whether `parts`, fused horizontally, are sure to be within the device's limits on arguments."""
     scalars = 2 + sum(len(part.scalars) + (len(parts) > 1) for part in parts)
     buffers = sum(len(part.buffers) for part in parts)
     if 0 < target.policy.argument_words < 2 * buffers + scalars:
@@ -190,19 +182,19 @@ def arguments_fit(parts: Sequence[Part], target: Target) -> bool:
 def assemble(part: Part, target: Target) -> Kernel:
     """Give `part` an entry point. Its arguments are the buffers, then the scalars."""
     dialect, workgroup = target.dialect, part.config.workgroup
-    guard = "" if workgroup else "\n  if (item >= end) return;"  # A workgroup is launched whole.
-    header = f"({_declared(['int first', 'int end'], part)})"
+    guard = "" if workgroup else "\n  if (item >= end) return;"  # Work-groups are launched whole.
+    header = f"({_parameter_list(['int first', 'int end'], part)})"
     text = f"{header} {{\n  int item = first + {dialect.global_id};{guard}\n{part.text}\n}}"
     helpers, group = (dialect.preamble, *part.helpers), workgroup or target.group
-    stated = bool(workgroup or dialect.always_declares_group)
-    entry = dialect.workgroup_kernel.format(workgroup=group) if stated else dialect.kernel
-    name = f"{part.config.kind}_{_digest(*helpers, text, entry if stated else str(group))}"
+    declared = bool(workgroup or dialect.always_declares_group)
+    entry = dialect.workgroup_kernel.format(workgroup=group) if declared else dialect.kernel
+    name = f"{part.config.kind}_{_digest(*helpers, text, entry if declared else str(group))}"
     parameters = tuple(argument.parameter for argument in part.buffers + part.scalars)
     source, uses = f"{entry} {name}{text}", tuple(sorted(part.uses))
-    return Kernel(name, source, helpers, parameters, group, workgroup > 0, part.local_bytes, stated, uses)
+    return Kernel(name, source, helpers, parameters, group, workgroup > 0, part.local_bytes, declared, uses)
 
 
-def _declared(leading: list[str], part: Part) -> str:
+def _parameter_list(leading: list[str], part: Part) -> str:
     return ", ".join([*leading, *(f"{x.ctype} {x.name}" for x in part.buffers + part.scalars)])
 
 
@@ -210,7 +202,8 @@ def _digest(*texts: str) -> str:
     return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:20]
 
 
-def _within_registers(group: Group, target: Target) -> Target:
+def _without_spills(group: Group, target: Target) -> Target:
+    """Return `target` with vectors narrow enough for the kernel of `group` to fit in registers."""
     width = target.policy.lanes_without_spills(group, target.profile.vector_width)
     if width == target.profile.vector_width:
         return target

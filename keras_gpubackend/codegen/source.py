@@ -1,4 +1,8 @@
-"""Writing C: scopes, names, parameters, loops and memory access."""
+"""The writer of C: variables, loops, kernel arguments, vectors and memory accesses.
+
+A variable is never assigned to again unless it comes from `mutable`, so common subexpressions can be reused.
+A caller *promises* the range of each index variable, and `Index` simplifies by it. The tests assert these.
+"""
 
 from __future__ import annotations
 
@@ -15,26 +19,24 @@ from keras_gpubackend.codegen.index import LANE, Index
 from keras_gpubackend.errors import OutOfMemoryError
 from keras_gpubackend.ir import Dim, Value, dtypes, is_dynamic
 from keras_gpubackend.ir.builder import is_baked
-from keras_gpubackend.ir.dim import divides, factors
+from keras_gpubackend.ir.dim import ceil_div, divides, factors
 from keras_gpubackend.target import Target
 from keras_gpubackend.target.executable import STEP
 from keras_gpubackend.target.kernel import MAX_INDEX, Parameter
 
 # A dialect defines i64 and u64, because CUDA's `long` has 32 bits on Windows.
 WIDE_TYPES = {"float64": "double", "int64": "i64", "uint64": "u64"}
-STORAGE = {"float32": "float", "int32": "int", "uint32": "uint", "int16": "short", "int8": "char"}
-STORAGE |= WIDE_TYPES
-UNSIGNED_STORAGE = {1: "uchar", 2: "ushort"}
+NARROW_STORAGE = {"int8": "char", "int16": "short"}  # Other narrow types are stored as unsigned bits.
 
-ALIGNMENT = 4  # Every buffer and local array starts at a whole vector of so many elements.
-OVERSHOOT = 2**22  # How far past its end a loop may count, by its last step or tile.
+ALIGNMENT = 4  # Every buffer and local array is aligned to this many elements.
+OVERSHOOT = 2**22  # The most by which a loop's last step or tile may run past the end of its axis.
 MUTABLE = re.compile(r"\bmut\d+")  # The names of the variables that may be assigned to.
 
 
 class Expr(NamedTuple):
     """A C expression. A narrow float is computed as float, and a narrow integer in 32 bits.
 
-    A bool is an int: 0 or 1 alone, and 0 or -1 in a vector, as OpenCL's comparisons give them.
+    A bool is an int. As in OpenCL's comparisons, true is 1 in a scalar and -1 in a lane of a vector.
     """
 
     text: str
@@ -50,15 +52,15 @@ class Expr(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """C for a pointer, the type that it points to, and its address space."""
+    """A C pointer expression, with its element type and address space."""
 
     pointer: str
     element: str
     space: str
-    alignment: int = 1  # The pointer is known to be a multiple of so many elements.
+    alignment: int = 1  # The pointer is known to be aligned to this many elements.
 
     def alignment_at(self, offset: Index) -> int:
-        """Return the elements of which the address of `offset`'s first lane is known to be a multiple."""
+        """Return the known alignment, in elements, of the first lane of `offset`."""
         return offset.first_lane.gcd(self.alignment)
 
 
@@ -68,7 +70,8 @@ def ctype(dtype: str, width: int = 1) -> str:
 
 
 def storage_type(dtype: str) -> str:
-    return STORAGE.get(dtype) or UNSIGNED_STORAGE[dtypes.NUMPY[dtype].itemsize]
+    unsigned = {1: "uchar", 2: "ushort"}.get(dtypes.NUMPY[dtype].itemsize)
+    return NARROW_STORAGE.get(dtype) or unsigned or ctype(dtype)
 
 
 def literal(value: Any, dtype: str, width: int = 1) -> Expr:
@@ -85,19 +88,19 @@ def literal(value: Any, dtype: str, width: int = 1) -> Expr:
     return splat(Expr(f"({text})" if text[0] == "-" else text, dtype), width)
 
 
-def _bits(value: Any, wide: str) -> int:
-    return int(np.array(value, wide).view(np.uint64))
+def _bits(value: Any, dtype: str) -> int:
+    return int(np.array(value, dtype).view(np.uint64))
 
 
 def splat(x: Expr, width: int) -> Expr:
-    """Repeat a scalar in every lane, as OpenCL spells it."""
+    """Broadcast a scalar to every lane, in OpenCL's syntax. `Source.splat` works in any dialect."""
     if x.width == width:
         return x
     return Expr(f"({ctype(x.dtype, width)})({'-' * (x.dtype == 'bool')}{x})", x.dtype, width)
 
 
 def _check_range(n: int) -> None:
-    """Tensors in memory are checked as they are made, but a view or a fused value may be larger still."""
+    """Stored tensors are checked when they are allocated, but a view or a fused value may be larger."""
     if abs(int(n)) > MAX_INDEX - OVERSHOOT:
         raise OutOfMemoryError(
             f"An intermediate result has {abs(int(n))} elements or more, too many for 32-bit indices. "
@@ -106,9 +109,9 @@ def _check_range(n: int) -> None:
 
 
 class Source:
-    """The statements of one kernel, and the parameters that they have asked for.
+    """The statements of one kernel, and the arguments that they need.
 
-    The values in `per_step` are rows of a loop's stacked buffers, and lie at the loop's current step.
+    Each value in `per_step` is the row of a scan's stacked buffer that belongs to the current step.
     """
 
     def __init__(self, target: Target, per_step: Collection[Value] = ()) -> None:
@@ -117,13 +120,15 @@ class Source:
         self.helpers: dict[str, None] = {}
         self.buffers: dict[Value, str] = {}
         self.written: set[Value] = set()
-        self.scalars: dict[Any, tuple[str, Parameter, Any]] = {}  # Each name, type and argument.
-        self.bounds: set[Expr] = set()  # The constants that are neither NaN nor a zero, which has two signs.
-        self.scopes: list[dict[Any, Any]] = [{}]
+        self.scalars: dict[Any, tuple[str, Parameter, Any]] = {}  # Each one's name, type and value.
+        self.nonzero_constants: set[Expr] = set()  # NaN is not among them.
+        self.scopes: list[dict[Any, Any]] = [{}]  # What has been computed in each open block.
         self.local_bytes = 0
         self._names = 0
         self._frozen: set[str] = set()
-        self._max_scalars = target.room_for_scalars(target.max_buffers) - 3  # The range, and a loop's step.
+        self._max_scalars = target.room_for_scalars(target.max_buffers) - 3  # `first`, `end` and STEP.
+
+    # Statements and variables.
 
     def line(self, text: str) -> None:
         self.lines.append("  " * len(self.scopes) + text)
@@ -133,10 +138,7 @@ class Source:
         return f"{prefix}{self._names}"
 
     def recall(self, key: Any) -> Any:
-        for scope in reversed(self.scopes):
-            if key in scope:
-                return scope[key]
-        return None
+        return next((scope[key] for scope in reversed(self.scopes) if key in scope), None)
 
     def snapshot(self, x: Expr, prefix: str = "v") -> Expr:
         """Name the value that `x` has at this point in the kernel. The name is never assigned to again."""
@@ -172,7 +174,7 @@ class Source:
 
     def clamp(self, index: object, high: int, step: int = 1) -> Index:
         """Return `index`, or `high` if that is less. Both must be multiples of `step`, and not negative."""
-        return Index.variable(self.minimum(index, high).text, high, step)
+        return self.named(f"min({self.text(index)}, {self.text(high)})", high, step)
 
     def when(self, *conditions: object) -> contextlib.AbstractContextManager[None]:
         """Open a block that runs if all of `conditions` hold. Empty ones are left out."""
@@ -191,16 +193,17 @@ class Source:
             known = self.scopes[-1][key] = self.snapshot(Expr(*key))
         return known
 
+    def define(self, *definitions: str) -> None:
+        """Put these helper functions before the kernel, once each."""
+        self.helpers.update((self.dialect.function + text, None) for text in definitions)
+
     def call(self, function: str, dtype: str, *arguments: Expr) -> Expr:
-        """Call one of `functions`."""
-        width = arguments[0].width
-        own = self.dialect.instructions.get(function)
-        if width > 1 and (own or self.dialect.lanewise):
+        """Call a helper from `functions`, or the dialect's own version of it."""
+        width, native = arguments[0].width, self.dialect.instructions.get(function)
+        if width > 1 and (native or self.dialect.lanewise):
             return self.packed([self.call(function, dtype, x) for x in self.lanes(arguments[0], width)])
-        for definition in (
-            [functions.defined_as(function, own)] if own else functions.definitions(function, width)
-        ):
-            self.helpers[f"{self.dialect.function}{definition}"] = None
+        texts = [functions.defined_as(function, native)] if native else functions.definitions(function, width)
+        self.define(*texts)
         return self.let(f"{function}_x{width}({', '.join(map(str, arguments))})", dtype, width)
 
     @contextlib.contextmanager
@@ -211,23 +214,22 @@ class Source:
         self.scopes.pop()
         self.line("}")
 
+    # Loops and indices.
+
     @contextlib.contextmanager
     def loop(self, start: object, stop: object, high: int, step: int = 1) -> Iterator[Index]:
         """Loop in steps of `step`, promising that the variable is at most `high`.
 
-        What it is a multiple of follows from `start`. A start given as C must be a multiple of `step`.
+        The variable's alignment is inferred from `start`. If that is C text, it must be a multiple of `step`.
         """
-        name = self.name("i")
-        known = Index(start) if isinstance(start, int) else start
-        with self.block(
-            f"for (int {name} = {self.text(start)}; {name} < {self.text(stop)}; {name} += {step})"
-        ):
-            yield Index.variable(name, high, known.gcd(step) if isinstance(known, Index) else step)
+        i, known = self.name("i"), Index(start) if isinstance(start, int) else start
+        with self.block(f"for (int {i} = {self.text(start)}; {i} < {self.text(stop)}; {i} += {step})"):
+            yield Index.variable(i, high, known.gcd(step) if isinstance(known, Index) else step)
 
     def sweep(self, start: Index, stop: object, extent: int, width: int) -> Iterator[Index]:
-        """Loop over one of the equal blocks of an axis, from `start` to `stop`. The last ends at `extent`.
+        """Write a vectorized loop from `start` to `stop`, one of the equal blocks of an axis of `extent`.
 
-        Yields the position for the loop over whole vectors, then for the loop over what may be left.
+        Yields the index of the vector loop, and then that of the scalar tail loop, if one is needed.
         """
         first, last = self.text(start), self.text(stop)
         is_aligned = start.is_multiple_of(width)  # Then so is the next block's start.
@@ -246,17 +248,12 @@ class Source:
     def cover(
         self, start: Index, stop: object, extent: int, width: int, block: int
     ) -> Iterator[tuple[Index, Index]]:
-        """As `sweep`, over one `block` of the axis, for a body that may be run twice at a position.
+        """Like `sweep` over a block of size `block`, for a loop body that may safely run twice at an index.
 
-        Where it can, the last vector steps back over the one before it, which saves the loop over what is
-        left. Yields the position without that step, and the position.
+        Where possible, the last vector is shifted back to overlap the one before it, so no tail loop is
+        needed. Yields the index before and after that shift.
         """
-        if (
-            is_dynamic(extent, block)
-            or extent < width
-            or extent % width == 0
-            or (extent % block or block) < width
-        ):
+        if is_dynamic(extent, block) or extent % width == 0 or min(extent, extent % block or block) < width:
             yield from ((i, i) for i in self.sweep(start, stop, extent, width))
             return
         with self.loop(start, stop, extent - 1, width) as i:
@@ -268,7 +265,7 @@ class Source:
         return Index.variable(self.let(self.text(text)).text, high, step)
 
     def text(self, x: object) -> str:
-        """Spell a size, a one-lane index or a piece of C."""
+        """Return the C for a size or a scalar index. Anything else is taken to be C already."""
         if isinstance(x, int):
             _check_range(x)
         if isinstance(x, Dim):
@@ -279,9 +276,7 @@ class Source:
         parts = []
         for atom, coefficient in x.terms.items():
             assert atom.name != LANE
-            name = atom.name
-            if atom.of:
-                name = self.divided(self.text(atom.of), name, atom.by)
+            name = self.divided(self.text(atom.of), atom.name, atom.by) if atom.of else atom.name
             parts.append(name if factors(coefficient) == (1, ()) else f"{name} * {self.text(coefficient)}")
         if factors(x.constant)[0] or not parts:
             parts.append(self.text(x.constant))
@@ -290,23 +285,21 @@ class Source:
     def divided(self, x: str, operator: str, divisor: int) -> str:
         """Name `x / divisor` or `x % divisor`, for an `x` that is not negative.
 
-        A divisor that is an argument becomes a product with its reciprocal, which is faster. And a division
-        could trap, so under a condition LLVM's vectoriser runs it for the lanes that meet the condition, and
-        then takes a masked load's address from the first lane, whether that is among them or not.
+        For a dynamic divisor we multiply by a fixed-point reciprocal. That is faster, and avoids an LLVM bug:
+        a division could trap, so inside an `if` the vectorizer computes it only for the active lanes, but
+        then takes the address of a masked load from the first lane, even if that one is inactive.
         """
         if not isinstance(divisor, Dim):
             return self.let(f"(int)((uint)({x}) {operator} {self.text(divisor)})").text
         if operator == "%":
             return self.let(f"(int)({x} - (uint){self.divided(x, '/', divisor)} * {self.text(divisor)})").text
         shift = (int(divisor) - 1).bit_length()
-        reciprocal = (
-            -(-(2 ** (31 + shift)) // int(divisor)) - 2**32
-        )  # Its top bit is set, and it goes as an int.
-        factor, count = (
-            self._scalar((n, factors(divisor)), "int32", n) or literal(n, "int32")
-            for n in (reciprocal, shift)
-        )
+        magic = ceil_div(2 ** (31 + shift), int(divisor)) - 2**32  # Its top bit is set, and we pass an int.
+        key = factors(divisor)
+        factor, count = (self._scalar((n, key), "int32", n) or literal(n, "int32") for n in (magic, shift))
         return self.let(f"(int)(mul_hi((uint)({x}) << 1, (uint){factor}) >> {count})").text
+
+    # Scalar arguments.
 
     def constant(self, value: Value) -> Expr:
         assert value.node
@@ -315,11 +308,11 @@ class Source:
         if not is_baked(value.node.params["value"]) and number == number:
             result = Expr(self._argument(value, number) or result.text, value.dtype)
         if number < 0 or number > 0:
-            self.bounds.add(result)
+            self.nonzero_constants.add(result)
         return result
 
     def _argument(self, value: Value, number: Any) -> str | None:
-        """Return C for a constant that is passed to the kernel. One of 64 bits comes as two words."""
+        """Return C for a constant that is passed to the kernel. A 64-bit one is passed as two words."""
         if value.dtype not in dtypes.TYPES_64_BIT:
             parameter: Any = f"{ctype(value.dtype)}32"
             return self._scalar(value, parameter, number)
@@ -328,15 +321,17 @@ class Source:
         return high and low and f"as_{ctype(value.dtype)}((u64){high} << 32 | {low})"
 
     def _scalar(self, key: Any, parameter: Parameter, argument: Any) -> str | None:
-        """Return the name of a scalar argument, or None where the device allows no more of them."""
+        """Return the name of a scalar argument, or None if the device allows no more arguments."""
         if key not in self.scalars:
             if len(self.scalars) >= self._max_scalars and key is not STEP:
                 return None
             self.scalars[key] = f"s{len(self.scalars)}", parameter, argument
         return self.scalars[key][0]
 
+    # Memory and vectors.
+
     def memory(self, value: Value) -> Memory:
-        """Return the buffer of `value`, which becomes a parameter."""
+        """Return the buffer of `value`, and make it an argument of the kernel."""
         pointer, alignment = self.buffers.setdefault(value, f"b{len(self.buffers)}"), ALIGNMENT
         if value in self.per_step:
             pointer = f"({pointer} + {self._scalar(STEP, 'int32', STEP)} * {self.text(value.size)})"
@@ -350,16 +345,14 @@ class Source:
         return Memory(name, element, "")
 
     def local_array(self, element: str, size: int) -> Memory:
-        """Declare an array that the group shares. It must be at the kernel's top."""
-        name = self.name("shared")
-        self.lines.insert(
-            0, f"  {self.dialect.local_memory} {element} {name}[{size}] __attribute__((aligned(16)));"
-        )
+        """Declare an array in shared memory, which OpenCL calls local and allows only at the top level."""
+        name, space = self.name("shared"), self.dialect.local_memory
+        self.lines.insert(0, f"  {space} {element} {name}[{size}] __attribute__((aligned(16)));")
         self.local_bytes += (8 if element in WIDE_TYPES.values() else 4) * size
-        return Memory(name, element, self.dialect.local_memory, ALIGNMENT)
+        return Memory(name, element, space, ALIGNMENT)
 
     def advanced(self, memory: Memory, offset: Index) -> Memory:
-        """Name a pointer for reading, so that a loop's offsets from it are small constants."""
+        """Declare a read-only pointer to `offset`, so that a loop's offsets from it are small constants."""
         name = self.name("p")
         self.line(f"{memory.space}const {memory.element} *{name} = {memory.pointer} + {self.text(offset)};")
         return memory._replace(pointer=name, alignment=memory.alignment_at(offset))
@@ -368,44 +361,42 @@ class Source:
         """Return C that reads each lane of `offset`."""
         if offset.width == 1:
             return f"{memory.pointer}[{self.text(offset)}]"
-        if offset.lane_stride == 1 and (form := self._aligned(memory, offset) or self.dialect.load):
-            return self._access(form, memory, offset)
-        if places := self.shuffles(offset):
-            return self._shuffled(memory, offset.first_lane, places)
-        lanes = [self.read(memory, offset.substitute(LANE, Index(lane))) for lane in range(offset.width)]
-        return self.vector(memory.element, lanes)
+        if offset.lane_stride == 1 and (template := self._aligned(memory, offset) or self.dialect.load):
+            return self._access(template, memory, offset)
+        if pattern := self.shuffle_pattern(offset):
+            return self._load_and_shuffle(memory, offset.first_lane, pattern)
+        return self.vector(memory.element, [self.read(memory, lane) for lane in offset.each_lane()])
 
-    def shuffles(self, offset: Index) -> list[int]:
-        """Return how far each lane lies from the first, if a CPU can pick them out of a few vectors."""
-        lanes = Index(0, {atom: c for atom, c in offset.terms.items() if atom.is_of_lane})
+    def shuffle_pattern(self, offset: Index) -> list[int]:
+        """Return each lane's distance from the first, if a few vector loads and a shuffle can gather them."""
+        lanes = Index(0, {atom: c for atom, c in offset.terms.items() if atom.depends_only_on_lane})
         if not (most := self.target.policy.shuffled_loads) or (offset - lanes).width > 1:
             return []
-        places = [lanes.substitute(LANE, Index(lane)).constant for lane in range(offset.width)]
-        is_near = not is_dynamic(*places) and max(places) - min(places) < most * offset.width
-        return [place - places[0] for place in places] if is_near else []
+        pattern = [lane.constant for lane in lanes.each_lane()]
+        is_near = not is_dynamic(*pattern) and max(pattern) - min(pattern) < most * offset.width
+        return [distance - pattern[0] for distance in pattern] if is_near else []
 
-    def _shuffled(self, memory: Memory, first: Index, places: list[int]) -> str:
-        """Nothing is read beyond the lanes at either end: the last vector steps back."""
-        low, end = min(places), max(places) + 1
-        width = min(len(places), 1 << (end - low).bit_length() - 1)
-        starts = [min(place - (place - low) % width, end - width) for place in places]
+    def _load_and_shuffle(self, memory: Memory, first: Index, pattern: list[int]) -> str:
+        """The last vector overlaps the one before it, so that nothing outside the pattern is read."""
+        low, end = min(pattern), max(pattern) + 1
+        width = min(len(pattern), 1 << (end - low).bit_length() - 1)
+        starts = [min(p - (p - low) % width, end - width) for p in pattern]
         names = {start: self.name() for start in starts}
         for start, name in names.items():
             whole = self.read(memory, first + start + Index.lanes(width))
             self.line(f"{memory.element}{functions.suffix(width)} {name} = {whole};")
-        lanes = [self.lane(names[s], p - s) if width > 1 else names[s] for p, s in zip(places, starts)]
+        lanes = [self.lane(names[s], p - s) if width > 1 else names[s] for p, s in zip(pattern, starts)]
         return self.vector(memory.element, lanes)
 
     def transposed(self, vectors: Sequence[Expr]) -> list[Expr]:
-        """Transpose a square of vectors, by interleaving its halves again and again."""
-        width, half = len(vectors), len(vectors) // 2
-        for _ in range(width.bit_length() - 1):
+        """Transpose n vectors of n lanes in registers, by log2(n) rounds of interleaving."""
+        like, element, half = vectors[0], ctype(vectors[0].dtype), len(vectors) // 2
+        for _ in range(half.bit_length()):
             interleaved = (
                 [self.lane(x, start + lane) for lane in range(half) for x in pair]
                 for pair in zip(vectors[:half], vectors[half:])
                 for start in (0, half)
             )
-            element, like = ctype(vectors[0].dtype), vectors[0]
             vectors = [self.snapshot(like._replace(text=self.vector(element, each))) for each in interleaved]
         return list(vectors)
 
@@ -419,8 +410,8 @@ class Source:
         """Return the value of `x`, which may be a scalar, in each of `width` lanes."""
         if x.width == 1:
             return [x] * width
-        form = "(-{})" if x.dtype == "bool" else "{}"
-        each = [Expr(form.format(self.lane(x, lane)), x.dtype) for lane in range(width)]
+        template = "(-{})" if x.dtype == "bool" else "{}"
+        each = [Expr(template.format(self.lane(x, lane)), x.dtype) for lane in range(width)]
         return self.recall(("lanes", x)) or each
 
     def packed(self, lanes: list[Expr]) -> Expr:
@@ -433,7 +424,7 @@ class Source:
         return result
 
     def splat(self, x: Expr, width: int) -> Expr:
-        """As `splat`, in any dialect."""
+        """Broadcast a scalar to every lane."""
         return self.packed([x] * width) if self.dialect.lanewise and x.width < width else splat(x, width)
 
     def write(self, memory: Memory, offset: Index, text: object) -> None:
@@ -445,16 +436,16 @@ class Source:
         elif offset.lane_stride == 1 and self.dialect.store:
             self.line(f"{self._access(self.dialect.store, memory, offset, text)};")
         else:
-            for lane in range(offset.width):
-                self.write(memory, offset.substitute(LANE, Index(lane)), self.lane(f"({text})", lane))
+            for lane, scalar_offset in enumerate(offset.each_lane()):
+                self.write(memory, scalar_offset, self.lane(f"({text})", lane))
 
     def _aligned(self, memory: Memory, offset: Index) -> str:
-        """Return the dialect's form for an aligned vector, if that is what `offset` is known to be."""
+        """Return the dialect's template for an aligned vector, if `offset` is known to be aligned."""
         return self.dialect.aligned if memory.alignment_at(offset) >= offset.width else ""
 
-    def _access(self, form: str, memory: Memory, offset: Index, value: object = "") -> str:
-        pointer, space = f"{memory.pointer} + {self.text(offset.first_lane)}", memory.space or "__private"
-        return form.format(pointer=pointer, space=space, type=memory.element, width=offset.width, value=value)
+    def _access(self, template: str, memory: Memory, offset: Index, value: object = "") -> str:
+        at, space = f"{memory.pointer} + {self.text(offset.first_lane)}", memory.space or "__private"
+        return template.format(pointer=at, space=space, type=memory.element, width=offset.width, value=value)
 
     def convert(self, text: object, element: str, width: int) -> str:
         """Return C for a numeric conversion."""
@@ -463,10 +454,11 @@ class Source:
         return self.dialect.convert.format(value=text, type=element, width=width)
 
     def fetch(self, memory: Memory, offset: Index, dtype: str) -> Expr:
-        """Read values that are stored as they are computed."""
+        """Read from memory whose elements need no conversion."""
         return self.snapshot(Expr(self.read(memory, offset), dtype, offset.width))
 
     def load(self, value: Value, offset: Index) -> Expr:
+        """Read from the buffer of `value`, and widen a narrow type."""
         dtype, width, memory = value.dtype, offset.width, self.memory(value)
         if memory.element == ctype(dtype):
             return self.fetch(memory, offset, dtype)
@@ -480,7 +472,7 @@ class Source:
             bits = Expr(self.convert(stored, "uint", width), "uint32", width)
             return self.call(f"from_{dtype}", dtype, self.snapshot(bits))
         text = self.convert(stored, ctype(dtype), width)
-        # Compared, or LLVM 15 for AVX-512 loads the bytes of a few bools as the bits of one mask.
+        # Without the comparison, LLVM 15 for AVX-512 loads the bytes of a few bools as the bits of one mask.
         return self.snapshot(Expr(f"{text} != 0" if dtype == "bool" else text, dtype, width))
 
     def store(self, value: Value, offset: Index, x: Expr) -> None:
@@ -498,8 +490,6 @@ class Source:
         if value.dtype == "bool" and self.dialect.stored_bool:
             bit = self.dialect.stored_bool.format(value=x, width=functions.suffix(x.width))
             return self.convert(bit, "uchar", x.width)
-        text, element = (
-            f"-{x}" if value.dtype == "bool" and x.width > 1 else x.text,
-            storage_type(value.dtype),
-        )
+        text = f"-{x}" if value.dtype == "bool" and x.width > 1 else x.text
+        element = storage_type(value.dtype)
         return text if element == ctype(x.dtype) else self.convert(text, element, x.width)

@@ -1,4 +1,4 @@
-"""Views as index functions: where in its operand each position of a view lies."""
+"""Views as index functions, which map a position in a view to a position in its operand."""
 
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.ir import Kind, Node, Value
@@ -7,20 +7,20 @@ from keras_gpubackend.ir.dim import is_one
 
 
 def is_plain_view(x: Value) -> bool:
-    """Say whether every element of `x` is an element of its operand, whatever the data."""
+    """Say whether `x` only reindexes one operand, as a slice does. A pad or a gather does more."""
     return x.primitive.kind is Kind.VIEW and bool(x.primitive.source or x.primitive.keeps_order)
 
 
 def viewed(x: Value) -> Value:
-    """Return what `x` is a plain view of, or else `x`."""
+    """Return the value underneath any plain views that produce `x`."""
     while x.node and is_plain_view(x):
         x = x.node.inputs[0]
     return x
 
 
 def base_of(x: Value, pads: bool) -> Value:
-    """Return what a product reads for its operand `x`: many times, so that only plain views come along,
-    and padding with zeros if it `pads`."""
+    """Return the value that a matmul loads for its operand `x`. It reads each element many times, so its
+    prologue fuses only plain views, and also zero padding if `pads` is set."""
     while (node := (x := viewed(x)).node) and node.op == "pad" and pads:
         if number(node.inputs[1]) != 0 or set(node.params["steps"]) != {1}:
             break
@@ -40,7 +40,7 @@ def source_position(node: Node, position: Index) -> Index:
 
 
 def are_neighbours(x: Value, first: Index, second: Index) -> bool:
-    """Say whether two positions of `x` come one after the other in what it is a plain view of."""
+    """Say whether two positions of `x` are consecutive in the value underneath its plain views."""
     while (node := x.node) and is_plain_view(x):
         x, first, second = node.inputs[0], source_position(node, first), source_position(node, second)
     return second - first == Index(1)

@@ -1,4 +1,4 @@
-"""A builder that makes only what a target has skeletons for."""
+"""A graph builder that rewrites each node into primitives for which the target has skeletons."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -10,10 +10,10 @@ from keras_gpubackend.target import Target
 
 
 class Lowering(Builder):
-    """Each of `expansions` takes this and a primitive's arguments, and returns its results or else None.
+    """A rule in `expansions` takes this builder and a node's arguments. It returns None to decline.
 
-    A composite stays whole if the target has a skeleton for it that does not decline, and else is decomposed.
-    `invariant` holds the values that stay the same over many runs.
+    A composite is decomposed unless the target has a skeleton that accepts it. `invariant` holds the values
+    that stay the same over many runs, such as the weights during inference.
     """
 
     def __init__(
@@ -26,14 +26,13 @@ class Lowering(Builder):
     ) -> None:
         super().__init__()
         self.target, self._expansions, self.invariant, self.predicts = target, expansions, invariant, predicts
-        self.in_loop, self._whole_target = in_loop, target
+        self.in_loop, self._full_target = in_loop, target
 
     def node(self, op: str, inputs: Sequence[Value], params: dict[str, Any]) -> Sequence[Value]:
-        """While a node of 64-bit operands is expanded, `target` offers only what suits those."""
-        is_wide = (
-            any(x.dtype in dtypes.TYPES_64_BIT for x in inputs) and ir.PRIMITIVES[op].kind is not Kind.CONTROL
-        )
-        outer, self.target = self.target, self._whole_target.for_64_bits if is_wide else self._whole_target
+        """While a node with 64-bit operands is expanded, `target` has only the skeletons that take them."""
+        outer, self.target = self.target, self._full_target
+        if any(x.dtype in dtypes.TYPES_64_BIT for x in inputs) and ir.PRIMITIVES[op].kind is not Kind.CONTROL:
+            self.target = self.target.for_64_bits
         outputs = self._expanded(op, inputs, params)
         self.target = outer
         return outputs
@@ -41,9 +40,9 @@ class Lowering(Builder):
     def _expanded(self, op: str, inputs: Sequence[Value], params: dict[str, Any]) -> Sequence[Value]:
         expand, decomposition = self._expansions.get(op), ir.PRIMITIVES[op].decomposition
         if decomposition and self.target.offers(op) and all(x.size for x in inputs):
-            expand = self.target.skeletons[op].lower or (
-                lambda build, *xs, **params: build.unexpanded(op, *xs, **params)
-            )
+            expand = self.target.skeletons[op].lower
+            if not expand:
+                return self.unexpanded(op, *inputs, **params)
         if expand and (expanded := expand(self, *inputs, **params)) is not None:
             return expanded if isinstance(expanded, list) else [expanded]
         if decomposition:
@@ -58,7 +57,7 @@ class Lowering(Builder):
         return list(outputs)
 
     def stored(self, x: Value) -> Value:
-        """Return `x` as a value that has a buffer of its own."""
+        """Return `x` materialized in a buffer of its own."""
         return x if without_reshapes(x).op in ("input", "store", "merge") else self("store", x)
 
     def widened(self, x: Value) -> Value:
@@ -68,6 +67,6 @@ class Lowering(Builder):
     def sum(self, x: Value, axes: Collection[int]) -> Value:
         return self("reduce", x, op="sum", axes=tuple(axes))
 
-    def take(self, x: Value, places: Value) -> Value:
-        """Return `x[r, places[r, i]]`."""
-        return self.reshape(self("gather", self.reshape(x, *x.shape, 1), places), *places.shape)
+    def take(self, x: Value, indices: Value) -> Value:
+        """Return `x[r, indices[r, i]]`."""
+        return self.reshape(self("gather", self.reshape(x, *x.shape, 1), indices), *indices.shape)

@@ -1,7 +1,7 @@
-"""Stable sorts: their keys, and a GPU's merge sort, with the skeleton of one pass.
+"""Stable sorting: integer sort keys, and the multiway merge sort for GPUs, with the skeleton of one pass.
 
-A pass joins `ways` sorted runs at a time. Each element finds its own place, by a binary search of each of the
-other runs, so no work-item waits for another. More ways are more work in fewer launches.
+A pass merges `ways` sorted runs at a time. Each element finds its rank by a binary search in each of the
+other runs, so no work-item waits for another. More ways mean more work, but fewer launches.
 """
 
 import math
@@ -16,11 +16,11 @@ from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.pointwise import Tiles
 from keras_gpubackend.target import LaunchConfig, Target
 
-IDLE_BITS, BUSY_BITS = 8, 2  # A GPU's pass has 2 to this many ways at most, by whether it has time to spare.
+IDLE_BITS, BUSY_BITS = 8, 2  # The log2 of the most ways in a pass, if the GPU has idle cores and if not.
 
 
 def sort_keys(build: Lowering, x: Value) -> Value:
-    """Return integers in the order of `x`, with -0 as 0 and every NaN last."""
+    """Return integers that sort as `x` does, with -0 equal to 0 and every NaN last."""
     keys = build.widened(x)
     if keys.dtype not in dtypes.FLOATS:
         return keys
@@ -31,7 +31,7 @@ def sort_keys(build: Lowering, x: Value) -> Value:
 
 
 def ascending(build: Lowering, keys: Value) -> Value:
-    """Return the order that sorts each row of `keys`."""
+    """Return the argsort of each row of `keys`."""
     if "sort_rows" not in build.target.skeletons:
         return sort(build, keys)[1]
     rows = build.reshape(keys, math.prod(keys.shape[:-1]), keys.shape[-1])
@@ -39,18 +39,18 @@ def ascending(build: Lowering, keys: Value) -> Value:
 
 
 def sort(build: Lowering, keys: Value) -> tuple[Value, Value]:
-    """Return the rows of `keys` in ascending order, and where each key came from."""
+    """Return the rows of `keys` in ascending order, and their argsort."""
     order, run = build.broadcast(build("iota", size=keys.shape[-1]), keys.shape), 1
     for number, ways in enumerate(_passes(build.target, keys)):
-        # Both are arguments, so that the passes share their kernels, as the lengths of a class do.
-        tagged = Dim.named(f"ways{number}", ways)
-        keys, order = build.many("merge", keys, order, run=Dim.named(f"run{number}", run), ways=tagged)
+        # As dynamic dimensions these become arguments, so all passes and similar lengths share a kernel.
+        run_dim, ways_dim = Dim.named(f"run{number}", run), Dim.named(f"ways{number}", ways)
+        keys, order = build.many("merge", keys, order, run=run_dim, ways=ways_dim)
         run *= ways
     return keys, order
 
 
 def _passes(target: Target, keys: Value) -> list[int]:
-    """Return the ways of each pass."""
+    """Return the number of runs that each pass merges at a time."""
     length = keys.shape[-1]
     bits = (int(length) - 1).bit_length()
     most = IDLE_BITS if nominal(keys.size) <= 4 * target.saturating_items else BUSY_BITS
@@ -58,15 +58,16 @@ def _passes(target: Target, keys: Value) -> list[int]:
     return [2 ** ((bits + count - 1 - number) // count) for number in range(count)]
 
 
-def search(body: Body, keys: Value, row: Index, start: object, stop: object, precedes: str) -> Expr:
-    """Return the first place from `start` to `stop` of a sorted row whose {key} no longer `precedes`."""
+def bisect(body: Body, keys: Value, row: Index, start: object, stop: object, precedes: str) -> Expr:
+    """Return, as a mutable, the first index in a sorted range whose {key} fails the C test `precedes`."""
     length = keys.shape[-1]
-    low, high = (body.snapshot(Expr(body.text(end), "int32")) for end in (start, stop))
+    low, high = (body.mutable(Expr(body.text(end), "int32")) for end in (start, stop))
     with body.block(f"while ({low} < {high})"):
         middle = body.named(f"{low} + ({high} - {low}) / 2", length - 1)
-        key, text = body.value(keys, row * length + middle), body.text(middle)
-        body.line(f"if ({precedes.format(key=key)}) {low} = {text} + 1;")
-        body.line(f"else {high} = {text};")
+        with body.when(precedes.format(key=body.value(keys, row * length + middle))):
+            body.assign(low, f"{body.text(middle)} + 1")
+        with body.block("else"):
+            body.assign(high, body.text(middle))
     return low
 
 
@@ -74,24 +75,21 @@ def emit(body: Body, group: Group) -> LaunchConfig:
     node = group.anchor
     assert node
     keys, length, ways = node.inputs[0], node.inputs[0].shape[-1], node.params["ways"]
-    tiles = Tiles(1, keys.size, 1, 1, 1)
+    tiles = Tiles(1, keys.size)
     run, end = body.text(node.params["run"]), body.text(length)
     for position in tiles.positions(body, body.global_id(tiles.items)):
         row, column = divmod(position, length)
         key, i = body.value(keys, position), body.text(column)
-        own, first = (
-            body.let(f"{i} & -{run}"),
-            body.let(f"{i} & -({run} * {body.text(ways)})"),
-        )  # Powers of two.
-        place = body.snapshot(Expr(f"{first} + ({i} - {own})", "int32"))
+        own = body.let(f"{i} & -{run}")  # The start of this key's run. `run` and `ways` are powers of two.
+        merged = body.let(f"{i} & -({run} * {body.text(ways)})")
+        rank = body.mutable(Expr(f"{merged} + ({i} - {own})", "int32"))
         with body.loop(1, ways, ways - 1) as way:
-            other = body.let(f"min({own} ^ ({body.text(way)} * {run}), {end})")
+            other = body.minimum(f"{own} ^ ({body.text(way)} * {run})", end)
             precedes = f"{{key}} < {key} || ({other} < {own} && {{key}} == {key})"
-            rank = search(body, keys, row, other, f"min({other} + {run}, {end})", precedes)
-            body.line(f"{place} += {rank} - {other};")
+            found = bisect(body, keys, row, other, f"min({other} + {run}, {end})", precedes)
+            body.accumulate(rank, f"{found} - {other}")
+        destination = row * length + body.named(rank, length - 1)
         for operand, result in zip(node.inputs, node.outputs):
             if result in group.outputs:
-                body.store(
-                    result, row * length + body.named(place, length - 1), body.value(operand, position)
-                )
+                body.store(result, destination, body.value(operand, position))
     return LaunchConfig("merge", tiles.items, keys.size * 32 * ways)

@@ -1,4 +1,4 @@
-"""The skeletons whose work-items walk their data in order: running totals and scatter."""
+"""The skeletons whose work-items visit their data in order: prefix scans, such as cumsum, and scatter."""
 
 import math
 
@@ -9,17 +9,17 @@ from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.ir import nominal
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.skeletons.pointwise import Tiles
-from keras_gpubackend.skeletons.reductions import COMBINE, Reduction, butterfly_exchange
+from keras_gpubackend.skeletons.reducers import COMBINE, Reduction, butterfly_exchange
 from keras_gpubackend.target import LaunchConfig
 
-FEW_COLUMNS = 4  # With more, neighbouring work-items that take a line each read neighbouring memory.
-WORKGROUP = 64  # The most that share a line, since each doubling is one more exchange for every element.
-MOST_ROWS = 256  # That one work-item of a GPU copies before it scatters into them.
-SHORT_ROW = 32  # A CPU updates it in less time than it loses by guessing wrongly whose it is.
+FEW_COLUMNS = 4  # With more columns, one work-item for each scan already gives coalesced loads.
+WORKGROUP = 64  # The most work-items that share a scan. Each doubling adds an exchange per element.
+MOST_ROWS = 256  # The most rows that a GPU's work-item copies before it scatters into them.
+SHORT_ROW = 32  # A CPU updates such a row faster than it mispredicts the test of who owns it.
 
 
 def cumulate(body: Body, group: Group) -> LaunchConfig:
-    """A work-item owns some lines along the axis. Lowering has cut long ones into blocks."""
+    """Each work-item scans some 1-D lines along the axis. Lowering has split long lines into blocks."""
     [result], node = group.members, group.anchor
     assert node
     axis = node.params["axis"]
@@ -30,7 +30,7 @@ def cumulate(body: Body, group: Group) -> LaunchConfig:
         outer, column = divmod(body.global_id(lines * workgroup) // workgroup, inner)
         first = outer * length * inner + column
         start, stride = (first + (length - 1) * inner, -inner) if node.params["reverse"] else (first, inner)
-        _together(reduction, start, stride, length, workgroup)
+        _workgroup_scan(reduction, start, stride, length, workgroup)
         return LaunchConfig("cumulate", lines * workgroup, result.size * (group.cost + 16), workgroup)
     tiles = Tiles.over(body, lines, inner, nominal(length))
     for line in tiles.positions(body, body.global_id(tiles.items)):
@@ -44,44 +44,43 @@ def cumulate(body: Body, group: Group) -> LaunchConfig:
     return LaunchConfig("cumulate", tiles.items, result.size * group.cost)
 
 
-def _together(reduction: Reduction, start: Index, stride: int, length: int, workgroup: int) -> None:
-    """A workgroup walks one line, with an element for each member, so that its accesses are coalesced."""
-    body, carried = reduction.body, reduction.start(1)
-    me = body.local_id(workgroup)
+def _workgroup_scan(reduction: Reduction, start: Index, stride: int, length: int, workgroup: int) -> None:
+    """Scan one line with a whole work-group, an element per work-item, so that accesses are coalesced."""
+    body, carry, local_id = reduction.body, reduction.start(1), reduction.body.local_id(workgroup)
     with body.loop(0, length, length - 1, workgroup) as tile:
-        inside, i = f"if ({body.text(tile + me)} < {body.text(length)})", body.named(tile + me, length - 1)
-        total = reduction.start(1)
-        with body.block(inside):
+        inside = f"{body.text(tile + local_id)} < {body.text(length)}"
+        i, total = body.named(tile + local_id, length - 1), reduction.start(1)
+        with body.when(inside):
             reduction.update(total, reduction.element(start + i * stride, i))
-        running = list(map(body.mutable, total))
-        for distance, theirs in butterfly_exchange(body, total, workgroup):
-            with body.block(f"if ({body.text(me)} & {distance})"):  # Theirs come before.
-                reduction.update(running, theirs)
-            reduction.update(total, theirs)
-        reduction.update(running, carried)
-        reduction.update(carried, total)
-        with body.block(inside):
-            body.store(reduction.member, start + i * stride, reduction.result(running))
+        prefix = list(map(body.mutable, total))
+        for distance, partner in butterfly_exchange(body, total, workgroup):
+            with body.when(f"{body.text(local_id)} & {distance}"):  # The partner's elements come first.
+                reduction.update(prefix, partner)
+            reduction.update(total, partner)
+        reduction.update(prefix, carry)
+        reduction.update(carry, total)
+        with body.when(inside):
+            body.store(reduction.member, start + i * stride, reduction.result(prefix))
 
 
 def scatter(body: Body, group: Group) -> LaunchConfig:
-    """A work-item owns a block of the result, and applies in order the updates that fall into it.
+    """Each work-item owns a block of the result, and applies the updates that fall into it, in order.
 
-    So equal indices need no atomics, and a sum is the same in every run.
+    Duplicate indices therefore need no atomics, and sums are deterministic.
     """
     [result], node = group.members, group.anchor
     assert node
     (x, indices, updates), op = node.inputs, node.params["op"]
     (batch, rows, columns), count = x.shape, indices.shape[1]
     width, policy = body.target.profile.vector_width, body.target.policy
-    span = max(policy.elements_per_item // 4, width)
-    # Every block reads all the indices, so there are only as many as keep the device busy.
-    blocks = ceil_div(body.target.saturating_items, nominal(batch) * ceil_div(nominal(columns), span))
+    block_n = max(policy.elements_per_item // 4, width)
+    # Every block reads all the indices, so we make only enough blocks to keep the device busy.
+    blocks = ceil_div(body.target.saturating_items, nominal(batch) * ceil_div(nominal(columns), block_n))
     if policy.loops_over_blocks and nominal(columns) <= SHORT_ROW and nominal(rows) <= nominal(count):
         blocks = 1
     elif not (policy.loops_over_blocks or group.in_place):
         blocks = max(blocks, ceil_div(nominal(rows), MOST_ROWS))
-    tiles = Tiles(rows, columns, ceil_div(rows, min(blocks, nominal(rows))), span, width)
+    tiles = Tiles(rows, columns, ceil_div(rows, min(blocks, nominal(rows))), block_n, width)
     items = batch * tiles.items
     outer, item = divmod(body.global_id(items), tiles.items)
     first, left, right = tiles.corner(body, item)
@@ -90,10 +89,10 @@ def scatter(body: Body, group: Group) -> LaunchConfig:
             position = (outer * rows + row) * columns + column
             body.store(result, position, body.value(x, position))
     low = body.let(body.text(first))
-    owned = body.let(f"min({body.text(tiles.height)}, {body.text(rows)} - {low})")
+    owned = body.minimum(body.text(tiles.block_rows), f"{body.text(rows)} - {low}")
     with body.loop(0, count, count - 1) as i:
         index = body.value(indices, outer * count + i)
-        with body.block(f"if ((uint){index} - {low} < {owned})"):
+        with body.when(f"(uint){index} - {low} < {owned}"):
             row = body.named(index, rows - 1)
             for column in body.sweep(left, right, columns, width):
                 position = (outer * rows + row) * columns + column
@@ -101,6 +100,5 @@ def scatter(body: Body, group: Group) -> LaunchConfig:
                 if op != "set":
                     new = emit(body, COMBINE[op], x.dtype, body.load(result, position), new)
                 body.store(result, position, new)
-    return LaunchConfig(
-        "scatter", items, (x.size * (not group.in_place) + updates.size) * group.cost + items * count
-    )
+    copied = 0 if group.in_place else x.size
+    return LaunchConfig("scatter", items, (copied + updates.size) * group.cost + items * count)

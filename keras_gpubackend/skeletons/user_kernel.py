@@ -1,4 +1,4 @@
-"""The skeleton for a user's own statements, which become a function that each work-item calls."""
+"""The skeleton for a user-written kernel. Its source becomes a function that is called for each index."""
 
 import hashlib
 import re
@@ -12,7 +12,7 @@ from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.pointwise import Tiles
 from keras_gpubackend.target import LaunchConfig
 
-GUESSED_WORK = 64  # For each element of the largest tensor. The launch gate cuts a long kernel by this.
+GUESSED_WORK = 64  # Operations per element of the largest tensor. Long launches are split by this guess.
 
 
 def lower(build: Lowering, *inputs: Value, **params: Any) -> list[Value]:
@@ -23,9 +23,7 @@ def emit(body: Body, group: Group) -> LaunchConfig:
     node, api = group.anchor, body.target.profile.api
     assert node
     if (source := dict(node.params["kernel"].sources).get(api)) is None:
-        raise ValueError(
-            f"This kernel has no source for {api}. Add one, or choose a device that it has one for."
-        )
+        raise ValueError(f"This kernel has no source for {api}. Add one, or choose a device of another API.")
     tensors, words = [*node.inputs, *node.outputs], set(re.findall(r"\w+", source))
     parameters = {}
     for name, x in zip(node.params["kernel"].names, tensors):
@@ -37,10 +35,9 @@ def emit(body: Body, group: Group) -> LaunchConfig:
     body.written.update(node.outputs)
     text = f"({', '.join(['const int i', *parameters])}) {{\n{source}\n}}"
     function = f"user_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
-    body.helpers[f"{body.dialect.function}void {function}{text}"] = None
+    body.define(f"void {function}{text}")
     count = node.outputs[0].size if node.params["items"] is None else node.params["items"]
-    work = GUESSED_WORK * max(x.size for x in tensors)
-    tiles = Tiles(count, 1, max(body.target.policy.elements_per_item // 16, 1), 1, 1)
-    for i in tiles.each_row(body, body.global_id(tiles.items) * tiles.height):
+    tiles = Tiles(count, block_rows=max(body.target.policy.elements_per_item // 16, 1))
+    for i in tiles.each_row(body, body.global_id(tiles.items) * tiles.block_rows):
         body.line(f"{function}({', '.join([body.text(i), *parameters.values()])});")
-    return LaunchConfig("user", tiles.items, work)
+    return LaunchConfig("user", tiles.items, GUESSED_WORK * max(x.size for x in tensors))

@@ -1,7 +1,7 @@
-"""Choosing the rows along which a CPU's vectors run.
+"""A cost model that chooses how a CPU's loops are vectorized.
 
-A view jumps at the ends of its rows, and a vector that may lie across such an end is loaded lane by lane. So
-a skeleton has each way of cutting its positions into rows tried on its expression, and takes the cheapest.
+A view is contiguous only within its rows, and a vector that may cross the end of a row is gathered lane by
+lane. So we dry-run the kernel's loads with each candidate row length and width, and take the cheapest.
 """
 
 import itertools
@@ -15,108 +15,103 @@ from keras_gpubackend.codegen.source import Expr, Memory
 from keras_gpubackend.ir import Dim, Graph, Value, nominal
 from keras_gpubackend.ir.dim import are_same, ceil_div, divides
 
-FEWEST = 2**12  # Elements. Any way of reading fewer is over before the search would be.
-# In cycles, roughly: a lane at a known distance from the first, any other lane, and the start of a row.
-STRIDED, SCATTERED, ROW = 1, 4, 4
-UNROLLED = 8  # A compiler writes so short a row out, and then knows where each element comes from.
+FEWEST = 2**12  # A kernel with fewer elements runs in less time than the search would take.
+STRIDED, GATHERED, ROW_START = 1, 4, 4  # Rough cycles: per lane of a strided or gathered load, and per row.
+UNROLLED = 8  # The C compiler unrolls a row this short, and then knows the address of each element.
 
 
-class Sweep(NamedTuple):
-    """Rows of `columns`, in vectors of `width` that each start at a multiple of `period`."""
+class VectorLayout(NamedTuple):
+    """A loop over rows of `columns`, in vectors of `width` that each start at a multiple of `period`."""
 
     columns: int
     width: int
-    period: int = 1
+    period: int = 1  # With 3 for an RGB image, for example, a lane always holds the same channel.
 
     @property
     def step(self) -> int:
-        """With a period, such as an image's three channels, each lane always has the same one."""
         return self.width // self.period * self.period
 
-    def periods(self, body: Body, start: Index, stop: object) -> Iterator[Index]:
-        """Loop over vectors a `step` apart, and then over what is left."""
+    def periodic_loop(self, body: Body, start: Index, stop: object) -> Iterator[Index]:
+        """Loop over overlapping vectors that are `step` apart, and then over the scalar tail."""
         period, width = self.period, self.width
         first, each = body.named(start // period, self.columns // period - 1), self.step // period
-        room = f"max({body.text(stop)} - {body.text(start)} - {width - self.step}, 0)"
-        count = body.let(f"{room} / {self.step}")
+        length = f"max({body.text(stop)} - {body.text(start)} - {width - self.step}, 0)"
+        count = body.let(f"{length} / {self.step}")
         with body.loop(0, count, self.columns // self.step) as i:
             yield body.named(first + i * each, (self.columns - width) // period) * period + Index.lanes(width)
-        with body.loop(f"{body.text(start)} + {count} * {self.step}", stop, self.columns - 1) as rest:
-            yield rest
+        with body.loop(f"{body.text(start)} + {count} * {self.step}", stop, self.columns - 1) as tail:
+            yield tail
 
 
-class _Trial(Body):
-    """Counts the cycles that go into moving lanes one by one."""
+class _DryRun(Body):
+    """A kernel body that is thrown away. It counts the cycles spent on moving lanes one by one."""
 
-    lost = 0.0
+    penalty = 0.0
 
     def read(self, memory: Memory, offset: Index) -> str:
-        if offset.width > 1 and offset.lane_stride != 1 and not self.shuffles(offset):
-            self.lost += self.share * offset.width * (SCATTERED if offset.lane_stride is None else STRIDED)
+        if offset.width > 1 and offset.lane_stride != 1 and not self.shuffle_pattern(offset):
+            cycles = GATHERED if offset.lane_stride is None else STRIDED
+            self.penalty += self.frequency * offset.width * cycles
         return memory.pointer
 
     def write(self, memory: Memory, offset: Index, text: object) -> None:
-        self.lost += offset.width * STRIDED * (offset.width > 1 and offset.lane_stride != 1)
+        self.penalty += offset.width * STRIDED * (offset.width > 1 and offset.lane_stride != 1)
 
     def lane_by_lane(self, x: Value, position: Index) -> Expr:
-        self.lost += self.share * 2 * SCATTERED * position.width
+        self.penalty += self.frequency * 2 * GATHERED * position.width
         return Expr("lanes", x.dtype, position.width)
 
 
-class Search(NamedTuple):
-    """Among the sweeps over `size` positions, at a vector of which `visit` does what the kernel will."""
+class CostModel(NamedTuple):
+    """Compares the layouts of a loop over `size` positions. `visit` writes the loop's body for one vector."""
 
     body: Body
     size: int
     visit: Callable[[Body, Index], object]
 
-    def lost(self, sweep: Sweep) -> float:
-        """Return the cycles in which each vector's lanes are moved one by one."""
-        body, (columns, width, period) = self.body, sweep
+    def penalty(self, layout: VectorLayout) -> float:
+        """Return the cycles per vector that are spent on moving its lanes one by one."""
+        body, (columns, width, period) = self.body, layout
         if width == 1:
             return 0
-        trial, aligned = _Trial(body.target, body.group, body.per_step), 1
-        if period == 1 and (divides(width, columns) or are_same([columns], [self.size])):
-            aligned = width
-        column = Index.variable("column", (columns - width) // period, aligned) * period
-        self.visit(
-            trial, Index.variable("row", self.size // columns - 1) * columns + column + Index.lanes(width)
-        )
-        return trial.lost
+        is_aligned = period == 1 and (divides(width, columns) or are_same([columns], [self.size]))
+        column = Index.variable("column", (columns - width) // period, width if is_aligned else 1) * period
+        position = Index.variable("row", self.size // columns - 1) * columns + column + Index.lanes(width)
+        self.visit(trial := _DryRun(body.target, body.group, body.per_step), position)
+        return trial.penalty
 
-    def cycles(self, sweep: Sweep, lost: float | None = None) -> float:
-        """Return the time for each position."""
-        columns, work = nominal(sweep.columns), 2 + len(self.body.group.inputs) + self.body.group.cost / 2
-        vectors, tail = ceil_div(columns, sweep.step), sweep.width // 2 if sweep.period > 1 else 0
-        return (vectors * (work + (self.lost(sweep) if lost is None else lost)) + tail * work + ROW) / columns
+    def cycles(self, layout: VectorLayout, penalty: float | None = None) -> float:
+        """Return the estimated cycles per position."""
+        penalty = self.penalty(layout) if penalty is None else penalty
+        columns, work = nominal(layout.columns), 2 + len(self.body.group.inputs) + self.body.group.cost / 2
+        vectors, tail = ceil_div(columns, layout.step), layout.width // 2 if layout.period > 1 else 0
+        return (vectors * (work + penalty) + tail * work + ROW_START) / columns
 
-    def cheapest(self, usual: Sweep, within: int = 0) -> Sweep:
-        """Rows that are not the `usual` ones divide `within`, too."""
+    def cheapest(self, default: VectorLayout, chunk: int = 0) -> VectorLayout:
+        """Return `default`, or a cheaper layout whose row length divides `chunk`."""
         body, group = self.body, self.body.group
         is_large = max(nominal(x.size) for x in (*group.inputs, *group.members)) >= FEWEST
         if group.flat or not (body.target.policy.shuffled_loads and is_large):
-            return usual
-        lost = self.lost(usual)
-        if not lost and usual.width == body.target.profile.vector_width:
-            return usual
-        best, least = usual, self.cycles(usual, lost)
-        for sweep in sorted(_others(body, self.size, within), key=lambda sweep: self.cycles(sweep, 0)):
-            if self.cycles(sweep, 0) < least and (cycles := self.cycles(sweep)) < least:
-                best, least = sweep, cycles
+            return default
+        penalty = self.penalty(default)
+        if not penalty and default.width == body.target.profile.vector_width:
+            return default
+        best, least = default, self.cycles(default, penalty)
+        for layout in sorted(self._candidates(chunk), key=lambda layout: self.cycles(layout, 0)):
+            if self.cycles(layout, 0) < least and (cycles := self.cycles(layout)) < least:
+                best, least = layout, cycles
         return best
 
-
-def _others(body: Body, size: int, within: int) -> Iterator[Sweep]:
-    widest = body.target.profile.vector_width
-    shapes = {node.outputs[0].shape for node in Graph(body.group.inputs, body.group.members).nodes}
-    ends = (n for shape in shapes for n in itertools.accumulate(reversed(shape), operator.mul))
-    rows = sorted(
-        {n for n in ends if not isinstance(n, Dim) and n > 1 and divides(n, size) and within % n == 0}
-    )
-    for columns in rows:
-        yield from (Sweep(columns, width) for width in (16, 8, 4) if width <= min(columns, widest))
-        if columns <= UNROLLED:
-            yield Sweep(columns, 1)
-        for period in rows:
-            if period < widest <= columns // 4 and columns % period == 0:
-                yield Sweep(columns, widest, period)
+    def _candidates(self, chunk: int) -> Iterator[VectorLayout]:
+        group, widest = self.body.group, self.body.target.profile.vector_width
+        shapes = {node.outputs[0].shape for node in Graph(group.inputs, group.members).nodes}
+        strides = (n for shape in shapes for n in itertools.accumulate(reversed(shape), operator.mul))
+        static = {n for n in strides if not isinstance(n, Dim) and n > 1}
+        lengths = sorted(n for n in static if divides(n, self.size) and chunk % n == 0)
+        for columns in lengths:
+            yield from (VectorLayout(columns, width) for width in (16, 8, 4) if width <= min(columns, widest))
+            if columns <= UNROLLED:
+                yield VectorLayout(columns, 1)
+            for period in lengths:
+                if period < widest <= columns // 4 and columns % period == 0:
+                    yield VectorLayout(columns, widest, period)

@@ -1,14 +1,14 @@
-"""The Fourier transform of a CPU, for lengths that fit in cache and have no large prime factor.
+"""A mixed-radix FFT for CPUs, for lengths that fit in cache and have no large prime factor.
 
-A work-item takes one line for each lane of a vector into private memory, so no butterfly crosses lanes and no
-line meets another. It transforms them in place, by decimation in frequency. That leaves the bins in
-digit-reversed order, which a table undoes as they are stored.
+A *line* is one 1-D signal. A work-item copies one line per vector lane into private memory, so no butterfly
+crosses lanes and lines never mix. It transforms them in offset, by decimation in frequency. That leaves the
+bins in digit-reversed order, which a permutation table undoes as they are stored.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,16 +25,14 @@ from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import LaunchConfig, Skeleton
 
 LONGEST = 2048  # 16 lines of this length take 256 KiB.
-LARGEST_RADIX = 127  # A pass costs about its radix for each element. Beyond this, Bluestein's method wins.
+LARGEST_RADIX = 127  # A pass costs about `radix` operations per element. Above this, Bluestein's is faster.
 
-Complex = tuple[object, object]  # C for the real and the imaginary part.
-Position = Callable[
-    [Index, Index], Index
-]  # In an operand or a result, from a lane and an element of its line.
+Complex = Sequence[object]  # C for the real and the imaginary part.
+Position = Callable[[Index, Index], Index]  # Maps a lane and an index in its line to a tensor's position.
 
 
 def _radices(n: int) -> list[int]:
-    """Return the factors of `n` that a pass can take."""
+    """Factor `n` into the radices of its passes. A factor that is too large is left out."""
     radices = []
     for radix in (*range(3, LARGEST_RADIX + 1, 2), 4, 2):
         while n % radix == 0:
@@ -49,8 +47,8 @@ def lower(build: Lowering, *z: Value, axis: int, n: int, bins: int, parts: int) 
         return None
     lines = math.prod(shape[:axis]), int(shape[axis]), int(math.prod(shape[axis + 1 :]))
     roots = roots_of_unity(np.arange(n), n).astype("complex64").view("float32")
-    places = np.arange(n, dtype="int32").reshape(radices).T.reshape(n)
-    operands = *map(build.constant, (roots, places)), *(build.reshape(x, *lines) for x in z)
+    order = np.arange(n, dtype="int32").reshape(radices).T.reshape(n)
+    operands = *map(build.constant, (roots, order)), *(build.reshape(x, *lines) for x in z)
     results = build.many("butterflies", *operands, bins=int(bins), parts=parts)
     return [build.reshape(y, *shape[:axis], bins, *shape[axis + 1 :]) for y in results]
 
@@ -66,30 +64,28 @@ class _Lines(NamedTuple):
         return (i * 2 + part) * self.width + Index.lanes(self.width)
 
     def get(self, i: Index) -> Complex:
-        real, imag = (self.body.fetch(self.memory, self.at(i, part), "float32") for part in range(2))
-        return real, imag
+        return [self.body.fetch(self.memory, self.at(i, part), "float32") for part in range(2)]
 
     def put(self, i: Index, z: Complex) -> None:
         for part, x in enumerate(z):
             self.body.write(self.memory, self.at(i, part), x)
 
     def sum(self, a: Complex, sign: str, b: Complex) -> Complex:
-        real, imag = (self.body.let(f"{x} {sign} {y}", "float32", self.width) for x, y in zip(a, b))
-        return real, imag
+        return [self.body.let(f"{x} {sign} {y}", "float32", self.width) for x, y in zip(a, b)]
 
 
 def emit(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
-    places, first = group.anchor.inputs[1:3]
-    (outer, given, inner), n = first.shape, places.size
+    order, first = group.anchor.inputs[1:3]
+    (outer, given, inner), n = first.shape, order.size
     width = body.target.profile.vector_width
     if inner == 1:
         items = ceil_div(outer, width)
 
         def position(length: int, lane: Index, i: Index) -> Index:
-            """The last row stands in for those beyond it."""
-            own = f"min({body.text(body.global_id(items) * width + lane)}, {body.text(outer)} - 1)"
-            return body.named(own, outer - 1) * length + i
+            """Lanes past the last row repeat that row."""
+            row = f"min({body.text(body.global_id(items) * width + lane)}, {body.text(outer)} - 1)"
+            return body.named(row, outer - 1) * length + i
 
         _emit_lines(body, group, width, position)
     else:
@@ -99,23 +95,21 @@ def emit(body: Body, group: Group) -> LaunchConfig:
         row, block = divmod(body.global_id(items), blocks)
 
         def emit_at(column: Index) -> None:
-            _emit_lines(
-                body, group, width, lambda length, lane, i: (row * length + i) * inner + column + lane
-            )
+            _emit_lines(body, group, width, lambda size, lane, i: (row * size + i) * inner + column + lane)
 
-        if inner % width:  # A last vector steps back over the one before, so one work-item has both.
-            with body.loop(0, f"1 + ({body.text(block)} == {blocks - 1})", 1) as turn:
-                emit_at(block * width + turn * (inner % width))
+        if inner % width:  # The last vector overlaps the one before it, so one work-item computes both.
+            with body.loop(0, f"1 + ({body.text(block)} == {blocks - 1})", 1) as repeat:
+                emit_at(block * width + repeat * (inner % width))
         else:
             emit_at(block * width)
     return LaunchConfig("fourier", items, outer * inner * (given * group.cost + 4 * n * sum(_radices(n))))
 
 
 def _emit_lines(body: Body, group: Group, width: int, position: Callable[[int, Index, Index], Index]) -> None:
-    """Transform `width` lines. `position` takes their length, a lane and an element's place in its line."""
+    """Transform `width` lines. `position` takes their length, a lane and an index within the line."""
     assert group.anchor
-    (roots, places, *inputs), outputs = group.anchor.inputs, group.anchor.outputs
-    (_, given, inner), n, bins = inputs[0].shape, places.size, outputs[0].shape[1]
+    (roots, order, *inputs), outputs = group.anchor.inputs, group.anchor.outputs
+    (_, given, inner), n, bins = inputs[0].shape, order.size, outputs[0].shape[1]
     lines = _Lines(body, body.array("float", 2 * n * width), width)
     are_rows = inner == 1 or are_neighbours(inputs[0], Index(), Index(inner))
     _load(lines, inputs, functools.partial(position, given), are_rows)
@@ -124,18 +118,17 @@ def _emit_lines(body: Body, group: Group, width: int, position: Callable[[int, I
             body.write(lines.memory, lines.at(i, part), literal(0, "float32", width))
     _transform(lines, roots, n)
     wanted = {part: y for part, y in enumerate(outputs) if y in group.outputs}
-    _store(lines, wanted, places, functools.partial(position, bins), inner == 1)
+    _store(lines, wanted, order, functools.partial(position, bins), inner == 1)
 
 
 def _load(lines: _Lines, z: list[Value], position: Position, are_rows: bool) -> None:
-    """Lines that `are_rows` in memory are read a square at a time, which is then transposed."""
+    """Copy the lines in. If they are contiguous rows, read `width` x `width` tiles and transpose them."""
     (body, memory, width), length = lines, z[0].shape[1]
 
-    def copy(lane: Index, i: Index, place: Index) -> None:
+    def copy(lane: Index, i: Index, offset: Index) -> None:
         for part, x in enumerate(z):
-            body.write(
-                memory, place + part * width, body.splat(body.value(x, position(lane, i)), place.width)
-            )
+            value = body.value(x, position(lane, i))
+            body.write(memory, offset + part * width, body.splat(value, offset.width))
 
     if not are_rows:
         with body.loop(0, length, length - 1) as i:
@@ -150,29 +143,29 @@ def _load(lines: _Lines, z: list[Value], position: Position, are_rows: bool) -> 
                 _transpose(lines, [first + j for j in range(width)], lines, first, part)
 
 
-def _store(lines: _Lines, z: dict[int, Value], places: Value, position: Position, are_rows: bool) -> None:
+def _store(lines: _Lines, z: dict[int, Value], order: Value, position: Position, are_rows: bool) -> None:
     (body, memory, width), bins = lines, next(iter(z.values())).shape[1]
 
-    def copy(lane: Index, k: Index, source: Memory, place: Index) -> None:
+    def copy(lane: Index, k: Index, source: Memory, offset: Index) -> None:
         for part, y in z.items():
-            body.store(y, position(lane, k), body.fetch(source, place + part * width, "float32"))
+            body.store(y, position(lane, k), body.fetch(source, offset + part * width, "float32"))
 
     def element(k: Index) -> Index:
-        return body.named(body.value(places, k), places.size - 1)
+        return body.named(body.value(order, k), order.size - 1)
 
     if not are_rows:
         with body.loop(0, bins, bins - 1) as k:
             copy(Index.lanes(width), k, memory, lines.at(element(k), 0))
         return
-    square = lines._replace(memory=body.array("float", 2 * width * width))
+    tile = lines._replace(memory=body.array("float", 2 * width * width))
     for _, k in body.cover(Index(), bins, bins, width, bins):
         elements = [element(k.first_lane + j) for j in range(k.width)]
         if k.width > 1:
             with body.loop(min(z), max(z) + 1, 1) as part:
-                _transpose(lines, elements, square, Index(), part)
+                _transpose(lines, elements, tile, Index(), part)
         with body.loop(0, width, width - 1) as lane:
             if k.width > 1:
-                copy(lane, k, square.memory, square.at(lane, 0))
+                copy(lane, k, tile.memory, tile.at(lane, 0))
             else:
                 copy(lane, k, memory, lines.at(elements[0], 0).first_lane + lane)
 
@@ -185,19 +178,17 @@ def _transpose(source: _Lines, elements: list[Index], target: _Lines, first: Ind
 
 
 def _transform(lines: _Lines, roots: Value, n: int) -> None:
-    """A pass splits each block into `radix` of `span`. Those of one radix share a loop, for less text."""
+    """A pass splits each block into `radix` parts of `span`. Equal radices share a loop, for less code."""
     body, blocks = lines.body, 1
 
-    def root(power: Index) -> Complex:
+    def twiddle(power: Index) -> Complex:
         return body.value(roots, power * 2), body.value(roots, power * 2 + 1)
 
     for radix, passes in itertools.groupby(_radices(n)):
         last = blocks * radix ** len(list(passes))
+        start = f"int blocks = {blocks}, span = {n // blocks // radix}"
         with (
-            body.block(
-                f"for (int blocks = {blocks}, span = {n // blocks // radix}; blocks < {last}; "
-                f"blocks *= {radix}, span /= {radix})"
-            ),
+            body.block(f"for ({start}; blocks < {last}; blocks *= {radix}, span /= {radix})"),
             body.block(f"for (int block = 0; block < {n}; block += {radix} * span)"),
             body.block("for (int j = 0; j < span; j++)"),
         ):
@@ -207,12 +198,12 @@ def _transform(lines: _Lines, roots: Value, n: int) -> None:
 
             def finish(k: object, z: Complex) -> None:
                 if k != 0:
-                    (a, b), (c, s) = z, root(body.named(f"j * blocks * {body.text(k)}", n - 1))
+                    (a, b), (c, s) = z, twiddle(body.named(f"j * blocks * {body.text(k)}", n - 1))
                     z = f"{a} * {c} - {b} * {s}", f"{a} * {s} + {b} * {c}"
                 lines.put(element(k), z)
 
             if radix % 2:
-                _odd_butterfly(lines, radix, element, finish, lambda power: root(power * (n // radix)))  # noqa: B023
+                _odd_butterfly(lines, radix, element, finish, lambda k: twiddle(k * (n // radix)))  # noqa: B023
             else:
                 for k, z in enumerate(_even_butterfly(lines, [lines.get(element(k)) for k in range(radix)])):
                     finish(k, z)
@@ -220,7 +211,7 @@ def _transform(lines: _Lines, roots: Value, n: int) -> None:
 
 
 def _even_butterfly(lines: _Lines, z: list[Complex]) -> list[Complex]:
-    """Transform two elements, or four."""
+    """Return the DFT of two or four elements."""
     if len(z) == 2:
         return [lines.sum(z[0], sign, z[1]) for sign in "+-"]
     (a, b), (c, d) = _even_butterfly(lines, z[::2]), _even_butterfly(lines, z[1::2])
@@ -233,18 +224,18 @@ def _odd_butterfly(
     radix: int,
     element: Callable[[object], Index],
     finish: Callable[[object, Complex], None],
-    root: Callable[[Index], Complex],
+    twiddle: Callable[[Index], Complex],
 ) -> None:
-    """Elements q and -q meet conjugate roots, so their sum needs only cosines, and their difference sines."""
+    """Elements q and -q have conjugate twiddles, so their sum needs only cosines, their difference sines."""
     body, half, width = lines.body, radix // 2, lines.width
     folded = lines._replace(memory=body.array("float", 4 * half * width))
 
-    def variables(z: Complex) -> Complex:
-        real, imag = (body.snapshot(Expr(str(x), "float32", width)) for x in z)
-        return real, imag
+    def variables(z: Complex) -> list[Expr]:
+        return [body.mutable(Expr(str(x), "float32", width)) for x in z]
 
-    def accumulate(total: Complex, z: Complex, factor: object = "1.0f") -> None:
-        body.line(" ".join(f"{part} += {x} * {factor};" for part, x in zip(total, z)))
+    def accumulate(total: list[Expr], z: Complex, factor: object = "1.0f") -> None:
+        for part, x in zip(total, z):
+            body.accumulate(part, x, factor)
 
     total = variables(first := lines.get(element(0)))
     with body.loop(0, half, half - 1) as q:
@@ -254,10 +245,10 @@ def _odd_butterfly(
         accumulate(total, lines.sum(a, "+", b))
     finish(0, total)
     with body.loop(1, half + 1, half) as k:
-        even, odd, power = variables(first), variables(("0.0f", "0.0f")), body.snapshot(literal(0, "int32"))
+        even, odd, power = variables(first), variables(("0.0f", "0.0f")), body.mutable(literal(0, "int32"))
         with body.loop(0, half, half - 1) as q:
-            body.line(f"{power} += {body.text(k)} - ({power} + {body.text(k)} < {radix} ? 0 : {radix});")
-            cosine, sine = root(body.named(power, radix - 1))
+            body.accumulate(power, f"{body.text(k)} - ({power} + {body.text(k)} < {radix} ? 0 : {radix})")
+            cosine, sine = twiddle(body.named(power, radix - 1))
             accumulate(even, folded.get(q * 2), cosine)
             accumulate(odd, folded.get(q * 2 + 1), sine)
         for bin, sign in ((k, "+"), (k * -1 + radix, "-")):

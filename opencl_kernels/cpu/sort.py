@@ -1,7 +1,7 @@
-"""The stable sort of a CPU, in which a work-item sorts whole rows of integer keys.
+"""Stable argsort for CPUs, in which a work-item sorts whole rows of integer keys.
 
-In a short row each key counts those that precede it, a vector of keys at a time. A longer row goes through a
-radix sort, least significant byte first, which skips a byte that all its keys share.
+A short row gets a vectorized rank sort: each key counts the keys that precede it. A longer row gets a radix
+sort, least significant byte first, which skips any byte that is the same in all keys.
 """
 
 from keras_gpubackend.codegen.body import Body
@@ -13,66 +13,66 @@ from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.skeletons.pointwise import Tiles
 from keras_gpubackend.target import LaunchConfig, Skeleton
 
-SHORT_VECTORS = 8  # Up to a row of so many, counting takes less time than four passes and their tables.
+SHORT_VECTORS = 8  # For rows of up to this many vectors, a rank sort beats four radix passes.
 
 
 def emit(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
-    [keys], (order, spare) = group.anchor.inputs, group.anchor.outputs
+    [keys], (order, scratch) = group.anchor.inputs, group.anchor.outputs
     (rows, length), width = keys.shape, body.target.profile.vector_width
     short = SHORT_VECTORS * width
-    # Each work-item uses the spare room of its first row again, so with few of them it stays in cache.
-    tiles = Tiles(rows, 1, ceil_div(rows, min(nominal(rows), 2 * body.target.saturating_items)), 1, 1)
-    first = body.global_id(tiles.items) * tiles.height
+    # A work-item reuses the scratch space of its first row, so with few work-items that stays in cache.
+    tiles = Tiles(rows, block_rows=ceil_div(rows, min(nominal(rows), 2 * body.target.saturating_items)))
+    first = body.global_id(tiles.items) * tiles.block_rows
     if is_dynamic(length):
-        with body.block(f"if ({body.text(length)} <= {short})"):
-            _by_counting(body, keys, order, tiles, first, short)
+        with body.when(f"{body.text(length)} <= {short}"):
+            _rank_sort(body, keys, order, tiles, first, short)
         with body.block("else"):
-            _by_radix(body, keys, order, tiles, first, spare)
+            _radix_sort(body, keys, order, tiles, first, scratch)
     elif length <= short:
-        _by_counting(body, keys, order, tiles, first, ceil_div(length, width) * width)
+        _rank_sort(body, keys, order, tiles, first, ceil_div(length, width) * width)
     else:
-        _by_radix(body, keys, order, tiles, first, spare)
+        _radix_sort(body, keys, order, tiles, first, scratch)
     return LaunchConfig("sort", tiles.items, keys.size * (group.cost + 256))
 
 
 def _stage(body: Body, keys: Value, row: Index, memory: Memory) -> None:
-    """Write a row of `keys` to `memory`, as unsigned numbers in the same order."""
+    """Write a row of `keys` to `memory`, as unsigned numbers that sort the same way."""
     length, sign = keys.shape[1], literal(2**31 * (keys.dtype == "int32"), "uint32")
     for _, i in body.cover(Index(), length, length, body.target.profile.vector_width, length):
         key = body.splat(body.value(keys, row * length + i), i.width)
         body.write(memory, i, f"{body.convert(key, 'uint', i.width)} ^ {sign}")
 
 
-def _by_counting(body: Body, keys: Value, order: Value, tiles: Tiles, first: Index, room: int) -> None:
+def _rank_sort(body: Body, keys: Value, order: Value, tiles: Tiles, first: Index, capacity: int) -> None:
     length, width = keys.shape[1], body.target.profile.vector_width
-    staged, ranks, lanes = body.array("uint", room), body.array("int", room), Index.lanes(width)
-    with body.loop(0, room, room - width, width) as i:
+    staged, ranks, lanes = body.array("uint", capacity), body.array("int", capacity), Index.lanes(width)
+    with body.loop(0, capacity, capacity - width, width) as i:
         body.write(staged, i + lanes, literal(0, "uint32", width))
     for row in tiles.each_row(body, first):
         _stage(body, keys, row, staged)
-        with body.loop(0, length, room - width, width) as i:
-            own, places = body.fetch(staged, i + lanes, "uint32"), body.integer(i + lanes)
-            rank = body.snapshot(literal(0, "int32", width))
+        with body.loop(0, length, capacity - width, width) as i:
+            own, indices = body.fetch(staged, i + lanes, "uint32"), body.integer(i + lanes)
+            rank = body.mutable(literal(0, "int32", width))
             with body.loop(0, length, length - 1) as j:
                 other = body.fetch(staged, j, "uint32")
-                precedes = f"({other} < {own}) | (({other} == {own}) & ({body.text(j)} < {places}))"
-                body.line(f"{rank} = {precedes} ? {rank} + 1 : {rank};")
+                precedes = f"({other} < {own}) | (({other} == {own}) & ({body.text(j)} < {indices}))"
+                body.assign(rank, f"{precedes} ? {rank} + 1 : {rank}")
             body.write(ranks, i + lanes, rank)
         with body.loop(0, length, length - 1) as i:
-            place = body.named(body.fetch(ranks, i, "int32"), length - 1)
-            body.store(order, row * length + place, Expr(body.text(i), "int32"))
+            destination = body.named(body.fetch(ranks, i, "int32"), length - 1)
+            body.store(order, row * length + destination, Expr(body.text(i), "int32"))
 
 
-def _by_radix(body: Body, keys: Value, order: Value, tiles: Tiles, first: Index, spare: Value) -> None:
-    """Pairs of a key and its position go back and forth between the halves of a row of `spare`."""
-    length, room = keys.shape[1], body.memory(spare)
-    body.written.add(spare)
+def _radix_sort(body: Body, keys: Value, order: Value, tiles: Tiles, first: Index, scratch: Value) -> None:
+    """Each pass moves (key, index) pairs from one half of a row of `scratch` to the other."""
+    length, memory = keys.shape[1], body.memory(scratch)
+    body.written.add(scratch)
     n, counts = body.text(length), body.array("int", 4 * 256).pointer
-    body.line(f"{room.space}uint *from = {room.pointer} + {body.text(first * 4 * length)};")
-    body.line(f"{room.space}uint *to = from + 2 * {n};")
+    body.line(f"{memory.space}uint *from = {memory.pointer} + {body.text(first * 4 * length)};")
+    body.line(f"{memory.space}uint *to = from + 2 * {n};")
     for row in tiles.each_row(body, first):
-        _stage(body, keys, row, Memory("to", "uint", room.space))
+        _stage(body, keys, row, Memory("to", "uint", memory.space))
         body.line(f"for (int i = 0; i < 4 * 256; i++) {counts}[i] = 0;")
         with body.block(f"for (int i = 0; i < {n}; i++)"):
             body.line("uint key = to[i];")
@@ -86,9 +86,9 @@ def _by_radix(body: Body, keys: Value, order: Value, tiles: Tiles, first: Index,
                 body.line("int count = next[digit];")
                 body.line("next[digit] = total, total += count;")
             with body.block(f"for (int i = 0; i < {n}; i++)"):
-                body.line(f"uint2 pair = (({room.space}uint2 *)from)[i];")
-                body.line(f"(({room.space}uint2 *)to)[next[pair.x >> shift & 255]++] = pair;")
-            body.line(f"{room.space}uint *sorted = to;")
+                body.line(f"uint2 pair = (({memory.space}uint2 *)from)[i];")
+                body.line(f"(({memory.space}uint2 *)to)[next[pair.x >> shift & 255]++] = pair;")
+            body.line(f"{memory.space}uint *sorted = to;")
             body.line("to = from, from = sorted;")
         with body.loop(0, length, length - 1) as i:
             body.store(order, row * length + i, Expr(f"(int)from[2 * {body.text(i)} + 1]", "int32"))

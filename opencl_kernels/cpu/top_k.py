@@ -1,4 +1,4 @@
-"""Top-k for CPUs: a work-item scans a row, and keeps a min-heap of the best positions in the result."""
+"""Top-k for CPUs: a work-item scans a row, and keeps a min-heap of the best indices in the output."""
 
 import functools
 
@@ -12,7 +12,7 @@ from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.pointwise import Tiles
 from keras_gpubackend.target import LaunchConfig, Skeleton
 
-HEAP_COST = 24  # For each level of each entry, over a row, against that of sorting one element.
+HEAP_COST = 24  # The heap costs about this times k log2(k) per row, where a sort costs 1 per element.
 
 
 def emit(body: Body, group: Group) -> LaunchConfig:
@@ -20,7 +20,7 @@ def emit(body: Body, group: Group) -> LaunchConfig:
     assert node
     [x], [heap], k = node.inputs, node.outputs, node.params["k"]
     rows, length = x.shape
-    tiles = Tiles(rows, 1, max(body.target.policy.elements_per_item // nominal(length), 1), 1, 1)
+    tiles = Tiles(rows, block_rows=max(body.target.policy.elements_per_item // nominal(length), 1))
 
     def element(i: object) -> Expr:
         return body.value(x, row * length + body.named(i, length - 1))
@@ -36,29 +36,28 @@ def emit(body: Body, group: Group) -> LaunchConfig:
         return body.let(f"({is_larger(a, b)}) || ({i} < {j} && !({is_larger(b, a)}))", "bool")
 
     def sift(new: Expr, start: object, size: object) -> None:
-        """Put `new` into the hole at `start` or below it, so that each entry beats the one above."""
-        hole, end = body.snapshot(Expr(body.text(start), "int32")), body.text(size)
+        """Sift `new` down from the empty slot `start`, until each entry beats its parent."""
+        hole, end = body.mutable(Expr(body.text(start), "int32")), body.text(size)
         with body.block(f"while ({hole} < {end} >> 1)"):
             left = body.let(f"2 * {hole} + 1")
-            right = body.let(f"min({left} + 1, {end} - 1)")
-            child = body.let(
-                f"{beats(body.load(heap, slot(left)), body.load(heap, slot(right)))} ? {right} : {left}"
-            )
+            right = body.minimum(f"{left} + 1", f"{end} - 1")
+            left_wins = beats(body.load(heap, slot(left)), body.load(heap, slot(right)))
+            child = body.let(f"{left_wins} ? {right} : {left}")
             worse = body.load(heap, slot(child))
             body.line(f"if ({beats(worse, new)}) break;")
             body.store(heap, slot(hole), worse)
-            body.line(f"{hole} = {child};")
+            body.assign(hole, child)
         body.store(heap, slot(hole), new)
 
-    for row in tiles.each_row(body, body.global_id(tiles.items) * tiles.height):
+    for row in tiles.each_row(body, body.global_id(tiles.items) * tiles.block_rows):
         with body.loop(0, k, k - 1) as i:
             backwards = body.let(body.text(i * -1 + (k - 1)))
             sift(backwards, backwards, k)
-        worst = body.snapshot(element(body.load(heap, row * k)))
-        with body.loop(k, length, length - 1) as i, body.block(f"if ({is_larger(element(i), worst)})"):
+        worst = body.mutable(element(body.load(heap, row * k)))
+        with body.loop(k, length, length - 1) as i, body.when(is_larger(element(i), worst)):
             sift(body.let(body.text(i)), 0, k)
-            body.line(f"{worst} = {element(body.load(heap, row * k))};")
-        with body.loop(1, k, k - 1) as i:  # The worst goes to the end, again and again.
+            body.assign(worst, element(body.load(heap, row * k)))
+        with body.loop(1, k, k - 1) as i:  # Heapsort: repeatedly move the worst entry to the end.
             size = body.let(body.text(i * -1 + k))
             last = body.load(heap, slot(size))
             body.store(heap, slot(size), body.load(heap, row * k))
