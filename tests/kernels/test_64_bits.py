@@ -24,7 +24,7 @@ from tests.support.spills import on_nvidia
 
 @pytest.fixture(params=["cpu-8", "mali-g610", "intel-hd630"])
 def family(request):
-    """The host's OpenCL device has the types, so it can show that a mobile GPU which has them is right."""
+    """The host's OpenCL device has 64-bit types, so it can imitate a mobile GPU that has them too."""
     device = skeletons.imitating(request.param)
     device.profile = dataclasses.replace(device.profile, missing_types=())
     return device
@@ -35,24 +35,24 @@ def test_every_general_skeleton_agrees_with_the_reference(family, dtype):
     skeletons.general_skeletons(family, dtype)
 
 
-def test_a_product_with_too_many_terms_for_one_kernel_is_halved(kernel_device, monkeypatch):
+def test_a_matmul_with_too_many_terms_for_one_kernel_is_split(kernel_device, monkeypatch):
     monkeypatch.setattr(matmul, "MOST_TERMS", 100)
     check(kernel_device, lax.matmul, random(3, 4, 5, dtype="float64"), random(3, 5, 4, dtype="float64"))
 
 
-def test_built_in_functions_of_one_lane_keep_all_64_bits():
-    """Alone in a program, where no other call makes PoCL's build fall back on the whole header."""
+def test_scalar_built_in_functions_keep_all_64_bits():
+    """The call is alone in its program, so that no other makes PoCL's build fall back on the full header."""
     x = random(37, dtype="float64")
     [y] = run(Program(trace(lax.cos, x)[0], skeletons.imitating("amd-rx5500xt")), [x])
     np.testing.assert_allclose(y, np.cos(x), rtol=1e-14)
 
 
-def test_a_large_product_compiles():
+def test_a_large_float64_matmul_compiles():
     x = np.broadcast_to(np.float64(0), (2048, 2048))
     assert compile(trace(lax.matmul, x, x)[0], limits.published("a100")).kernels()
 
 
-def test_a_tiled_product_keeps_its_kernel_beside_64_bit_maps():
+def test_a_tiled_matmul_keeps_its_kernel_beside_64_bit_elementwise_ops():
     def kernels(function, dtype):
         graph, _ = trace(function, random(64, 64, dtype=dtype), random(64, 64))
         return {x.name for x in compile(graph, limits.published("intel-hd630")).kernels()}
@@ -63,7 +63,7 @@ def test_a_tiled_product_keeps_its_kernel_beside_64_bit_maps():
     assert kernels(lax.matmul, "float32") < kernels(between_casts, "float64")
 
 
-def test_constants_are_arguments(kernel_device):
+def test_float64_constants_are_passed_as_arguments(kernel_device):
     def kernels(number):
         program = check(kernel_device, lambda x: lax.mul(x, number), random(70, dtype="float64"))
         return [x.name for x in program.executable.kernels()]
@@ -72,7 +72,7 @@ def test_constants_are_arguments(kernel_device):
 
 
 def uses(profile, dtype):
-    """Return what the self-test may be asked about `dtype`. Floats are sorted by integer keys."""
+    """Return every `Kernel.uses` entry that `dtype` can give. Floats are sorted by integer keys."""
     kinds = {kind for row in target_for(profile).for_64_bits.skeletons.values() for kind in row.cases}
     kinds -= {"user", "generic", "merge" if dtype == "float64" else "repair"}  # Only floats have NaNs.
     ops = [op for op, allowed in ELEMENTWISE.items() if dtype in allowed]

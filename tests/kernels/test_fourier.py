@@ -1,4 +1,4 @@
-"""The composite `dft`, as a CPU's butterflies and as a GPU's products, against NumPy in float64."""
+"""The composite `dft`, as a CPU's FFT kernel and as a GPU's matmuls, against NumPy in float64."""
 
 import numpy as np
 import pytest
@@ -11,18 +11,18 @@ from keras_gpubackend.runtime import limits
 from tests.support.graphs import random, run, trace
 from tests.support.skeletons import imitating, profile_like
 
-# The operands' shape and number; then the axis, the length, the bins and the parts that are wanted.
+# The shape and number of operands (1 if real), the axis, the FFT's length, and the bins and parts to return.
 CASES = {
     "every kind of butterfly": ((19, 360), 2, 1, 360, 360, 2),
-    "a real signal with zeros after it": ((3, 50), 1, 1, 128, 65, 2),
+    "a zero-padded real signal": ((3, 50), 1, 1, 128, 65, 2),
     "a real result, shorter than a vector": ((33, 2), 2, 1, 3, 3, 1),
     "ragged columns of a large prime": ((2, 127, 21), 2, 1, 127, 127, 2),
     "three columns": ((12, 3), 2, 0, 12, 7, 2),
     "one element": ((5, 1), 2, 1, 1, 1, 2),
     "no element": ((5, 0), 1, 1, 300, 151, 2),
-    "a split": ((2, 2900), 1, 1, 3000, 1501, 2),
-    "a convolution": ((3, 66), 2, 1, 131, 131, 1),
-    "a convolution that just fits": ((3, 129), 1, 1, 131, 129, 2),
+    "a length too long for one kernel": ((2, 2900), 1, 1, 3000, 1501, 2),
+    "Bluestein's algorithm": ((3, 66), 2, 1, 131, 131, 1),
+    "Bluestein's algorithm with no spare padding": ((3, 129), 1, 1, 131, 129, 2),
 }
 
 

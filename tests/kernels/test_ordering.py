@@ -1,4 +1,4 @@
-"""Sorts, top_k, long searches and scatters of many indices, at sizes that take each family's fast way."""
+"""Sorts, top_k, long argmaxes and large scatters, at sizes that take the fast path of each device family."""
 
 import numpy as np
 import pytest
@@ -21,7 +21,7 @@ def kinds(profile, function, *arrays, tags=()):
 
 
 def awkward(length):
-    """Rows with ties, NaN, both zeros, nothing but the lowest value, and the best at the ragged end."""
+    """Return rows with ties, with NaN, with both zeros, with only -inf, and with the maximum at the end."""
     x = np.round(random(6, length) * 3)
     x[1, [5, length // 2, -1]] = np.nan
     x[2], x[3], x[4] = -np.inf, np.arange(length), np.where(x[4] > 0, 0.0, -0.0)
@@ -38,20 +38,19 @@ def test_top_k_is_stable_with_nan_largest(profile):
 
 
 @pytest.mark.parametrize("profile", ["cpu-8", "mali-g610"])
-def test_top_k_of_integers_and_of_a_tagged_length_with_fewer_blocks_than_k(profile):
+def test_top_k_of_integers_and_of_a_dynamic_length_with_fewer_blocks_than_k(profile):
     x = np.int32([-(2**31), 2**31 - 1, 0])[random(1025, dtype="int32") % 3]
     check(imitating(profile), lambda x: top_k(x, k=300), x, tags=["time"])
 
 
 def test_top_k_sorts_a_small_part_of_a_long_row():
     graph, _ = trace(lambda x: top_k(x, k=5), x := np.zeros((16, 250_000), "float32"))
-    assert (
-        sum(y.bytes_moved for y in compile(graph, limits.published("h100")).main.launches()) < 1.2 * x.nbytes
-    )
+    launches = compile(graph, limits.published("h100")).main.launches()
+    assert sum(launch.bytes_moved for launch in launches) < 1.2 * x.nbytes
 
 
 @pytest.mark.parametrize("profile", GPUS)
-def test_a_sort_of_several_wide_passes_is_stable(profile):
+def test_a_sort_of_several_multiway_passes_is_stable(profile):
     check_each(imitating(profile), lax.argsort, [(awkward(300),), (random(1, 5003, dtype="int32"),)])
 
 
@@ -60,19 +59,12 @@ def test_a_sort_of_several_wide_passes_is_stable(profile):
 )
 def test_a_cpu_sorts_short_and_long_rows_stably_in_one_launch(profile):
     extremes = np.int32([-(2**31), 2**31 - 1, 0, 256])[random(19, 300, dtype="int32") % 4]
-    cases = (
-        awkward(9),
-        awkward(31),
-        random(1, 70_001),
-        awkward(300),
-        extremes,
-        extremes.view("uint32")[:, :20],
-    )
-    for x in (*cases, random(2, 200, dtype="bool")):
+    floats = awkward(9), awkward(31), random(1, 70_001), awkward(300)
+    for x in (*floats, extremes, extremes.view("uint32")[:, :20], random(2, 200, dtype="bool")):
         assert len(check(imitating(profile), lax.argsort, x).executable.main.steps) == 1
 
 
-def test_a_cpu_sorts_every_length_of_a_class_with_one_kernel():
+def test_a_cpu_sorts_every_length_of_a_size_class_with_one_kernel():
     programs = [
         check(imitating("cpu-8"), lax.argsort, awkward(n), tags=["batch", "time"]) for n in (7, 64, 65)
     ]
@@ -80,7 +72,7 @@ def test_a_cpu_sorts_every_length_of_a_class_with_one_kernel():
 
 
 @pytest.mark.parametrize("profile", GPUS)
-def test_a_long_argmax_is_split_and_still_finds_the_first(profile):
+def test_a_long_argmax_is_split_and_still_finds_the_first_maximum(profile):
     def function(x):
         return [lax.reduce("argmax", x, 1), lax.reduce("argmin", lax.transpose(x, (1, 0)), 0)]
 
@@ -103,7 +95,8 @@ def test_many_indices_are_sorted_and_their_segments_combined(profile, op, dtype,
 
 def test_one_long_segment_is_summed_as_a_tree():
     operands = np.zeros((3, 1), "float32"), np.ones(40_009, "int32"), np.full((40_009, 1), 0.1, "float32")
-    check(imitating("intel-hd630"), lambda *xs: lax.scatter("sum", *xs), *operands)  # A chain is off by 4e-4.
+    # A sequential sum would be off by 4e-4.
+    check(imitating("intel-hd630"), lambda *xs: lax.scatter("sum", *xs), *operands)
 
 
 def test_an_embeddings_gradient_and_update_take_four_launches_or_for_few_indices_two():
@@ -112,9 +105,8 @@ def test_an_embeddings_gradient_and_update_take_four_launches_or_for_few_indices
         return lax.sub(table, lax.scatter("sum", lax.zeros_like(table), indices, rows))
 
     def launches(*shape):
-        return kinds(
-            "jetson-orin", step, np.zeros(shape, "int32"), random(999, 64), random(64), tags=["batch"]
-        )
+        operands = np.zeros(shape, "int32"), random(999, 64), random(64)
+        return kinds("jetson-orin", step, *operands, tags=["batch"])
 
     assert launches(1024, 20) == launches(129, 20) == ["merge", "merge", "reduce", "segments"]
     assert launches(32) == launches(2, 20) == ["scatter", "elementwise"]

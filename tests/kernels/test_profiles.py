@@ -1,4 +1,4 @@
-"""The kernels of devices that are not here, run on the OpenCL device that is, within their limits."""
+"""Kernels generated for other devices' profiles and limits, run on the OpenCL device that is present."""
 
 import os
 import subprocess
@@ -14,7 +14,7 @@ from keras_gpubackend.runtime.driver import BuildFailed
 from keras_gpubackend.target.kernel import program_source
 from tests.cases import crashes
 from tests.support import ROOT, skeletons
-from tests.support.opencl_1_1 import only_opencl_1_1  # noqa: F401 - It holds for every test here.
+from tests.support.opencl_1_1 import only_opencl_1_1  # noqa: F401 - It applies to every test here.
 from tests.support.skeletons import imitating
 
 
@@ -52,7 +52,7 @@ def test_the_kernel_tests_pass_as_opencl_c_1_1(imitated):
 @pytest.mark.parametrize(
     "profile", profiles(["mali-t628", "videocore-iv", "amd-rx5500xt"], limits.known_devices())
 )
-def test_the_five_crashes_pass(imitated):
+def test_the_five_crash_regression_cases_pass(imitated):
     for case in crashes.CASES:
         case(small=True)
 
@@ -98,7 +98,7 @@ def test_a_layers_name_never_reaches_kernel_source(monkeypatch):
             model = keras.Sequential([keras.Input((5,)), keras.layers.Dense(3, name=name)], name=f"{name}s")
             model.compile("sgd", "mse", metrics=[keras.metrics.MeanAbsoluteError(name=name)])
             model.fit(np.ones((4, 5)), np.ones((4, 3)), verbose=0)
-        assert any(name in origin for *_, origin in seen)  # It does reach the messages of faults.
+        assert any(name in origin for *_, origin in seen)  # The name does reach error messages.
         return {program_source([kernel]) for kernel, *_ in seen}
 
     monkeypatch.setenv("GPUBACKEND_STRICT", "1")

@@ -1,4 +1,4 @@
-"""Each skeleton keeps what it promises the generator, and stays within its buffers."""
+"""Each skeleton's indices have the ranges that it promises the generator, and stay within its buffers."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""How often kernels for GPUs read memory, and how much of it falls to one work-item."""
+"""How many times GPU kernels read memory, and how many of those accesses a single work-item makes."""
 
 import argparse
 import functools
@@ -34,25 +34,25 @@ def softmax(x):
 
 
 @pytest.mark.parametrize(("profile", "length"), [("intel-hd630", 2051), ("amd-rx5500xt", 8192)])
-def test_a_softmax_in_one_pass_less_keeps_nan_and_infinity_in_place(profile, length):
+def test_online_softmax_keeps_nan_and_infinity_in_their_rows(profile, length):
     x = random(7, length) * 5
     x[0, :-1], x[1], x[2, 70], x[3, 99], x[4] = -np.inf, -np.inf, np.inf, np.nan, np.arange(length) + 1e6
     assert len(check(imitating(profile), softmax, x).executable.main.steps) == 1
 
 
 def test_a_wide_softmax_reads_its_rows_twice_and_a_cross_entropy_once(tmp_path):
-    logits, labels, turns = ((8192, 50257), "bfloat16"), ((8192,), "int32"), -(-50257 // 256)
+    logits, labels, iterations = ((8192, 50257), "bfloat16"), ((8192,), "int32"), -(-50257 // 256)
 
     def accesses(function, *types):
         [count] = most_accesses(planned(lambda *xs: [function(*xs)], *types), tmp_path).values()
-        return count // turns
+        return count // iterations
 
-    assert accesses(keras.ops.softmax, logits) == 2 + 1  # And writes them.
+    assert accesses(keras.ops.softmax, logits) == 2 + 1  # The third access is the store.
     loss = functools.partial(keras.ops.sparse_categorical_crossentropy, from_logits=True)
-    assert accesses(loss, labels, logits) == 1 + 1  # And the row's label, which a compiler hoists.
+    assert accesses(loss, labels, logits) == 1 + 1  # The second is the row's label, which a compiler hoists.
 
 
-def test_half_logits_get_no_float32_copy_on_their_way_to_the_loss():
+def test_bfloat16_logits_get_no_float32_copy_on_their_way_to_the_loss():
     def loss(labels, x, kernel, bias):
         logits = lax.add(lax.matmul(x, kernel), bias)
         return [keras.ops.sparse_categorical_crossentropy(labels, logits, from_logits=True)]
@@ -61,7 +61,7 @@ def test_half_logits_get_no_float32_copy_on_their_way_to_the_loss():
     assert max(planned(loss, ((8192,), "int32"), *halves).main.scratch) < 3 * 8192 * 50257
 
 
-def test_no_work_item_is_left_alone_with_a_long_job(tmp_path):
+def test_no_work_item_makes_a_long_serial_pass_over_a_large_tensor(tmp_path):
     def function(x, indices):
         totals = [lax.scatter(op, lax.full((10**6,), 0, x.dtype), indices, x) for op in ("sum", "set")]
         return [*totals, lax.reduce("argmax", x, 0), lax.cumulate("sum", x, 0), *top_k(x, k=50)]
@@ -79,7 +79,7 @@ def test_no_work_item_is_left_alone_with_a_long_job(tmp_path):
         for name in ("gpt2", "resnet50", "lstm512", "small_convnet")
     ],
 )
-def test_nor_in_the_workloads_for_large_cards(name, tmp_path, request):
+def test_no_work_item_makes_a_long_serial_pass_in_the_gpu_workloads(name, tmp_path, request):
     request.addfinalizer(lambda: keras.config.set_dtype_policy("float32"))
     models.add_arguments(parser := argparse.ArgumentParser())
     arguments = parser.parse_args([f"{ROOT}/benchmarks/gpu_workloads.py:{name}_train"])

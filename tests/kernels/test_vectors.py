@@ -1,4 +1,4 @@
-"""Loads and stores of whole vectors on GPUs, and the hardware's conversions of narrow floats."""
+"""Vectorized loads and stores on GPUs, and conversions of narrow floats by hardware instructions."""
 
 import re
 
@@ -22,16 +22,15 @@ def source(profile, function, *arrays, tags=()):
     return program_source(compile(graph, limits.published(profile)).kernels())
 
 
-def test_vectors_go_through_pointers_only_where_they_are_known_to_be_aligned():
+def test_vectors_are_accessed_by_pointer_casts_only_where_they_are_known_to_be_aligned():
     def function(x, row):
         return [lax.add(x, row), lax.sum(x, 0), lax.reduce("max", x, 1)]
 
     aligned = source("mali-g610", function, random(9, 24), random(24), tags=["batch"])
     assert "float4 *)" in aligned and "vload" not in aligned and "vstore" not in aligned
     ragged = source("mali-g610", lax.add, random(9, 22), random(22), tags=["batch"])
-    assert (
-        ragged.count("vload4") == ragged.count("vstore4") == ragged.count("float4 *)") == 1
-    )  # That is `row`.
+    assert ragged.count("vload4") == ragged.count("vstore4") == 1
+    assert ragged.count("float4 *)") == 1  # Only the broadcast row is aligned.
 
 
 @pytest.mark.parametrize("size", [132, 134])
@@ -50,12 +49,12 @@ def test_a_row_of_a_loops_stacked_buffer_is_aligned_only_if_its_size_is_whole_ve
     ("profile", "instruction"),
     [("mali-t860", "vstore_half_rte"), ("apple-m1", "vstore_half_rte"), ("tesla-t4", "cvt.rn.f16.f32")],
 )
-def test_a_gpu_that_can_converts_halves_itself(profile, instruction):
+def test_float16_is_converted_by_an_instruction_where_the_gpu_has_one(profile, instruction):
     assert instruction in source(profile, lax.exp, random(99, dtype="float16"))
     assert "half" not in source("videocore-iv", lax.exp, random(99, dtype="float16"))
 
 
-def test_the_hardwares_conversions_keep_every_bit():
+def test_hardware_conversions_match_numpy_bit_for_bit():
     halves = np.arange(2**16, dtype=np.uint16).view(dtypes.NUMPY["float16"])
     with np.errstate(all="ignore"):
         ties = halves[:-1].astype("float32") / 2 + halves[1:].astype("float32") / 2
@@ -85,7 +84,7 @@ def test_a_desktop_gpu_moves_large_tensors_in_vectors_and_small_or_ragged_ones_i
     assert accesses(8192, 2047)[0] == accesses(8, 2048)[0] == 0
 
 
-def test_subgroups_swap_values_where_the_device_lists_them():
+def test_reductions_use_subgroup_shuffles_where_the_device_has_them():
     sources = [source(name, lambda x: lax.sum(x, 1), random(9, 999)) for name in ("intel-hd630", "apple-m1")]
     assert [text.count("sub_group_shuffle_xor") for text in sources] == [3, 0]
 

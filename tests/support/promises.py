@@ -1,9 +1,9 @@
-"""Kernels that assert what their skeletons promised, and what the generator concluded from that.
+"""Generates kernels with run-time assertions of everything that the code generator assumes.
 
-A skeleton promises the range of an index variable and what it is a multiple of, and the generator drops
-divisions and guards on its word. A promise may be given ahead of the guard that makes it true, so it is
-asserted wherever the variable is used for a value or an address. So are the bounds of each buffer and array,
-and the alignment of each aligned vector. A work-item prints the first assertion that it found false.
+A skeleton *promises* the range and alignment of each index variable, and the generator trusts that to drop
+divisions and bounds checks. A promise may be made before the guard that makes it true, so we assert it where
+the variable is used for a value or an address. We also assert the bounds of each buffer and array, and the
+alignment of each aligned vector. A work-item prints the first assertion that fails.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from keras_gpubackend.codegen import body, kernels, source
 from keras_gpubackend.codegen.index import LANE
 from keras_gpubackend.ir.dim import divides
 
-# NVRTC has `printf` built in, but the stand-in's compiler must be told of it.
+# NVRTC has `printf` built in, but the stand-in's compiler needs a declaration.
 PRINTF = """#if defined(__cplusplus) && !defined(__CUDACC_RTC__)
 extern "C" int printf(const void *, ...);
 #endif"""
@@ -47,7 +47,7 @@ def _caller():
 class AssertingBody(body.Body):
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self._promisers = {}  # The place that promised each variable's range, by its name.
+        self._promisers = {}  # By variable name: the source line that promised its range.
         self._arrays = {}  # By pointer: the start of the buffer or array that it points into, and its size.
         self.helpers.update(dict.fromkeys([PRINTF, self.dialect.function + ASSERT]))
         self.line("int broken = 0;")
@@ -70,7 +70,7 @@ class AssertingBody(body.Body):
 
     def _access_is_sound(self, memory, offset):
         if offset.width > 1 and offset.lane_stride != 1:
-            return  # Scattered lanes come here again, one by one.
+            return  # A gather or scatter is checked later, lane by lane.
         yield from self._promises(offset)
         start, size = self._arrays.get(memory.pointer, (None, 0))
         if not start or (memory.pointer == start and offset.is_at_least(0) and offset.is_below(size)):
@@ -107,11 +107,11 @@ class AssertingBody(body.Body):
         return super().sweep(start, stop, extent, width)
 
     def cover(self, start, *arguments):
-        for plain, position in super().cover(start, *arguments):
-            if position != plain:
+        for unshifted, position in super().cover(start, *arguments):
+            if position != unshifted:
                 back = f"{self.text(position.first_lane)} >= {self.text(start)}"
-                self._assert([_assertion(back, f"the step back within a block at {_caller()}")])
-            yield plain, position
+                self._assert([_assertion(back, f"the overlap within a block at {_caller()}")])
+            yield unshifted, position
 
     def memory(self, value):
         return self._sized(super().memory(value), value.size)
@@ -143,9 +143,9 @@ class AssertingBody(body.Body):
 
 @contextlib.contextmanager
 def asserting():
-    """Generate such kernels meanwhile. Gives a list, which afterwards holds the promises that were broken.
+    """Generate kernels with assertions inside this block. Yields a list, filled on exit with broken promises.
 
-    Wait for the device before leaving.
+    The caller must wait for the device before it leaves the block.
     """
     generate, broken = kernels.generate, []
 
