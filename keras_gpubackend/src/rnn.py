@@ -41,9 +41,7 @@ def rnn(
     length = leading_size("rnn", [*sequences, *masks])
     if not length:
         raise ValueError("[rnn] The sequences have no time steps, so there is no last output. Pad them.")
-    from_state: dict[
-        int, int
-    ] = {}  # Maps an output that is a final state, and is not stacked, to that state.
+    from_state: dict[int, int] = {}  # For each output that is not stacked, the final state that equals it.
     needs_fill: set[int] = set()  # These outputs are forward-filled over masked steps after the scan.
 
     def body(states: list[Tensor], rows: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

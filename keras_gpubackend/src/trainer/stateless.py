@@ -100,23 +100,32 @@ class StatelessSteps(BaseTrainer):
         return scaled, (loss, y_pred, *updates)
 
     def train_step(self, state: Any, data: Any) -> Any:
-        weights, frozen, optimizer_state, metrics = state
+        weights, non_trainable, optimizer_state, metrics = state
         x, y, sample_weight = unpack_x_y_sample_weight(data)
-        (_, (loss, y_pred, frozen, metrics)), gradients = value_and_grad(
+        (_, (loss, y_pred, non_trainable, metrics)), gradients = value_and_grad(
             self.compute_loss_and_updates, has_aux=True
-        )(weights, frozen, metrics, x, y, sample_weight, training=True, optimizer_variables=optimizer_state)
+        )(
+            weights,
+            non_trainable,
+            metrics,
+            x,
+            y,
+            sample_weight,
+            training=True,
+            optimizer_variables=optimizer_state,
+        )
         weights, optimizer_state = self.optimizer.stateless_apply(optimizer_state, gradients, weights)
         logs, metrics = self._update_metrics_variables(metrics, loss, x, y, y_pred, sample_weight)
-        return logs, (weights, frozen, optimizer_state, metrics)
+        return logs, (weights, non_trainable, optimizer_state, metrics)
 
     def test_step(self, state: Any, data: Any) -> Any:
-        weights, frozen, metrics = state
+        weights, non_trainable, metrics = state
         x, y, sample_weight = unpack_x_y_sample_weight(data)
-        _, (loss, y_pred, frozen, metrics) = self.compute_loss_and_updates(
-            weights, frozen, metrics, x, y, sample_weight, training=False
+        _, (loss, y_pred, non_trainable, metrics) = self.compute_loss_and_updates(
+            weights, non_trainable, metrics, x, y, sample_weight, training=False
         )
         logs, metrics = self._update_metrics_variables(metrics, loss, x, y, y_pred, sample_weight)
-        return logs, (weights, frozen, metrics)
+        return logs, (weights, non_trainable, metrics)
 
     def predict_step(self, state: Any, data: Any) -> Any:
         options = {"training": False} if self._call_has_training_arg else {}

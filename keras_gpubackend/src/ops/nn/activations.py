@@ -28,12 +28,9 @@ def _activation(
     """Apply `value` in float32 or wider. If no derivative is given, autodiff finds it."""
     x = floating(x)
     y = lax.cast(value(wide(x)), x.dtype)
-    derivative = from_input or from_output
-    return (
-        with_rule(y, [x], _chain_rule, derivative=derivative, at_output=derivative is from_output)
-        if derivative
-        else y
-    )
+    if derivative := from_input or from_output:
+        return with_rule(y, [x], _chain_rule, derivative=derivative, at_output=derivative is from_output)
+    return y
 
 
 def _chain_rule(cotangent: Tensor, y: Tensor, x: Tensor, derivative: Formula, at_output: bool) -> Gradients:

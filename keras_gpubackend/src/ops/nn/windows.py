@@ -56,11 +56,11 @@ def geometry(
     """Check a convolution's arguments, and return its strides, padding and dilations for each axis."""
     strides = per_axis("strides", strides, len(window))
     dilations = per_axis("dilation_rate", dilation_rate, len(window))
-    extent = spans(window, dilations)
-    widths = padding_of(padding, x.shape[1:-1], extent, strides)
-    if x.size and any(n + sum(width) < span for n, width, span in zip(x.shape[1:-1], widths, extent)):
+    reach = spans(window, dilations)
+    widths = padding_of(padding, x.shape[1:-1], reach, strides)
+    if x.size and any(n + sum(width) < span for n, width, span in zip(x.shape[1:-1], widths, reach)):
         raise ValueError(
-            f"[{op}] The convolution operation resulted in an empty output: a kernel that spans {extent} "
+            f"[{op}] The convolution operation resulted in an empty output: a kernel that spans {reach} "
             f"does not fit in {x.shape[1:-1]}. Use larger inputs, a smaller kernel or padding='same'."
         )
     return {"strides": strides, "padding": widths, "dilations": dilations}
