@@ -4,14 +4,6 @@ Importing this package adds all of them to `ir.PRIMITIVES`, the table in which t
 node. It does not import Keras.
 """
 
-from keras_gpubackend.composites import (
-    attention,
-    attention_passes,
-    fourier,
-    masked_matmul,
-    norms,
-    softmax,
-    top_k,
-)
+from . import attention, attention_passes, fourier, masked_matmul, norms, softmax, top_k
 
 __all__ = ["attention", "attention_passes", "fourier", "masked_matmul", "norms", "softmax", "top_k"]

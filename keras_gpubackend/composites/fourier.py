@@ -1,8 +1,8 @@
-"""The discrete Fourier transform: a composite that is its own gradient.
+"""The discrete Fourier transform: a composite whose gradient is another such transform.
 
-In its decomposition a short transform is one matrix product. A longer one is split into shorter ones by
-Cooley and Tukey's method, or, if its length has no small factor, turned into a convolution by Bluestein's.
-The tables of roots are rounded once from float64.
+The decomposition computes a short transform as one matmul. A longer one is split by the Cooley-Tukey
+algorithm or, if its length has no small factor, turned into a convolution by Bluestein's algorithm. The
+twiddle factors are computed in float64 and rounded once.
 """
 
 import math
@@ -23,14 +23,14 @@ from keras_gpubackend.transforms.rules import RULES, Gradients
 
 Parts = Sequence[Tensor]  # A real part in float32 or float64, and perhaps an imaginary one.
 
-# Up to this length one product is cheaper than two and the pass over memory between them.
+# Up to this length one matmul is cheaper than two and the pass over memory between them.
 MAX_DIRECT = 128
-# The largest factor that one stage splits off; a stage costs this many complex products per element.
+# The largest factor that one stage splits off; a stage costs this many complex multiplications per element.
 MAX_RADIX = 64
 
 
 def dft(z: Parts, axis: int, n: int, bins: int, parts: int = 2) -> list[Tensor]:
-    """Transform `z`, padded with zeros to `n` along `axis`. Return the first `parts` of the first `bins`."""
+    """Return the first `bins` of the DFT of `z`, zero-padded to `n`. With `parts=1`, only the real part."""
     return _dft(*z, axis=lax.axis_of(axis, z[0].ndim), n=int(n), bins=bins, parts=parts)
 
 
@@ -52,10 +52,10 @@ def _dft(*z: Tensor, axis: int, n: int, bins: int, parts: int) -> list[Tensor]:
     return each(lax.moveaxis, each(lax.reshape, spectrum, (*batch, bins)), -1, axis)
 
 
-def _gradient(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _gradient(record: Record, cotangents: Gradients, wanted: Sequence[bool]) -> Gradients:
     """The transform's matrix is symmetric, so its adjoint is its conjugate."""
     axis, z = record.params["axis"], record.inputs
-    given = or_zeros(upstreams, record.outputs)[: 1 + (upstreams[-1] is not None)]
+    given = or_zeros(cotangents, record.outputs)[: 1 + (cotangents[-1] is not None)]
     return [*_conjugate(dft(_conjugate(given), axis, record.params["n"], z[0].shape[axis], len(z)))]
 
 
@@ -65,7 +65,7 @@ RULES["dft"] = _gradient
 def _direct(z: Parts, n: int, bins: int, parts: int) -> Parts:
     roots = roots_of_unity(np.outer(np.arange(z[0].shape[1]), np.arange(bins)), n)
     blocks = [[roots.real, roots.imag][:parts], [-roots.imag, roots.real][:parts]][: len(z)]
-    both = lax.matmul(lax.concatenate(z, 1), _table(np.block(blocks), z[0].dtype))
+    both = lax.matmul(lax.concatenate(z, 1), _constant(np.block(blocks), z[0].dtype))
     return [lax.slice_axis(both, 1, part * bins, bins) for part in range(parts)]
 
 
@@ -92,7 +92,7 @@ def each(function: Callable[..., Tensor], z: Parts, *arguments: Any) -> list[Ten
 
 
 def fitted(x: Tensor, n: int) -> Tensor:
-    """Cut the last axis to `n`, or extend it with zeros."""
+    """Truncate the last axis to `n`, or pad it with zeros."""
     if x.shape[-1] >= n:
         return lax.slice_axis(x, -1, 0, n)
     return lax.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, n - x.shape[-1])])
@@ -103,11 +103,11 @@ def _conjugate(z: Parts) -> Parts:
 
 
 def _times(z: Parts, factors: np.ndarray) -> Parts:
-    c, s = _table(factors.real, z[0].dtype), _table(factors.imag, z[0].dtype)
+    c, s = _constant(factors.real, z[0].dtype), _constant(factors.imag, z[0].dtype)
     real, imag = lax.mul(z[0], c), lax.mul(z[0], s)
     return [lax.sub(real, lax.mul(z[1], s)), lax.add(imag, lax.mul(z[1], c))] if z[1:] else [real, imag]
 
 
-def _table(values: np.ndarray, dtype: str) -> Tensor:
-    """A constant of the graph, since a decomposition captures nothing."""
+def _constant(values: np.ndarray, dtype: str) -> Tensor:
+    """Return a constant in the graph, since a decomposition cannot capture a tensor."""
     return Tensor(ir.constant(values, dtype), current_trace())

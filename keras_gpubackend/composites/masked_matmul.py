@@ -1,6 +1,6 @@
-"""Matrix products that leave out the terms which a mask excludes, even where those hold a NaN or an infinity.
+"""Matmuls that leave out the terms which a mask excludes, even where those hold a NaN or an infinity.
 
-Each is the other's gradient. Operands are (*batch, rows, columns) with equal batches, and a mask broadcasts.
+The gradient of each uses the other. Operands are (*batch, rows, columns) with equal batches. Masks broadcast.
 """
 
 import math
@@ -32,17 +32,17 @@ def _masked_matmul(a: Tensor, b: Tensor, mask: Tensor) -> list[Tensor]:
     return [lax.reshape(bind("repair", *matrices), y.shape)]
 
 
-def _masked_matmul_rule(upstreams: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
-    [upstream], (a, b, mask) = upstreams, inputs
-    of_a = lax.select(mask, sampled_matmul(upstream, _transposed(b), mask), 0)
-    return [of_a, masked_matmul(_transposed(a), upstream, _transposed(mask)), None]
+def _masked_matmul_rule(cotangents: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
+    [d_y], (a, b, mask) = cotangents, inputs
+    d_a = lax.select(mask, sampled_matmul(d_y, transposed(b), mask), 0)
+    return [d_a, masked_matmul(transposed(a), d_y, transposed(mask)), None]
 
 
-def _sampled_matmul_rule(upstreams: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
-    [upstream], (a, b, mask) = upstreams, inputs
-    of_b = masked_matmul(_transposed(upstream), a, _transposed(mask))
-    return [masked_matmul(upstream, _transposed(b), mask), _transposed(of_b), None]
+def _sampled_matmul_rule(cotangents: list[Tensor], outputs: list[Tensor], inputs: list[Tensor]) -> Gradients:
+    [d_y], (a, b, mask) = cotangents, inputs
+    d_b = masked_matmul(transposed(d_y), a, transposed(mask))
+    return [masked_matmul(d_y, transposed(b), mask), transposed(d_b), None]
 
 
-def _transposed(x: Tensor) -> Tensor:
+def transposed(x: Tensor) -> Tensor:
     return lax.moveaxis(x, -1, -2)

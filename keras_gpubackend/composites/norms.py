@@ -10,13 +10,13 @@ from keras_gpubackend.transforms.rules import Gradients
 
 
 def layer_norm(x: Tensor, axes: Shape, epsilon: float) -> Tensor:
-    y, factor = _standardize(x, axes=axes, epsilon=epsilon)
-    return with_rule(y, [x, factor], _standardized_rule, axes=axes)
+    y, inv_std = _standardize(x, axes=axes, epsilon=epsilon)
+    return with_rule(y, [x, inv_std], _standardized_rule, axes=axes)
 
 
 def rms_norm(x: Tensor, axes: Shape, epsilon: float) -> Tensor:
-    y, factor = _unit_rms(x, axes=axes, epsilon=epsilon)
-    return with_rule(y, [x, factor], _unit_rms_rule, axes=axes)
+    y, inv_rms = _unit_rms(x, axes=axes, epsilon=epsilon)
+    return with_rule(y, [x, inv_rms], _unit_rms_rule, axes=axes)
 
 
 def count(x: Tensor, axes: Shape) -> int:
@@ -28,33 +28,33 @@ def _mean(x: Tensor, axes: Shape) -> Tensor:
 
 
 def moments(x: Tensor, axes: Shape) -> tuple[Tensor, Tensor]:
-    """Two passes, because the mean of the squares less the squared mean cancels when the mean is large."""
+    """Return the mean and the variance. It takes two passes, as E[x^2] - E[x]^2 cancels for a large mean."""
     mean = _mean(x, axes)
     centered = x - mean
     return mean, with_rule(_mean(centered * centered, axes), [x, mean], _variance_rule, axes=axes)
 
 
-def _variance_rule(upstream: Tensor, variance: Tensor, x: Tensor, mean: Tensor, axes: Shape) -> Gradients:
-    # The mean's share is the sum of the centered values, which is zero.
-    return [(x - mean) * lax.div(upstream * 2, count(x, axes)), None]
+def _variance_rule(d_y: Tensor, variance: Tensor, x: Tensor, mean: Tensor, axes: Shape) -> Gradients:
+    # The gradient through the mean is a multiple of the sum of the centered values, which is zero.
+    return [(x - mean) * lax.div(d_y * 2, count(x, axes)), None]
 
 
 @along_axes(results=2)
 def _standardize(x: Tensor, *, axes: Shape, epsilon: float) -> list[Tensor]:
     mean, variance = moments(x, axes)
-    factor = lax.rsqrt(variance + epsilon)
-    return [(x - mean) * factor, factor]
+    inv_std = lax.rsqrt(variance + epsilon)
+    return [(x - mean) * inv_std, inv_std]
 
 
-def _standardized_rule(upstream: Tensor, y: Tensor, x: Tensor, factor: Tensor, axes: Shape) -> Gradients:
-    return [(upstream - _mean(upstream, axes) - y * _mean(upstream * y, axes)) * factor, None]
+def _standardized_rule(d_y: Tensor, y: Tensor, x: Tensor, inv_std: Tensor, axes: Shape) -> Gradients:
+    return [(d_y - _mean(d_y, axes) - y * _mean(d_y * y, axes)) * inv_std, None]
 
 
 @along_axes(results=2)
 def _unit_rms(x: Tensor, *, axes: Shape, epsilon: float) -> list[Tensor]:
-    factor = lax.rsqrt(_mean(x * x, axes) + epsilon)
-    return [x * factor, factor]
+    inv_rms = lax.rsqrt(_mean(x * x, axes) + epsilon)
+    return [x * inv_rms, inv_rms]
 
 
-def _unit_rms_rule(upstream: Tensor, y: Tensor, x: Tensor, factor: Tensor, axes: Shape) -> Gradients:
-    return [(upstream - y * _mean(upstream * y, axes)) * factor, None]
+def _unit_rms_rule(d_y: Tensor, y: Tensor, x: Tensor, inv_rms: Tensor, axes: Shape) -> Gradients:
+    return [(d_y - y * _mean(d_y * y, axes)) * inv_rms, None]

@@ -1,4 +1,4 @@
-"""Composites: functions that stay one node in a graph, so that a target may have a kernel for them."""
+"""The decorator that makes a composite of a function."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,20 +14,21 @@ from keras_gpubackend.transforms.gradient import partial_gradients
 from keras_gpubackend.transforms.rules import RULES, Gradients
 
 Function = Callable[..., list[Tensor]]
-GRAPHS_KEPT = 256  # For each composite.
+GRAPHS_KEPT = 256  # Each composite caches this many of its decompositions.
 
 
 def composite(**facts: Any) -> Callable[[Function], Function]:
-    """Make a primitive of a function's name, with the function as its decomposition, and these facts.
+    """Register a primitive under the function's name. The `facts` are further fields of `Primitive`.
 
-    The function takes tensors by position and hashable parameters by keyword, and reads nothing else. It
-    gives the node's types, reference and gradient, and its kernels on a target that has no skeleton for it.
+    The function takes tensors by position and hashable parameters by keyword, and reads nothing else. It is
+    the primitive's decomposition, from which come the result types, the reference, the gradient, and the
+    fallback kernels on a target that has no skeleton for it.
     """
 
     def register(function: Function) -> Function:
         @functools.lru_cache(GRAPHS_KEPT)
-        def traced(types: tuple[ir.Type, ...], params: tuple[Any, ...], tags: Any) -> ir.Graph:
-            token = ir.origin.set("")  # Each use brings its own.
+        def traced(types: tuple[ir.Type, ...], params: tuple[Any, ...], cache_key: Any) -> ir.Graph:
+            token = ir.origin.set("")  # The graph is shared, so each use supplies its own origin.
             try:
                 with outside_traces(), size_classes(fine=False), Trace() as trace:
                     return trace.graph(function(*(trace.argument(*x) for x in types), **dict(params)))[0]
@@ -41,9 +42,9 @@ def composite(**facts: Any) -> Callable[[Function], Function]:
         def rule(*operands: ir.Typed, **params: Any) -> list[ir.Type]:
             return [ir.Type(y.shape, y.dtype) for y in decomposition(*operands, **params).outputs]
 
-        def gradient(record: Record, upstreams: Gradients, wanted: Sequence[bool]) -> Gradients:
-            again = functools.partial(replay, decomposition(*record.inputs, **record.params))
-            return partial_gradients(again, record.inputs, upstreams, wanted)
+        def gradient(record: Record, cotangents: Gradients, wanted: Sequence[bool]) -> Gradients:
+            forward = functools.partial(replay, decomposition(*record.inputs, **record.params))
+            return partial_gradients(forward, record.inputs, cotangents, wanted)
 
         name = function.__name__.strip("_")
         ir.PRIMITIVES[name] = Primitive(ir.Kind.HEAVY, rule, decomposition=decomposition, **facts)
@@ -54,7 +55,7 @@ def composite(**facts: Any) -> Callable[[Function], Function]:
 
 
 def along_axes(results: int = 1) -> Callable[..., Any]:
-    """Make a composite of one operand that mixes only its `axes`, and whose results have all its axes."""
+    """Make a composite of one operand that reduces only over `axes`, and whose results keep its rank."""
 
     def links(x: ir.Typed, *, axes: ir.Shape, **_: Any) -> list[Link]:
         return [(axis,) * (1 + results) for axis in range(len(x.shape)) if axis not in axes]

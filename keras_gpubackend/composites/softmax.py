@@ -15,40 +15,36 @@ def log_softmax(x: Tensor, axes: Shape) -> Tensor:
     return with_rule(_log_softmax(x, axes=axes)[0], [x], _log_softmax_rule, axes=axes)
 
 
-def peak(x: Tensor, axes: Shape) -> Tensor:
-    """Return the maximum along `axes`, which stay, with no gradient; 0 where there are no elements."""
+def row_max(x: Tensor, axes: Shape) -> Tensor:
+    """Return the maximum along `axes`, with keepdims and no gradient. It is 0 if those axes are empty."""
     if not all(x.shape[axis] for axis in axes):
         return lax.sum(x, axes, keepdims=True)
     return lax.reduce("max", lax.stop_gradient(x), axes, keepdims=True)
 
 
-def below_peak(x: Tensor, axes: Shape) -> Tensor:
-    """Return `x` in float32, less its maximum, so that `exp` cannot overflow."""
+def minus_max(x: Tensor, axes: Shape) -> Tensor:
+    """Return `x` in at least float32, minus its maximum."""
     x = lax.at_least_float32(x)
-    return x - peak(x, axes)
+    return x - row_max(x, axes)
 
 
 @along_axes()
 def _softmax(x: Tensor, *, axes: Shape) -> list[Tensor]:
-    weights = lax.exp(below_peak(x, axes))
+    weights = lax.exp(minus_max(x, axes))
     return [lax.cast(weights * (1 / lax.sum(weights, axes, keepdims=True)), x.dtype)]
 
 
-def _softmax_rule(upstream: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Gradients:
-    upstream, y = lax.at_least_float32(upstream), lax.at_least_float32(y)
-    return [lax.cast(y * (upstream - lax.sum(upstream * y, axes, keepdims=True)), x.dtype)]
+def _softmax_rule(d_y: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Gradients:
+    d_y, y = lax.at_least_float32(d_y), lax.at_least_float32(y)
+    return [lax.cast(y * (d_y - lax.sum(d_y * y, axes, keepdims=True)), x.dtype)]
 
 
 @along_axes()
 def _log_softmax(x: Tensor, *, axes: Shape) -> list[Tensor]:
-    shifted = below_peak(x, axes)
+    shifted = minus_max(x, axes)
     return [lax.cast(shifted - lax.log(lax.sum(lax.exp(shifted), axes, keepdims=True)), x.dtype)]
 
 
-def _log_softmax_rule(upstream: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Gradients:
-    upstream = lax.at_least_float32(upstream)
-    return [
-        lax.cast(
-            upstream - lax.exp(lax.at_least_float32(y)) * lax.sum(upstream, axes, keepdims=True), x.dtype
-        )
-    ]
+def _log_softmax_rule(d_y: Tensor, y: Tensor, x: Tensor, axes: Shape) -> Gradients:
+    d_y, y = lax.at_least_float32(d_y), lax.at_least_float32(y)
+    return [lax.cast(d_y - lax.exp(y) * lax.sum(d_y, axes, keepdims=True), x.dtype)]

@@ -1,4 +1,4 @@
-"""Softmax and its kin, which turn scores into probabilities along an axis."""
+"""Softmax, log-softmax and sparsemax, which turn scores into probabilities along an axis."""
 
 from typing import Any
 
@@ -21,19 +21,19 @@ def log_softmax(x: Any, axis: Axes = -1) -> Tensor:
 
 
 def sparsemax(x: Any, axis: int = -1) -> Tensor:
-    """The projection onto the simplex: max(x - level, 0), at the level that makes it sum to 1."""
+    """Project onto the simplex: return max(x - tau, 0), with the threshold tau that makes it sum to 1."""
     x = floating(x)
-    scores = composite.below_peak(x, axes_of(axis, x.ndim))
+    scores = composite.minus_max(x, axes_of(axis, x.ndim))
     descending = lax.take_along_axis(scores, lax.argsort(-scores, axis), axis)
     counts = wide(lax.iota(x.shape[axis], axis, x.ndim)) + 1
-    # The level that the k best scores would need rises with k until the support is complete, then falls.
-    levels = (lax.cumulate("sum", descending, axis) - 1) / counts
-    level = lax.reduce("max", levels, axis, keepdims=True)
-    return with_rule(lax.cast(lax.maximum(scores - level, 0), x.dtype), [x], _sparsemax_rule, axis=axis)
+    # The threshold that the k best scores would need rises with k until the support is complete, then falls.
+    thresholds = (lax.cumulate("sum", descending, axis) - 1) / counts
+    tau = lax.reduce("max", thresholds, axis, keepdims=True)
+    return with_rule(lax.cast(lax.maximum(scores - tau, 0), x.dtype), [x], _sparsemax_rule, axis=axis)
 
 
-def _sparsemax_rule(upstream: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:
+def _sparsemax_rule(d_y: Tensor, y: Tensor, x: Tensor, axis: int) -> Gradients:
     support = lax.gt(y, 0)
-    upstream = lax.select(support, wide(upstream), 0)
-    mean = lax.sum(upstream, axis, keepdims=True) / lax.sum(wide(support), axis, keepdims=True)
-    return [lax.cast(lax.select(support, upstream - mean, 0), x.dtype)]
+    d_y = lax.select(support, wide(d_y), 0)
+    mean = lax.sum(d_y, axis, keepdims=True) / lax.sum(wide(support), axis, keepdims=True)
+    return [lax.cast(lax.select(support, d_y - mean, 0), x.dtype)]
