@@ -14,7 +14,7 @@ from keras_gpubackend.core import Tensor, current_trace, lax
 from keras_gpubackend.core.trace import outside_traces
 from keras_gpubackend.ir.primitives.attention import Pattern
 from keras_gpubackend.src.convert import cast, convert_to_tensor, promote
-from keras_gpubackend.src.ops.nn.attention import attend, attend_by
+from keras_gpubackend.src.ops.nn.attention import attend, attend_unfused
 from keras_gpubackend.src.ops.nn.common import wide
 from keras_gpubackend.src.random.stream import Stream
 
@@ -87,7 +87,7 @@ def in_one_op(owner: type, spelt_out: Method) -> Method:
         rate = dropout.rate if has_dropout and given.get("training") else 0
         pattern = pattern._replace(
             is_causal=pattern.is_causal or bool(given.get("use_causal_mask")),
-            zeroes=has_dropout,
+            zero_masked_rows=has_dropout,
             keep=1 - float(rate),
         )
         scale = getattr(layer, "_inverse_sqrt_key_dim", None) or layer._inverse_sqrt_head_dim
@@ -120,16 +120,18 @@ def without_scores(owner: type, spelt_out: Method) -> Method:
         ):
             return spelt_out(layer, *args, **kwargs)
         keep = 1 - float(layer.dropout if given.get("training") else 0)
-        pattern = Pattern(is_causal=bool(given.get("use_causal_mask")), zeroes=True, keep=keep)
+        pattern = Pattern(is_causal=bool(given.get("use_causal_mask")), zero_masked_rows=True, keep=keep)
         seed = Stream.of(layer.seed_generator) if keep < 1 else ()
         parts = [] if value_mask is None else [lax.expand_dims(value_mask, 1, 2)]
         query, key, value = (lax.expand_dims(x, 2) for x in (query, key, value))
         scale = 1 if layer.scale is None else cast(layer.scale, query.dtype)
         if _overrides(layer, owner, "_calculate_scores"):  # It is `AdditiveAttention`.
-            y = attend_by(functools.partial(_additive, key, 1, scale), query, value, parts, pattern, seed)
+            y = attend_unfused(
+                functools.partial(_additive, key, 1, scale), query, value, parts, pattern, seed, False
+            )[0]
         elif layer.score_mode == "concat":
             score = functools.partial(_additive, key, scale, convert_to_tensor(layer.concat_score_weight))
-            y = attend_by(score, query, value, parts, pattern, seed)
+            y = attend_unfused(score, query, value, parts, pattern, seed, False)[0]
         else:  # The fused kernels have no gradient in their own scale.
             y = attend(query * scale, key, value, None, parts, 1.0, pattern, seed)
         y = lax.reshape(y, (*y.shape[:2], y.shape[3]))

@@ -1,170 +1,144 @@
-"""Attention for CPUs: one kernel, and one for its gradient. `composites/attention_passes.py` spells them out.
+"""FlashAttention for CPUs: a forward kernel, and one backward kernel for dQ, dK and dV.
 
-Tile     A work-item takes a split of the tiles of queries that share one head of keys, and for each walks
-         the keys a span at a time. Scores lie as (keys, queries) with vectors along the queries, so the
-         running softmax never sums across lanes. The other products have their vectors along the depth.
-Backward The weights are computed again. A work-item adds to gradients of keys and values that it alone owns,
-         so there are several splits, to be summed afterwards, only where the heads are too few for the cores.
-Causal   The walk ends at the diagonal, unless a query is fully masked: that takes the mean of all the values.
-Masks    A masked pair's weight and gradient are `ABSENT`. Where an operand has a NaN, an infinity or a huge
-         value, its product takes a slower loop that leaves those out.
-Edges    A block's rows beyond the end repeat the last one. They are never summed over, nor stored.
+Tile     A work-item takes one split of the blocks of `block_m` queries that share a key head. For each block
+         it loops over the keys, `block_n` at a time. Scores are stored as (keys, queries) with vectors along
+         the queries, so the online softmax never reduces across lanes. The other matmuls have their vectors
+         along the head dimension.
+Backward The softmax weights are recomputed. A work-item adds to a dK and a dV that it alone owns. There are
+         several splits, whose partial sums are added afterwards, only if the heads are too few for the cores.
+Causal   The loop ends at the diagonal, unless a query is fully masked and so takes the mean of all values.
+Masks    A masked pair's weight and d_score are `SKIP`. If an operand holds a NaN, an infinity or a huge
+         value, its matmul takes a slower loop that omits those pairs.
+Edges    A block's rows beyond the end repeat the last row. They are never summed over or stored.
 """
 
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
-from keras_gpubackend.codegen import elementwise
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal
-from keras_gpubackend.ir import Dim, Value, is_dynamic, nominal
+from keras_gpubackend.ir import Dim, Node, Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, factors, is_one
-from keras_gpubackend.ir.primitives.attention import LOWEST, MASKED, Pattern, by_role
-from keras_gpubackend.skeletons.attention.flash import takes_gradient, wanted_gradients
+from keras_gpubackend.ir.primitives.attention import LOWEST, Pattern, ScoreMod
+from keras_gpubackend.skeletons.attention import common
+from keras_gpubackend.skeletons.attention.common import MASKED_SCORE, ZERO, Pair
 from keras_gpubackend.skeletons.gemm.common import rounded
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.target import LaunchConfig, Skeleton
+from keras_gpubackend.target import LaunchConfig, Skeleton, Target
 
-from .blocks import ABSENT, ROWS, Block
+from .blocks import ROWS, SKIP, Block
 
-FEWEST_QUERIES = 4  # With fewer, most lanes are idle.
-DEEPEST = 512  # The blocks then take up to 1.1 MB of a thread's stack.
-SPAN = 64  # Keys.
-BUSY = 0.85  # The share of the cores' time that the work-items should fill.
-_FIRST, _MASKED, _ZERO = Index(), literal(MASKED, "float32"), literal(0, "float32")
-_NAN = literal(math.nan, "float32")
+MIN_QUERIES = 4  # With fewer, most lanes are idle.
+MAX_HEAD_DIM = 512  # The blocks then take up to 1.1 MB of a thread's stack.
+BLOCK_N = 64
+MIN_UTILIZATION = 0.85  # The fraction of the cores' time that the work-items should fill.
 
 
-def _run_forward(build: Lowering, operands: Sequence[Value], pattern: Pattern) -> Sequence[Value] | None:
-    queries, depths = nominal(operands[0].shape[1]), [x.shape[3] for x in operands[1:3]]
+def _block_m(build: Lowering, query: Value, value: Value) -> int | None:
+    """Return the queries in a block, or None if these kernels do not suit the operands."""
+    queries, dims = nominal(query.shape[1]), [query.shape[3], value.shape[3]]
     width = build.target.profile.vector_width
-    if is_dynamic(*depths) or max(depths) > DEEPEST or queries < FEWEST_QUERIES or width < 4:
+    if is_dynamic(*dims) or max(dims) > MAX_HEAD_DIM or queries < MIN_QUERIES or width < 4:
         return None
-    # A tall tile stages the keys less often, and a short one keeps closer to the diagonal and to the end.
-    height = 64 if queries >= 512 else min(rounded(queries, max(width, ROWS)), 32)
-    return build.many("attention_forward", *operands, pattern=pattern, tiling=height)
+    # A large block copies the keys less often. A small one wastes less beyond the diagonal and the end.
+    return 64 if queries >= 512 else min(rounded(queries, max(width, ROWS)), 32)
 
 
-def _lower(build: Lowering, *operands: Value, pattern: Pattern) -> Value | None:
-    forward = _run_forward(build, operands, pattern)
-    return forward[0] if forward else None
+def _lower(build: Lowering, *inputs: Value, pattern: Pattern) -> Value | None:
+    block_m = _block_m(build, inputs[0], inputs[2])
+    return build.many("attention_forward", *inputs, pattern=pattern, tiling=block_m)[0] if block_m else None
 
 
-def _lower_gradient(
-    build: Lowering, *operands: Value, pattern: Pattern, wanted: Sequence[bool]
-) -> list[Value] | None:
-    query, key, value, factor, *extras, upstream = operands
-    forward = takes_gradient(build, operands, wanted) and _run_forward(build, operands[:-1], pattern)
-    if not forward:
+def _backward_nodes(build: Lowering, *inputs: Value, pattern: Pattern) -> Any:
+    query, key, value, scale, *extras, d_output = inputs
+    if not (block_m := _block_m(build, query, value)):
         return None
-    assert forward[0].node
-    height = forward[0].node.params["tiling"]
-    splits = _splits(query, key, height, build.target.profile.compute_units)
-    inputs = query, key, value, factor, upstream, *forward, *extras
-    results = list(build.many("attention_gradients", *inputs, pattern=pattern, height=height, splits=splits))
-    for side, x in ((1, key), (2, value)):
-        results[side] = build.cast(build.reshape(build.sum(results[side], [0]), *x.shape), x.dtype)
-    return wanted_gradients(build, operands, wanted, results)
+    output, row_max, inv_sum = build.many("attention_forward", *inputs[:-1], pattern=pattern, tiling=block_m)
+    splits = _splits(query, key, block_m, build.target)
+    operands = query, key, value, scale, d_output, row_max, inv_sum, output, *extras
+    results = list(build.many("attention_dqkv", *operands, pattern=pattern, tiling=block_m, splits=splits))
+    for i, x in ((1, key), (2, value)):
+        results[i] = build.cast(build.reshape(build.sum(results[i], [0]), *x.shape), x.dtype)
+    return results
 
 
-def _splits(query: Value, key: Value, height: int, cores: int) -> int:
-    """Return the fewest work-items for each head of keys that keep the cores busy. It may be an argument."""
-    heads, tiles = (
-        key.shape[0] * key.shape[2],
-        query.shape[2] // key.shape[2] * ceil_div(query.shape[1], height),
-    )
+def _splits(query: Value, key: Value, block_m: int, target: Target) -> int:
+    """Return the fewest work-items for each key head that keep the cores busy. The result may be dynamic."""
+    heads, cores = key.shape[0] * key.shape[2], target.profile.compute_units
+    blocks = query.shape[2] // key.shape[2] * ceil_div(query.shape[1], block_m)
 
     def fills(items: int) -> bool:
-        return items >= BUSY * rounded(items, cores)
+        return items >= MIN_UTILIZATION * rounded(items, cores)
 
-    least = factors(heads)[0]
-    if is_one(tiles) or all(
-        fills(least * batch) for batch in range(1, cores + 1 if is_dynamic(heads) else 2)
-    ):
+    batches = range(1, cores + 1) if is_dynamic(heads) else [1]
+    if is_one(blocks) or all(fills(factors(heads)[0] * batch) for batch in batches):
         return 1
-    splits = min(next(n for n in range(1, cores + 1) if fills(int(heads) * n)), int(tiles))
-    return Dim.named("splits", splits) if is_dynamic(heads, tiles) else splits
+    splits = min(next(n for n in range(1, cores + 1) if fills(int(heads) * n)), int(blocks))
+    return Dim.named("splits", splits) if is_dynamic(heads, blocks) else splits
 
 
-class _Walk:
-    """What the two kernels share. `tiles`, `spans`, `lanes` and `keys` are its loops, from the outside in."""
+class _Loops(common.AttentionWriter):
+    """The loops of both kernels. From the outside in: `query_blocks`, `key_blocks`, `vectors`, `each_key`."""
 
-    def __init__(self, body: Body, group: Group, extras: Sequence[Value], height: int, splits: int) -> None:
-        assert group.anchor
-        self.body, self.height, self.splits, self.pattern = (
-            body,
-            height,
-            splits,
-            group.anchor.params["pattern"],
-        )
-        self.query, self.key, self.value, factor = group.anchor.inputs[:4]
-        (batch, queries, heads, _), (keys, groups) = self.query.shape, self.key.shape[1:3]
-        self.shape, self.items = (batch, heads, queries, keys), batch * groups * splits
-        at = unflatten(body.global_id(self.items), (batch, groups, splits))
-        self.batch, self.group, self.split = (
-            body.named(i, n - 1) for i, n in zip(at, (batch, groups, splits))
-        )
-        self.span = SPAN if is_dynamic(keys) else min(SPAN, rounded(keys, ROWS))
-        self.skips = self.pattern.is_causal and (is_dynamic(keys) or keys > height)
-        self.factor, self.extras = body.value(factor, Index()), extras
-        self.biases, self.masks, self.draws = by_role(extras)
-        self.has_masks = bool(self.masks) or self.pattern.is_banded
-        self.scores = Block.of(body, "scores", self.span, height)
-        self.queries, self.keys, self.values = (
-            self.lines(name, rows, x)
-            for name, rows, x in (
-                ("q", height, self.query),
-                ("k", self.span, self.key),
-                ("v", self.span, self.value),
-            )
-        )
-        self.turned = Block.of(body, "turned", self.queries.pitch, height)
-        self.staged: dict[Value, Block] = {}  # The extras that differ between queries.
+    def __init__(self, body: Body, node: Node) -> None:
+        super().__init__(body, node)
+        splits = node.params.get("splits") or _splits(self.query, self.key, self.tiling, body.target)
+        (batch, keys, groups, head_dim), self.block_m, self.splits = self.key.shape, self.tiling, splits
+        sizes, self.items = (batch, groups, splits), batch * groups * splits
+        at = unflatten(body.global_id(self.items), sizes)
+        self.batch, self.key_head, self.split = (body.named(i, n - 1) for i, n in zip(at, sizes))
+        self.block_n = BLOCK_N if is_dynamic(keys) else min(BLOCK_N, rounded(keys, ROWS))
+        self.stops_at_diagonal = self.pattern.is_causal and (is_dynamic(keys) or keys > self.block_m)
+        self.scores = Block.of(body, "scores", self.block_n, self.block_m)
+        self.q = Block.of(body, "q", self.block_m, head_dim)
+        self.k = Block.of(body, "k", self.block_n, head_dim)
+        self.v = Block.of(body, "v", self.block_n, self.value.shape[3])
+        self.q_transposed = Block.of(body, "q_transposed", self.q.pitch, self.block_m)
+        self.thread_m = self.scores.register_tile[1] * self.scores.width  # The queries in a register tile.
+        self.copies: dict[Value, Block] = {}  # The extras that vary between queries, laid out as the scores.
 
-    def lines(self, name: str, rows: int, x: Value) -> Block:
-        return Block.of(self.body, name, rows, x.shape[3])
+    def pair(self, query: Index, key: Index | None = None) -> Pair:
+        return self.batch, self.head, query, Index() if key is None else key
 
-    def place(self, x: Value, key: Index = _FIRST, row: Index = _FIRST) -> Index:
-        """Return a position in `x`, which broadcasts against the scores or their first three axes."""
-        at = zip((self.batch, self.head, row, key), x.shape, self.shape)
-        return flatten([i if n == whole else Index() for i, n, whole in at], x.shape)
+    def row(self, x: Value, time: Index, head: Index) -> Index:
+        return flatten([self.batch, time, head, Index()], x.shape)
 
     def _varies(self, x: Value, axis: int) -> bool:
         return x.shape[axis] == self.shape[axis] and not is_one(x.shape[axis])
 
-    def rows(self, x: Value, of_keys: bool, padded: bool = False) -> Iterator[tuple[Index, Index]]:
-        """Loop over the tile's queries or the span's keys. Yields each number there, and its place in `x`."""
-        head, (start, count) = (self.group, self.across) if of_keys else (self.head, self.down)
-        unit = ROWS if of_keys else self.scores.register_tile[1] * self.scores.width
-        for i, row in self._each(start, count, x.shape[-3], max(unit, ROWS) if padded else 1):
-            yield i, flatten([self.batch, row, head, Index()], x.shape[-4:])
-
-    def _each(self, start: Index, count: Expr, extent: int, unit: int = 1) -> Iterator[tuple[Index, Index]]:
+    def _each(self, start: Index, count: Expr, size: int, multiple: int) -> Iterator[tuple[Index, Index]]:
         body = self.body
-        stop = count if unit == 1 else f"({count} + {unit - 1}) / {unit} * {unit}"
-        with body.loop(0, stop, max(self.height, self.span)) as i:
-            text = body.text(start + i)
-            yield i, body.named(text if unit == 1 else f"min({text}, {body.text(extent - 1)})", extent - 1)
+        with body.loop(0, _rounded_up(count, multiple), max(self.block_m, self.block_n)) as i:
+            yield i, body.named(start + i, size - 1) if multiple == 1 else body.clamp(start + i, size - 1)
 
-    def each_query(self, padded: bool = False) -> Iterator[tuple[Index, Index]]:
-        """Loop over the tile's queries, or if `padded` all its lanes. Yields the number and the query."""
-        return self._each(*self.down, self.shape[2], self.height if padded else 1)
+    def each_query(self, multiple: int = 1) -> Iterator[tuple[Index, Index]]:
+        """Loop over the block's queries, padded to a `multiple`. Yields the block's row and the query."""
+        return self._each(self.m_start, self.m_count, self.shape[2], multiple)
 
-    def stage(self, block: Block, x: Value, of_keys: bool) -> None:
-        for i, line in self.rows(x, of_keys, padded=True):
+    def each_key(self, multiple: int = 1) -> Iterator[tuple[Index, Index]]:
+        return self._each(self.n_start, self.n_count, self.shape[3], multiple)
+
+    def load(self, block: Block, x: Value, per_key: bool = False) -> None:
+        """Copy the current queries' or keys' rows of `x` into `block`, and zero its padding columns."""
+        head = self.key_head if per_key else self.head
+        for i, time in self.each_key(ROWS) if per_key else self.each_query(max(self.thread_m, ROWS)):
             if block.pitch > x.shape[3]:
-                block.set(i, Index.lanes(block.width) + (block.pitch - block.width), _ZERO)
+                block.set(i, Index.lanes(block.width) + (block.pitch - block.width), ZERO)
             for d in block.columns(x.shape[3]):
-                block.set(i, d, self.body.value(x, line + d))
+                block.set(i, d, self.body.value(x, self.row(x, time, head) + d))
 
-    def for_each_query(self, x: Value) -> Block:
-        block = Block.of(self.body, "each", 1, self.height, x.dtype)
-        for i, row in self.each_query(padded=True):
-            block.set(_FIRST, i, self.body.value(x, self.place(x, row=row)))
+    def per_query(self, name: str, dtype: str = "float32") -> Block:
+        return Block.of(self.body, name, 1, self.block_m, dtype)
+
+    def load_per_query(self, x: Value) -> Block:
+        block = self.per_query("copy", x.dtype)
+        for i, query in self.each_query(self.block_m):
+            block.set(0, i, self.read(x, self.pair(query)))
         return block
 
     def has_outliers(self, x: Value, head: Index, start: object, stop: object) -> Expr | None:
@@ -174,144 +148,99 @@ class _Walk:
         """
         if not self.has_masks:
             return None
-        body, width = self.body, math.gcd(x.shape[3], self.body.target.profile.vector_width)
-        total = body.snapshot(literal(0, "float32", width))
-        with (
-            body.loop(start, stop, x.shape[1] - 1) as row,
-            body.loop(0, x.shape[3], x.shape[3] - width, width) as d,
-        ):
-            one = body.value(x, flatten([self.batch, row, head, d + Index.lanes(width)], x.shape))
-            body.line(f"{total} += {one} * {one};")
-        return body.snapshot(Expr(f"!({_across(body, total)} < {literal(math.inf, 'float32')})", "bool"))
+        body, dim = self.body, x.shape[3]
+        width = math.gcd(dim, body.target.profile.vector_width)
+        total = body.mutable(literal(0, "float32", width))
+        with body.loop(start, stop, x.shape[1] - 1) as time, body.loop(0, dim, dim - width, width) as d:
+            vector = body.value(x, self.row(x, time, head) + d + Index.lanes(width))
+            body.accumulate(total, vector, vector)
+        return body.snapshot(Expr(f"!({_sum_lanes(body, total)} < {literal(math.inf, 'float32')})", "bool"))
 
     @contextlib.contextmanager
-    def tiles(self) -> Iterator[None]:
-        body, height, (_, heads, queries, _) = self.body, self.height, self.shape
-        repeats, tiles, name = heads // self.key.shape[2], ceil_div(queries, height), body.name("i")
-        first, stop, step = map(body.text, (self.split, repeats * tiles, self.splits))
+    def query_blocks(self) -> Iterator[None]:
+        body, block_m, repeats, (_, heads, queries, _) = self.body, self.block_m, self.repeats, self.shape
+        blocks, name = ceil_div(queries, block_m), body.name("i")
+        first, stop, step = map(body.text, (self.split, repeats * blocks, self.splits))
         with body.block(f"for (int {name} = {first}; {name} < {stop}; {name} += {step})"):
-            tile, repeat = divmod(Index.variable(name, repeats * tiles - 1), repeats)
-            self.head = body.named(self.group * repeats + repeat, heads - 1)
-            top = body.named(tile * height, (tiles - 1) * height, height)
-            self.down = top, body.let(f"min({height}, {body.text(queries)} - {body.text(top)})")
-            self.stage(self.queries, self.query, of_keys=False)
-            self.turned.transpose(self.queries, self.padded_queries, self.query.shape[3])
+            block, repeat = divmod(Index.variable(name, repeats * blocks - 1), repeats)
+            self.head = body.named(self.key_head * repeats + repeat, heads - 1)
+            self.m_start = body.named(block * block_m, (blocks - 1) * block_m, block_m)
+            self.m_count = body.minimum(block_m, f"{body.text(queries)} - {body.text(self.m_start)}")
+            self.load(self.q, self.query)
+            self.q_transposed.transpose(self.q, _rounded_up(self.m_count, self.thread_m), self.query.shape[3])
             for x in self.extras:
                 if self._varies(x, 2) and not self._varies(x, 3):
-                    self.staged[x] = self.for_each_query(x)
+                    self.copies[x] = self.load_per_query(x)
             yield
 
-    @property
-    def padded_queries(self) -> str:
-        unit = self.scores.register_tile[1] * self.scores.width
-        return f"({self.down[1]} + {unit - 1}) / {unit} * {unit}"
-
-    def diagonal(self, may_stop: object) -> Expr:
-        """Return a variable with the end of the walk."""
-        keys, edge = self.body.text(self.shape[3]), self.body.text(self.down[0] + self.height)
-        return self.body.snapshot(
-            Expr(f"{may_stop} ? min({edge}, {keys}) : {keys}" if self.skips else keys, "int32")
-        )
-
-    def sees(self, peak: Expr) -> str:
-        """Return whether a query with this `peak` gives no weight to what is masked."""
-        return f"{peak} {'>=' if self.pattern.zeroes else '>'} {_MASKED}"
-
-    def absent_score(self, sees: str, width: int) -> Expr:
-        """Return the score whose weight is `ABSENT`: none, for a query that takes the mean of the values."""
-        if self.pattern.zeroes:
-            return _MASKED
-        return _apply(self.body, "select", Expr(f"({sees})", "bool", width), _MASKED, _NAN)
-
-    def marked(self, x: Expr, score: Expr, absent: Expr, otherwise: Expr = ABSENT) -> Expr:
-        is_absent = self.body.let(f"{score} == {absent}", "bool", score.width)
-        return _apply(self.body, "select", is_absent, otherwise, x)
-
     @contextlib.contextmanager
-    def spans(self, stop: Expr) -> Iterator[None]:
-        """Walk the keys, with their products with the queries in `scores`. The body may put `stop` off."""
-        body, name, count = self.body, self.body.name("i"), Expr(self.body.name(), "int32")
-        with body.block(f"for (int {name} = 0, {count}; {name} < {stop}; {name} += {count})"):
-            body.line(f"{count} = min({self.span}, {stop} - {name});")
-            self.across = Index.variable(name, self.shape[3] - 1, ROWS), count
-            self.stage(self.keys, self.key, of_keys=True)
-            self.stage(self.values, self.value, of_keys=True)
-            self.scores.multiply(self.keys, self.turned, (count, self.key.shape[3], self.down[1]))
+    def key_blocks(self, may_stop: object) -> Iterator[Expr]:
+        """Loop over the keys, to the diagonal if it `may_stop`, with K @ Q.T in `scores`.
+
+        Yields the variable that holds the end of the loop, which the body may increase.
+        """
+        body, name, keys = self.body, self.body.name("i"), self.body.text(self.shape[3])
+        to_diagonal = f"{may_stop} ? min({body.text(self.m_start + self.block_m)}, {keys}) : {keys}"
+        stop = body.mutable(Expr(to_diagonal if self.stops_at_diagonal else keys, "int32"))
+        self.n_start = Index.variable(name, self.shape[3] - 1, ROWS)
+        self.n_count = count = body.mutable(literal(0, "int32"))
+        with body.block(f"for (int {name} = 0; {name} < {stop}; {name} += {count})"):
+            body.assign(count, body.minimum(self.block_n, f"{stop} - {name}"))
+            self.load(self.k, self.key, per_key=True)
+            self.load(self.v, self.value, per_key=True)
+            self.scores.matmul(self.k, self.q_transposed, (count, self.key.shape[3], self.m_count))
             for x in self.extras:
                 if self._varies(x, 2) and self._varies(x, 3):
-                    self.staged[x] = Block.of(body, "extra", rounded(self.span, 16), self.height, x.dtype)
-                    by_query = Block.of(body, "extra", self.height, self.span, x.dtype)
-                    for i, row in self.each_query(padded=True):
-                        for j, key in self.along_keys(by_query):
-                            by_query.set(i, j, body.value(x, self.place(x, key, row)))
-                    self.staged[x].transpose(by_query, self.height, count)
-            yield
+                    self.copies[x] = Block.of(body, "extra", rounded(self.block_n, 16), self.block_m, x.dtype)
+                    by_query = Block.of(body, "extra", self.block_m, self.block_n, x.dtype)
+                    for i, query in self.each_query(self.block_m):
+                        for key in self.key_vectors(by_query):
+                            by_query.set(i, key - self.n_start, self.read(x, self.pair(query, key)))
+                    self.copies[x].transpose(by_query, self.block_m, count)
+            yield stop
 
-    def along_keys(self, block: Block) -> Iterator[tuple[Index, Index]]:
-        """Loop over the span in vectors. Yields the place in it, and the keys."""
-        first, count = self.across
-        for key in self.body.sweep(
-            first, f"({self.body.text(first)} + {count})", self.shape[3], min(block.width, ROWS)
-        ):
-            yield key - first, key
+    def key_vectors(self, block: Block) -> Iterator[Index]:
+        stop = f"({self.body.text(self.n_start)} + {self.n_count})"
+        return self.body.sweep(self.n_start, stop, self.shape[3], min(block.width, ROWS))
 
     @contextlib.contextmanager
-    def lanes(self) -> Iterator[Index]:
+    def vectors(self) -> Iterator[Index]:
+        """Loop over the block's queries, one vector at a time."""
         width = self.scores.width
-        with self.body.loop(0, self.down[1], self.height - width, width) as j:
+        with self.body.loop(0, self.m_count, self.block_m - width, width) as j:
             yield j + Index.lanes(width)
 
-    def each_key(self) -> Iterator[tuple[Index, Index]]:
-        return self._each(*self.across, self.shape[3])
+    def each_score(self, j: Index) -> Iterator[tuple[Index, ScoreMod]]:
+        """Loop over the keys for the queries `j`. Yields the row in `scores`, and the pairs' `ScoreMod`."""
+        for i, key in self.each_key():
 
-    def _extra(self, x: Value, i: Index, key: Index, j: Index) -> Expr:
-        if x in self.staged:
-            return self.staged[x].get(i if self._varies(x, 3) else _FIRST, j)
-        return self.body.value(x, self.place(x, key))
+            def read(x: Value, i: Index = i, key: Index = key) -> Expr:
+                if x in self.copies:
+                    return self.copies[x].get(i if self._varies(x, 3) else 0, j)
+                return self.read(x, self.pair(Index(), key))
 
-    def score(self, i: Index, key: Index, j: Index) -> tuple[Expr, Expr | None]:
-        """Return a vector of finished scores, and if they are capped, their tanh."""
-        body, pattern, squashed = self.body, self.pattern, None
-        apply = functools.partial(_apply, body)
-        score = apply("mul", self.scores.get(i, j), self.factor)
-        if pattern.cap is not None:
-            squashed = apply("tanh", apply("mul", score, literal(1 / pattern.cap, "float32")))
-            score = apply("mul", squashed, literal(pattern.cap, "float32"))
-        for bias in self.biases:
-            score = apply("add", score, self._extra(bias, i, key, j))
-        tests = [self._extra(mask, i, key, j).text for mask in self.masks]
-        if pattern.is_causal or pattern.window is not None:
-            distance = body.integer(self.down[0] + j - key)
-            tests += [f"({distance} >= 0)"] * pattern.is_causal
-            if pattern.window is not None:
-                tests.append(f"({distance} < {pattern.window}) & ({distance} > {-pattern.window})")
-        for test in tests:
-            score = apply("select", Expr(test, "bool", j.width), score, _MASKED)
-        return score, squashed
+            yield i, self.score_mod(self.pair(self.m_start + j, key), read)
 
-    def dropped(self, i: Index, key: Index, j: Index, *values: Expr) -> Sequence[Expr]:
-        if not self.draws:
-            return values
-        body, (high, low, first) = self.body, (self._extra(x, i, key, j) for x in self.draws)
-        counter = body.let(f"{first} + (uint){body.text(key)}", "uint32", first.width)
-        bits = elementwise.emit(body, "threefry", "uint32", high, low, counter)
-        is_kept = body.let(f"{bits} <= {self.pattern.highest_kept}u", "bool", bits.width)
-        scale = literal(1 / self.pattern.keep, "float32")
-        return [_apply(body, "select", is_kept, _apply(body, "mul", x, scale), _ZERO) for x in values]
+    def ignores_masked(self, row_max: Expr) -> str:
+        """Return C for whether a query with this `row_max` gives no weight to masked keys."""
+        return f"{row_max} {'>=' if self.pattern.zero_masked_rows else '>'} {MASKED_SCORE}"
 
-    def launch_config(self, name: str, depths: int) -> LaunchConfig:
-        """`depths` is the sum of those of the kernel's products."""
-        return LaunchConfig(
-            name, self.items, math.prod(map(int, self.shape)) * depths * (1 if self.skips else 2)
-        )
+    def skipped_score(self, ignores_masked: str, width: int) -> Expr:
+        """Return the score whose weight is `SKIP`. For a fully masked query it is NaN, which equals none."""
+        if self.pattern.zero_masked_rows:
+            return MASKED_SCORE
+        return self.ops.select(Expr(f"({ignores_masked})", "bool", width), MASKED_SCORE, math.nan)
+
+    def marked(self, x: Expr, score: Expr, skipped_score: Expr, mark: Expr = SKIP) -> Expr:
+        """Return `x`, or `mark` where `score` is the `skipped_score`."""
+        return self.ops.select(self.ops.eq(score, skipped_score), mark, x)
 
 
-def _apply(body: Body, op: str, *operands: Expr) -> Expr:
-    return elementwise.emit(body, op, "float32", *operands)
+def _rounded_up(count: Expr, multiple: int) -> object:
+    return count if multiple == 1 else f"({count} + {multiple - 1}) / {multiple} * {multiple}"
 
 
-def _across(body: Body, x: Expr) -> Expr:
-    """Return the sum of the lanes."""
+def _sum_lanes(body: Body, x: Expr) -> Expr:
     while x.width > 1:
         x = body.snapshot(Expr(f"{x}.lo + {x}.hi", x.dtype, x.width // 2))
     return x
@@ -319,142 +248,141 @@ def _across(body: Body, x: Expr) -> Expr:
 
 def _forward(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
-    (query, key, value, _, *extras), (result, *statistics) = group.anchor.inputs, group.anchor.outputs
-    height, apply = group.anchor.params["tiling"], functools.partial(_apply, body)
-    walk = _Walk(body, group, extras, height, _splits(query, key, height, body.target.profile.compute_units))
-    scores, sums, keys = walk.scores, walk.lines("sums", height, value), body.text(key.shape[1])
-    peaks, totals, fades = (Block.of(body, name, 1, height) for name in ("peaks", "totals", "fades"))
-    is_careful = walk.has_outliers(value, walk.group, 0, keys)
-    with walk.tiles():
-        for block, start in ((peaks, LOWEST), (totals, 0), (fades, 0), (sums, 0)):
-            block.fill(start)
-        with walk.spans(stop := walk.diagonal(1)):
-            with walk.lanes() as j:
-                peak, total = peaks.get(_FIRST, j), body.snapshot(literal(0, "float32", j.width))
-                high = body.snapshot(peak)
-                for i, at in walk.each_key():
-                    scores.set(i, j, score := walk.score(i, at, j)[0])
-                    body.line(f"{high} = {score} > {high} ? {score} : {high};")
-                absent = walk.absent_score(walk.sees(high), j.width)
-                for i, at in walk.each_key():
-                    power = apply("exp", apply("sub", score := scores.get(i, j), high))
-                    body.line(f"{total} += {power};")
-                    [weight] = walk.dropped(i, at, j, power)
-                    scores.set(i, j, walk.marked(weight, score, absent) if walk.has_masks else weight)
-                fade = apply("exp", apply("sub", peak, high))
-                fades.set(_FIRST, j, walk.marked(fade, peak, absent))
-                totals.set(_FIRST, j, apply("add", apply("mul", totals.get(_FIRST, j), fade), total))
-                peaks.set(_FIRST, j, high)
-            sizes = walk.down[1], walk.across[1], sums.pitch
-            sums.multiply(scores, walk.values, sizes, True, fades, is_careful)
-            if walk.skips:
-                with body.block(f"if ({body.text(walk.across[0])} + {walk.across[1]} == {stop})"):
-                    for i, _ in walk.each_query():
-                        body.line(f"if (!({walk.sees(peaks.get(_FIRST, i))})) {stop} = {keys};")
-        for i, row in walk.each_query():
-            peak = peaks.get(_FIRST, i)
-            one = f"({peak} == {_MASKED} ? 0.0f : 1.0f)" if walk.pattern.zeroes else "1.0f"
-            share = body.let(f"{one} / {totals.get(_FIRST, i)}", "float32")
-            for y, x in zip(statistics, (peak, share)):
+    loops, (output, *statistics) = _Loops(body, group.anchor), group.anchor.outputs
+    ops, key, value, scores = loops.ops, loops.key, loops.value, loops.scores
+    row_max, row_sum, rescales = (loops.per_query(name) for name in ("row_max", "row_sum", "rescale"))
+    acc = Block.of(body, "acc", loops.block_m, value.shape[3])
+    has_outliers = loops.has_outliers(value, loops.key_head, 0, key.shape[1])
+    with loops.query_blocks():
+        for block, initial in ((row_max, LOWEST), (row_sum, 0), (rescales, 0), (acc, 0)):
+            block.fill(initial)
+        with loops.key_blocks(may_stop=1) as stop:
+            with loops.vectors() as j:
+                old_max, block_sum = row_max.get(0, j), body.mutable(literal(0, "float32", j.width))
+                new_max = body.mutable(old_max)
+                for i, mod in loops.each_score(j):
+                    scores.set(i, j, score := loops.score(mod, scores.get(i, j))[0])
+                    body.assign(new_max, f"{score} > {new_max} ? {score} : {new_max}")
+                skipped = loops.skipped_score(loops.ignores_masked(new_max), j.width)
+                for i, mod in loops.each_score(j):
+                    weight = ops.exp(ops.sub(score := scores.get(i, j), new_max))
+                    body.accumulate(block_sum, weight)
+                    [weight] = mod.dropout(weight)
+                    scores.set(i, j, loops.marked(weight, score, skipped) if loops.has_masks else weight)
+                rescale = ops.exp(ops.sub(old_max, new_max))
+                rescales.set(0, j, loops.marked(rescale, old_max, skipped))
+                row_sum.set(0, j, ops.add(ops.mul(row_sum.get(0, j), rescale), block_sum))
+                row_max.set(0, j, new_max)
+            mkn = loops.m_count, loops.n_count, acc.pitch
+            acc.matmul(scores, loops.v, mkn, transpose_a=True, beta=rescales, slow_if=has_outliers)
+            if loops.stops_at_diagonal:  # A fully masked query needs the remaining keys too.
+                with body.when(f"{body.text(loops.n_start)} + {loops.n_count} == {stop}"):
+                    for i, _ in loops.each_query():
+                        with body.when(f"!({loops.ignores_masked(row_max.get(0, i))})"):
+                            body.assign(stop, body.text(key.shape[1]))
+        for i, time in loops.each_query():
+            inv_sum = loops.inv_sum(final_max := row_max.get(0, i), row_sum.get(0, i))
+            for y, x in zip(statistics, (final_max, inv_sum)):
                 if y in group.outputs:
-                    body.store(y, walk.place(y, row=row), x)
-            for d in sums.columns(value.shape[3]) if result in group.outputs else ():
-                position = flatten([walk.batch, row, walk.head, d], result.shape)
-                body.store(result, position, apply("mul", sums.get(i, d), share))
-    return walk.launch_config("attention", key.shape[3] + value.shape[3])
+                    body.store(y, loops.position(y, loops.pair(time)), x)
+            for d in acc.columns(value.shape[3]) if output in group.outputs else ():
+                body.store(output, loops.row(output, time, loops.head) + d, ops.mul(acc.get(i, d), inv_sum))
+    flops = loops.flops(key.shape[3] + value.shape[3], loops.stops_at_diagonal)
+    return LaunchConfig("attention", loops.items, flops)
 
 
 def _backward(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
-    query, key, value, _, upstream, result, peak, share, *extras = group.anchor.inputs
-    of_query, of_key, of_value, *of_scores = group.anchor.outputs
-    of_scores = [y for y in of_scores if y in group.outputs]
-    height, apply = group.anchor.params["height"], functools.partial(_apply, body)
-    walk = _Walk(body, group, extras, height, group.anchor.params["splits"])
-    walk.skips &= not of_scores
-    weights, slopes = walk.scores, Block.of(body, "slopes", walk.span, height)
-    sums, upstreams = walk.lines("sums", height, query), walk.lines("upstream", height, upstream)
-    turned, means = Block.of(body, "turned", upstreams.pitch, height), Block.of(body, "means", 1, height)
-    uncapped = Block.of(body, "uncapped", rounded(walk.span, 16), height) if of_scores else None
-    # Once used, the blocks of keys and of values take their own gradients.
-    sides = [
-        (of_key, walk.keys, slopes, walk.queries, query),
-        (of_value, walk.values, weights, upstreams, upstream),
-    ]
-    sides = [side for side in sides if side[0] in group.outputs]
+    query, key, value, _, d_output, row_max, inv_sum, output = group.anchor.inputs[:8]
+    d_query, d_key, d_value, *d_bias = group.anchor.outputs
+    d_bias = [y for y in d_bias if y in group.outputs]
+    loops = _Loops(body, group.anchor)
+    loops.stops_at_diagonal &= not d_bias
+    ops, block_m, block_n = loops.ops, loops.block_m, loops.block_n
+    weights, d_scores = loops.scores, Block.of(body, "d_scores", block_n, block_m)
+    dq, deltas = Block.of(body, "dq", block_m, query.shape[3]), loops.per_query("delta")
+    do = Block.of(body, "d_output", block_m, value.shape[3])
+    do_transposed = Block.of(body, "transposed", do.pitch, block_m)
+    d_biased = Block.of(body, "d_biased", rounded(block_n, 16), block_m) if d_bias else None
+    # dK = d_scores.T @ Q and dV = weights.T @ dO. They overwrite the blocks of K and V, once those are used.
+    dk_and_dv = (d_key, loops.k, d_scores, loops.q, query), (d_value, loops.v, weights, do, d_output)
+    per_key = [matmul for matmul in dk_and_dv if matmul[0] in group.outputs]
 
-    def owned(y: Value, row: Index, d: Index) -> Index:
-        return flatten([walk.split, walk.batch, row, walk.group, d], y.shape)
+    def in_split(y: Value, time: Index, d: Index) -> Index:
+        return flatten([loops.split, loops.batch, time, loops.key_head, d], y.shape)
 
-    with body.loop(0, key.shape[1], key.shape[1] - 1) as row:
-        for y, block, *_ in sides:
+    with body.loop(0, key.shape[1], key.shape[1] - 1) as time:
+        for y, block, *_ in per_key:
             for d in block.columns(y.shape[4]):
-                body.store(y, owned(y, row, d), _ZERO)
-    has_outlying_keys = walk.has_outliers(key, walk.group, 0, key.shape[1])
-    with walk.tiles():
-        top, count = walk.down
-        walk.stage(upstreams, upstream, of_keys=False)
-        turned.transpose(upstreams, walk.padded_queries, value.shape[3])
-        peaks, shares = map(walk.for_each_query, (peak, share))
-        means.fill(0)
-        for i, line in walk.rows(result, of_keys=False):
-            means.set(_FIRST, i, _mean(upstreams, i, result, line))
-        end, may_stop = f"{body.text(top)} + {count}", body.snapshot(literal(1, "bool"))
-        outlying = {x: walk.has_outliers(x, walk.head, top, end) for *_, x in sides}
-        for i, _ in walk.each_query() if walk.skips else ():
-            body.line(f"{may_stop} &= {walk.sees(peaks.get(_FIRST, i))};")
-        sums.fill(0)
-        with walk.spans(walk.diagonal(may_stop)):
-            keys = walk.across[1]
-            slopes.multiply(walk.values, turned, (keys, value.shape[3], count))
-            with walk.lanes() as j:
-                high, part, mean = (block.get(_FIRST, j) for block in (peaks, shares, means))
-                # The running maximum passes over a score that is NaN, but the sum does not.
-                absent = walk.absent_score(f"({walk.sees(high)}) | ({part} != {part})", j.width)
-                for i, at in walk.each_key():
-                    score, squashed = walk.score(i, at, j)
-                    whole = apply("mul", apply("exp", apply("sub", score, high)), part)
-                    weight, slope = walk.dropped(i, at, j, whole, slopes.get(i, j))
-                    slope = apply("mul", whole, apply("sub", slope, mean))
-                    if uncapped:
-                        uncapped.set(i, j, walk.marked(slope, score, _MASKED, _ZERO))
-                    if squashed:
-                        slope = body.let(f"{slope} * (1.0f - {squashed} * {squashed})", "float32", j.width)
-                    weights.set(i, j, walk.marked(weight, score, absent) if walk.has_masks else weight)
-                    slopes.set(i, j, walk.marked(slope, score, _MASKED))
-            if uncapped:
-                by_query = Block.of(body, "by_query", height, walk.span)
-                by_query.transpose(uncapped, keys, count)
-                for i, row in walk.each_query():
-                    for j, at in walk.along_keys(by_query):
-                        body.store(of_scores[0], walk.place(of_scores[0], at, row), by_query.get(i, j))
-            if of_query in group.outputs:
-                sums.multiply(slopes, walk.keys, (count, keys, sums.pitch), True, True, has_outlying_keys)
-            for y, block, left, right, operand in sides:
-                block.multiply(left, right, (keys, count, block.pitch), is_careful=outlying[operand])
-                for i, row in walk.each_key():
+                body.store(y, in_split(y, time, d), ZERO)
+    key_outliers = loops.has_outliers(key, loops.key_head, 0, key.shape[1])
+    with loops.query_blocks():
+        m_start, m_count = loops.m_start, loops.m_count
+        loops.load(do, d_output)
+        do_transposed.transpose(do, _rounded_up(m_count, loops.thread_m), value.shape[3])
+        maxima, inv_sums = map(loops.load_per_query, (row_max, inv_sum))
+        deltas.fill(0)
+        for i, time in loops.each_query():
+            deltas.set(0, i, _delta(do, i, output, loops.row(output, time, loops.head)))
+        m_end, may_stop = f"{body.text(m_start)} + {m_count}", body.mutable(literal(1, "bool"))
+        outliers = {x: loops.has_outliers(x, loops.head, m_start, m_end) for *_, x in per_key}
+        for i, _ in loops.each_query() if loops.stops_at_diagonal else ():
+            body.assign(may_stop, f"{may_stop} & ({loops.ignores_masked(maxima.get(0, i))})")
+        dq.fill(0)
+        with loops.key_blocks(may_stop):
+            n_count = loops.n_count
+            d_scores.matmul(loops.v, do_transposed, (n_count, value.shape[3], m_count))  # So far, d_weights.
+            with loops.vectors() as j:
+                maximum, inv, delta = (block.get(0, j) for block in (maxima, inv_sums, deltas))
+                # The maximum ignores a score that is NaN, so only `inv_sum` shows that the query has one.
+                attends = f"({loops.ignores_masked(maximum)}) | ({inv} != {inv})"
+                skipped = loops.skipped_score(attends, j.width)
+                for i, mod in loops.each_score(j):
+                    score, tanh = loops.score(mod, weights.get(i, j))
+                    weight = ops.mul(ops.exp(ops.sub(score, maximum)), inv)
+                    dropped, d_weight = mod.dropout(weight, d_scores.get(i, j))
+                    d_score = ops.mul(weight, ops.sub(d_weight, delta))
+                    if d_biased:
+                        d_biased.set(i, j, loops.marked(d_score, score, MASKED_SCORE, ZERO))
+                    weights.set(i, j, loops.marked(dropped, score, skipped) if loops.has_masks else dropped)
+                    d_scores.set(i, j, loops.marked(mod.cap_gradient(d_score, tanh), score, MASKED_SCORE))
+            if d_biased:
+                by_query = Block.of(body, "by_query", block_m, block_n)
+                by_query.transpose(d_biased, n_count, m_count)
+                for i, time in loops.each_query():
+                    for keys in loops.key_vectors(by_query):
+                        position = loops.position(d_bias[0], loops.pair(time, keys))
+                        body.store(d_bias[0], position, by_query.get(i, keys - loops.n_start))
+            if d_query in group.outputs:
+                mkn = m_count, n_count, dq.pitch
+                dq.matmul(d_scores, loops.k, mkn, transpose_a=True, beta=True, slow_if=key_outliers)
+            for y, block, a, b, operand in per_key:
+                block.matmul(a, b, (n_count, m_count, block.pitch), slow_if=outliers[operand])
+                for i, time in loops.each_key():
                     for d in block.columns(y.shape[4]):
-                        x = apply("mul", block.get(i, d), walk.factor) if y is of_key else block.get(i, d)
-                        body.store(y, owned(y, row, d), apply("add", body.load(y, owned(y, row, d)), x))
-        for i, line in walk.rows(of_query, of_keys=False) if of_query in group.outputs else ():
-            for d in sums.columns(query.shape[3]):
-                body.store(of_query, line + d, apply("mul", sums.get(i, d), walk.factor))
-    return walk.launch_config("attention_gradients", 3 * key.shape[3] + 2 * value.shape[3])
+                        x = ops.mul(block.get(i, d), loops.scale) if y is d_key else block.get(i, d)
+                        body.store(y, in_split(y, time, d), ops.add(body.load(y, in_split(y, time, d)), x))
+        for i, time in loops.each_query() if d_query in group.outputs else ():
+            for d in dq.columns(query.shape[3]):
+                position = loops.row(query, time, loops.head) + d
+                body.store(d_query, position, ops.mul(dq.get(i, d), loops.scale))
+    flops = loops.flops(3 * key.shape[3] + 2 * value.shape[3], loops.stops_at_diagonal)
+    return LaunchConfig("attention_gradients", loops.items, flops)
 
 
-def _mean(upstreams: Block, i: Index, result: Value, line: Index) -> Expr:
-    """Return a query's upstream times its result, summed; NaN if the upstream is not finite."""
-    body, width = upstreams.body, math.gcd(result.shape[3], upstreams.width)
-    total = body.snapshot(literal(0, "float32", width))
-    with body.loop(0, result.shape[3], result.shape[3] - width, width) as d:
-        x, y = upstreams.get(i, d + Index.lanes(width)), body.value(result, line + d + Index.lanes(width))
-        body.line(f"{total} += {x} * {y} + ({x} - {x});")
-    return _across(body, total)
+def _delta(do: Block, i: Index, output: Value, row: Index) -> Expr:
+    """Return one query's dO . O. Adding dO - dO makes it NaN if dO is infinite, as in unfused softmax."""
+    body, width = do.body, math.gcd(output.shape[3], do.width)
+    total = body.mutable(literal(0, "float32", width))
+    with body.loop(0, output.shape[3], output.shape[3] - width, width) as d:
+        x, y = do.get(i, d + Index.lanes(width)), body.value(output, row + d + Index.lanes(width))
+        body.accumulate(total, f"{x} * {y} + ({x} - {x})")
+    return _sum_lanes(body, total)
 
 
 SKELETONS = {
     "attention": Skeleton(_forward, _lower),
-    "attention_gradient": Skeleton(_backward, _lower_gradient),
+    "attention_gradient": Skeleton(_backward, functools.partial(common.lower_gradient, _backward_nodes)),
     "attention_forward": Skeleton(_forward),
-    "attention_gradients": Skeleton(_backward),
+    "attention_dqkv": Skeleton(_backward),
 }

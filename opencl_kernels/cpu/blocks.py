@@ -1,9 +1,8 @@
-"""Small matrices in a work-item's private memory, for kernels that chain several products.
+"""Small matrices in a work-item's private memory, for kernels that chain several matmuls.
 
-A block is padded to whole register tiles, so that neither a product nor a transposition has edges.
+A block is padded to whole register tiles, so that neither a matmul nor a transpose has edge cases.
 """
 
-import contextlib
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,12 +12,12 @@ from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal
 from keras_gpubackend.skeletons.gemm.common import rounded
 
-ROWS = 8  # The rows of every register tile divide this.
-ABSENT = literal(-0.0, "float32")  # A factor that a careful product leaves out, with whatever it multiplies.
+ROWS = 8  # The number of rows in every register tile divides this.
+SKIP = literal(-0.0, "float32")  # Negative zero marks a factor whose term the slow path of `matmul` omits.
 
 
 class Block(NamedTuple):
-    """`rows` lie `pitch` apart, which is a whole number of vectors of `width`."""
+    """The rows are `pitch` elements apart, which is a whole number of vectors of `width`."""
 
     body: Body
     memory: Memory
@@ -33,94 +32,85 @@ class Block(NamedTuple):
         rows, pitch = rounded(rows, ROWS) if rows > 1 else 1, rounded(columns, width)
         return Block(body, body.array(ctype(dtype), rows * pitch, name), rows, pitch, width, dtype)
 
-    def get(self, row: Index, column: Index) -> Expr:
-        return self.body.fetch(self.memory, row * self.pitch + column, self.dtype)
+    def get(self, row: Index | int, column: Index) -> Expr:
+        return self.body.fetch(self.memory, column + row * self.pitch, self.dtype)
 
-    def set(self, row: Index, column: Index, x: Expr) -> None:
-        """A bool is kept as a vector's lane has it."""
+    def set(self, row: Index | int, column: Index, x: Expr) -> None:
+        """True is stored as -1, as in a vector's lane."""
         text = f"-{x}" if x.dtype == "bool" and column.width == 1 else self.body.splat(x, column.width)
-        self.body.write(self.memory, row * self.pitch + column, text)
+        self.body.write(self.memory, column + row * self.pitch, text)
 
     def fill(self, value: float) -> None:
         with self.body.loop(0, self.rows * self.pitch, self.rows * self.pitch, self.width) as i:
-            self.set(Index(), i + Index.lanes(self.width), literal(value, self.dtype))
+            self.set(0, i + Index.lanes(self.width), literal(value, self.dtype))
 
     def columns(self, count: int) -> Iterator[Index]:
-        """Loop over the first `count` columns and no padding, in the widest vectors that leave few over."""
+        """Loop over exactly `count` columns, in the widest vectors that leave a short tail."""
         return self.body.sweep(Index(), count, count, max(math.gcd(count, self.width), 4))
 
     def transpose(self, source: "Block", rows: object, columns: object) -> None:
-        """Take in so many of the `rows` and `columns` of `source`."""
+        """Set this block to the transpose of the first `rows` and `columns` of `source`."""
         body, side = self.body, min(self.width, source.width, ROWS)
         with body.loop(0, rows, source.rows, side) as i, body.loop(0, columns, source.pitch, side) as j:
-            lines = body.transposed([source.get(i + n, j + Index.lanes(side)) for n in range(side)])
-            for n, line in enumerate(lines):
-                self.set(j + n, i + Index.lanes(side), line)
+            vectors = body.transposed([source.get(i + n, j + Index.lanes(side)) for n in range(side)])
+            for n, vector in enumerate(vectors):
+                self.set(j + n, i + Index.lanes(side), vector)
 
-    def multiply(
+    def matmul(
         self,
-        left: "Block",
-        right: "Block",
-        sizes: tuple[object, object, object],
-        transposed: bool = False,
-        adds: "bool | Block" = False,
-        is_careful: Expr | None = None,
+        a: "Block",
+        b: "Block",
+        mkn: tuple[object, object, object],
+        transpose_a: bool = False,
+        beta: "bool | Block" = False,
+        slow_if: Expr | None = None,
     ) -> None:
-        """Become `left`, or its transpose, times `right`. The `sizes` are the rows, depth and columns.
+        """Set this block to a @ b + beta * self. As a block, `beta` has a factor for each row.
 
-        If it `adds`, that is on top of what it holds; if that is a block, times its factor for each row.
-        Where `is_careful` holds, a slower loop leaves out the factors in both that are `ABSENT`.
+        If `slow_if` is true at run time, a slower loop omits the terms in which `a` or `beta` is `SKIP`.
         """
-        if is_careful:
-            with self.body.block(f"if ({is_careful})"):
-                self._multiply(left, right, sizes, transposed, adds, careful=True)
-        with self.body.block("else") if is_careful else contextlib.nullcontext():
-            self._multiply(left, right, sizes, transposed, adds, careful=False)
-
-    def _multiply(
-        self,
-        left: "Block",
-        right: "Block",
-        sizes: tuple[object, object, object],
-        transposed: bool,
-        adds: "bool | Block",
-        careful: bool,
-    ) -> None:
-        def unless_absent(factor: Expr) -> str:
-            return f"if (as_uint({factor}) != as_uint({ABSENT})) " * careful
-
         body, width = self.body, self.width
-        height, vectors = (1, 1) if careful else self.register_tile
-        down, along = (1, left.pitch) if transposed else (left.pitch, 1)
-        with (
-            body.loop(0, sizes[2], self.pitch, vectors * width) as j,
-            body.loop(0, sizes[0], self.rows, height) as i,
-        ):
-            columns = [Index.lanes(width) + v * width for v in range(vectors)]
-            sums = [[body.snapshot(literal(0, "float32", width)) for _ in columns] for _ in range(height)]
-            a, b = body.advanced(left.memory, i * down), body.advanced(right.memory, j)
-            body.line("#pragma nounroll")
-            with body.loop(0, sizes[1], right.rows) as k:
-                ys = [body.fetch(b, k * right.pitch + column, "float32") for column in columns]
-                for r, line in enumerate(sums):
-                    x = body.fetch(a, k * along + r * down, "float32")
-                    terms = (f"{unless_absent(x)}{total} += {x} * {y};" for total, y in zip(line, ys))
-                    body.line(" ".join(terms))
-            for r, line in enumerate(sums):
-                factor = adds.get(Index(), i + r) if isinstance(adds, Block) else None
-                for total, column in zip(line, columns):
-                    at = (i + r) * self.pitch + j + column
-                    if factor:
-                        body.line(
-                            f"{unless_absent(factor)}{total} += {body.read(self.memory, at)} * {factor};"
-                        )
-                    elif adds:
-                        body.line(f"{total} += {body.read(self.memory, at)};")
-                    body.write(self.memory, at, total)
+        row_stride, k_stride = (1, a.pitch) if transpose_a else (a.pitch, 1)
+
+        def emit(thread_m: int, vectors: int, skips: bool) -> None:
+            def add(total: Expr, factor: Expr, x: object) -> None:
+                with body.when(f"as_uint({factor}) != as_uint({SKIP})" if skips else ""):
+                    body.accumulate(total, factor, x)
+
+            with (
+                body.loop(0, mkn[2], self.pitch, vectors * width) as j,
+                body.loop(0, mkn[0], self.rows, thread_m) as i,
+            ):
+                columns = [Index.lanes(width) + v * width for v in range(vectors)]
+                acc = [[body.mutable(literal(0, "float32", width)) for _ in columns] for _ in range(thread_m)]
+                left, right = body.advanced(a.memory, i * row_stride), body.advanced(b.memory, j)
+                body.line("#pragma nounroll")
+                with body.loop(0, mkn[1], b.rows) as k:
+                    ys = [body.fetch(right, k * b.pitch + column, "float32") for column in columns]
+                    for r, totals in enumerate(acc):
+                        x = body.fetch(left, k * k_stride + r * row_stride, "float32")
+                        for total, y in zip(totals, ys):
+                            add(total, x, y)
+                for r, totals in enumerate(acc):
+                    factor = beta.get(0, i + r) if isinstance(beta, Block) else None
+                    for total, column in zip(totals, columns):
+                        at = (i + r) * self.pitch + j + column
+                        if factor:
+                            add(total, factor, body.read(self.memory, at))
+                        elif beta:
+                            body.accumulate(total, body.read(self.memory, at))
+                        body.write(self.memory, at, total)
+
+        if not slow_if:
+            return emit(*self.register_tile, skips=False)
+        with body.when(slow_if):
+            emit(1, 1, skips=True)
+        with body.block("else"):
+            emit(*self.register_tile, skips=False)
 
     @property
     def register_tile(self) -> tuple[int, int]:
-        """The rows and vectors that divide the block, and make the most of each load."""
+        """The rows and vectors of the tile that divides the block and has the most multiply-adds per load."""
         registers = 16 if self.body.target.profile.vector_width == 8 else 32  # AVX2; AVX-512 and NEON.
         tiles = [
             (rows, vectors)

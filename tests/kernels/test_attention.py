@@ -1,4 +1,4 @@
-"""The fused kernels of attention: on a CPU, as a desktop GPU, under Oclgrind, and on the CUDA stand-in."""
+"""The fused attention kernels: on a CPU, as for a desktop GPU, under Oclgrind, and on the CUDA stand-in."""
 
 import dataclasses
 import re
@@ -10,16 +10,20 @@ from keras import ops
 
 from keras_gpubackend import GradientTape
 from keras_gpubackend.compiler.pipeline import compile
+from keras_gpubackend.core import bind_many, lax
+from keras_gpubackend.engine.program import Program
+from keras_gpubackend.ir.primitives.attention import Pattern, ScoreMod
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.cuda.nvrtc import Nvrtc
 from keras_gpubackend.runtime.device import Device
+from keras_gpubackend.skeletons.attention import fma_products
 from keras_gpubackend.target.kernel import program_source
 from keras_gpubackend.transforms.gradient import vjp
 from tests.standin import build, harness
 from tests.standin.harness import on_standin
 from tests.support import skeletons
 from tests.support.attention import case, check, kinds, padding
-from tests.support.graphs import random, trace
+from tests.support.graphs import random, run, trace
 from tests.support.oclgrind import simulated
 
 FUSED = ["attention", "attention_queries", "attention_keys"]
@@ -35,14 +39,14 @@ def padded(dtype="float32"):
 
 
 def biased(dtype="float32"):
-    """Its rows start with -inf, lie far below zero, or have only -inf before the diagonal."""
+    """Some rows of the bias start with -inf, lie far below zero, or have only -inf before the diagonal."""
     bias = random(1, 2, 70, 131)
     bias[..., -1, :65], bias[..., 3, :], bias[..., 5, :6] = -np.inf, -1e9, -np.inf
-    return case(70, 131, (13, 7), batch=2, dtype=dtype, bias=bias, is_causal=True, cap=3.0)
+    return case(70, 131, (13, 7), batch=2, dtype=dtype, bias=bias, is_causal=True, soft_cap=3.0)
 
 
 def dropped(dtype="float32"):
-    options = {"masks": padding(2, 35, 70), "window": 20, "zeroes": True, "keep": 0.7}
+    options = {"masks": padding(2, 35, 70), "window": 20, "zero_masked_rows": True, "keep": 0.7}
     return case(35, 70, (70, 9), batch=2, dtype=dtype, **options)
 
 
@@ -55,7 +59,7 @@ def planned(profile, function, *arrays, tags=()):
 
 
 def card(**fields):
-    """With one multiprocessor, small cases take the large tiles."""
+    """Return the CUDA stand-in with one multiprocessor, so that small cases take the large tiles."""
     driver = selection.open_device("cuda:0").driver
     return skeletons.trusted(
         Device("cuda:0", driver, dataclasses.replace(driver.profile, compute_units=1, **fields))
@@ -70,7 +74,7 @@ def test_attention_and_its_gradients_are_three_kernels_that_agree_with_the_refer
 
 
 def one_head():
-    """The cores share its tiles of queries, and the last of each kind of tile is short."""
+    """The cores split its query blocks, and the last blocks of queries and of keys are partial."""
     return case(517, 70, (20, 8), (1, 1), is_causal=True)
 
 
@@ -88,7 +92,7 @@ def in_halves():
         *(slow(make, width) for make in (causal, biased, in_halves, one_head) for width in (4, 16)),
     ],
 )
-def test_on_a_cpu_they_are_two_kernels(make, width):
+def test_on_a_cpu_attention_and_its_gradients_are_two_kernels(make, width):
     program = check(skeletons.imitating(f"cpu-{width}"), *make())
     assert kinds(program.executable) == ["attention", "attention_gradients"]
 
@@ -100,6 +104,28 @@ def test_a_nan_beyond_the_diagonal_reaches_what_it_does_in_the_reference(operand
     check(skeletons.imitating("cpu-8"), function, *arrays)
 
 
+@pytest.mark.parametrize("profile", ["cpu-8", "intel-hd630"])
+def test_an_infinite_output_gradient_makes_the_same_nans_as_unfused_attention(profile):
+    function, *arrays = case(9, 11, (4, 4), (1, 1))
+    arrays[3][0, 2, 0, 1] = np.inf
+    check(skeletons.imitating(profile), function, *arrays)
+
+
+@pytest.mark.parametrize("profile", ["cpu-8", "intel-hd630"])
+def test_fused_and_unfused_attention_cap_a_score_to_the_same_bits(profile):
+    """With one key of one element there is no sum to reorder, and `row_max` is the score."""
+    pattern, device = Pattern(soft_cap=3.0), skeletons.imitating(profile)
+    tiling = 32 if profile == "cpu-8" else fma_products.TILINGS[-1]
+
+    def scores(query, key, scale):
+        fused = bind_many("attention_forward", query, key, key, scale, pattern=pattern, tiling=tiling)[1]
+        unfused = ScoreMod(pattern, lax, [], None, None).cap_and_bias(query * key * scale)[0]
+        return [ops.ravel(fused), ops.ravel(unfused)]
+
+    graph, arrays = trace(scores, 3 * random(1, 64, 1, 1), random(1, 1, 1, 1), np.asarray(0.7, "float32"))
+    np.testing.assert_array_equal(*run(Program(graph, device), arrays))
+
+
 def simulate(name):
     device = simulated("intel-hd630")
     device.profile = dataclasses.replace(device.profile, compute_units=1)
@@ -107,9 +133,9 @@ def simulate(name):
     assert kinds(check(device, *(globals()[name]() if name else small)).executable) == FUSED
 
 
-@pytest.mark.exhaustive  # A small case is among those of every skeleton.
+@pytest.mark.exhaustive  # The test of every skeleton already has a small case.
 @pytest.mark.parametrize("name", ["", "dropped"])
-def test_they_have_no_bad_access_race_or_uninitialised_read(oclgrind, name):
+def test_the_kernels_have_no_bad_access_race_or_uninitialised_read(oclgrind, name):
     assert not oclgrind(simulate, name)[1][:3000]
 
 
@@ -122,14 +148,14 @@ def test_they_have_no_bad_access_race_or_uninitialised_read(oclgrind, name):
     ],
 )
 @on_standin()
-def test_on_a_card_they_agree_too_and_halves_take_the_tensor_cores(name, dtype):
+def test_the_cuda_kernels_agree_with_the_reference_and_use_tensor_cores_for_halves(name, dtype):
     program = check(card(), *globals()[name](dtype))
     assert kinds(program.executable) == (FUSED if dtype == "float32" else ON_TENSOR_CORES)
 
 
 @pytest.mark.exhaustive
 @on_standin()
-def test_deep_heads_take_smaller_tiles_and_at_last_multiply_adds():
+def test_large_head_dimensions_take_smaller_tiles_and_finally_leave_the_tensor_cores():
     for depth, expected in [(128, ON_TENSOR_CORES), (264, ON_TENSOR_CORES[:1] + FUSED[1:])]:
         program = check(card(), *case(35, 37, (depth, depth), (1, 1), dtype="bfloat16"))
         assert kinds(program.executable) == expected
@@ -158,7 +184,7 @@ def test_no_kernel_spills(profile, architecture, make):
 
 
 @pytest.mark.parametrize("profile", ["h100", "amd-rx5500xt"])
-def test_a_layer_with_padding_a_causal_mask_and_dropout_moves_no_scores(profile):
+def test_a_layer_with_padding_a_causal_mask_and_dropout_writes_no_scores_to_memory(profile):
     layer, length = keras.layers.MultiHeadAttention(2, 16, dropout=0.1), 4096
     x, mask = random(2, length, 8), random(2, length, dtype="bool")
     layer.build(x.shape, x.shape)
@@ -198,18 +224,18 @@ def test_vectorized_map_stays_fused_and_second_derivatives_are_right():
             with GradientTape() as inner:
                 inner.watch(xs)
                 loss = ops.sum(ops.square(ops.vectorized_map(attend, xs)))
-            slope = inner.gradient(loss, xs)
-            penalty = ops.sum(ops.square(slope))
+            gradient = inner.gradient(loss, xs)
+            penalty = ops.sum(ops.square(gradient))
         return [penalty, outer.gradient(penalty, xs)]
 
     xs, step = 0.5 * random(2, 1, 9, 1, 4), 2e-3 * random(2, 1, 9, 1, 4, seed=1)
     assert kinds(planned("h100", function, xs))[:3] == FUSED
     with selection.use_device("reference"):
-        (above, _), (below, _), (_, slope) = (function(ops.array(xs + n * step)) for n in (1, -1, 0))
-        np.testing.assert_allclose(above - below, 2 * np.sum(slope.numpy() * step), rtol=1e-2)
+        (above, _), (below, _), (_, gradient) = (function(ops.array(xs + n * step)) for n in (1, -1, 0))
+        np.testing.assert_allclose(above - below, 2 * np.sum(gradient.numpy() * step), rtol=1e-2)
 
 
-def test_what_the_kernels_decline_is_decomposed():
+def test_cases_that_the_fused_kernels_do_not_support_are_decomposed():
     def scaled(x, scale):
         return vjp(lambda scale: [ops.dot_product_attention(x, x, x, scale=scale)], scale)[1]([x])
 
@@ -221,7 +247,7 @@ def test_what_the_kernels_decline_is_decomposed():
 @pytest.mark.parametrize(
     "options",
     [
-        {"keys": 700, "depths": (64, 64), "heads": (4, 2), "batch": 2, "dtype": "bfloat16", "cap": 3.0},
+        {"keys": 700, "depths": (64, 64), "heads": (4, 2), "batch": 2, "dtype": "bfloat16", "soft_cap": 3.0},
         {"keys": 5, "depths": (4, 20), "is_causal": True, "masks": [np.arange(5) > 0], "keep": 0.7},
     ],
 )

@@ -1,4 +1,4 @@
-"""A NaN, an infinity or a huge value reaches only the results whose definitions name it, on every family."""
+"""A NaN, an infinity or a huge value reaches only the results whose definitions name it, on any device."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from tests.support import attention, graphs, skeletons
 from tests.support.graphs import random
 from tests.support.oclgrind import simulated
 
-FAMILIES = ["cpu-16", "mali-g610", "intel-hd630"]
+PROFILES = ["cpu-16", "mali-g610", "intel-hd630"]
 
 
 def linear(op, shape, *constants, **options):
@@ -30,7 +30,7 @@ def translation(x):
     return ops.image.scale_and_translate(x, (1, 12, 7, 2), scale, shift, (1, 2), "linear")
 
 
-# Each function is linear in its first operand, or else picks from it. Then come the shapes of its operands.
+# Each function is linear in its first operand, or selects from it. The operands' shapes follow it.
 CASES = {
     "winograd": convolution(ops.conv, (4, 15, 16, 128), (3, 3, 128, 128), padding="same"),
     "strided": convolution(ops.conv, (1, 11, 12, 3), (3, 3, 3, 5), 2),
@@ -54,49 +54,46 @@ CASES = {
     "translation": (translation, (1, 8, 9, 2)),
     "running_sum": linear(ops.cumsum, (2, 67), 1),
 }
-EVERYWHERE = {
-    "few_filters",
-    "transposed_overlapping",
-    "upsampling",
-}  # The others: on a CPU, or if exhaustive.
+# The other cases run only on a CPU, unless the run is exhaustive.
+EVERYWHERE = {"few_filters", "transposed_overlapping", "upsampling"}
 
 
 def with_gradients(function):
-    def both(upstream, *operands):
+    def both(d_output, *operands):
         results, pull_back = vjp(lambda *xs: [function(*xs)], *operands)
-        return [*results, *pull_back([upstream])]
+        return [*results, *pull_back([d_output])]
 
     return both
 
 
 def places(x, rng):
-    """The first element, the last, and one at random."""
+    """Return the index of the first element, of the last, and of a random one."""
     return [0, x.size - 1, rng.integers(x.size)]
 
 
 @pytest.mark.parametrize(
-    ("name", "family"),
+    ("name", "profile"),
     [
-        pytest.param(name, family, marks=[pytest.mark.exhaustive] * (i > 0 and name not in EVERYWHERE))
+        pytest.param(name, profile, marks=[pytest.mark.exhaustive] * (i > 0 and name not in EVERYWHERE))
         for name in CASES
-        for i, family in enumerate(FAMILIES)
+        for i, profile in enumerate(PROFILES)
     ],
 )
-def test_an_outlier_changes_only_what_a_small_change_in_its_place_does(name, family, monkeypatch):
-    """What depends on an element is found from finite numbers, which no padded zero carries anywhere.
+def test_an_outlier_changes_only_what_a_small_change_in_its_place_does(name, profile, monkeypatch):
+    """The results that depend on an element are found with a finite change, which zero padding cannot spread.
 
     A convolution's own padding is part of its definition, so for a kernel's gradient the reference judges.
     """
     monkeypatch.setattr(few_filters, "WORTH_A_LAUNCH", 0)
     (function, *shapes), rng = CASES[name], np.random.default_rng(0)
     operands = [random(*shape) for shape in shapes]
-    upstream = random(*graphs.trace(function, *operands)[0].outputs[0].shape, seed=1)
-    graph, arrays = graphs.trace(with_gradients(function), upstream, *operands)
-    program = Program(graph, skeletons.imitating(family))
+    d_output = random(*graphs.trace(function, *operands)[0].outputs[0].shape, seed=1)
+    graph, arrays = graphs.trace(with_gradients(function), d_output, *operands)
+    program = Program(graph, skeletons.imitating(profile))
     clean, exact = graphs.run(program, arrays), reference.run(graph, arrays)
     for pair in zip(clean, exact, strict=True):
         graphs.assert_same(*pair)
-    for number in (0, 1):  # The upstream gradient, and the input.
+    for number in (0, 1):  # The output's gradient, and the input.
         for place in places(arrays[number], rng):
 
             def planted(value, number=number, place=place):
@@ -131,7 +128,13 @@ def test_by_default_winograd_keeps_to_its_windows_in_prediction_too():
 LENGTH = 70
 PATTERNS = {
     "causal": {"is_causal": True},
-    "window": {"window": 9, "cap": 3.0, "keep": 0.7, "zeroes": True, "masks": [np.c_[:LENGTH] != 38]},
+    "window": {
+        "window": 9,
+        "soft_cap": 3.0,
+        "keep": 0.7,
+        "zero_masked_rows": True,
+        "masks": [np.c_[:LENGTH] != 38],
+    },
     "padded": {"is_causal": True, "masks": [np.arange(LENGTH) % 37 > 1], "bias": random(LENGTH, LENGTH)},
 }
 
@@ -141,12 +144,14 @@ def check_attention(device, name, dtype="float32"):
     options, (rows, columns) = PATTERNS[name], np.indices((LENGTH, LENGTH))
     allowed = (abs(rows - columns) < options.get("window", LENGTH)) & options.get("masks", [True])[0]
     allowed &= (rows >= columns) | ("is_causal" not in options)
-    averages = ~allowed.any(1, keepdims=True) & ("zeroes" not in options)  # Such a query takes every value.
+    averages = ~allowed.any(1, keepdims=True) & (
+        "zero_masked_rows" not in options
+    )  # It averages every value.
     function, *arrays = attention.case(LENGTH, LENGTH, (8, 4), (2, 1), dtype=dtype, **options)
     graph, arrays = graphs.trace(function, *arrays)
     program, tolerance = Program(graph, device), 4 * attention.TOLERANCES[dtype]
     clean = graphs.run(program, arrays)
-    for number in (0, 1, 2, 3 + ("bias" in options)):  # Query, key, value and upstream.
+    for number in (0, 1, 2, 3 + ("bias" in options)):  # Query, key, value and d_output.
         for time in (0, 38, 66):
             queries = {1: allowed, 2: allowed | averages}.get(number, rows == columns)[:, time]
             reach = queries, queries, allowed[queries].any(0), (allowed | averages)[queries].any(0)
@@ -163,25 +168,25 @@ def check_attention(device, name, dtype="float32"):
 
 
 @pytest.mark.parametrize(
-    ("name", "family"),
+    ("name", "profile"),
     [
-        pytest.param(name, family, marks=[pytest.mark.exhaustive] * (name != "padded" and i > 0))
+        pytest.param(name, profile, marks=[pytest.mark.exhaustive] * (name != "padded" and i > 0))
         for name in PATTERNS
-        for i, family in enumerate(FAMILIES)
+        for i, profile in enumerate(PROFILES)
     ],
 )
-def test_attention_takes_nothing_from_a_masked_pair(name, family):
-    check_attention(skeletons.imitating(family), name)
+def test_attention_takes_nothing_from_a_masked_pair(name, profile):
+    check_attention(skeletons.imitating(profile), name)
 
 
 @pytest.mark.parametrize("name", ["causal", pytest.param("padded", marks=pytest.mark.exhaustive)])
 @on_standin()
-def test_nor_does_it_on_tensor_cores(name):
+def test_attention_on_tensor_cores_takes_nothing_from_a_masked_pair(name):
     check_attention(card(), name, "bfloat16")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_one_query_takes_nothing_from_the_unused_part_of_a_cache(family):
+@pytest.mark.parametrize("profile", PROFILES)
+def test_one_query_takes_nothing_from_the_unused_part_of_a_cache(profile):
     query, cache = random(2, 1, 2, 8), random(2, 40, 1, 8)
     cache[:, 25:] = np.nan
 
@@ -190,7 +195,7 @@ def test_one_query_takes_nothing_from_the_unused_part_of_a_cache(family):
 
     graph, arrays = graphs.trace(decode, query, cache)
     [expected] = reference.run(*graphs.trace(decode, query, cache[:, :25]))
-    graphs.assert_same(*graphs.run(Program(graph, skeletons.imitating(family)), arrays), expected)
+    graphs.assert_same(*graphs.run(Program(graph, skeletons.imitating(profile)), arrays), expected)
 
 
 def simulate(profile):

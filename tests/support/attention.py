@@ -1,4 +1,4 @@
-"""Attention with its gradients on a device, against the reference, at sizes off every tile."""
+"""Compares attention and its gradients on a device with the reference, at sizes that no tile divides."""
 
 import os
 
@@ -21,7 +21,7 @@ def case(
 ):
     """Return a function and its arrays. `masks` are arrays, and `bias` is an array or None."""
     os.environ.setdefault("KERAS_BACKEND", "gpubackend")
-    import keras  # noqa: F401 - It loads its backend. Other skeletons' cases need neither.
+    import keras  # noqa: F401 - This loads the backend, which the other skeletons' cases do not need.
 
     from keras_gpubackend.src.ops.nn.attention import attend
 
@@ -29,23 +29,23 @@ def case(
     arrays = [random(batch, *shape, dtype=dtype, seed=i) for i, shape in enumerate(shapes)]
     arrays += [] if bias is None else [bias]
 
-    upstream = random(batch, queries, heads[0], depths[1], dtype=dtype, seed=9)
+    d_output = random(batch, queries, heads[0], depths[1], dtype=dtype, seed=9)
 
     def function(*tensors):
-        floats, (upstream, high, low, *masks) = tensors[: len(arrays)], tensors[len(arrays) :]
+        floats, (d_output, high, low, *masks) = tensors[: len(arrays)], tensors[len(arrays) :]
         seed = (high, low) if "keep" in pattern else ()
 
         def forward(query, key, value, bias=None):
             return [attend(query, key, value, bias, masks, None, Pattern(**pattern), seed)]
 
         results, pull_back = vjp(forward, *floats)
-        return [*results, *pull_back([upstream])]
+        return [*results, *pull_back([d_output])]
 
-    return function, *arrays, upstream, *map(np.asarray, np.uint32([7, 2**31 + 9])), *masks
+    return function, *arrays, d_output, *map(np.asarray, np.uint32([7, 2**31 + 9])), *masks
 
 
 def check(device, function, *arrays, tags=()):
-    """Assert that it agrees with the reference, and return the program."""
+    """Assert that `function` agrees with the reference, and return the program."""
     graph, arrays = graphs.trace(function, *arrays, tags=tags)
     program, tolerance = Program(graph, device), TOLERANCES[graph.inputs[0].dtype]
     for number, pair in enumerate(
@@ -58,13 +58,13 @@ def check(device, function, *arrays, tags=()):
 
 
 def kinds(executable):
-    """Return the kinds of its kernels of attention, in order."""
+    """Return the names of its attention kernels without their hashes, in launch order."""
     names = [launch.kernel.name for launch in executable.main.launches()]
     return [name.rsplit("_", 1)[0] for name in names if name.startswith("attention")]
 
 
 def padding(batch, queries, keys):
-    """Masks of queries and of keys, with blind queries at both ends."""
+    """Return a query mask and a key mask, which leave fully masked queries at both ends."""
     rows, columns = random(batch, 1, queries, 1, dtype="bool"), random(batch, 1, 1, keys, dtype="bool")
     rows[0, 0, 1:-2], columns[0, ..., :1] = True, True
     rows[0, 0, 0], rows[0, 0, -2:] = True, False

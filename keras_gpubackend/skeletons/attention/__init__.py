@@ -1,1 +1,1 @@
-"""Fused attention kernels for GPUs with shared memory."""
+"""Fused attention kernels for GPUs with shared memory, and in `common` what they share with the CPU's."""

@@ -1,11 +1,11 @@
-"""The products inside attention's kernels, by multiply-adds, for GPUs with real local memory.
+"""The matmuls inside the kernels of `flash.py`, by fused multiply-adds.
 
-Layouts  Operands are (batch, time, heads, depth), read through their index functions. A *line* is one
-         position of one head. Slabs of lines come into local memory as float32, a chunk of the depth at a
-         time, so that their size does not depend on the depth.
-Tile     A group owns `height` lines of one side, and walks the other side `span` lines at a time. A work-item
-         has a *grid* of `rows` x `columns` of that tile, and for its rows a share of the depth of each sum.
-Edges    Beyond the last line and the depth, slabs hold zeros. Every work-item reaches every barrier.
+Layouts  Operands are (batch, time, heads, head_dim), and are read through their index functions. A row is one
+         position of one head. Blocks of rows are loaded into shared-memory tiles as float32, a chunk of the
+         head dimension at a time, so that the size of a tile does not depend on the head dimension.
+Tile     A work-group computes `block_m` x `block_n` scores at a time. A work-item holds a `thread_m` x
+         `thread_n` fragment of them, and for those rows the accumulators of a part of the head dimension.
+Edges    Beyond the last row and the head dimension, tiles hold zeros. Every work-item reaches every barrier.
 """
 
 import contextlib
@@ -14,204 +14,204 @@ from typing import NamedTuple
 
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.index import Index, flatten
-from keras_gpubackend.codegen.source import Expr, Memory, literal
+from keras_gpubackend.codegen.source import Expr, Memory
 from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import ceil_div
+from keras_gpubackend.skeletons.attention.common import ZERO
 from keras_gpubackend.target.profile import DeviceProfile
 
-QUAD = 4  # The floats in 128 bits. Also the padding of a slab's lines, which spreads them over the banks.
-ROLLED = "#pragma unroll 2"  # Unrolled whole, a loop's reads all move to its top, and AMD's compiler spills.
-ZERO = literal(0, "float32")
-Grid = list[list[Expr]]
+QUAD = 4  # The floats in 128 bits. A tile's rows are also padded by this much, to avoid bank conflicts.
+# In a fully unrolled loop all the loads move to the top, and then AMD's compiler spills registers.
+UNROLL_TWICE = "#pragma unroll 2"
+Fragment = list[list[Expr]]  # The part of a matrix that one work-item holds in registers.
 
 
-class Lines(NamedTuple):
-    """The lines of one head of `x`, from `first` on."""
+class Block(NamedTuple):
+    """The rows of one head of `x`, from `start` on."""
 
     x: Value
     batch: Index
     head: Index
-    first: Index
+    start: Index
 
     @property
-    def depth(self) -> int:
+    def head_dim(self) -> int:
         return self.x.shape[3]
 
-    def position(self, line: Index, d: Index) -> Index:
-        return flatten([self.batch, line, self.head, d], self.x.shape)
+    def position(self, time: Index, d: Index) -> Index:
+        return flatten([self.batch, time, self.head, d], self.x.shape)
 
 
 class Tiling(NamedTuple):
-    height: int
-    span: int
-    rows: int
-    columns: int
+    block_m: int
+    block_n: int
+    thread_m: int
+    thread_n: int
 
     @property
-    def across(self) -> int:
-        """The work-items that share a row, which are neighbours."""
-        return self.span // self.columns
+    def threads_per_row(self) -> int:
+        """The work-items that share a row have consecutive ids."""
+        return self.block_n // self.thread_n
 
     @property
     def workgroup(self) -> int:
-        return self.height // self.rows * self.across
+        return self.block_m // self.thread_m * self.threads_per_row
 
-    def width(self, depth: int) -> int:
-        """Return how many of a work-item's sums for a row are neighbours."""
-        return next((n for n in (1, 2) if depth <= n * self.across), QUAD)
+    def vector_width(self, head_dim: int) -> int:
+        """Return how many of a work-item's accumulators for a row are adjacent in the result."""
+        return next((n for n in (1, 2) if head_dim <= n * self.threads_per_row), QUAD)
 
-    def share(self, depth: int) -> int:
-        """Return the sums that a work-item keeps for one row of a result."""
-        return ceil_div(depth, self.width(depth) * self.across) * self.width(depth)
+    def accumulators(self, head_dim: int) -> int:
+        """Return how many accumulators a work-item keeps for one row of a result."""
+        width = self.vector_width(head_dim)
+        return ceil_div(head_dim, width * self.threads_per_row) * width
 
-    def local_bytes(self, own: Sequence[int], other: Sequence[int]) -> int:
-        """Given the depths of each side's operands. At most."""
-        return 4 * ((self.height + self.span) * (self.span + QUAD) + self.height * (self.across + 1))
+    def shared_bytes(self, owned: Sequence[int], streamed: Sequence[int]) -> int:
+        """Return the most shared memory that a work-group uses, given its operands' head dimensions."""
+        tiles = (self.block_m + self.block_n) * (self.block_n + QUAD)
+        return 4 * (tiles + self.block_m * (self.threads_per_row + 1))
 
-    def room(self, profile: DeviceProfile) -> int:
-        """Return the local memory that a group may have."""
+    def shared_limit(self, profile: DeviceProfile) -> int:
         return profile.local_bytes
 
-    def tiles(self, body: Body, own: Sequence[Lines]) -> "Tiles":
-        return Tiles(body, self, own)
+    def tiles(self, body: Body, owned: Sequence[Block]) -> "Tiles":
+        return Tiles(body, self, owned)
 
 
 class Tiles:
-    """A subclass may multiply in another way, and replace the methods from `allocate` on."""
+    """Writes the matmuls. A subclass that multiplies in another way overrides the methods from `allocate`."""
 
-    kind = "attention"
+    kernel_name = "attention"
 
-    def __init__(self, body: Body, tiling: Tiling, own: Sequence[Lines]) -> None:
-        self.body, self.tiling, self.member = body, tiling, body.local_id(tiling.workgroup)
-        self.y, self.x = divmod(self.member, tiling.across)
-        self._partial: Memory | None = None
-        self.allocate(own)
+    def __init__(self, body: Body, tiling: Tiling, owned: Sequence[Block]) -> None:
+        self.body, self.tiling, self.local_id = body, tiling, body.local_id(tiling.workgroup)
+        self.y, self.x = divmod(self.local_id, tiling.threads_per_row)
+        self._partials: Memory | None = None
+        self.allocate(owned)
 
-    def zeros(self, columns: int) -> Grid:
-        return [[self.body.snapshot(ZERO) for _ in range(columns)] for _ in range(self.tiling.rows)]
+    def zeros(self, columns: int) -> Fragment:
+        return [[self.body.mutable(ZERO) for _ in range(columns)] for _ in range(self.tiling.thread_m)]
 
-    def over_rows(self, combine: str, values: list[Expr]) -> None:
-        """Replace each of `values` by that of its whole row. There must be a barrier between two calls."""
-        body, across = self.body, self.tiling.across
-        if body.dialect.subgroup >= across:
+    def reduce_rows(self, combine: str, values: list[Expr]) -> None:
+        """Reduce each of `values` over the work-items of its row. Two calls need a barrier between them."""
+        body, threads = self.body, self.tiling.threads_per_row
+        if body.dialect.subgroup >= threads:
             for x in values:
-                for bit in range(across.bit_length() - 1):
-                    other = body.dialect.shuffle.format(value=x, distance=1 << bit)
-                    body.line(f"{x} = {combine.format(x, other)};")
+                for bit in range(threads.bit_length() - 1):
+                    body.assign(x, combine.format(x, body.dialect.shuffle.format(value=x, distance=1 << bit)))
             return
-        self._partial = partial = self._partial or body.local_array(
-            "float", self.tiling.height * (across + 1)
-        )
+        pitch = threads + 1
+        self._partials = partials = self._partials or body.local_array("float", self.tiling.block_m * pitch)
         for row, x in zip(self.rows, values):
-            body.write(partial, row * (across + 1) + self.x, x)
+            body.write(partials, row * pitch + self.x, x)
         body.barrier()
         for row, x in zip(self.rows, values):
-            body.line(f"{x} = {body.read(partial, row * (across + 1))};")
-            with body.loop(1, across, across - 1) as i:
-                body.line(f"{x} = {combine.format(x, body.read(partial, row * (across + 1) + i))};")
+            body.assign(x, body.read(partials, row * pitch))
+            with body.loop(1, threads, threads - 1) as i:
+                body.assign(x, combine.format(x, body.read(partials, row * pitch + i)))
 
     @contextlib.contextmanager
-    def pieces(self, count: int, chunk: int, width: int) -> Iterator[tuple[Index, Index]]:
-        """Share out `count` lines of `chunk` elements. Gives the line and the start of a piece of `width`."""
-        body, workgroup, total = self.body, self.tiling.workgroup, count * chunk // width
-        with body.loop(0, total, (total - 1) // workgroup * workgroup, workgroup) as turn:
-            number = turn + self.member
-            with body.block(f"if ({body.text(number)} < {total})" if total % workgroup else ""):
-                line, piece = divmod(number, chunk // width)
-                yield line, piece * width
+    def cooperative_loop(self, rows: int, columns: int, width: int) -> Iterator[tuple[Index, Index]]:
+        """Spread a tile over the work-group in vectors of `width`. Yields a vector's row and first column."""
+        body, workgroup, count = self.body, self.tiling.workgroup, rows * columns // width
+        with body.loop(0, count, (count - 1) // workgroup * workgroup, workgroup) as first:
+            number = first + self.local_id
+            with body.when(f"{body.text(number)} < {count}" if count % workgroup else ""):
+                row, vector = divmod(number, columns // width)
+                yield row, vector * width
 
     @contextlib.contextmanager
-    def inside(self, lines: Lines, line: Index, d: Index, width: int = 1) -> Iterator[Index]:
-        """A block for a piece that lies within the operand. Gives its position."""
-        body, length = self.body, lines.x.shape[1]
-        at, limits = body.text(lines.first + line), ((lines.first + line, length), (d, lines.depth))
-        test = " && ".join(f"{body.text(i)} < {body.text(n)}" for i, n in limits if not i.is_below(n))
-        with body.block(f"if ({test or 1})"):
-            place = d if d.is_below(lines.depth) else body.named(d, lines.depth - width, width)
-            yield lines.position(body.named(at, length - 1), place + Index.lanes(width))
+    def if_inside(self, block: Block, row: Index, d: Index, width: int = 1) -> Iterator[Index]:
+        """Open an `if`, which an `else` may follow, for a vector within the operand. Yields its position."""
+        body, length = self.body, block.x.shape[1]
+        time, limits = body.text(block.start + row), ((block.start + row, length), (d, block.head_dim))
+        tests = [f"{body.text(i)} < {body.text(n)}" for i, n in limits if not i.is_below(n)]
+        with body.when(*tests or ["1"]):
+            column = d if d.is_below(block.head_dim) else body.named(d, block.head_dim - width, width)
+            yield block.position(body.named(time, length - 1), column + Index.lanes(width))
 
-    def allocate(self, own: Sequence[Lines]) -> None:
+    def allocate(self, owned: Sequence[Block]) -> None:
+        """Declare the shared-memory tiles, and set the `rows` and `columns` of the work-item's fragment."""
         tiling = self.tiling
-        self.rows = [self.y + i * (tiling.height // tiling.rows) for i in range(tiling.rows)]
-        self.columns = [self.x + j * tiling.across for j in range(tiling.columns)]
-        self.pitch = tiling.span + QUAD
+        self.rows = [self.y + i * (tiling.block_m // tiling.thread_m) for i in range(tiling.thread_m)]
+        self.columns = [self.x + j * tiling.threads_per_row for j in range(tiling.thread_n)]
+        self.pitch = tiling.block_n + QUAD
         self.left, self.right = (self.body.local_array("float", n * self.pitch) for n in tiling[:2])
 
-    def depths(self, depth: int) -> list[Index]:
-        """Return where in a result's line each of a work-item's sums belongs."""
-        width, across = self.tiling.width(depth), self.tiling.across
-        return [
-            self.x * width + (j // width * width * across + j % width)
-            for j in range(self.tiling.share(depth))
-        ]
+    def dims(self, head_dim: int) -> list[Index]:
+        """Return where along the head dimension each of a work-item's accumulators belongs."""
+        width, count = self.tiling.vector_width(head_dim), self.tiling.accumulators(head_dim)
+        stride = width * self.tiling.threads_per_row
+        return [self.x * width + (j // width * stride + j % width) for j in range(count)]
 
-    def begin(self, lines_at: Callable[[Index], list[Lines]], start: object, stop: object) -> None:
-        """Start a walk over the other side, whose lines from any position on are `lines_at` it."""
+    def begin_loop(self, blocks_at: Callable[[Index], list[Block]], start: object, stop: object) -> None:
+        """Prepare for the main loop. `blocks_at` returns the streamed operands' blocks from a given row."""
 
-    def advance(self, others: Sequence[Lines]) -> None:
-        """Start a tile, whose lines of the other side are `others`."""
+    def begin_tile(self, streamed: Sequence[Block]) -> None:
+        """Prepare for one iteration of the main loop, which uses these blocks."""
 
-    def product(self, own: Lines, other: Lines) -> Grid:
-        """Return the dot product of each of the one's lines with each of the other's."""
-        body, tiling, grid = self.body, self.tiling, self.zeros(self.tiling.columns)
-        for start in range(0, own.depth, tiling.span):
-            chunk = min(tiling.span, ceil_div(own.depth - start, QUAD) * QUAD)
+    def matmul(self, owned: Block, streamed: Block) -> Fragment:
+        """Return owned @ streamed.T, as for the scores."""
+        body, tiling, result = self.body, self.tiling, self.zeros(self.tiling.thread_n)
+        for start in range(0, owned.head_dim, tiling.block_n):
+            chunk = min(tiling.block_n, ceil_div(owned.head_dim - start, QUAD) * QUAD)
             body.barrier()
-            self._stage(self.left, own, tiling.height, start, chunk)
-            self._stage(self.right, other, tiling.span, start, chunk)
+            self._load_tile(self.left, owned, tiling.block_m, start, chunk)
+            self._load_tile(self.right, streamed, tiling.block_n, start, chunk)
             body.barrier()
-            body.line(ROLLED)
+            body.line(UNROLL_TWICE)
             with body.loop(0, chunk, chunk - QUAD, QUAD) as d:
-                lefts = [self._fetch(self.left, row, d, QUAD) for row in self.rows]
+                lefts = [self._read(self.left, row, d, QUAD) for row in self.rows]
                 for j, column in enumerate(self.columns):
-                    right = self._fetch(self.right, column, d, QUAD)
-                    for line, left in zip(grid, lefts):
-                        body.line(" ".join(f"{line[j]} += {a} * {b};" for a, b in zip(left, right)))
-        return grid
+                    right = self._read(self.right, column, d, QUAD)
+                    for totals, left in zip(result, lefts):
+                        for a, b in zip(left, right):
+                            body.accumulate(totals[j], a, b)
+        return result
 
-    def accumulate(self, sums: Grid, weights: Grid, other: Lines) -> None:
-        """Add the lines of `other` to each row of `sums`, by that row's `weights`."""
-        body, tiling, width = self.body, self.tiling, self.tiling.width(other.depth)
-        for j in range(0, len(sums[0]), width):
+    def accumulate(self, acc: Fragment, weights: Fragment, streamed: Block) -> None:
+        """Write acc += weights @ streamed."""
+        body, tiling, width = self.body, self.tiling, self.tiling.vector_width(streamed.head_dim)
+        threads = tiling.threads_per_row
+        for j in range(0, len(acc[0]), width):
             body.barrier()
-            for row, line in zip(self.rows, weights if j == 0 else ()):
-                for column, weight in zip(self.columns, line):
+            for row, row_weights in zip(self.rows, weights if j == 0 else ()):
+                for column, weight in zip(self.columns, row_weights):
                     body.write(self.left, row * self.pitch + column, weight)
-            self._stage(self.right, other, tiling.span, j * tiling.across, width * tiling.across)
+            self._load_tile(self.right, streamed, tiling.block_n, j * threads, width * threads)
             body.barrier()
-            body.line(ROLLED)
-            with body.loop(0, tiling.span, tiling.span - QUAD, QUAD) as column:
-                lefts = [self._fetch(self.left, row, column, QUAD) for row in self.rows]
+            body.line(UNROLL_TWICE)
+            with body.loop(0, tiling.block_n, tiling.block_n - QUAD, QUAD) as column:
+                lefts = [self._read(self.left, row, column, QUAD) for row in self.rows]
                 for k in range(QUAD):
-                    right = self._fetch(self.right, column + k, self.x * width, width)
-                    for line, left in zip(sums, lefts):
-                        body.line(
-                            " ".join(f"{total} += {left[k]} * {b};" for total, b in zip(line[j:], right))
-                        )
+                    right = self._read(self.right, column + k, self.x * width, width)
+                    for totals, left in zip(acc, lefts):
+                        for total, b in zip(totals[j:], right):
+                            body.accumulate(total, left[k], b)
 
-    def complete(self, sums: Grid) -> None:
-        """Bring together what other work-items hold of `sums`. There must be a barrier before."""
+    def reduce_accumulators(self, acc: Fragment) -> None:
+        """Add the partial sums of `acc` that other work-items hold. A barrier must come before this."""
 
     def exp(self, x: str) -> Expr:
         return self.body.call("exp", "float32", self.body.snapshot(Expr(x, "float32")))
 
-    def _stage(self, slab: Memory, lines: Lines, count: int, start: int, chunk: int) -> None:
-        body, width = self.body, 1 if lines.depth % QUAD else QUAD
-        body.line(ROLLED)
-        with self.pieces(count, chunk, width) as (line, d):
-            piece = body.snapshot(body.splat(ZERO, width))
-            with self.inside(lines, line, d + start, width) as position:
-                body.line(f"{piece} = {body.splat(body.value(lines.x, position), width)};")
-            body.write(slab, line * self.pitch + d + Index.lanes(width), piece)
+    def _load_tile(self, tile: Memory, block: Block, rows: int, start: int, chunk: int) -> None:
+        body, width = self.body, 1 if block.head_dim % QUAD else QUAD
+        body.line(UNROLL_TWICE)
+        with self.cooperative_loop(rows, chunk, width) as (row, d):
+            vector = body.mutable(body.splat(ZERO, width))
+            with self.if_inside(block, row, d + start, width) as position:
+                body.assign(vector, body.splat(body.value(block.x, position), width))
+            body.write(tile, row * self.pitch + d + Index.lanes(width), vector)
 
-    def _fetch(self, slab: Memory, line: Index, place: Index, width: int) -> list[str]:
-        x = self.body.fetch(slab, line * self.pitch + place + Index.lanes(width), "float32")
-        return [f"{x}.{lane}" for lane in "xyzw"[:width]] if width > 1 else [x.text]
+    def _read(self, tile: Memory, row: Index, column: Index, width: int) -> list[Expr]:
+        x = self.body.fetch(tile, row * self.pitch + column + Index.lanes(width), "float32")
+        return self.body.lanes(x, width)
 
 
-# The last three fit 64 work-items and 16 KiB, which is the least that makes a device a desktop one.
+# The last three fit in 64 work-items and 16 KiB, which is the least that any desktop GPU has.
 TILINGS = tuple(
-    Tiling(height=across * rows, span=across * QUAD, rows=rows, columns=QUAD)
-    for across in (16, 8)
-    for rows in (4, 2, 1)
+    Tiling(block_m=threads * thread_m, block_n=threads * QUAD, thread_m=thread_m, thread_n=QUAD)
+    for threads in (16, 8)
+    for thread_m in (4, 2, 1)
 )

@@ -1,83 +1,82 @@
-"""Attention's products for a single query, as in decoding. Nothing is used twice, so nothing is staged.
+"""The matmuls of attention for a single query, as in decoding. Nothing is read twice, so nothing is tiled.
 
-For the scores each work-item takes one key. For the result, neighbours take the vectors of one value, and
-each such *team* takes its share of the keys; the teams' sums meet at the end.
+For the scores, each work-item takes one key. For the output, adjacent work-items take the vectors of one
+value, and the keys are split between such sets of work-items, as in split-K. The splits are added at the end.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr
-from keras_gpubackend.skeletons.attention.fma_products import QUAD, Grid, Lines, Tiles
+from keras_gpubackend.ir import Value, is_dynamic, nominal
+from keras_gpubackend.ir.dim import is_one
+from keras_gpubackend.skeletons.attention.fma_products import QUAD, Block, Fragment, Tiles, Tiling
 from keras_gpubackend.skeletons.reductions import butterfly_exchange
+from keras_gpubackend.target import Target
 
 WORKGROUP = 256
-MOST_KEYS = 1024  # More are better shared between groups, as two products and a softmax share them.
+MAX_KEYS = 1024  # With more, unfused attention is faster, because it spreads the keys over many work-groups.
 
 
-class RowTiling(NamedTuple):
-    height: int = 1
-    rows: int = 1
-    columns: int = 1
-    span: int = WORKGROUP
-    across: int = WORKGROUP
-    workgroup: int = WORKGROUP
+def choose(target: Target, query: Value, value: Value) -> Tiling | None:
+    dims_fit = all(not is_dynamic(n) and n % QUAD == 0 and n <= 256 for n in (query.shape[3], value.shape[3]))
+    is_small = is_one(query.shape[1]) and nominal(value.shape[1]) <= MAX_KEYS
+    if dims_fit and is_small and target.group >= WORKGROUP:
+        return RowTiling(block_m=1, block_n=WORKGROUP, thread_m=1, thread_n=1)
+    return None
 
-    def width(self, depth: int) -> int:
+
+class RowTiling(Tiling):
+    def vector_width(self, head_dim: int) -> int:
         return QUAD
 
-    def share(self, depth: int) -> int:
-        return QUAD
-
-    def tiles(self, body: Body, own: Sequence[Lines]) -> Tiles:
-        return _Row(body, self, own)  # type: ignore[arg-type]
+    def tiles(self, body: Body, owned: Sequence[Block]) -> Tiles:
+        return _Row(body, self, owned)
 
 
 class _Row(Tiles):
-    kind = "attention_row"
+    kernel_name = "attention_row"
 
-    def allocate(self, own: Sequence[Lines]) -> None:
-        self.rows, self.columns = [Index()], [self.member]
+    def allocate(self, owned: Sequence[Block]) -> None:
+        self.rows, self.columns = [Index()], [self.local_id]
         self.shared = self.body.local_array("float", WORKGROUP * QUAD)
 
-    def over_rows(self, combine: str, values: list[Expr]) -> None:
+    def reduce_rows(self, combine: str, values: list[Expr]) -> None:
         for _, [theirs] in butterfly_exchange(self.body, values, WORKGROUP):
-            self.body.line(f"{values[0]} = {combine.format(values[0], theirs)};")
+            self.body.assign(values[0], combine.format(values[0], theirs))
 
-    def product(self, own: Lines, other: Lines) -> Grid:
+    def matmul(self, owned: Block, streamed: Block) -> Fragment:
         body, [[total]] = self.body, self.zeros(1)
-        with self.inside(other, self.member, Index()) as key:
+        with self.if_inside(streamed, self.local_id, Index()) as key:
             body.line("#pragma unroll 4")
-            with body.loop(0, own.depth, own.depth - QUAD, QUAD) as d:
-                starts = (own.x, own.position(own.first, Index())), (other.x, key)
-                lefts, rights = (
-                    body.lanes(body.value(x, at + d + Index.lanes(QUAD)), QUAD) for x, at in starts
-                )
-                body.line(" ".join(f"{total} += {a} * {b};" for a, b in zip(lefts, rights)))
+            with body.loop(0, owned.head_dim, owned.head_dim - QUAD, QUAD) as d:
+                left = body.value(owned.x, owned.position(owned.start, d + Index.lanes(QUAD)))
+                right = body.value(streamed.x, key + d + Index.lanes(QUAD))
+                for a, b in zip(body.lanes(left, QUAD), body.lanes(right, QUAD)):
+                    body.accumulate(total, a, b)
         return [[total]]
 
-    def accumulate(self, sums: Grid, weights: Grid, other: Lines) -> None:
-        body, self.lanes = self.body, other.depth // QUAD
-        (team, lane), teams = divmod(self.member, self.lanes), WORKGROUP // self.lanes
-        first = body.let(f"{body.text(team)} < {teams} ? {body.text(team)} : {WORKGROUP}")
+    def accumulate(self, acc: Fragment, weights: Fragment, streamed: Block) -> None:
+        body, self.vectors = self.body, streamed.head_dim // QUAD
+        (split, vector), splits = divmod(self.local_id, self.vectors), WORKGROUP // self.vectors
+        first_key = body.let(f"{body.text(split)} < {splits} ? {body.text(split)} : {WORKGROUP}")
         body.barrier()
-        body.write(self.shared, self.member, weights[0][0])
+        body.write(self.shared, self.local_id, weights[0][0])
         body.barrier()
         body.line("#pragma unroll 4")
-        with body.loop(first, WORKGROUP, WORKGROUP - 1, teams) as step:
+        with body.loop(first_key, WORKGROUP, WORKGROUP - 1, splits) as step:
             key = body.named(step, WORKGROUP - 1)
-            with self.inside(other, key, lane * QUAD, QUAD) as position:
-                weight, values = body.read(self.shared, key), body.lanes(body.value(other.x, position), QUAD)
-                body.line(" ".join(f"{total} += {weight} * {x};" for total, x in zip(sums[0], values)))
+            with self.if_inside(streamed, key, vector * QUAD, QUAD) as position:
+                for total, x in zip(acc[0], body.lanes(body.value(streamed.x, position), QUAD)):
+                    body.accumulate(total, body.read(self.shared, key), x)
 
-    def complete(self, sums: Grid) -> None:
-        body, depth = self.body, self.lanes * QUAD
-        for j, total in enumerate(sums[0]):
-            body.write(self.shared, self.member * QUAD + j, total)
+    def reduce_accumulators(self, acc: Fragment) -> None:
+        body, own = self.body, self.local_id * QUAD
+        for j, total in enumerate(acc[0]):
+            body.write(self.shared, own + j, total)
         body.barrier()
-        teams = f"({body.text(self.member)} < {self.lanes} ? {WORKGROUP // self.lanes} : 0)"
-        with body.loop(1, teams, WORKGROUP) as team:
-            for j, total in enumerate(sums[0]):
-                body.line(f"{total} += {body.read(self.shared, team * depth + self.member * QUAD + j)};")
+        splits = f"({body.text(self.local_id)} < {self.vectors} ? {WORKGROUP // self.vectors} : 0)"
+        with body.loop(1, splits, WORKGROUP) as split:
+            for j, total in enumerate(acc[0]):
+                body.accumulate(total, body.read(self.shared, split * (self.vectors * QUAD) + own + j))

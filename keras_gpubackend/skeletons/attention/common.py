@@ -1,0 +1,105 @@
+"""The lowering and the C that are the same for the CPU's and the GPUs' fused attention."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras_gpubackend.codegen import elementwise
+from keras_gpubackend.codegen.body import Body
+from keras_gpubackend.codegen.index import Index, flatten
+from keras_gpubackend.codegen.source import Expr, literal
+from keras_gpubackend.ir import Node, Shape, Value
+from keras_gpubackend.ir.primitives.attention import MASKED, ScoreMod, of_kind
+from keras_gpubackend.skeletons.lowering import Lowering
+
+# A bias's gradient passes through a matrix of d_scores. That may be this large, or a bias for each example.
+MAX_D_SCORES_BYTES = 2**28
+ZERO, ONE, MASKED_SCORE = (literal(x, "float32") for x in (0, 1, MASKED))
+Pair = Sequence[Index]  # The (batch, head, query, key) of a score.
+
+
+def scores_shape(query: Value, key: Value) -> Shape:
+    return query.shape[0], query.shape[2], query.shape[1], key.shape[1]
+
+
+def lower_gradient(
+    backward: Callable[..., Any], build: Lowering, *inputs: Value, wanted: Sequence[bool], **params: Any
+) -> list[Value] | None:
+    """Return the `wanted` gradients, or None. The kernels have none for the scale, or a very large d_scores.
+
+    `backward` takes attention's inputs and d_output. It returns dQ, dK, dV and, given a bias, d_scores; or
+    None. It asks for the forward kernel again, which the builder merges with an equal node in this graph.
+    """
+    shape, biases = scores_shape(*inputs[:2]), list(itertools.compress(inputs[4:], wanted[4:]))
+    limit = max([MAX_D_SCORES_BYTES, *(shape[0] * x.nbytes for x in biases)])
+    if wanted[3] or (biases and 4 * math.prod(shape) > min(limit, build.target.profile.max_buffer_bytes)):
+        return None
+    if not (results := backward(build, *inputs, **params)):
+        return None
+    gradients = list(itertools.compress(results[:3], wanted))
+    for bias, d_scores in zip(biases, results[3:]):
+        broadcast_axes = [axis for axis, n in enumerate(bias.shape) if n == 1]
+        gradients.append(build.reshape(build.sum(d_scores, broadcast_axes), *bias.shape))
+    return gradients
+
+
+class KernelOps:
+    """The elementwise functions of `lax`, for C expressions. A number takes the other operands' type."""
+
+    def __init__(self, body: Body) -> None:
+        self.body = body
+
+    def cast(self, x: Expr, dtype: str) -> Expr:
+        return elementwise.emit(self.body, "cast", dtype, x)
+
+    def __getattr__(self, op: str) -> Callable[..., Expr]:
+        def emit(*operands: Expr | float) -> Expr:
+            dtype = [x.dtype for x in operands if isinstance(x, Expr)][-1]
+            typed = (x if isinstance(x, Expr) else literal(x, dtype) for x in operands)
+            return elementwise.emit(self.body, op, "bool" if op in ("eq", "le", "lt") else dtype, *typed)
+
+        return emit
+
+
+class AttentionWriter:
+    """The operands of one fused kernel. `composites/attention_passes.py` defines what each computes."""
+
+    def __init__(self, body: Body, node: Node) -> None:
+        self.body, self.ops = body, KernelOps(body)
+        self.extras = node.inputs[4 if node.op == "attention_forward" else 8 :]
+        self.pattern, self.tiling = node.params["pattern"], node.params["tiling"]
+        self.query, self.key, self.value = node.inputs[:3]
+        self.scale, self.shape = body.value(node.inputs[3], Index()), scores_shape(self.query, self.key)
+        self.repeats = self.query.shape[2] // self.key.shape[2]  # The query heads that share a key head.
+        self.has_masks = bool(of_kind(self.extras, "bool")) or self.pattern.masks_by_position
+
+    def position(self, x: Value, pair: Pair) -> Index:
+        """Return the position in `x`, which broadcasts against the scores or their first three axes."""
+        at = [i if n == full else Index() for i, n, full in zip(pair, x.shape, self.shape)]
+        return flatten(at, x.shape)
+
+    def read(self, x: Value, pair: Pair) -> Expr:
+        return self.body.value(x, self.position(x, pair))
+
+    def score_mod(self, pair: Pair, read: Callable[[Value], Expr] | None = None) -> ScoreMod:
+        body, read = self.body, read or functools.partial(self.read, pair=pair)
+        query, key = (body.integer(i) if i.width > 1 else Expr(body.text(i), "int32") for i in pair[2:])
+        return ScoreMod(self.pattern, self.ops, self.extras, query, key, read)
+
+    def score(self, mod: ScoreMod, dot: Expr, with_causal: bool = True) -> tuple[Expr, Expr | None]:
+        """Return the masked score for the dot product of a query and a key, and the soft cap's tanh.
+
+        `ops.mul` never joins a fused multiply-add, so the forward and backward kernels get the same bits.
+        """
+        score, tanh = mod.cap_and_bias(self.ops.mul(dot, self.scale))
+        return mod.mask(score, mod.conditions(with_causal)), tanh
+
+    def inv_sum(self, row_max: Expr, row_sum: Expr) -> Expr:
+        one = f"({row_max} == {MASKED_SCORE} ? {ZERO} : {ONE})" if self.pattern.zero_masked_rows else ONE
+        return self.body.let(f"{one} / {row_sum}", "float32")
+
+    def flops(self, head_dims: int, skips_half: bool) -> int:
+        """`head_dims` is the sum of the head dimensions of the kernel's matmuls."""
+        return math.prod(map(int, self.shape)) * head_dims * (1 if skips_half else 2)
