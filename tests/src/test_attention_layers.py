@@ -1,4 +1,4 @@
-"""Keras's attention layers compute what their own code does, in memory that grows as the length does."""
+"""Keras's attention layers compute what their own code does, in memory that is linear in the length."""
 
 import contextlib
 import itertools
@@ -50,7 +50,7 @@ def results(kind, settings, queries, **options):
 
 @pytest.mark.parametrize("kind", LAYERS)
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
-def test_masks_and_dropout_give_what_keras_spells_out(kind, dropout):
+def test_masks_and_dropout_agree_with_keras_own_code(kind, dropout):
     for queries, window, causal in [(9, None, False), (9, None, True), (9, 3, False), (260, 200, True)]:
         padding = {
             "query_mask": ops.convert_to_tensor(random(2, queries, dtype="bool")),
@@ -96,7 +96,7 @@ def test_a_subclass_gets_a_whole_mask_and_keeps_what_it_overrides():
     ("kind", "settings", "causal"),
     [("multi_head", {}, False), ("grouped", {"dropout": 0.1, "sliding_window": 99}, True)],
 )
-def test_with_padding_masks_no_buffer_holds_every_pair(kernel_device, kind, settings, causal, compiled):
+def test_with_padding_masks_no_matrix_of_scores_is_allocated(kernel_device, kind, settings, causal, compiled):
     length, layer = 2000, LAYERS[kind](**settings)
     x, mask = random(2, length, 5), np.arange(length) < np.c_[[length, length // 2]]
 
@@ -132,7 +132,7 @@ def single_headed_step(layer, inputs, **options):
 @pytest.mark.parametrize(
     ("queries", "dropout", "causal"), [(9, 0.0, False), (9, 0.3, True), (260, 0.3, True)]
 )
-def test_the_layers_without_heads_give_what_keras_spells_out(kind, queries, dropout, causal):
+def test_single_headed_layers_agree_with_keras_own_code(kind, queries, dropout, causal):
     inputs = [random(2, queries, 5), random(2, 7, 3), random(2, 7, 5)]
 
     def run(mask):
@@ -149,7 +149,7 @@ def test_the_layers_without_heads_give_what_keras_spells_out(kind, queries, drop
 
 
 @pytest.mark.parametrize("kind", SINGLE_HEADED)
-def test_they_keep_a_later_nan_from_earlier_queries_and_their_gradients(kind):
+def test_single_headed_layers_keep_a_later_nan_from_earlier_queries_and_their_gradients(kind):
     query, value = random(2, 9, 5), random(2, 9, 5, seed=1)
     value[:, 6, 2] = np.nan
     for x in single_headed_step(SINGLE_HEADED[kind](), [query, value], use_causal_mask=True)[:2]:
@@ -157,10 +157,58 @@ def test_they_keep_a_later_nan_from_earlier_queries_and_their_gradients(kind):
 
 
 @pytest.mark.parametrize("kind", ["dot", "additive"])
-def test_they_hold_no_buffer_of_every_pair(kernel_device, kind):
+def test_single_headed_layers_allocate_no_matrix_of_scores(kernel_device, kind):
     length, layer = 2000, SINGLE_HEADED[kind]()
     x = random(1, length, 2)
     layer.build([x.shape] * 2)
     with mock.patch.object(Device, "allocate", autospec=True, side_effect=Device.allocate) as allocate:
         assert np.isfinite(jit(lambda x: single_headed_step(layer, [x, x], use_causal_mask=True))(x)[1]).all()
     assert x.nbytes <= max(call.args[1] for call in allocate.call_args_list) < length**2
+
+
+def with_scores(kind, dropout, x, y, mask=None, dtype=None):
+    """Return a causal layer's output and scores in training, and the gradients of its inputs through both."""
+    keras.utils.set_random_seed(0)
+    layer = (LAYERS | SINGLE_HEADED)[kind](dropout=dropout, seed=1, dtype=dtype)
+    x, y = map(ops.convert_to_tensor, (x, y))
+    options = {"use_causal_mask": True, "return_attention_scores": True, "training": True}
+    with GradientTape() as tape:
+        tape.watch([x, y])
+        if kind in LAYERS:
+            outputs = layer(x, y, value_mask=mask, **options)
+        else:
+            outputs = layer([x, y], mask=None if mask is None else [None, mask], **options)
+        loss = sum(ops.sum(ops.sin(z)) for z in outputs)
+    return [z.numpy() for z in (*outputs, *tape.gradient(loss, [x, y]))]
+
+
+@pytest.mark.parametrize("kind", LAYERS | SINGLE_HEADED)
+@pytest.mark.parametrize(("queries", "dropout"), [(9, 0.0), (260, 0.3)])
+def test_returned_scores_agree_with_keras_own_code(kind, queries, dropout):
+    case = kind, dropout, random(2, queries, 5), random(2, 7, 5, seed=1), np.arange(7) > np.c_[[-1, 2]]
+    stock_call = mock.patch.object(layers.Attention, "call", layers.Attention.call.__wrapped__)
+    with unpatched(type(LAYERS[kind]())) if kind in LAYERS else stock_call:
+        expected = with_scores(*case)
+    for pair in zip(with_scores(*case), expected, strict=True):
+        assert_same(*pair)
+
+
+@pytest.mark.parametrize("kind", ["multi_head", "dot"])
+def test_returned_scores_have_the_compute_dtype(kind):
+    output, scores, *_ = with_scores(kind, 0.0, random(1, 3, 5), random(1, 3, 5), dtype="mixed_float16")
+    assert output.dtype == scores.dtype == np.float16
+
+
+@pytest.mark.parametrize("kind", LAYERS | SINGLE_HEADED)
+@pytest.mark.parametrize("padded", [False, True])
+def test_with_returned_scores_a_masked_or_later_nan_reaches_no_other_position(kind, padded):
+    x, y, mask = (
+        random(2, 9, 5),
+        random(2, 9, 5, seed=1),
+        np.tile(np.arange(9) != 2, (2, 1)) if padded else None,
+    )
+    clean = with_scores(kind, 0.0, x, y, mask)
+    y[:, [2, 6] if padded else 6, 1] = np.nan
+    for actual, expected in zip(with_scores(kind, 0.0, x, y, mask)[:3], clean):
+        assert_same(actual[..., :6, :], expected[..., :6, :])
+        assert np.isnan(actual[..., 6:, :]).any(-1).all()
