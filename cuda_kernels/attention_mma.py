@@ -19,7 +19,6 @@ from keras_gpubackend.target.profile import DeviceProfile
 
 from . import ptx
 
-DTYPES = ("float16", "bfloat16")
 MMA_K = 16  # The depth of one `mma.sync` on halves.
 OCTET = 8  # The halves in 128 bits.
 
