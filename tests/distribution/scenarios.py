@@ -122,7 +122,7 @@ def data_sets(rank, size, folder):
 
 
 def own_rows(rank, size, folder):
-    """The shares are uneven, the last of them is empty, and every rank but the first runs out early."""
+    """The shards are uneven, the last of them is empty, and every rank but the first runs out early."""
     cuts = {1: [[0, 9], [9, 13]], 2: [[0, 7, 9], [9, 13]], 3: [[0, 7, 9, 9], [9, 13]]}[size]
     batches = [tuple(x[slice(*cut[rank:][:2])] for x in images()) for cut in cuts if rank + 1 < len(cut)]
     with keras.distribution.DataParallel(auto_shard_dataset=False).scope():

@@ -57,7 +57,7 @@ def _with_mpi(monkeypatch):
         pytest.param(3, AS_ONE_PROCESS, id="3"),
     ],
 )
-def test_ranks_compute_their_own_rows_and_end_as_one_process_does(size, names, tmp_path):
+def test_ranks_compute_only_their_shard_and_match_a_single_process(size, names, tmp_path):
     """One job runs all of it, because starting one costs more than the scenarios do."""
     others = "work", "dropout", "writing", "other_thread"
     done = launch(*SIDE_BY_SIDE, "-n", size, *script(tmp_path, *names, *others))
@@ -91,7 +91,7 @@ def test_ranks_on_a_device_and_on_the_reference_end_with_one_set_of_weights(kern
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("size", [2, 3])
-def test_every_scenario_ends_as_one_process_does_on_a_device(kernel_device, size, tmp_path):
+def test_every_scenario_matches_a_single_process_on_a_device(kernel_device, size, tmp_path):
     done = launch(*SIDE_BY_SIDE, "-n", size, *script(tmp_path, *AS_ONE_PROCESS), device=kernel_device.label)
     for results in results_of(done, tmp_path, size):
         for name in AS_ONE_PROCESS:

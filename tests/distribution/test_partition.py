@@ -66,7 +66,7 @@ def check(function, arrays, counts, shared=(0,), device=None, runs=1):
     return parts[0]
 
 
-def test_a_float64_sum_over_the_ranks_keeps_its_digits():
+def test_a_float64_all_reduce_keeps_its_precision():
     check(lambda x: [lax.sum(x, 0)], [random(5, 3, dtype="float64")], (3, 2))
 
 
@@ -176,7 +176,7 @@ ARRAYS = random(5, 3, 4), random(4, 4)
 
 
 @pytest.mark.parametrize("function", APART)
-def test_rows_that_do_not_mix_stay_on_their_rank(function):
+def test_ops_that_treat_rows_independently_stay_sharded(function):
     graph, exchanges = check(function, ARRAYS, (2, 0, 3))
     assert not gathered(exchanges)
     products = [node.outputs[0] for node in graph.nodes if node.op == "matmul"]
@@ -184,7 +184,7 @@ def test_rows_that_do_not_mix_stay_on_their_rank(function):
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_attention_keeps_its_rows_and_its_dropout_and_stays_whole_unless_a_shared_bias_learns(has_bias):
+def test_attention_with_dropout_stays_sharded_and_is_decomposed_only_for_a_learned_shared_bias(has_bias):
     bias = random(3, 3) if has_bias else None
     step, *arrays = attention.case(3, 3, batch=5, bias=bias, masks=attention.padding(5, 3, 3), keep=0.6)
     shared = tuple(position for position, x in enumerate(arrays) if x.shape[:1] == (5,))
@@ -194,12 +194,12 @@ def test_attention_keeps_its_rows_and_its_dropout_and_stays_whole_unless_a_share
 
 
 @pytest.mark.parametrize("function", MIXING)
-def test_rows_that_mix_are_gathered(function):
+def test_ops_that_mix_rows_get_an_all_gather(function):
     assert gathered(check(function, ARRAYS, (2, 0, 3))[1])
 
 
 @pytest.mark.parametrize("counts", [(3, 2), (0, 5)])
-def test_a_device_and_the_reference_keep_step_even_if_the_device_has_no_rows(device, counts):
+def test_a_device_and_the_reference_stay_in_step_even_if_the_device_has_no_rows(device, counts):
     def together(x, w):
         results = [function(x, w) for function in (recurrent, branching, embedded, extremes)]
         return [y for result in results for y in (result if isinstance(result, list | tuple) else [result])]
@@ -211,7 +211,7 @@ def test_a_step_that_starts_over_on_one_rank_sends_nothing_twice():
     check(recurrent, ARRAYS, (3, 2), runs=2)
 
 
-def test_gradients_leave_in_buckets_during_the_backward_pass(kernel_device):
+def test_gradients_are_sent_in_buckets_during_the_backward_pass(kernel_device):
     def function(x, *weights):
         def forward(*weights):
             return [functools.reduce(lambda y, w: lax.tanh(lax.matmul(y, w)), weights, x)]

@@ -29,7 +29,7 @@ def cases(table, only_slice=None):
 
 @pytest.fixture(scope="session")
 def answers(request, tmp_path_factory):
-    """JAX's answers to the cases that this session selected."""
+    """JAX's answers to the cases that this test run selected."""
     need("jax")
     tests = [item for item in request.session.items if "answers" in item.fixturenames]
     cache = getattr(request.config, "cache", None)

@@ -25,7 +25,7 @@ def test_the_commit_picks_the_slice(tmp_path):
         assert slices.chosen(tmp_path) == int(git("log", "-1", "--format=%H"), 16) % slices.COUNT
 
 
-def test_outside_git_the_source_picks_it_and_any_may_come(tmp_path):
+def test_outside_git_a_hash_of_the_source_picks_the_slice_and_can_pick_any(tmp_path):
     (tmp_path / "keras_gpubackend").mkdir()
     found = set()
     for version in range(100):

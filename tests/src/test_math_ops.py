@@ -37,7 +37,7 @@ def test_a_fourier_transform_of_any_length_is_accurate_to_float32(n):
 
 
 @pytest.mark.parametrize("n", [2**16, 65537, 2 * 10007])
-def test_a_long_fourier_transform_takes_far_fewer_products_than_its_definition(n):
+def test_a_long_fourier_transform_takes_far_fewer_multiplications_than_its_definition(n):
     nodes = nodes_of(lambda real, imag: ops.fft((real, imag)), (n,), (n,))
 
     products = sum(x.outputs[0].size * x.inputs[0].shape[-1] for x in nodes if x.op == "matmul")
@@ -83,7 +83,7 @@ def test_cholesky_of_an_indefinite_matrix_raises_at_once_and_gives_nan_when_comp
     np.testing.assert_array_equal(keras_gpubackend.jit(ops.cholesky)(x), [[np.nan, 0], [np.nan, np.nan]])
 
 
-def test_complex_results_are_refused_with_a_way_round():
+def test_complex_results_are_refused_with_a_remedy():
     with pytest.raises(ValueError, match=r"complex eigenvalues.*numpy\.linalg\.eig"):
         ops.eig(np.array([[0.0, -1.0], [1.0, 0.0]]))
     with pytest.raises(TypeError, match="pair of real tensors"):
@@ -113,7 +113,7 @@ def eig_loss(x):
 @pytest.mark.parametrize(
     "loss, shape", [(full_svd_loss, (5, 3)), (full_svd_loss, (3, 5)), (eig_loss, (3, 3))]
 )
-def test_gradients_that_jax_lacks_agree_with_differences(loss, shape):
+def test_gradients_that_jax_lacks_agree_with_finite_differences(loss, shape):
     x, step = normal(*shape), 1e-2
     moves = step * np.eye(x.size, dtype="float32").reshape(-1, *shape)
     expected = [float(loss(ops.array(x + move)) - loss(ops.array(x - move))) / (2 * step) for move in moves]

@@ -49,7 +49,7 @@ def test_einsum_is_one_matmul_with_the_free_axes_folded(subscripts, shapes, tran
     assert [node.outputs[0].shape for node in graph.nodes if node.op == "matmul"] == [product]
 
 
-def test_einsum_of_a_chain_makes_the_small_product_first():
+def test_einsum_of_a_chain_does_the_small_matmul_first():
     graph = graph_of(lambda *xs: ops.einsum("ij,jk,k->i", *xs), (50, 60), (60, 70), (70,))
 
     assert [node.outputs[0].size for node in graph.nodes if node.op == "matmul"] == [60, 50]
@@ -84,7 +84,7 @@ def test_padding_of_any_width_agrees_with_numpy(shape, widths, mode):
 
 
 @pytest.mark.parametrize(("exponent", "products"), [(2, 1), (2.0, 1), (3, 2), (4, 2), (10, 4)])
-def test_a_whole_power_is_multiplications(exponent, products):
+def test_an_integer_power_becomes_multiplications(exponent, products):
     assert work(graph_of(lambda x: x**exponent, (3,))) == ["mul"] * products
 
 
@@ -106,7 +106,7 @@ def test_a_whole_power_is_multiplications(exponent, products):
         lambda x: ops.take(ops.ones((7, 2)), ops.argmax(x, axis=-1), axis=0),
     ],
 )
-def test_another_batch_size_and_length_give_the_same_graph_with_the_same_tags(function):
+def test_another_batch_size_and_length_give_the_same_graph_with_the_same_dynamic_dimensions(function):
     def outline(batch, length):
         graph = graph_of(function, (ir.Dim.named("batch", batch), ir.Dim.named("time", length), 3))
         assert ir.is_dynamic(*graph.outputs[0].shape)
@@ -135,7 +135,7 @@ def test_another_batch_size_and_length_give_the_same_graph_with_the_same_tags(fu
 def test_an_op_with_nothing_to_do_returns_a_new_tensor(function):
     x = ops.arange(3)
 
-    assert function(x) is not x  # Keras would hang the result's mask on the input.
+    assert function(x) is not x  # Keras would attach the result's mask to the input.
 
 
 @pytest.mark.parametrize(

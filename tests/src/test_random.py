@@ -28,7 +28,7 @@ def assert_follows(sample, distribution):
     sample = ops.convert_to_numpy(sample).astype("float64")
     assert sample.shape == (COUNT,) and np.isfinite(sample).all()
     points = distribution.ppf(np.linspace(0.01, 0.99, 99))
-    points = points[(points == 0) | (np.abs(points) > 1e-30)]  # float32 ends there.
+    points = points[(points == 0) | (np.abs(points) > 1e-30)]  # Smaller values underflow in float32.
     observed = np.searchsorted(np.sort(sample), points, side="right") / COUNT
     assert np.abs(observed - distribution.cdf(points)).max() < DISTANCE
 
@@ -55,7 +55,7 @@ def test_binomial_is_right_for_any_count(reference, n, p):
     assert_follows(random.binomial((COUNT,), n, p, seed=4), stats.binom(int(n), p))
 
 
-def test_binomial_is_exact_where_nothing_is_left_to_chance(reference):
+def test_binomial_is_exact_where_the_outcome_is_certain(reference):
     sample = random.binomial((5,), [0, 50, 50, 50, -1], [0.5, 0, 1, 1.5, 0.5], seed=5)
     np.testing.assert_array_equal(sample, [0, 0, 50, np.nan, np.nan])
 
@@ -77,13 +77,13 @@ def test_a_narrow_uniform_never_rounds_up_to_one(reference, dtype):
     assert 0.99 < float(ops.max(random.uniform((COUNT,), dtype=dtype, seed=7))) < 1
 
 
-def test_shuffle_makes_every_order_as_likely(reference):
+def test_shuffle_makes_every_order_equally_likely(reference):
     rows = ops.convert_to_numpy(random.shuffle(np.tile([0, 1, 2], (COUNT, 1)), axis=1, seed=8))
     assert (np.sort(rows) == [0, 1, 2]).all()
     assert_follows(np.unique(rows, axis=0, return_inverse=True)[1].ravel(), stats.randint(0, 6))
 
 
-def test_a_gamma_sample_moves_with_alpha_along_its_quantile(reference):
+def test_the_gradient_of_a_gamma_sample_holds_its_quantile_fixed(reference):
     alpha = np.repeat(np.float32([0.1, 0.7, 1, 3, 40, 2000]), 50)
 
     def sample(alpha):
@@ -133,6 +133,6 @@ def test_every_sampler_is_a_kernel_and_draws_afresh_in_a_compiled_function(devic
         (lambda: random.uniform((3,), seed=ops.ones(3)), "seed must be"),
     ],
 )
-def test_bad_arguments_are_named(reference, draw, message):
+def test_an_error_names_the_bad_argument(reference, draw, message):
     with pytest.raises(ValueError, match=message):
         draw()

@@ -21,7 +21,7 @@ def gradients(function, *arguments):
 
 
 def check_against_differences(function, arguments, rng):
-    """Compare the slope along a random direction in each argument in turn."""
+    """Compare the derivative along a random direction in each argument in turn."""
     tensors = [Tensor.of(x) for x in arguments]
     outputs, pullback = vjp(function, *tensors)
     weights = [rng.uniform(0.5, 1.5, y.shape) * rng.choice([-1, 1], y.shape) for y in outputs]
@@ -66,7 +66,7 @@ def test_first_and_second_derivatives_match_finite_differences(name, mode):
     check_against_differences(mode(first_derivatives), [values(rng, shape), *arguments], rng)
 
 
-def test_every_primitive_that_can_return_a_float_from_a_float_has_a_rule():
+def test_every_primitive_that_can_return_a_float_from_a_float_has_a_vjp_rule():
     on_bits = {name for name, allowed in ELEMENTWISE.items() if dtypes.FLOATS[0] not in allowed}
     assert (
         set(ir.PRIMITIVES) - set(RULES)

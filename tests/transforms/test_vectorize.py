@@ -42,7 +42,7 @@ def test_values_and_gradients_match_a_loop_whichever_arguments_are_mapped(name):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if not name.endswith(LOOPED)])
-def test_nothing_but_control_flow_becomes_a_loop_and_the_batch_stays_tagged(name):
+def test_nothing_but_control_flow_becomes_a_loop_and_the_batch_stays_dynamic(name):
     function, *shapes = CASES[name]
     with Trace() as trace:
         tensors = [trace.argument((ir.Dim.named("batch", 7), *shape), "float32") for shape in shapes]
@@ -51,7 +51,7 @@ def test_nothing_but_control_flow_becomes_a_loop_and_the_batch_stays_tagged(name
     assert ir.is_dynamic(graph.outputs[0].shape[0])
 
 
-def test_a_custom_gradient_survives():
+def test_vmap_keeps_a_custom_vjp():
     def reversed_gradient(x):
         return with_gradient([x], [x], lambda upstreams, *_: [lax.flip(upstreams[0], 0)])
 
@@ -67,6 +67,6 @@ def test_a_cell_may_be_written_once_for_all_rows_but_not_for_each():
         vmap(lambda x: [cell.write(x) or x], [xs])
 
 
-def test_rows_of_unequal_number_are_refused():
+def test_unequal_batch_sizes_are_refused():
     with pytest.raises(ValueError, match="first axes have the same size"):
         vmap(lambda a, b: [a], [Tensor.of([1, 2]), Tensor.of([1, 2, 3])])
