@@ -45,12 +45,8 @@ class Layout:
         for y, place in zip(self.graph.outputs, outputs, strict=True):
             self.wanted[y].add(place)
         for node in reversed(self.graph.nodes):
-            split = self.only_split(node.outputs[0])
-            if (
-                split
-                and len(node.outputs) == 1
-                and (route := route_through(node, len(node.inputs), split, self.rows))
-            ):
+            split = self.only_split(node.outputs[0]) if len(node.outputs) == 1 else None
+            if split and (route := route_through(node, len(node.inputs), split, self.rows)):
                 self._assign(node, route)
             for x, place in zip(node.inputs, self.routes[node].operands):
                 self.wanted[x].add(place)

@@ -68,11 +68,8 @@ class Builder:
             return self.node(op, inputs, params)
         key = op, inputs, structural_key(tuple(params.items()))
         if (known := self._cache.get(key)) is None:
-            simpler = (
-                None
-                if primitive.lowered or primitive.decomposition or primitive.opaque
-                else self._simplified(op, kind, inputs, params)
-            )
+            has_no_rules = primitive.lowered or primitive.decomposition or primitive.opaque
+            simpler = None if has_no_rules else self._simplified(op, kind, inputs, params)
             known = self._cache[key] = (simpler,) if simpler else tuple(self.node(op, inputs, params))
         return known
 

@@ -1,15 +1,10 @@
 """Dead-code elimination for scans: drops unused carries and rows, which only a finished graph reveals."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from keras_gpubackend import ir
 from keras_gpubackend.transforms.subgraph import Subgraph, needed
-
-
-class _Kept(NamedTuple):
-    operands: list[int]
-    outputs: list[int]
 
 
 def pruned(graph: ir.Graph) -> ir.Graph:
@@ -18,10 +13,9 @@ def pruned(graph: ir.Graph) -> ir.Graph:
     for node in reversed(graph.nodes):
         if live.isdisjoint(node.outputs):
             continue
-        kept = _kept(node, live) if node.op == "scan" else None
-        if kept and len(kept.outputs) < len(node.outputs):
+        if node.op == "scan" and (kept := _kept(node, live)):
             trimmed[node] = kept
-            live.update(node.inputs[position] for position in kept.operands)
+            live.update(node.inputs[position] for position in kept[0])
         else:
             live.update(node.inputs)
 
@@ -43,7 +37,8 @@ def pruned(graph: ir.Graph) -> ir.Graph:
     return ir.Graph(graph.inputs, graph.evaluate(graph.inputs, copy)) if trimmed else graph
 
 
-def _kept(scan: ir.Node, live: set[ir.Value]) -> _Kept:
+def _kept(scan: ir.Node, live: set[ir.Value]) -> tuple[list[int], list[int]] | None:
+    """Return the positions of the operands and outputs to keep, or None if no output can be dropped."""
     body, carries = scan.params["body"], range(scan.params["carries"])
     outputs = {position for position, y in enumerate(scan.outputs) if y in live}
     while True:
@@ -51,5 +46,5 @@ def _kept(scan: ir.Node, live: set[ir.Value]) -> _Kept:
         more = {position for position in carries if body.inputs[position] in used} - outputs
         if not more:
             operands = [i for i, x in enumerate(body.inputs) if x in used or (i in carries and i in outputs)]
-            return _Kept(operands, sorted(outputs))
+            return (operands, sorted(outputs)) if len(outputs) < len(scan.outputs) else None
         outputs |= more

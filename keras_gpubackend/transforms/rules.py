@@ -61,10 +61,6 @@ def _digamma(x: Tensor) -> Tensor:
     return select(reflects, sub(result, div(mul(lax.cos(angle), math.pi), lax.sin(angle))), result)
 
 
-def _transpose(g: Tensor, y: Tensor, x: Tensor, *, permutation: Shape) -> Tensor:
-    return lax.transpose(g, [permutation.index(axis) for axis in range(x.ndim)])
-
-
 def _slice(g: Tensor, y: Tensor, x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Tensor:
     for axis, (step, count) in enumerate(zip(steps, shape)):
         if step < 0:
@@ -248,7 +244,7 @@ _PARTIALS: dict[str, list[OperandVjp]] = {
     ],
     "select": [None, lambda g, y, c, a, b: select(c, g, 0), lambda g, y, c, a, b: select(c, 0, g)],
     "reshape": [lambda g, y, x, shape: lax.reshape(g, x.shape)],
-    "transpose": [_transpose],
+    "transpose": [lambda g, y, x, permutation: lax.transpose(g, [*map(permutation.index, range(x.ndim))])],
     "slice": [_slice],
     "pad": [lambda g, y, x, fill, starts, steps, shape: lax.slice(g, starts, x.shape, steps), _pad_fill],
     "unfold": [lambda g, y, x, window, **params: bind("fold", g, sizes=x.shape[1:-1], **params)],

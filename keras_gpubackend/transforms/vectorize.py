@@ -1,6 +1,7 @@
 """`vmap` traces a function and replays it with a batch axis, which it places by each primitive's links."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from keras_gpubackend import ir
@@ -92,13 +93,8 @@ def _batched(node: ir.Node, size: int, *operands: _Operand) -> list[Tensor]:
         return _with_first_axis(node, size, [_aligned(x, rank) for x in operands])
     if primitive.any_rank and (all(batched) or not primitive.multiplies):
         return _with_first_axis(node, size, [x.batch(size) for x in operands])
-    links = [
-        link
-        for link in primitive.links(*node.inputs, **node.params)
-        if all(
-            axis is not None or not needed for axis, needed in zip(link, batched + [True] * len(node.outputs))
-        )
-    ]
+    has_batch = batched + [True] * len(node.outputs)  # A link must have an axis of each of these.
+    links = [x for x in primitive.links(*node.inputs, **node.params) if None not in compress(x, has_batch)]
     if links:  # Choose the link that broadcasts the fewest operands.
         return _along(max(links, key=lambda link: link.count(None)), node, size, operands)
     if primitive.convolves:  # Each row becomes one group of a grouped convolution.

@@ -137,13 +137,8 @@ def aligned(*operands: Typed, shape: Shape = (), **_: Any) -> Iterable[Link]:
     """Yield the links of a broadcasting op. An operand has None for the axes along which it is repeated."""
     rank = max(len(shape), *(len(x.shape) for x in operands))
     for back in range(rank, 0, -1):
-        yield (
-            *(
-                len(x.shape) - back if x.shape[-back:][:1] != (1,) and back <= len(x.shape) else None
-                for x in operands
-            ),
-            rank - back,
-        )
+        axes = [len(x.shape) - back for x in operands]
+        yield (*(a if a >= 0 and x.shape[a] != 1 else None for a, x in zip(axes, operands)), rank - back)
 
 
 def linked(*links: Link) -> Callable[..., Iterable[Link]]:

@@ -7,7 +7,8 @@ import numpy as np
 
 from keras_gpubackend.ir.dim import Shape, ceil_div, untagged
 from keras_gpubackend.ir.dtypes import widened
-from keras_gpubackend.ir.primitives.base import Kind, Type, Typed, linked, primitive
+from keras_gpubackend.ir.primitives.base import Type, Typed, linked
+from keras_gpubackend.ir.primitives.lowered import as_splits, lowered_contraction
 from keras_gpubackend.ir.primitives.views import windows_of
 
 
@@ -24,14 +25,7 @@ def _depthwise(
     return np.einsum("nhwijc,ijc->nhwc", windows_of(x, window=window, **geometry), widened(kernel))[None]
 
 
-@primitive(
-    Kind.HEAVY,
-    reference=_depthwise,
-    links=linked((0, None, 1), (3, 2, 4)),
-    multiplies=True,
-    has_epilogue=True,
-    lowered=True,
-)
+@lowered_contraction(reference=_depthwise, links=linked((0, None, 1), (3, 2, 4)))
 def depthwise(
     x: Typed, kernel: Typed, *, sizes: Shape, starts: Shape, spacings: Shape, strides: Shape, dilations: Shape
 ) -> Type:
@@ -44,20 +38,11 @@ def depthwise(
 
 
 def _depthwise_gradient(x: np.ndarray, cotangent: np.ndarray, *, chunk: int, **geometry: Shape) -> np.ndarray:
-    """The reference puts the whole sum in the first split."""
     total = np.einsum("nhwijc,nhwc->ijc", windows_of(widened(x), **geometry), widened(cotangent))
-    splits = -(-cotangent.shape[0] * cotangent.shape[1] // chunk)
-    return np.concatenate([total[None], np.zeros((splits - 1, *total.shape), total.dtype)])
+    return as_splits(total, ceil_div(cotangent.shape[0] * cotangent.shape[1], chunk))
 
 
-@primitive(
-    Kind.HEAVY,
-    reference=_depthwise_gradient,
-    links=linked((3, 3, 3)),
-    multiplies=True,
-    has_epilogue=True,
-    lowered=True,
-)
+@lowered_contraction(reference=_depthwise_gradient, links=linked((3, 3, 3)))
 def depthwise_gradient(
     x: Typed, cotangent: Typed, *, window: Shape, strides: Shape, dilations: Shape, chunk: int
 ) -> Type:

@@ -23,6 +23,7 @@ SHORT_SUMS = "short sums"  # float16, where a few terms at a time may be accumul
 THREE_PRODUCTS = "three products"  # The planes are a number's high and low parts. Low times low is left out.
 TWO_PRODUCTS = "two products"  # One operand was bfloat16 to begin with.
 _lowered = functools.partial(primitive, lowered=True)
+lowered_contraction = functools.partial(_lowered, Kind.HEAVY, multiplies=True, has_epilogue=True)
 
 
 class Arithmetic(NamedTuple):
@@ -115,13 +116,16 @@ def partial_reduce(x: Typed, *, op: str, axes: Shape, chunk: int) -> Type:
     return Type((chunks, *(n for axis, n in enumerate(x.shape) if axis not in axes)), x.dtype)
 
 
+def as_splits(total: np.ndarray, splits: int) -> np.ndarray:
+    """A skeleton may split a sum anywhere, so the reference puts all of it in the first split."""
+    return np.concatenate([total[None], np.zeros((splits - 1, *total.shape), total.dtype)])
+
+
 def _contract(*planes: np.ndarray, columns: int, chunk: int, tiling: Any, format: str) -> Any:
-    """A skeleton may split K anywhere, so the reference puts the whole sum in the first split."""
     (runs, run), arithmetic = planes[0].shape[2:], ARITHMETIC[format]
     pairs = ((planes[2 * left], planes[2 * right + 1][..., :columns]) for left, right in arithmetic.planes)
     total = functools.reduce(np.add, itertools.starmap(arithmetic.reference, pairs))
-    splits = -(-(run if runs == 1 else runs) // chunk) if chunk else 1
-    return np.concatenate([total[None], np.zeros((splits - 1, *total.shape), total.dtype)])
+    return as_splits(total, ceil_div(run if runs == 1 else runs, chunk) if chunk else 1)
 
 
 def _contract_links(*planes: Typed, **_: Any) -> list[Link]:
@@ -129,9 +133,7 @@ def _contract_links(*planes: Typed, **_: Any) -> list[Link]:
     return [(*(0, 0) * count, 1), (*(1, None) * count, 2)]
 
 
-@_lowered(
-    Kind.HEAVY, reference=_contract, links=_contract_links, multiplies=True, gemm=True, has_epilogue=True
-)
+@lowered_contraction(reference=_contract, links=_contract_links, gemm=True)
 def contract(
     a: Typed, b: Typed, *second_planes: Typed, columns: int, chunk: int, tiling: Any, format: str
 ) -> Type:

@@ -5,15 +5,10 @@ These formulas are not accurate enough for float64 operands, which use the stand
 
 import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 _ERFC_VANISHES = 11.0  # From here on erfc is 0 in float32.
-
-
-def _one_by_one(function: Callable[[float], float], x: np.ndarray) -> np.ndarray:
-    return np.vectorize(function, otypes=[np.float64])(x)
 
 
 @functools.cache
@@ -37,13 +32,13 @@ def _log_erfc_of_abs(x: np.ndarray) -> np.ndarray:
 
 def erf(x: np.ndarray) -> np.ndarray:
     if x.dtype == np.float64:
-        return _one_by_one(math.erf, x)
+        return np.vectorize(math.erf, [np.float64])(x)
     return np.copysign(np.expm1(_log_erfc_of_abs(x)), x).astype(np.float32)
 
 
 def erfc(x: np.ndarray) -> np.ndarray:
     if x.dtype == np.float64:
-        return _one_by_one(math.erfc, x)
+        return np.vectorize(math.erfc, [np.float64])(x)
     tail = np.exp(_log_erfc_of_abs(x))
     return np.where(x < 0, 2 - tail, tail).astype(np.float32)
 
@@ -58,7 +53,7 @@ def _lgamma_or_infinity(x: float) -> float:
 def lgamma(x: np.ndarray) -> np.ndarray:
     """Evaluate Stirling's series at x + 8, apply the recurrence back to x, and reflect for negative x."""
     if x.dtype == np.float64:
-        return _one_by_one(_lgamma_or_infinity, x)
+        return np.vectorize(_lgamma_or_infinity, [np.float64])(x)
     x = x.astype(np.float64)
     positive = np.where(x < 0, 1 - x, x)
     z = positive + 8
