@@ -1,15 +1,15 @@
 """Compiles a function as one program. The cells that it reads become inputs, and those it writes, outputs."""
 
 import collections
-import gc
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 
 from keras_gpubackend import ir
 from keras_gpubackend.core import Tensor, Trace
 from keras_gpubackend.core.array import Array, run
 from keras_gpubackend.engine.program import Program
+from keras_gpubackend.process import gc_paused
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.transforms.narrowing import Narrowed, conversions
 from keras_gpubackend.transforms.prune import pruned
@@ -26,7 +26,7 @@ class Compiled:
         types: Sequence[ir.Type],
         device: Device | None,
     ) -> None:
-        with _without_gc():
+        with gc_paused():
             with Trace() as trace:
                 results = function([trace.argument(*type_) for type_ in types])
                 outputs = [*results, *trace.writes.values()]
@@ -63,7 +63,7 @@ class Compiled:
         return [*arguments, *self._captures, *[cell.array for cell in self.reads]]
 
     def __call__(self, arguments: Sequence[Array]) -> list[Tensor]:
-        with nullcontext() if self._has_run else _without_gc():  # The first run compiles.
+        with nullcontext() if self._has_run else gc_paused():  # The first run compiles.
             outputs = self._run(arguments)
         self._has_run = True
         for position, array in self._known:
@@ -114,15 +114,3 @@ class Tagger:
         return [
             ir.Type(tuple(dims.get(key, key[1]) for key in enumerate(x.shape)), x.dtype) for x in arguments
         ]
-
-
-@contextmanager
-def _without_gc() -> Iterator[None]:
-    """A graph is many small objects that all stay alive, so collecting garbage among them wastes time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
