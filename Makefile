@@ -1,5 +1,5 @@
 # Every target sets up what it needs: the environment in .venv, and system packages, which it names first.
-# docs/testing.rst says what each shows.
+# docs/contributing/testing.rst describes each target.
 
 VENV ?= .venv
 WORKERS ?= 2
@@ -11,7 +11,7 @@ CUDA_EXTRA = $(shell nvidia-smi 2>/dev/null | grep -Eq 'CUDA Version: (9|10|11)\
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: help demo loaders test test-all fuzz lint test-arm test-second-compiler test-spills mali-check gpu-report bundle test-tools
+.PHONY: help demo loaders test test-all fuzz lint docs test-arm test-second-compiler test-spills mali-check gpu-report bundle test-tools
 
 help:
 	@echo "make demo                  train a convnet on Fashion-MNIST"
@@ -20,6 +20,7 @@ help:
 	@echo "make fuzz                  random programs against the reference, for MINUTES=10 from SEED="
 	@echo "make loaders               install TensorFlow and PyTorch, for the tests of their data loaders"
 	@echo "make lint                  ruff, mypy and the import layers"
+	@echo "make docs                  build the manual, with warnings as errors"
 	@echo "make test-arm              aarch64 and armhf, under qemu"
 	@echo "make test-second-compiler  the kernel tests on Mesa's rusticl"
 	@echo "make test-spills           the large workloads' registers, by NVIDIA's, AMD's and Intel's compilers"
@@ -60,6 +61,10 @@ lint: $(VENV)/with-lint
 	"$(PYTHON)" -m mypy
 	"$(VENV)/bin/lint-imports" --no-logo
 	"$(PYTHON)" tools/check_layers.py
+
+docs: $(VENV)/with-docs
+	"$(PYTHON)" -m sphinx --quiet --fail-on-warning --fresh-env --write-all --conf-dir docs . build/manual
+	@echo "The manual is in build/manual/docs/index.html"
 
 test-arm: $(VENV)/with-report
 	@tools/system.sh debian-roots arm

@@ -1,4 +1,4 @@
-"""Trains a binary convnet on Fashion-MNIST, as binary_mlp.py does its MLP.
+"""Trains a binary convnet on Fashion-MNIST, with the training loop of binary_mlp.py.
 
 KERAS_BACKEND=gpubackend python examples/binary_convnet.py
 """

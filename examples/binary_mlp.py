@@ -2,7 +2,7 @@
 
     KERAS_BACKEND=gpubackend python examples/binary_mlp.py
 
-Every weight of its products is +1 or -1, and so is every input but the pixels. It runs on any backend.
+Every weight in its matmuls is +1 or -1, and so is every input except the pixels. It runs on any backend.
 """
 
 import argparse
@@ -21,7 +21,7 @@ BATCH_SIZE = 200
 
 
 def normalized(layer, **options):
-    """A sum of signs grows with its length. Normalising brings it to where the next sign has a gradient."""
+    """Normalize the layer's large sums into the range where the next sign has a gradient."""
     return [layer, layers.BatchNormalization(momentum=0.9, **options)]
 
 
@@ -30,7 +30,7 @@ def build_model(width=512):
         [
             keras.Input((28, 28)),
             layers.Flatten(),
-            # Whole numbers, so that the first layer's sums are exact too, in whatever order they are taken.
+            # The pixels stay integers, so the first layer's sums are exact in any order.
             layers.Rescaling(1, offset=-72),
             *normalized(BinaryDense(width, use_bias=False, binarize_input=False), scale=False),
             *normalized(BinaryDense(width, use_bias=False), scale=False),

@@ -2,7 +2,7 @@
 
     KERAS_BACKEND=gpubackend mpirun -n 4 python examples/distributed.py
 
-Without mpirun it runs in one process, to the same result. Run it again after a crash, and it resumes.
+Without mpirun it runs in one process, with the same result. Run it again after a crash, and it resumes.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from keras import layers
 
 
 def stripes(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Noisy images of stripes in one of four directions. With one seed, every rank makes the same."""
+    """Return noisy images of stripes in four directions. A seed gives every rank the same data."""
     rng = np.random.default_rng(seed)
     labels = rng.integers(0, 4, rows)
     angles, (down, across) = labels[:, None, None] * np.pi / 4, np.mgrid[:16, :16]

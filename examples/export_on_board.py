@@ -1,4 +1,4 @@
-"""Classifies with the files from export_on_laptop.py, and adapts to a camera that sees in a mirror.
+"""Classifies with the files from export_on_laptop.py, and then fine-tunes on mirrored images.
 
     python examples/export_on_board.py FOLDER
 
@@ -12,7 +12,7 @@ import numpy as np
 
 import keras_gpubackend
 
-BATCH = 20  # As exported.
+BATCH = 20  # The batch size with which the training step was exported.
 
 
 def main(folder):

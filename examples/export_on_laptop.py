@@ -47,10 +47,8 @@ def main():
     args.folder.mkdir(parents=True, exist_ok=True)
     images, labels = x_test[:BOARD_BATCH], y_test[:BOARD_BATCH]
     keras_gpubackend.export(model, args.folder / "classify.kgpu", images, profile=args.profile)
-    step, rate = (
-        fine_tuning_step(model),
-        np.array(0, "float32"),
-    )  # An array, so that each call may give its own.
+    step = fine_tuning_step(model)
+    rate = np.array(0, "float32")  # A Python number would become a constant in the file.
     keras_gpubackend.export(step, args.folder / "learn.kgpu", images, labels, rate, profile=args.profile)
     np.savez(args.folder / "camera.npz", images=x_test[:2000], labels=y_test[:2000])
     print(f"Copy {args.folder} to the board.")

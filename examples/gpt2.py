@@ -25,12 +25,14 @@ def learn(model, texts, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("prompts", nargs="+", metavar="PROMPT")
-    parser.add_argument("--length", type=int, default=64, help="tokens in all, with those of the prompt")
+    parser.add_argument("--length", type=int, default=64, help="the most tokens, including the prompt")
     parser.add_argument("--sampler", default="top_k", choices=["greedy", "top_k", "top_p", "beam"])
-    parser.add_argument("--preset", default="hf://openai-community/gpt2", help="or a folder")
+    parser.add_argument(
+        "--preset", default="hf://openai-community/gpt2", help="a KerasHub preset, or a folder"
+    )
     parser.add_argument("--quantize", choices=["int8", "int4"])
     parser.add_argument("--learn", action="append", metavar="TEXT", help="a short text to fine-tune on first")
-    parser.add_argument("--steps", type=int, default=20, help="of fine-tuning")
+    parser.add_argument("--steps", type=int, default=20, help="the number of fine-tuning steps")
     args = parser.parse_args()
 
     model = keras_hub.models.CausalLM.from_preset(args.preset)
