@@ -1,4 +1,4 @@
-"""The skeletons that both dialects share. Each writes a kernel's loops, and asks its body for values."""
+"""Skeletons are kernel templates. Each writes a kernel's loops, and asks a `Body` for the fused values."""
 
 import functools
 
@@ -21,7 +21,7 @@ from keras_gpubackend.target import Case, Skeleton
 _general = functools.partial(Skeleton, is_general=True)
 REDUCTION = _general(reductions.emit, cases=dict.fromkeys(("reduce", "generic"), Case(cases.reductions)))
 
-# Each family adds its own row for "contract", with cases that suit its tiles.
+# OpenCL and CUDA share these. Each target adds its matmul, "contract", with self-tests that suit its tiles.
 SHARED = {
     "elementwise": _general(pointwise.emit, cases={"elementwise": Case(cases.moves, by_dtype=True)}),
     "reduce": REDUCTION,

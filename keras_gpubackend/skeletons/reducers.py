@@ -54,7 +54,7 @@ class Reduction:
     def update(self, state: State, other: State, in_order: bool = True) -> None:
         """Combine `other` into the mutable `state`. `in_order` says that its elements come later."""
         for variable, x in zip(state, self._combine(state, other, in_order)):
-            self.body.line(f"{variable} = {x};")
+            self.body.assign(variable, x)
 
     def _combine(self, state: State, new: State, in_order: bool) -> State:
         body, width, dtype = self.body, state[0].width, self.dtype
