@@ -75,7 +75,7 @@ def emit(source: Source, op: str, dtype: str, *operands: Expr) -> Expr:
         return (_cast if op == "cast" else _bitcast)(source, x, dtype)
     if x.dtype == "float64":  # Use the driver's math functions, since ours have only float32 precision.
         return source.let(_format(DOUBLE, op, operands), dtype)
-    if op in functions.NAMES:
+    if op in functions.FUNCTIONS:
         return rounded(source, source.call(op, dtype, x))
     if op in source.dialect.ops and dtype in dtypes.FLOATS:
         source.define(*source.dialect.ops[op])

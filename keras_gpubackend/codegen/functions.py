@@ -69,7 +69,7 @@ _COUNT = f"""
 #endif"""
 
 # For each function: its result's type, its parameter's type, its body and the functions that it calls.
-_FUNCTIONS: dict[str, tuple[str, str, str, tuple[str, ...]]] = {
+FUNCTIONS: dict[str, tuple[str, str, str, tuple[str, ...]]] = {
     "count_bits": ("uint", "uint", _COUNT, ()),
     "count_bits_by_halves": ("uint", "uint", _COUNT_BY_HALVES, ()),
     "exp": ("float", "float", _EXP, ()),
@@ -107,16 +107,14 @@ def _conversions(exponent: int, mantissa: int, has_infinity: bool) -> tuple[str,
 
 for _dtype, _format in NARROW_FLOATS.items():
     _widen, _narrow = _conversions(*_format)
-    _FUNCTIONS[f"from_{_dtype}"] = ("float", "uint", _widen, ())
-    _FUNCTIONS[f"to_{_dtype}"] = ("uint", "float", _narrow, ())
-
-NAMES = frozenset(_FUNCTIONS)
+    FUNCTIONS[f"from_{_dtype}"] = ("float", "uint", _widen, ())
+    FUNCTIONS[f"to_{_dtype}"] = ("uint", "float", _narrow, ())
 
 
 @functools.cache
 def definitions(name: str, width: int) -> tuple[str, ...]:
     """Return the C for `name`_x`width`, preceded by that of the functions that it calls."""
-    result, parameter, body, callees = _FUNCTIONS[name]
+    result, parameter, body, callees = FUNCTIONS[name]
     text = Template(f"${result} {name}_x{width}(${parameter} x) {{{body}\n}}")
     types = {element: element + suffix(width) for element in ("float", "uint")}
     called = [definition for callee in callees for definition in definitions(callee, width)]
@@ -125,5 +123,5 @@ def definitions(name: str, width: int) -> tuple[str, ...]:
 
 def defined_as(name: str, body: str) -> str:
     """Return the C for `name`_x1, with a dialect's own `body`."""
-    result, parameter, *_ = _FUNCTIONS[name]
+    result, parameter, *_ = FUNCTIONS[name]
     return f"{result} {name}_x1({parameter} x) {{{body}\n}}"

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from keras_gpubackend.ir import Node, Shape, Value
@@ -17,15 +18,10 @@ class Domain(NamedTuple):
 
     @staticmethod
     def of(node: Node) -> "Domain":
-        shape: list[int] = []
-        reduced: list[bool] = []
-        for axis, n in enumerate(node.inputs[0].shape):
-            if not is_one(n) and reduced[-1:] == [axis in node.params["axes"]]:
-                shape[-1] *= n
-            elif not is_one(n):
-                shape.append(n)
-                reduced.append(axis in node.params["axes"])
-        return Domain(tuple(shape), tuple(reduced), node.params.get("chunk", 0))
+        shape, reduced = node.inputs[0].shape, node.params["axes"]
+        runs = groupby((axis for axis, n in enumerate(shape) if not is_one(n)), lambda axis: axis in reduced)
+        merged = [(math.prod(shape[axis] for axis in run), flag) for flag, run in runs]
+        return Domain(tuple(n for n, _ in merged), tuple(x for _, x in merged), node.params.get("chunk", 0))
 
     def extents(self, reduced: bool) -> Shape:
         return tuple(n for n, flag in zip(self.shape, self.reduced) if flag == reduced)

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.codegen.group import Group
-from keras_gpubackend.codegen.source import storage_type
+from keras_gpubackend.codegen.source import ctype, storage_type
 from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value
 from keras_gpubackend.ir.dim import factors, structural_key
 from keras_gpubackend.target import LaunchConfig, Target
 from keras_gpubackend.target.kernel import Kernel, Parameter
-
-SCALAR_TYPES = {"int32": "int", "uint32": "uint", "float32": "float"}
 
 
 class Argument(NamedTuple):
@@ -54,7 +52,7 @@ def generate(group: Group, target: Target, per_step: Collection[Value] = ()) -> 
     if (config := skeleton.emit(body, group)).kind not in skeleton.cases:
         raise ValueError(f"A kernel of the kind {config.kind!r} needs a self-test in its skeleton's `cases`.")
     buffers = [_pointer(name, x, x in body.written, target) for x, name in body.buffers.items()]
-    scalars = [Argument(name, SCALAR_TYPES[kind], kind, value) for name, kind, value in body.scalars.values()]
+    scalars = [Argument(name, ctype(kind), kind, value) for name, kind, value in body.scalars.values()]
     text, graphs, origins = "\n".join(body.lines), (graph,), _origins(group)
     uses = frozenset(_uses(group, graph, config.kind))
     return Part(text, tuple(body.helpers), buffers, scalars, config, graphs, origins, uses, body.local_bytes)
@@ -130,7 +128,7 @@ class Call:
     def scalar(self, value: Any, parameter: Parameter = "int32") -> str:
         """Add a scalar argument. Sizes that are the same function of the dynamic dimensions share one."""
         key = factors(value) if isinstance(value, Dim) else object()
-        new = Argument(f"s{len(self._scalars)}", SCALAR_TYPES[parameter], parameter, value)
+        new = Argument(f"s{len(self._scalars)}", ctype(parameter), parameter, value)
         return self._scalars.setdefault(key, new).name
 
     def part(self, part: Part, item: str, pointers: list[str], scalars: list[str]) -> str:

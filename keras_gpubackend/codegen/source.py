@@ -197,14 +197,14 @@ class Source:
         """Put these helper functions before the kernel, once each."""
         self.helpers.update((self.dialect.function + text, None) for text in definitions)
 
-    def call(self, function: str, dtype: str, *arguments: Expr) -> Expr:
+    def call(self, function: str, dtype: str, x: Expr) -> Expr:
         """Call a helper from `functions`, or the dialect's own version of it."""
-        width, native = arguments[0].width, self.dialect.instructions.get(function)
+        width, native = x.width, self.dialect.instructions.get(function)
         if width > 1 and (native or self.dialect.lanewise):
-            return self.packed([self.call(function, dtype, x) for x in self.lanes(arguments[0], width)])
+            return self.packed([self.call(function, dtype, lane) for lane in self.lanes(x, width)])
         texts = [functions.defined_as(function, native)] if native else functions.definitions(function, width)
         self.define(*texts)
-        return self.let(f"{function}_x{width}({', '.join(map(str, arguments))})", dtype, width)
+        return self.let(f"{function}_x{width}({x})", dtype, width)
 
     @contextlib.contextmanager
     def block(self, header: str = "") -> Iterator[None]:

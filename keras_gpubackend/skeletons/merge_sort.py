@@ -13,7 +13,6 @@ from keras_gpubackend.codegen.source import Expr
 from keras_gpubackend.ir import Dim, Value, dtypes, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.skeletons.pointwise import Tiles
 from keras_gpubackend.target import LaunchConfig, Target
 
 IDLE_BITS, BUSY_BITS = 8, 2  # The log2 of the most ways in a pass, if the GPU has idle cores and if not.
@@ -75,21 +74,20 @@ def emit(body: Body, group: Group) -> LaunchConfig:
     node = group.anchor
     assert node
     keys, length, ways = node.inputs[0], node.inputs[0].shape[-1], node.params["ways"]
-    tiles = Tiles(1, keys.size)
+    position = body.global_id(keys.size)
     run, end = body.text(node.params["run"]), body.text(length)
-    for position in tiles.positions(body, body.global_id(tiles.items)):
-        row, column = divmod(position, length)
-        key, i = body.value(keys, position), body.text(column)
-        own = body.let(f"{i} & -{run}")  # The start of this key's run. `run` and `ways` are powers of two.
-        merged = body.let(f"{i} & -({run} * {body.text(ways)})")
-        rank = body.mutable(Expr(f"{merged} + ({i} - {own})", "int32"))
-        with body.loop(1, ways, ways - 1) as way:
-            other = body.minimum(f"{own} ^ ({body.text(way)} * {run})", end)
-            precedes = f"{{key}} < {key} || ({other} < {own} && {{key}} == {key})"
-            found = bisect(body, keys, row, other, f"min({other} + {run}, {end})", precedes)
-            body.accumulate(rank, f"{found} - {other}")
-        destination = row * length + body.named(rank, length - 1)
-        for operand, result in zip(node.inputs, node.outputs):
-            if result in group.outputs:
-                body.store(result, destination, body.value(operand, position))
-    return LaunchConfig("merge", tiles.items, keys.size * 32 * ways)
+    row, column = divmod(position, length)
+    key, i = body.value(keys, position), body.text(column)
+    own = body.let(f"{i} & -{run}")  # The start of this key's run. `run` and `ways` are powers of two.
+    merged = body.let(f"{i} & -({run} * {body.text(ways)})")
+    rank = body.mutable(Expr(f"{merged} + ({i} - {own})", "int32"))
+    with body.loop(1, ways, ways - 1) as way:
+        other = body.minimum(f"{own} ^ ({body.text(way)} * {run})", end)
+        precedes = f"{{key}} < {key} || ({other} < {own} && {{key}} == {key})"
+        found = bisect(body, keys, row, other, f"min({other} + {run}, {end})", precedes)
+        body.accumulate(rank, f"{found} - {other}")
+    destination = row * length + body.named(rank, length - 1)
+    for operand, result in zip(node.inputs, node.outputs):
+        if result in group.outputs:
+            body.store(result, destination, body.value(operand, position))
+    return LaunchConfig("merge", keys.size, keys.size * 32 * ways)

@@ -127,8 +127,8 @@ class Squares(Reduction):
         return [ONE, self.body.value(self.operand, position), ZERO]
 
     def _combine(self, state: State, new: State, in_order: bool) -> State:
-        (count, mean, m2), (new_count, new_mean, new_m2) = map(self.body.snapshot, state), new
-        emit = self._emit
+        emit, (count, mean, m2) = self._emit, map(self.body.snapshot, state)
+        new_count, new_mean, new_m2 = new
         total, delta = emit("add", count, new_count), emit("sub", new_mean, mean)
         step = emit("mul", delta, emit("div", new_count, emit("max", total, ONE)))
         between = emit("mul", delta, emit("mul", step, count))
