@@ -91,11 +91,11 @@ def test_decoding_agrees_with_the_reference(kernel_device, format):
         ("intel-hd630", (2, 1028, 36)),
     ],
 )
-def test_products_with_a_few_rows_at_sizes_on_and_off_the_vectors(profile, sizes):
-    skeletons.few_row_products(skeletons.imitating(profile), *sizes)
+def test_matmuls_with_a_few_rows_at_aligned_and_ragged_sizes(profile, sizes):
+    skeletons.few_row_matmuls(skeletons.imitating(profile), *sizes)
 
 
-def test_a_batch_of_products_with_one_row_takes_any_length(kernel_device):
+def test_a_batch_of_matmuls_with_one_row_takes_any_length(kernel_device):
     def attend(values, weights):
         return lax.matmul(lax.reshape(weights, (3, 1, values.shape[0])), lax.transpose(values, (1, 0, 2)))
 
@@ -151,7 +151,7 @@ def test_kerashubs_generate_is_compiled_for_any_length_and_follows_its_sampler(k
     assert last(8) == 2
 
 
-def test_what_set_up_left_idle_is_freed_when_a_step_is_first_run():
+def test_idle_memory_from_the_set_up_is_freed_when_a_step_is_first_run():
     with use_device(device := skeletons.imitating("cpu-8")):
         float(ops.sum(ops.cumsum(ops.ones((4096, 4096)), axis=0)))
         assert device.pool.held_bytes >= 2**26

@@ -1,4 +1,4 @@
-"""What joins a product's kernel on a desktop GPU: padding, sums down its columns, and a recurrent step."""
+"""Prologue and epilogue fusion in a desktop GPU's GEMM: padding, column sums, and recurrent steps."""
 
 import dataclasses
 import functools
@@ -57,7 +57,7 @@ def assert_step_is_right(device, graph, arrays):
         for number, tiling in enumerate([*desktop.TILINGS, *heuristics.LAST_RESORTS])
     ],
 )
-def test_each_tiling_sums_its_columns_and_serves_gates(device, tiling):
+def test_each_tiling_fuses_column_sums_and_recurrent_gates(device, tiling):
     only = desktop.GEMM._replace(schedule=functools.partial(heuristics.choose, [tiling]))
     with mock.patch.object(desktop, "GEMM", only):
         program = skeletons.column_statistics(device, 2 * tiling.block_m + 3, tiling.block_n + 4)
@@ -94,7 +94,7 @@ def test_padding_with_zeros_is_never_stored(device):
         assert kinds(program.executable.main) == expected
 
 
-def test_batch_normalization_reads_its_input_once_each_way_and_in_halves(device):
+def test_batch_normalization_reads_its_input_once_per_pass_and_in_16_bits(device):
     def block(dtype):
         for _ in range(2):
             yield keras.layers.Conv2D(64 if dtype else 8, 3, padding="same", use_bias=False, dtype=dtype)
@@ -105,7 +105,7 @@ def test_batch_normalization_reads_its_input_once_each_way_and_in_halves(device)
     graph, _ = training_step(random(64, 32, 32, 8), *block("mixed_bfloat16"))
     launches = list(compile(graph, H100).main.launches())
     halves = 64 * 32 * 32 * 64 * 2
-    # The first convolution writes its result; its statistics are merged; and one map normalises it.
+    # The first convolution writes its result; its statistics are merged; and one kernel normalises it.
     first, normalize, *_ = (x.bytes_moved / halves for x in launches if x.bytes_moved > halves / 2)
     assert first < 1.25 and normalize == pytest.approx(2, abs=0.01)
     assert sum(x.bytes_moved for x in launches) < 32 * halves
@@ -127,7 +127,7 @@ def test_batch_normalization_reads_its_input_once_each_way_and_in_halves(device)
         ),
     ],
 )
-def test_a_recurrent_step_is_one_launch_each_way(device, layers):
+def test_a_recurrent_step_is_one_launch_forward_and_one_backward(device, layers):
     x = random(3, 4, 5)
     x[1, 2:] = 0
     assert_step_is_right(device, *training_step(x, *layers(6)))
@@ -144,7 +144,7 @@ def test_small_kernels_that_wait_for_nothing_share_the_first_launch():
     assert kinds(compile(graph, H100).main) == ["several", *3 * ["matmul_mma"]]
 
 
-def test_a_large_gpu_tells_a_batch_of_2_from_one_of_1024_and_a_cpu_does_not():
+def test_batches_of_2_and_1024_get_different_kernels_on_a_large_gpu_but_not_on_a_cpu():
     def kernels(profile, batch):
         graph, _ = trace(lax.matmul, random(batch, 512), random(512, 2048), tags=["batch"])
         return tuple(kernel.name for kernel in compile(graph, profile).kernels())
@@ -154,7 +154,7 @@ def test_a_large_gpu_tells_a_batch_of_2_from_one_of_1024_and_a_cpu_does_not():
     assert kernels(cpu, 2) == kernels(cpu, 1024)
 
 
-def test_tile_sums_and_rotated_loops_share_their_kernels_within_a_class_of_sizes():
+def test_tile_sums_and_rotated_loops_share_their_kernels_within_a_size_class():
     def kernels(batch):
         layers = (
             keras.layers.Conv1D(8, 3, padding="same"),

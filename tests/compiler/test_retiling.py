@@ -1,4 +1,4 @@
-"""Every tiling that a long run may choose gives the very bits of the one in use."""
+"""Every tiling that the autotuner may choose gives results that are bit-identical to the default's."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from tests.support.skeletons import imitating
 
 
 def dense(dtype="float32", m=37, k=700, n=48):
-    """On a CPU the sum takes several blocks."""
+    """On a CPU, the default K takes several blocks."""
     operands = (random(*shape, dtype=dtype) for shape in ((m, k), (k, n), (n,)))
     return trace(lambda x, w, b: lax.tanh(lax.mul(lax.matmul(x, w), b)), *operands, tags=["batch"])
 
@@ -51,7 +51,7 @@ def bits(device, executable, graph, arrays):
 
 
 def check_alternatives(profile, graph, arrays, invariant=(), choices=None, most=None, math="default"):
-    """Return the executables that have other kernels than the first."""
+    """Check that the alternatives give the same bits, and return those that have other kernels."""
     device = imitating(profile)
     unsliced = {"height": 64, "span": 64} if device.profile.family == "desktop" else {}
     options = Options(math, tuned=lambda *_: choices or unsliced, recipes=True)
@@ -93,10 +93,10 @@ def test_short_sums_in_float16_keep_their_tile():
 def test_a_wider_tile_reads_weights_that_were_packed_for_a_narrow_one_in_place():
     [wider] = check_alternatives("cpu-16", *dense(n=128), [1], {"vectors": 1}, most=1)
     [launch] = wider.main.launches()
-    assert "right" not in "".join(launch.kernel.helpers)
+    assert "packed_b" not in "".join(launch.kernel.helpers)
 
 
-def test_a_tile_that_sums_its_columns_changes_only_what_leaves_their_order():
+def test_with_fused_column_sums_only_tilings_that_keep_their_order_are_alternatives():
     own = Tiling(block_m=32, block_n=32, block_k=16, thread_m=4, thread_n=4)
     changes = {"block_n": 64, "block_k": 8}, {"block_m": 64}, {"thread_m": 8}, {"thread_n": 8}, {"slices": 2}
     tilings = [dataclasses.replace(own, **change) for change in changes]

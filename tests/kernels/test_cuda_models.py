@@ -34,7 +34,7 @@ def test_random_graphs_agree(options):
 
 
 @pytest.mark.parametrize("card", CARDS)
-def test_the_five_crashes_pass(card):
+def test_the_programs_that_once_crashed_run(card):
     assert_passes("tests/cases/crashes.py", "--small", card=card)
 
 
@@ -118,7 +118,9 @@ def test_with_pooled_memory_each_batch_is_uploaded_while_the_step_before_it_is_p
     with selection.use_device("reference"):
         expected = train_and_predict()
     device.driver.write = watched_write
-    device.driver.is_done = lambda event: False  # As on a slow card. Asking the stand-in would move it on.
+    device.driver.is_done = lambda event: (
+        False
+    )  # As on a slow card. Asking the stand-in would advance its queue.
     with selection.use_device(device):
         np.testing.assert_allclose(train_and_predict(), expected, atol=1e-4)
     assert len(overlapped) >= 40

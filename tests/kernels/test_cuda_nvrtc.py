@@ -92,19 +92,19 @@ def kernels_of(name, card, policy):
     ("name", "card", "policy"),
     [pytest.param(*case, marks=() if case in BY_DEFAULT else pytest.mark.exhaustive) for case in EVERY_CASE],
 )
-def test_a_workloads_kernels_compile_and_its_products_spill_nothing(name, card, policy, monkeypatch):
+def test_a_workloads_kernels_compile_and_its_matmuls_spill_nothing(name, card, policy, monkeypatch):
     harness.require_toolkit()
     monkeypatch.setenv("GPUBACKEND_STRICT", "1")
     kernels = kernels_of(name, card, policy)
     spills = on_nvidia(program_source(kernels), card, CARDS[card][0])
 
     assert {kernel.name for kernel in kernels} <= spills.keys()
-    products = {name: count for name, count in spills.items() if name.startswith("matmul")}
-    assert products and not any(products.values()), products
-    print(f"{len(kernels)} kernels, {len(products)} products, {sum(map(bool, spills.values()))} with spills")
+    matmuls = {name: count for name, count in spills.items() if name.startswith("matmul")}
+    assert matmuls and not any(matmuls.values()), matmuls
+    print(f"{len(kernels)} kernels, {len(matmuls)} matmuls, {sum(map(bool, spills.values()))} with spills")
 
 
-def test_a_kernel_that_spills_is_seen_to():
+def test_a_spill_is_detected():
     harness.require_toolkit()
     source = """extern "C" __global__ void __launch_bounds__(1024) hungry(float* x, int n) {
         float sums[100];
@@ -116,7 +116,7 @@ def test_a_kernel_that_spills_is_seen_to():
 
 
 @pytest.mark.parametrize("major", build.NVRTC)
-def test_compiling_leaves_the_encoding_that_files_are_opened_with(major):
+def test_compiling_does_not_change_the_default_file_encoding(major):
     def encodings():
         before = locale.getencoding()
         nvrtc(major).compile("__global__ void k() {}", "sm_75")
@@ -126,7 +126,7 @@ def test_compiling_leaves_the_encoding_that_files_are_opened_with(major):
     usual = locale.setlocale(locale.LC_CTYPE)
     locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
     try:
-        with ThreadPoolExecutor(1) as unspoiled_thread:
-            assert unspoiled_thread.submit(encodings).result() == ("UTF-8", "UTF-8")
+        with ThreadPoolExecutor(1) as fresh_thread:
+            assert fresh_thread.submit(encodings).result() == ("UTF-8", "UTF-8")
     finally:
         locale.setlocale(locale.LC_CTYPE, usual)

@@ -121,7 +121,7 @@ def test_stored_flags_combine_with_computed_ones(device, dtype):
 
 
 @pytest.mark.parametrize("widths", [(4, 4), (2, 2), (5, 6, 7)])
-def test_narrow_views_join_under_tagged_extents(device, widths):
+def test_narrow_views_are_concatenated_with_dynamic_dimensions(device, widths):
     def joined(x):
         ends = np.cumsum([0, *widths]).tolist()
         parts = [
@@ -187,7 +187,7 @@ def test_long_columns_of_wide_rows(device, columns):
     check(device, lambda x: [lax.sum(x, 0), lax.reduce("max", x, 0)], random(2053, columns))
 
 
-def test_long_sums_are_trees(device):
+def test_long_sums_are_added_as_trees(device):
     x = np.full((20_011, 3), 0.1, "float32")  # One accumulator would be off by 2e-4.
     check(
         device,
@@ -220,16 +220,16 @@ def test_a_row_is_normalised_by_its_own_sums(device, shape):
     check(device, softmax_and_more, random(*shape), random(shape[1]))
 
 
-def test_a_product_that_is_computed_twice_rounds_the_same_both_times(device):
-    def below_peak(x, scale):  # Fused into the difference, the product would leave its rounding error.
+def test_a_multiplication_that_is_computed_twice_rounds_the_same_both_times(device):
+    def below_row_max(x, scale):  # A fused multiply-add would leave the product's rounding error.
         return lax.sub(y := lax.mul(x, scale), lax.reduce("max", y, 1, keepdims=True))
 
-    graph, arrays = trace(below_peak, random(70, 131) * np.float32(1e10), np.asarray(0.3, "float32"))
+    graph, arrays = trace(below_row_max, random(70, 131) * np.float32(1e10), np.asarray(0.3, "float32"))
     np.testing.assert_array_equal(run(Program(graph, device), arrays)[0].max(1), 0)
 
 
 @pytest.mark.parametrize("op", ["sum", "prod", "max", "min"])
-def test_running_totals(device, op):
+def test_cumulative_reductions(device, op):
     cases = [(1 + random(*shape) / 100,) for shape in [(2, 0, 3), (2, 7, 19), (1, 1100, 1)]]
     check_each(device, lambda x: [lax.cumulate(op, x, 1), lax.cumulate(op, x, 1, reverse=True)], cases)
 
@@ -277,15 +277,15 @@ def test_a_scatter_of_bools_sums_by_or_and_multiplies_by_and(device, op, expecte
     ],
 )
 def test_matmul_in_every_layout(device, m, k, n):
-    def products(a, b, a_transposed, b_transposed, bias):
+    def matmuls(a, b, a_transposed, b_transposed, bias):
         transposed = lax.matmul(lax.transpose(a_transposed, (1, 0)), lax.transpose(b_transposed, (1, 0)))
         return [lax.maximum(lax.add(lax.matmul(a, b), bias), 0), transposed]
 
-    check(device, products, random(m, k), random(k, n), random(k, m, seed=1), random(n, k, seed=1), random(n))
+    check(device, matmuls, random(m, k), random(k, n), random(k, m, seed=1), random(n, k, seed=1), random(n))
 
 
 @pytest.mark.parametrize(("rows", "steps"), [(5, 3), (16, 16), (33, 9), (37, 71), (3, 1025)])
-def test_a_gradient_over_all_steps_with_its_update_in_one_block_several_and_splits(device, rows, steps):
+def test_a_weight_gradient_and_its_update_with_one_block_of_k_several_blocks_and_split_k(device, rows, steps):
     def update(states, upstream, weights):
         left = lax.reshape(lax.transpose(states, (2, 1, 0)), (19, steps * states.shape[0]))
         gradient = lax.matmul(left, lax.reshape(lax.transpose(upstream, (1, 0, 2)), (-1, 37)))

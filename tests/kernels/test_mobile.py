@@ -1,4 +1,4 @@
-"""The skeletons for embedded GPUs, on the OpenCL device that is here."""
+"""The skeletons for mobile GPUs, on the OpenCL device that is here."""
 
 import re
 
@@ -58,13 +58,13 @@ def test_padding_joins_a_depthwise_convolution_and_still_meets_an_infinite_weigh
         assert kinds(check(mali, function, random(1, 6, 9, 8), kernel)) == ["depthwise"]
 
 
-def test_products_are_right_whichever_way_their_rows_are_read(mali):
-    """Tiles that step back, rows that are copied to align them, and rows that lie down the columns."""
+def test_matmuls_are_right_whichever_way_their_rows_are_read(mali):
+    """This covers overlapping last tiles, rows that are copied to align them, and a column-major operand."""
     shapes = [((9, 44), (44, 12)), ((263, 251), (251, 65)), ((3, 5), (5, 6))]
     check_each(mali, lax.matmul, [(random(*a), random(*b)) for a, b in shapes])
 
     def function(a, b, heads):
-        merged = lax.reshape(lax.transpose(heads, (1, 0, 2)), (5, 12))  # Its steps are uneven.
+        merged = lax.reshape(lax.transpose(heads, (1, 0, 2)), (5, 12))  # Its stride along k varies.
         return [
             lax.tanh(lax.matmul(lax.transpose(a, (1, 0)), b)),
             lax.matmul(merged, lax.transpose(a, (1, 0))),
@@ -74,7 +74,7 @@ def test_products_are_right_whichever_way_their_rows_are_read(mali):
 
 
 @pytest.mark.parametrize("length", [300, 304])
-def test_a_split_of_the_sum_starts_at_a_whole_turn_of_midgards_longest_loop(length):
+def test_split_k_starts_at_a_whole_iteration_of_midgards_longest_loop(length):
     def function(a, b):
         return lax.matmul(lax.transpose(a, (1, 0)), b)
 
@@ -107,11 +107,11 @@ def test_only_fast_math_sums_in_halves_and_then_stays_within_a_hundredth(mali, m
     assert ("halves" in sources(program)) == mali.profile.half_arithmetic
 
 
-def test_a_convolution_states_its_group_and_has_no_array_or_unaligned_load(mali):
+def test_a_convolution_declares_its_work_group_and_has_no_array_or_unaligned_load(mali):
     program = convolve(mali, (2, 7, 7, 3), (3, 3, 3, 8), 1)
-    products = [kernel.source for kernel in program.executable.kernels() if kernel.name.startswith("matmul")]
-    assert len(products) == 3
-    for source in products:
+    matmuls = [kernel.source for kernel in program.executable.kernels() if kernel.name.startswith("matmul")]
+    assert len(matmuls) == 3
+    for source in matmuls:
         assert "reqd_work_group_size(64" in source and not re.search(r"vload|float\d* \w+\[", source)
 
 

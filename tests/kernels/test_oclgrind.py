@@ -46,11 +46,11 @@ def run_tilings():
     for tiling in desktop.TILINGS:
         only = skeleton._replace(schedule=functools.partial(heuristics.choose, [tiling]))
         with mock.patch.object(desktop, "GEMM", only):
-            length = tiling.block_k + 4  # Both halves of local memory are used.
+            length = tiling.block_k + 4  # This uses both pipeline stages.
             check(device, lax.matmul, random(tiling.block_m - 1, length), random(length, tiling.block_n - 1))
 
 
-def test_nor_has_any_desktop_tiling(oclgrind):
+def test_no_desktop_tiling_has_a_bad_access_or_a_race(oclgrind):
     assert not oclgrind(run_tilings)[1][:3000]
 
 
@@ -68,15 +68,15 @@ def run_graphs(profile, count):
         *(pytest.param(profile, 200, marks=pytest.mark.exhaustive) for profile in skeletons.PROFILES),
     ],
 )
-def test_nor_have_the_random_graphs(oclgrind, profile, count):
+def test_no_random_graph_has_a_bad_access_or_a_race(oclgrind, profile, count):
     assert not oclgrind(run_graphs, profile, count)[1][:3000]
 
 
-def run_spoiled(pattern, replacement):
-    """Spoil the kernels that match, on their way from the planner. Their scratch has 84 bytes."""
+def run_with_fault(pattern, replacement):
+    """Inject a fault into the kernels that match, as the planner emits them. Their scratch has 84 bytes."""
     assemble = kernels.assemble
 
-    def spoil(part, target):
+    def inject(part, target):
         kernel = assemble(part, target)
         return dataclasses.replace(kernel, source=re.sub(pattern, replacement, kernel.source))
 
@@ -84,7 +84,7 @@ def run_spoiled(pattern, replacement):
         return [lax.sum(lax.cumulate("sum", x, 0), 1), lax.sum(y, 1)]
 
     graph, arrays = trace(function, random(3, 7), random(1, 64))
-    with mock.patch.object(kernels, "assemble", spoil):
+    with mock.patch.object(kernels, "assemble", inject):
         run(Program(graph, simulated("intel-hd630")), arrays)
 
 
@@ -99,18 +99,18 @@ def run_spoiled(pattern, replacement):
     ids=["read_overrun", "write_overrun", "unwritten_scratch", "no_barrier"],
 )
 def test_a_fault_in_a_planned_kernel_is_found(oclgrind, pattern, replacement, expected):
-    assert re.search(expected, oclgrind(run_spoiled, pattern, replacement)[1])
+    assert re.search(expected, oclgrind(run_with_fault, pattern, replacement)[1])
 
 
 SAME = {"strides": (1, 1), "padding": ((1, 1), (1, 1)), "dilations": (1, 1)}
-PRODUCTS = {  # Each has 256 x 256 results; the last figure is the length of their sums.
+MATMULS = {  # Each has 256 x 256 results; the last number is K.
     "matmul": (lax.matmul, (256, 256), (256, 256), 256),
     "convolution": (functools.partial(bind, "conv", **SAME), (1, 16, 16, 32), (3, 3, 32, 256), 288),
 }
 
 
-def run_product(profile, name, whole):
-    (function, *shapes, _), device = PRODUCTS[name], simulated(profile)
+def run_matmul(profile, name, whole):
+    (function, *shapes, _), device = MATMULS[name], simulated(profile)
     device.driver._options = b"-w"  # Optimised, as on a device.
     graph, arrays = trace(function, *(random(*shape, seed=seed) for seed, shape in enumerate(shapes)))
     if whole:
@@ -122,14 +122,14 @@ def run_product(profile, name, whole):
 
 
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", MATMULS)
 @pytest.mark.parametrize(
     ("profile", "most"), [("mali-t628", 0.55), ("mali-g610", 0.55), ("intel-hd630", 0.07)]
 )
-def test_a_product_loads_few_floats_for_each_multiply_add(oclgrind, profile, most, name, whole):
+def test_a_matmul_loads_few_floats_for_each_multiply_add(oclgrind, profile, most, name, whole):
     """Every kernel counts, padding too. Unless `whole`, the first and last groups stand for all."""
     output, _ = oclgrind(
-        run_product, profile, name, whole, options=["--inst-counts", *["--quick"] * (not whole)]
+        run_matmul, profile, name, whole, options=["--inst-counts", *["--quick"] * (not whole)]
     )
     groups = {kernel: int(count) for kernel, count in re.findall(r"Groups of (\w+): (\d+)", output)}
     histograms = re.findall(r"executed for kernel '(\w+)':\n(.*?)\n\n", output.replace(",", ""), re.S)
@@ -141,6 +141,6 @@ def test_a_product_loads_few_floats_for_each_multiply_add(oclgrind, profile, mos
         calls = re.findall(r"(\d+) - call _Z\d+vload(\d+)\w*AS1", histogram)
         share = 1 if whole else min(2 / groups[kernel], 1)
         floats += (plain + sum(int(count) * int(width) for count, width in calls)) / share
-    ratio = floats / (256 * 256 * PRODUCTS[name][-1])
+    ratio = floats / (256 * 256 * MATMULS[name][-1])
     print(f"{profile}, {name}: {ratio:.4f}")
-    assert most / 4 < ratio <= most  # No tile here could do with fewer; the count would have missed some.
+    assert most / 4 < ratio <= most  # No tiling loads less than the lower bound, so it checks the counting.

@@ -59,7 +59,7 @@ def test_no_kernel_spills(name, card):
 
 
 @pytest.mark.parametrize("card", ["gfx1030", "acm-g10"], indirect=True)
-def test_a_kernel_that_spills_is_seen_to(card):
+def test_a_spill_is_detected(card):
     each = " ".join
     source = f"""__kernel void hungry(__global float *x, int n) {{
         x += get_global_id(0);

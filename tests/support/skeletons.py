@@ -35,7 +35,7 @@ def profile_like(real, name):
 
 
 def trusted(device):
-    """Leave out the device's self-test, which would put a simpler kernel in the place of a wrong one."""
+    """Skip the device's self-test, which would replace a wrong kernel by its fallback."""
     known_answers._is_tested[device] = False
     return device
 
@@ -55,7 +55,7 @@ def maps(device):
 
 
 def row_reductions(device):
-    """Rows of 131 take a workgroup on a desktop GPU, and those of 7 do not."""
+    """Rows of 131 take a work-group on a desktop GPU, and those of 7 do not."""
 
     def function(*inputs):
         centred = [lax.sub(x, lax.sum(x, 1, keepdims=True)) for x in inputs]
@@ -77,7 +77,7 @@ def running_totals(device):
 
 
 def long_running_totals(device):
-    """On a desktop GPU a workgroup shares each line."""
+    """On a desktop GPU a work-group shares each row."""
     return check(
         device, lambda x: [lax.cumulate("sum", x, 1), lax.cumulate("max", x, 1, True)], random(1, 67, 2)
     )
@@ -113,7 +113,7 @@ def butterflies(device):
 
 
 def sorted_scatter(device):
-    """With blocks of 4, the segment of 41 takes totals from two levels."""
+    """With blocks of 4, the segment of 41 updates uses partial sums from two levels."""
     indices = np.random.default_rng(0).permutation(np.int32([-1, 0, 0, *[2] * 41, 4, 5, 9]))[None]
     operands = random(1, 5, 4), indices, random(1, 47, 4)
     with mock.patch.multiple(sorting_rules, FEW_INDICES=0, BLOCK=4, MOST_BLOCKS=4):
@@ -133,7 +133,7 @@ def products(device):
     return check(device, function, random(17, 19), random(19, 21), random(21), *halves, invariant=[1])
 
 
-def split_products(device):
+def split_k(device):
     length = {"cpu": 2053, "desktop": 131, "mobile": 37}[device.profile.family]  # Tiles are slow to simulate.
     with mock.patch.object(common, "LONGEST_SUM", 16):
         program = check(device, lax.matmul, random(2, length), random(length, 3))
@@ -141,8 +141,8 @@ def split_products(device):
     return program
 
 
-def few_row_products(device, m=1, k=70, n=44):
-    """Two alike, then int4 with its scales in groups, as it lies in a `Dense` and in a tied embedding."""
+def few_row_matmuls(device, m=1, k=70, n=44):
+    """Two of one shape, then int4 with grouped scales in the layouts of a `Dense` and of a tied embedding."""
 
     def unpacked(x):
         nibbles = lax.and_(x, 15), bind("shift_right", x, lax.full(x.shape, 4, "int8"))
@@ -234,23 +234,19 @@ def loops(device):
 
 
 def column_statistics(device, rows=37, columns=19, dtype="float32"):
-    """As BatchNormalization takes them. A desktop GPU's tiles sum their own rows."""
+    """These are BatchNormalization's statistics. On a desktop GPU each tile sums its own rows."""
 
     def function(a, b, bias):
         y = lax.add(lax.cast(lax.matmul(a, b), "float32"), bias)
         centred = lax.sub(y, lax.div(lax.sum(y, 0, keepdims=True), y.shape[0]))
         return [y, lax.sum(lax.mul(centred, centred), 0), lax.sum(lax.maximum(y, 0), 0)]
 
-    operands = (
-        random(rows, 5, dtype=dtype),
-        random(5, columns, dtype=dtype),
-        random(columns),
-    )
+    operands = random(rows, 5, dtype=dtype), random(5, columns, dtype=dtype), random(columns)
     return check(device, function, *operands, tags=["batch"])
 
 
 def gated_loops(device, batch=3, units=5, gates=3, dtype="float32"):
-    """One loop has gates after its product, as a GRU has; the other has them before, as its gradient has."""
+    """One loop has gates after its matmul, as a GRU has; the other has them before, as its gradient has."""
 
     def forward(h, row, weights):
         z = lax.add(lax.matmul(h, weights), row)
@@ -288,11 +284,11 @@ def attention_of_one_query(device):
 
 
 def general_skeletons(device, dtype="float64"):
-    """Those that take the 64-bit types. The integers have bits in both of their words."""
+    """These are the skeletons that take the 64-bit types. The integers have bits in both of their words."""
 
     def function(x, column, image, kernel, indices):
         top = lax.reduce("max", x, 1, keepdims=True)
-        maps = lax.select(
+        mapped = lax.select(
             lax.lt(x, top),
             lax.add(lax.mul(x, 3), top),
             lax.pad(lax.slice_axis(x, 1, 1, 130), [(0, 0), (1, 0)], 7),
@@ -300,8 +296,8 @@ def general_skeletons(device, dtype="float64"):
         sums = lax.sum(column, 0), lax.reduce("argmax", x, 1), lax.cumulate("sum", x, 1)
         moved = lax.take(x, indices, 1), lax.scatter("sum", lax.transpose(x, (1, 0)), indices, column)
         conv = bind("conv", image, kernel, strides=(1,), padding=((1, 1),), dilations=(1,))
-        product = lax.matmul(lax.transpose(x, (1, 0)), x)
-        return [maps, lax.cast(maps, "float32"), *sums, *moved, lax.argsort(x), conv, product]
+        gram = lax.matmul(lax.transpose(x, (1, 0)), x)
+        return [mapped, lax.cast(mapped, "float32"), *sums, *moved, lax.argsort(x), conv, gram]
 
     factor = np.array(1 if dtype == "float64" else 2**40 + 1, dtype)
     arrays = [random(*shape, dtype=dtype) * factor for shape in ((2, 131), (1031, 2), (2, 9, 4), (3, 1, 4))]
@@ -310,7 +306,7 @@ def general_skeletons(device, dtype="float64"):
 
 CASES = [maps, row_reductions, column_reductions, running_totals, scatter, sorting, sorted_scatter, largest]
 CASES += [long_running_totals, wide_loads, repairs]
-CASES += [products, split_products, few_row_products, convolutions, depthwise, loops]
+CASES += [products, split_k, few_row_matmuls, convolutions, depthwise, loops]
 
 
 def run_all(device):

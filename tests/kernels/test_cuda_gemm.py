@@ -1,4 +1,4 @@
-"""Every tiling of the CUDA matrix product on the stand-in, and the self-test that guards tensor cores."""
+"""Every tiling of the CUDA GEMM on the stand-in, and the self-test that guards tensor cores."""
 
 import dataclasses
 import itertools
@@ -27,16 +27,16 @@ from tests.support.graphs import TOLERANCES, check, random, run, trace
 
 
 def card(**fields):
-    """Open the card with these limits, and without a self-test to hide a wrong kernel."""
+    """Open the card with these limits, and without the self-test, which would replace a wrong kernel."""
     driver = selection.open_device("cuda:0").driver
     return skeletons.trusted(Device("cuda:0", driver, dataclasses.replace(driver.profile, **fields)))
 
 
 def uses_tensor_cores(program):
-    return any("mma" in kernel.name for kernel in products_of(program))
+    return any("mma" in kernel.name for kernel in matmuls_of(program))
 
 
-def products_of(program):
+def matmuls_of(program):
     return [kernel for kernel in program.executable.kernels() if kernel.name.startswith("matmul")]
 
 
@@ -46,13 +46,13 @@ def multiply(device, dtype):
     )
 
 
-def check_tiling(device, tiling, dtype, slabs=2):
-    """More than one tile and slab each way: in vectors as they lie, and ragged with both transposed."""
+def check_tiling(device, tiling, dtype, steps=2):
+    """Span several tiles along M, N and K: once aligned, and once ragged with both operands transposed."""
 
     def function(a, b, c, d):
         return [lax.matmul(a, b), lax.matmul(lax.transpose(c, (1, 0)), lax.transpose(d, (1, 0)))]
 
-    m, k, n = tiling.block_m + 8, slabs * tiling.block_k + 8, tiling.block_n + 8
+    m, k, n = tiling.block_m + 8, steps * tiling.block_k + 8, tiling.block_n + 8
     shapes = (m, k), (k, n), (k - 2, m - 1), (n - 3, k - 2)
     return check(device, function, *(random(*shape, dtype=dtype) for shape in shapes))
 
@@ -72,19 +72,19 @@ def test_each_tiling_and_convolutions_on_tensor_cores_are_right():
             assert uses_tensor_cores(check_tiling(device, tiling, dtype, tiling.stages))
     for channels, stride in ((8, 1), (3, 2)):
         program = skeletons.convolve(device, (2, 7, 6, channels), (3, 3, channels, 12), stride, "float16")
-        assert [kernel.name[:10] for kernel in products_of(program)] == 3 * ["matmul_mma"]
+        assert [kernel.name[:10] for kernel in matmuls_of(program)] == 3 * ["matmul_mma"]
     assert uses_tensor_cores(skeletons.column_statistics(device, 70, 40, "bfloat16"))
-    assert len(products_of(skeletons.gated_loops(device, 35, 24, 4, "float16"))) == 3
+    assert len(matmuls_of(skeletons.gated_loops(device, 35, 24, 4, "float16"))) == 3
 
 
 @on_standin()
-def test_slabs_are_copied_asynchronously_where_the_card_can_and_a_missing_wait_shows():
+def test_tiles_are_copied_asynchronously_where_the_card_can_and_a_missing_wait_shows():
     tiling = gemm_mma.TILINGS[3]
     for can in (True, False):
         program = check_tiling(card(async_copies=can), tiling, "float16")
-        assert any("cp.async.cg" in kernel.source for kernel in products_of(program)) == can
-    hasty = mock.patch.object(gemm_mma.Writer, "wait", tiled.Writer.wait)
-    with hasty, pytest.raises(AssertionError, match="nan"):
+        assert any("cp.async.cg" in kernel.source for kernel in matmuls_of(program)) == can
+    without_waits = mock.patch.object(gemm_mma.Writer, "wait", tiled.Writer.wait)
+    with without_waits, pytest.raises(AssertionError, match="nan"):
         check_tiling(card(), tiling, "float16")
 
 
@@ -109,7 +109,7 @@ def always_splitting():
 
 
 def formats(program):
-    uses = (use for kernel in products_of(program) for use in kernel.uses)
+    uses = (use for kernel in matmuls_of(program) for use in kernel.uses)
     return {use.partition(":")[2] for use in uses if use.startswith("matmul")}
 
 
@@ -117,8 +117,8 @@ def formats(program):
 def test_float32_is_split_into_bfloat16_with_little_error():
     def function(a, b, half):
         wide = lax.cast(half, "float32")
-        turned = lax.transpose(wide, (1, 0))
-        return [lax.matmul(*pair) for pair in ((a, b), (wide, b), (a, turned), (wide, turned))]
+        transposed = lax.transpose(wide, (1, 0))
+        return [lax.matmul(*pair) for pair in ((a, b), (wide, b), (a, transposed), (wide, transposed))]
 
     with always_splitting(), mock.patch.dict(TOLERANCES, float32=2e-5):
         program = check(card(), function, random(72, 136), random(136, 72), random(72, 136, dtype="bfloat16"))
@@ -127,7 +127,7 @@ def test_float32_is_split_into_bfloat16_with_little_error():
 
 
 @on_standin(STANDIN_CARDS="8.0")
-def test_a_split_product_has_the_infinities_and_nans_of_float32():
+def test_a_matmul_of_split_float32_has_the_infinities_and_nans_of_float32():
     numbers = [np.inf, -np.inf, np.nan, 0, 1, -1.7, 3.4028e38, 1e-30, 700.3]
     a = np.zeros((len(numbers), 8), "float32")
     a[:, 3] = numbers
@@ -169,12 +169,12 @@ def test_rows_of_odd_length_are_copied_to_an_aligned_pitch_and_read_in_vectors()
 
     with mock.patch.object(operands, "WORTH_ALIGNING", 0):
         program = check(card(), function, random(37, 75, dtype="float16"), random(75, 29, dtype="float16"))
-    assert all("cp.async.cg" in x.source and "cp.async.ca" not in x.source for x in products_of(program))
+    assert all("cp.async.cg" in x.source and "cp.async.ca" not in x.source for x in matmuls_of(program))
 
 
 @pytest.mark.exhaustive
 @on_standin()
-def test_the_self_test_gives_up_wrong_forms_one_by_one():
+def test_the_self_test_disables_wrong_kernel_variants_one_by_one():
     fragment, packed = gemm_mma.TileLoader.fragment, attention_mma.Tiles._packed
     reversed_ = mock.patch.object(gemm_mma.TileLoader, "fragment", lambda *a, **k: fragment(*a, **k)[::-1])
     swapped = mock.patch.object(attention_mma.Tiles, "_packed", lambda self, a, b: packed(self, b, a))
@@ -189,7 +189,7 @@ def test_the_self_test_gives_up_wrong_forms_one_by_one():
 
 
 @on_standin()
-def multiply_with_misaligned_slabs(cache, first):
+def multiply_with_misaligned_tiles(cache, first):
     os.environ["XDG_CACHE_HOME"], pointer = cache, gemm_mma.TileLoader._address
     gemm_mma.TileLoader._address = lambda *arguments: f"{pointer(*arguments)} + 2"
     if first:
@@ -200,20 +200,20 @@ def multiply_with_misaligned_slabs(cache, first):
             assert not multiply(selection.open_device("cuda:0"), "float16")
 
 
-def test_a_form_that_loses_the_card_is_given_up_by_the_next_process(tmp_path):
-    multiply_with_misaligned_slabs(cache=str(tmp_path), first=True)
-    multiply_with_misaligned_slabs(cache=str(tmp_path), first=False)
+def test_a_kernel_variant_that_crashes_the_gpu_is_disabled_by_the_next_process(tmp_path):
+    multiply_with_misaligned_tiles(cache=str(tmp_path), first=True)
+    multiply_with_misaligned_tiles(cache=str(tmp_path), first=False)
 
 
 @on_standin(GPUBACKEND_PROFILE="mali-t628")
-def test_an_embedded_gpu_is_imitated_through_opencl_even_beside_a_card():
+def test_a_mobile_gpu_is_imitated_through_opencl_even_beside_a_card():
     with pytest.warns(DeviceWarning, match="cannot imitate mali-t628"):
         assert selection.current_device().profile.api == "opencl"
     multiply(selection.current_device(), "float32")
 
 
 @on_standin()
-def test_a_card_that_allows_only_small_groups_multiplies_and_sums():
+def test_a_card_that_allows_only_small_work_groups_multiplies_and_sums():
     for group in (64, 32, 8):
         device = card(max_group=group)
         assert not multiply(device, "float16")  # The tensor cores' tiles need 128.
