@@ -243,7 +243,7 @@ def _unroll(a: Operand, in_halves: bool) -> int:
 
 def _half_accumulators(body: Body, count: int) -> list[Expr]:
     for name in ("from_float16", "to_float16"):
-        body.helpers[body.dialect.function + defined_as(name, body.dialect.instructions[name])] = None
+        body.define(defined_as(name, body.dialect.instructions[name]))
     body.helpers[arithmetic.HALF_SUMS] = None
     totals = [Expr(body.name(), "float16", WIDTH) for _ in range(count)]
     body.line(f"halves {', '.join(f'{total} = (halves)(0)' for total in totals)};")

@@ -69,10 +69,6 @@ def in_stretches(body: Body, group: Group, counter: Index, count: int) -> Iterat
             yield step
 
 
-def only_if(body: Body, tests: Sequence[str]) -> contextlib.AbstractContextManager[None]:
-    return body.block(f"if ({' && '.join(tests)})" if tests else "")
-
-
 def each_sum(body: Body, group: Group, sums: Sequence[Expr]) -> Iterator[tuple[Index, Expr]]:
     """Loop over accumulators by shifting them into the first one. Yields the number and the value."""
     is_cheap = group.cost <= CHEAP_EPILOGUE and len(group.outputs) == 1
@@ -83,7 +79,7 @@ def each_sum(body: Body, group: Group, sums: Sequence[Expr]) -> Iterator[tuple[I
     with (body.loop if is_cheap else functools.partial(loop, body))(0, len(sums), len(sums) - 1) as number:
         yield number, body.mutable(sums[0])
         for first, second in itertools.pairwise(sums):
-            body.line(f"{first} = {second};")
+            body.assign(first, second)
 
 
 def each_lane(body: Body, vector: Expr) -> Iterator[tuple[Index, Expr]]:

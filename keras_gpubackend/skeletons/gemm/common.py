@@ -9,7 +9,7 @@ from keras_gpubackend.ir import Node, Value
 from keras_gpubackend.ir.dim import are_same, ceil_div
 from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.ir.primitives.lowered import ARITHMETIC
-from keras_gpubackend.skeletons.reductions import Reduction
+from keras_gpubackend.skeletons.reducers import Reduction
 from keras_gpubackend.target import GemmProblem, LaunchConfig
 
 LONGEST_SUM = 4096  # The most terms for one accumulator. A longer sum is split, which keeps it accurate.

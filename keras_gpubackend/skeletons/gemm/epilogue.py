@@ -17,7 +17,7 @@ from keras_gpubackend.ir.dim import divides, is_one
 from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.skeletons.gemm.common import Contraction
 from keras_gpubackend.skeletons.gemm.operand_tiles import QUAD, Span
-from keras_gpubackend.skeletons.reductions import Squares, State, reduction_of
+from keras_gpubackend.skeletons.reducers import Squares, State, reduction_of
 
 MAX_UNROLLED_ROWS = 8
 MAX_UNROLLED_OPERATIONS = 320  # For each lane. Beyond this, unrolling costs more to compile than it saves.

@@ -19,7 +19,7 @@ from keras_gpubackend.ir import Kind, Value, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.skeletons.gemm.common import min_splits, node_of, rounded, widened
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.skeletons.reductions import butterfly_exchange
+from keras_gpubackend.skeletons.reducers import butterfly_exchange
 from keras_gpubackend.target import WIDEST_LOAD, LaunchConfig, Target
 
 MAX_ROWS = 4
