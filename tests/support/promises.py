@@ -4,6 +4,8 @@ A skeleton *promises* the range and alignment of each index variable, and the ge
 divisions and bounds checks. A promise may be made before the guard that makes it true, so we assert it where
 the variable is used for a value or an address. We also assert the bounds of each buffer and array, and the
 alignment of each aligned vector. A work-item prints the first assertion that fails.
+
+The generator also assumes that a snapshot never changes, so snapshots are declared `const`.
 """
 
 import contextlib
@@ -89,6 +91,12 @@ class AssertingBody(body.Body):
     def _sized(self, memory, size):
         self._arrays[memory.pointer] = memory.pointer, size
         return memory
+
+    def snapshot(self, x, *prefix):
+        variable = super().snapshot(x, *prefix)
+        if not self.may_change(variable.text):
+            self.lines[-1] = re.sub(r"^ *", r"\g<0>const ", self.lines[-1])
+        return variable
 
     def named(self, *arguments):
         return self._promised(super().named(*arguments))
