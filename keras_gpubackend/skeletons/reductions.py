@@ -17,7 +17,7 @@ from keras_gpubackend.ir import Dim, Value, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import are_same, ceil_div
 from keras_gpubackend.skeletons.pointwise import Tiles, shortest_row
-from keras_gpubackend.skeletons.reducers import Reduction, Squares, State, butterfly_exchange, reduction_of  # noqa: F401
+from keras_gpubackend.skeletons.reducers import State, butterfly_exchange, reduction_of
 from keras_gpubackend.skeletons.vectorization import CostModel, VectorLayout
 from keras_gpubackend.target import LaunchConfig
 

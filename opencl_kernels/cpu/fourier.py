@@ -1,7 +1,7 @@
 """A mixed-radix FFT for CPUs, for lengths that fit in cache and have no large prime factor.
 
 A *line* is one 1-D signal. A work-item copies one line per vector lane into private memory, so no butterfly
-crosses lanes and lines never mix. It transforms them in offset, by decimation in frequency. That leaves the
+crosses lanes and lines never mix. It transforms them in place, by decimation in frequency. That leaves the
 bins in digit-reversed order, which a permutation table undoes as they are stored.
 """
 

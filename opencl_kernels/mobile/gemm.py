@@ -245,7 +245,7 @@ def _half_accumulators(body: Body, count: int) -> list[Expr]:
     for name in ("from_float16", "to_float16"):
         body.define(defined_as(name, body.dialect.instructions[name]))
     body.helpers[arithmetic.HALF_SUMS] = None
-    totals = [Expr(body.name(), "float16", WIDTH) for _ in range(count)]
+    totals = [Expr(body.name("mut"), "float16", WIDTH) for _ in range(count)]  # `mutable` has no halves.
     body.line(f"halves {', '.join(f'{total} = (halves)(0)' for total in totals)};")
     return totals
 
