@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     _section(
         "Set-up", [f"{problem}\n  To mend it: {command}" for problem, command in faults] or ["no fault found"]
     )
-    if mistakes := _mistakes():
+    if mistakes := _invalid_settings():
         _section("Settings", mistakes)
         return 1
     _section("Devices", _devices())
@@ -84,7 +84,7 @@ def _version(package: str) -> str:
         return f"no {package}"
 
 
-def _mistakes() -> list[str]:
+def _invalid_settings() -> list[str]:
     mistakes = []
     for read in (
         settings.strict,
@@ -116,11 +116,11 @@ def _devices() -> list[str]:
 
 
 def _examine(found: selection.Found) -> bool:
-    passed = _run_apart("self_test", found, "Self-test", ["passed"])
-    return passed and _run_apart("rates", found, "Rates", [])
+    passed = _run_in_child("self_test", found, "Self-test", ["passed"])
+    return passed and _run_in_child("rates", found, "Rates", [])
 
 
-def _run_apart(module: str, found: selection.Found, title: str, on_success: list[str]) -> bool:
+def _run_in_child(module: str, found: selection.Found, title: str, on_success: list[str]) -> bool:
     """Use a device in another process, so that the report outlives a driver that crashes or hangs."""
     command = [sys.executable, "-m", f"{__package__}.{module}", found.label]
     environment = {**os.environ, "GPUBACKEND_STRICT": "1", "GPUBACKEND_SYNC": "1"}

@@ -127,12 +127,12 @@ def step_of(model: Any, arguments: argparse.Namespace) -> Step:
             "The model does not say what its inputs are. Call it once, or wrap it in keras.Model."
         )
 
-    def made_up(spec: Any) -> np.ndarray:
+    def random_data(spec: Any) -> np.ndarray:
         shape = [spec.shape[0] or rows or BATCH_SIZE, *(n or arguments.length for n in spec.shape[1:])]
         # As integers these are 0 and 1, which any table has rows for.
         return (rng.random(shape, "float32") * (1 if "float" in spec.dtype else 2)).astype(spec.dtype)
 
-    x = tree.map_structure(made_up, specs)
+    x = tree.map_structure(random_data, specs)
     if arguments.predict or not model.compiled or model.loss is None or model.optimizer is None:
         return Step(model, x)
     # Cross-entropy with sparse labels wants one axis less than the output; other losses want its shape.

@@ -17,7 +17,7 @@ from keras_gpubackend.errors import DeviceError
 from keras_gpubackend.files import write
 from keras_gpubackend.runtime import limits, selection, settings
 from keras_gpubackend.runtime.build.library import SUFFIXES, program_source
-from keras_gpubackend.runtime.launch.gate import charged_work, count_parts
+from keras_gpubackend.runtime.launch.gate import charged_work, count_chunks
 from keras_gpubackend.target.executable import Executable, Launch, Plan
 from keras_gpubackend.target.profile import DeviceProfile
 
@@ -116,7 +116,7 @@ def costs(executable: Executable, input_bytes: int, profile: DeviceProfile) -> d
     peak = held + max(sum(before.scratch), sum(main.outputs) + sum(main.scratch))
     return {
         "launches": sum(
-            times * count_parts(x.kernel.group, x.items, charged_work(x, profile), profile)
+            times * count_chunks(x.kernel.group, x.items, charged_work(x, profile), profile)
             for x, times in each
         ),
         "kernels": len(executable.kernels()),

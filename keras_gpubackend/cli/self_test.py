@@ -28,12 +28,12 @@ def groups(profile: DeviceProfile) -> Iterator[tuple[str, list[str]]]:
         ops = [op for op, allowed in ELEMENTWISE.items() if dtype in allowed]
         uses = [f"{op}:{dtype}:{'bool' if op in COMPARISONS else dtype}" for op in ops]
         yield f"{dtype} ops", [*uses, f"cast:{dtype}:{other}"]
-    forms: dict[str, list[str]] = defaultdict(list)
+    variants: dict[str, list[str]] = defaultdict(list)
     for op, skeleton in target_for(profile).skeletons.items():
         for kind, case in skeleton.cases.items() if op in PRIMITIVES else ():
             formats = floats + others if op == "contract" else floats
-            forms[case.variant or next(iter(skeleton.cases))] += [f"{kind}:{format}" for format in formats]
-    yield from ((form, uses) for form, uses in forms.items() if form != "elementwise")
+            variants[case.variant or next(iter(skeleton.cases))] += [f"{kind}:{format}" for format in formats]
+    yield from ((variant, uses) for variant, uses in variants.items() if variant != "elementwise")
 
 
 def check(name: str) -> bool:

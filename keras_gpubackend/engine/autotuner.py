@@ -13,7 +13,7 @@ from time import monotonic
 
 from keras_gpubackend.compiler.planning import retiling
 from keras_gpubackend.engine import trials, tuning_file
-from keras_gpubackend.engine.tuning_file import Progress
+from keras_gpubackend.engine.tuning_file import KernelProgress
 from keras_gpubackend.errors import (
     BuildError,
     DeviceLostError,
@@ -25,10 +25,10 @@ from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.device import Buffer, Device
 from keras_gpubackend.runtime.execution.loaded_executable import LoadedExecutable
 from keras_gpubackend.runtime.execution.plan_runner import watcher
-from keras_gpubackend.runtime.execution.replay import PLAIN_RUNS
+from keras_gpubackend.runtime.execution.replay import RUNS_BEFORE_REPLAY
 from keras_gpubackend.target.executable import Control, Executable, Launch, Plan
 
-SHARE = 0.05  # Of the elapsed time.
+TIME_SHARE = 0.05  # Of the elapsed time.
 WARM_UP_RUNS, WARM_UP_SECONDS = 16, 5.0
 TRIAL_SECONDS = 1.0  # What a trial is expected to take, with its build, at the least.
 LONGEST_GAP_SECONDS = 30.0  # Between runs. The rest is a pause, which would else earn a burst of trials.
@@ -53,7 +53,7 @@ class Budget:
 
     def allows(self, extra_seconds: float = 0) -> bool:
         """Say whether there is time for a trial as long as the longest so far."""
-        return self.spent + self._expected + extra_seconds <= SHARE * self.elapsed
+        return self.spent + self._expected + extra_seconds <= TIME_SHARE * self.elapsed
 
     @contextmanager
     def spending(self) -> Iterator[None]:
@@ -69,7 +69,7 @@ budget = Budget()
 
 
 @functools.cache
-def _unsaved(path: Path, section: str) -> dict[str, Progress]:
+def _unsaved(path: Path, section: str) -> dict[str, KernelProgress]:
     """Return what this process has found for a device, and could not write."""
     return {}
 
@@ -91,27 +91,35 @@ class Autotuner:
                 self._shares[launch.kernel.name] += count * _cost(launch) / self._cost
         # All ranks of a distributed run would wait for the trials of each.
         is_alone = not any(isinstance(step, Control) and step.op == "collective" for step, _ in steps)
-        self._open = [name for name, share in self._shares.items() if share >= LEAST_COST and is_alone]
+        self._candidates_left = [
+            name for name, share in self._shares.items() if share >= LEAST_COST and is_alone
+        ]
         self._winners: dict[str, str] = {}
         self.loaded = self._with_new_winners() or LoadedExecutable(executable, device)
 
     def run(self, arguments: Sequence[Buffer]) -> list[Buffer]:
-        if self._open and settings.tune() and not (settings.check() or settings.sync() or watcher.get()):
+        if (
+            self._candidates_left
+            and settings.tune()
+            and not (settings.check() or settings.sync() or watcher.get())
+        ):
             self._seconds += budget.tick(counts=self._runs > 1)  # The first run builds the kernels.
             self._runs += 1
             if self._runs > WARM_UP_RUNS and self._seconds >= WARM_UP_SECONDS and budget.allows():
-                self._take_turn()
+                self._run_one_trial()
         if not self._settling_runs:
             return self.loaded.run(arguments)
         self._settling_runs -= 1
         with budget.spending():
             return self.loaded.run(arguments)
 
-    def _take_turn(self) -> None:
+    def _run_one_trial(self) -> None:
         with budget.spending():
             progress = self._progress()
             # The first alternative is the likeliest to win, so it soon is another kernel's turn.
-            name = max(self._open, key=lambda name: self._shares[name] / (1 + progress[name].tried) ** 3)
+            name = max(
+                self._candidates_left, key=lambda name: self._shares[name] / (1 + progress[name].tried) ** 3
+            )
         kernel_seconds = self._seconds / self._runs * _cost(self._launches[name]) / self._cost
         if not budget.allows(2 * trials.ROUNDS * kernel_seconds):
             return
@@ -123,13 +131,16 @@ class Autotuner:
                 note = "It was trying a schedule, which it will not try again. GPUBACKEND_TUNE=0 tries none."
                 raise DeviceLostError(f"{error} {note}") from None
             if loaded := self._with_new_winners():  # They may be another program's, or another process's.
-                self.loaded, self._settling_runs = loaded, PLAIN_RUNS + 2  # Until it is replayed again.
+                self.loaded, self._settling_runs = (
+                    loaded,
+                    RUNS_BEFORE_REPLAY + 2,
+                )  # Until it is replayed again.
 
-    def _try_next(self, name: str, progress: Progress) -> None:
+    def _try_next(self, name: str, progress: KernelProgress) -> None:
         launch = self._launches[name]
         tilings = retiling.alternatives(launch)
         if progress.tried >= len(tilings):
-            self._open.remove(name)
+            self._candidates_left.remove(name)
             return
         label, progress = list(tilings)[progress.tried], progress._replace(tried=progress.tried + 1)
         self._save(name, progress)  # Beforehand, so that a candidate that ends the process does so only once.
@@ -144,15 +155,17 @@ class Autotuner:
         if has_won:
             self._save(name, progress._replace(won=progress.won + 1, tiling=label))
 
-    def _progress(self) -> dict[str, Progress]:
+    def _progress(self) -> dict[str, KernelProgress]:
         section, saved = tuning_file.section(self._device.profile), tuning_file.current().kernels
         unsaved = _unsaved(tuning_file.path(), section)
         return {
-            name: tuning_file.further(unsaved.get(name, Progress()), saved.get((section, name), Progress()))
+            name: tuning_file.most_advanced(
+                unsaved.get(name, KernelProgress()), saved.get((section, name), KernelProgress())
+            )
             for name in self._launches
         }
 
-    def _save(self, name: str, progress: Progress) -> None:
+    def _save(self, name: str, progress: KernelProgress) -> None:
         unsaved = _unsaved(tuning_file.path(), tuning_file.section(self._device.profile))
         unsaved[name] = progress
         with suppress(ValueError):  # As with the cache of kernels, a run does without the disk.

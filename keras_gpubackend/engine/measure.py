@@ -25,7 +25,7 @@ WORD_BYTES = 16  # A work-item reads and writes a uint4.
 EMPTY_LAUNCHES = 128
 
 
-def decide(device: Device) -> None:
+def add_rates_to_profile(device: Device) -> None:
     """Give the measured rates to the profile of a GPU with a watchdog. No other device needs them to run."""
     if device.profile.measured or not device.driver.has_watchdog or device.profile.exact_buffers:
         return
@@ -61,12 +61,12 @@ def _measure(device: Device) -> Rates:
     buffer = device.allocate(words * WORD_BYTES)
 
     def seconds(kernel: Kernel) -> Callable[[int], float]:
-        return lambda items: _seconds(device, [_launcher(device, kernel, items, buffer, words)])
+        return lambda items: _seconds(device, [_bind_kernel(device, kernel, items, buffer, words)])
 
     item_flops = 2 * ROUNDS * UNROLLED * target.policy.accumulators * profile.vector_width
     flops = item_flops * _items_per_second(seconds(arithmetic), 1)
     bandwidth = 2 * WORD_BYTES * _items_per_second(seconds(sweep), words)
-    empty = [_launcher(device, sweep, 1, buffer, words) for _ in range(EMPTY_LAUNCHES)]
+    empty = [_bind_kernel(device, sweep, 1, buffer, words) for _ in range(EMPTY_LAUNCHES)]
     replayed = list(in_sequences(empty, device.queue))  # As the launches of a step are.
     launch_seconds = min(_seconds(device, replayed) for _ in range(REPEATS)) / EMPTY_LAUNCHES
     return Rates(flops, bandwidth, launch_seconds)
@@ -94,11 +94,11 @@ def _seconds(device: Device, launches: Sequence[BoundKernel | LaunchSequence]) -
     return time.perf_counter() - start
 
 
-def _launcher(device: Device, kernel: Kernel, items: int, buffer: Buffer, words: int) -> BoundKernel:
-    launcher = device.prepare(kernel, items, 0, "measuring the device")  # With no work, it is never cut.
+def _bind_kernel(device: Device, kernel: Kernel, items: int, buffer: Buffer, words: int) -> BoundKernel:
+    bound = device.prepare(kernel, items, 0, "measuring the device")  # With no work, it is never cut.
     for position, value in enumerate((buffer, words - 1, ROUNDS, 0.5)):
-        launcher.set(position, value)
-    return launcher
+        bound.set(position, value)
+    return bound
 
 
 def _arithmetic_kernel(target: Target) -> Kernel:

@@ -39,7 +39,7 @@ class Program:
         device = self.device
         assert device
         with device.running():
-            measure.decide(device)
+            measure.add_rates_to_profile(device)
             options = current_options(device.profile)._replace(recipes=self._resident)
             return compile_tested(self.graph, device, self.invariant, options)
 

@@ -51,7 +51,7 @@ _passed: weakref.WeakKeyDictionary[Device, dict[str, set[str]]] = weakref.WeakKe
 
 
 class Test(NamedTuple):
-    """A case with its arguments. The `better` forms would take the case from the one that it is to test."""
+    """A case with its arguments. The `better` variants would take the case from the one that it is to test."""
 
     name: str
     case: Case
@@ -65,16 +65,16 @@ class Test(NamedTuple):
 class Failure(NamedTuple):
     subject: str
     outcome: str
-    given_up: tuple[str, ...] | None  # None if nothing helps, and empty if no one case is at fault.
+    disables: tuple[str, ...] | None  # None if nothing helps, and empty if no one case is at fault.
 
     def __str__(self) -> str:
-        if self.given_up is None:
+        if self.disables is None:
             return f"{self.subject} {self.outcome}, and there is no simpler kernel to use"
-        if not self.given_up:
+        if not self.disables:
             remedy = "check your model with `python -m keras_gpubackend check`"
             return f"{self.subject} {self.outcome} together but not apart, so {remedy}"
-        forms = " and ".join(self.given_up)
-        return f"{self.subject} {self.outcome}, so slower kernels take the place of {forms}"
+        variants = " and ".join(self.disables)
+        return f"{self.subject} {self.outcome}, so slower kernels take the place of {variants}"
 
 
 def compile_tested(graph: Graph, device: Device, invariant: Collection[int], options: Options) -> Executable:
@@ -86,7 +86,7 @@ def compile_tested(graph: Graph, device: Device, invariant: Collection[int], opt
         executable = compile(graph, profile := tester.profile, invariant, options)
         with contextlib.suppress(ProfileChanged):  # The device has refused a workgroup, and now has less.
             tester.run_new(executable.kernels())
-        if tester.failures and tester.failures[-1].given_up is None:
+        if tester.failures and tester.failures[-1].disables is None:
             raise DeviceError(
                 f"{device} cannot compute this correctly: in its self-test, {tester.failures[-1]}. Update "
                 f"its driver, or choose another device with GPUBACKEND_DEVICE. {REPORT}"
@@ -108,7 +108,7 @@ class Tester:
 
     @property
     def profile(self) -> DeviceProfile:
-        return _without(self._device.profile, [name for x in self.failures for name in x.given_up or ()])
+        return _without(self._device.profile, [name for x in self.failures for name in x.disables or ()])
 
     def run_new(self, kernels: Sequence[Kernel]) -> None:
         """Test those uses of `kernels` that have not passed with this profile and this code."""
@@ -173,8 +173,8 @@ def _tests(uses: Iterable[str], profile: DeviceProfile) -> list[Test]:
     tests: list[Test] = []
     for name, *types in (use.split(":") for use in sorted(uses)):
         if name in tables:
-            case, forms = tables[name][name], [each.variant for each in tables[name].values()]
-            better = tuple(dict.fromkeys(forms[: forms.index(case.variant)]))
+            case, variants = tables[name][name], [each.variant for each in tables[name].values()]
+            better = tuple(dict.fromkeys(variants[: variants.index(case.variant)]))
             is_own = case.by_dtype or types[0] in dtypes.TYPES_64_BIT
             test = Test(name, case, (types[0] if is_own else "float32",), better)
         else:

@@ -22,7 +22,7 @@ from keras_gpubackend.target.executable import Executable
 # Noise only adds time. So the two take turns, and a candidate must twice beat the other's best time.
 MARGIN = 0.97
 LEAST_ROUNDS, ROUNDS = 3, 7
-CLOSE = 0.7, 1.2  # Only a race with a ratio between these goes on beyond the least.
+CLOSE_RATIOS = 0.7, 1.2  # Only a race with a ratio between these goes on beyond the least.
 ROUND_SECONDS, MOST_REPEATS = 0.004, 64  # A short kernel is launched many times in a row.
 PERIOD = 65_521  # Of the made-up data. It is a prime, so no two rows or columns are alike.
 
@@ -52,16 +52,16 @@ def trial(
 
     A candidate that does not build or fit raises, and leaves the device as it was.
     """
-    with device.running(), _without_traces(device):
+    with device.running(), _without_side_effects(device):
         needed = sum(int(x.nbytes) for x in (*inputs, *outputs, *outputs))
         if 2 * needed > min(device.pool.capacity - device.pool.live_bytes, host.spare_bytes()):
             raise OutOfMemoryError(f"A trial would take more than half of the memory that {device} has left.")
         # The data are new and the candidate goes first, so no memory that it gets holds the right results.
         rng = np.random.default_rng(next(_seeds))
-        buffers = [device.upload(_made_up(rng, x, exact)) for x in inputs]
+        buffers = [device.upload(_random_data(rng, x, exact)) for x in inputs]
         new, old = (LoadedExecutable(x, device, resident=False) for x in (candidate, in_use))
         results = new.run(buffers)
-        seconds, candidate_seconds = _race(old, new, buffers)
+        seconds, candidate_seconds = _time_both(old, new, buffers)
         is_faster = candidate_seconds < MARGIN * seconds
         differs = is_faster and not all(
             np.array_equal(_bytes(device, x, ours), _bytes(device, x, theirs))
@@ -71,7 +71,7 @@ def trial(
 
 
 @contextmanager
-def _without_traces(device: Device) -> Iterator[None]:
+def _without_side_effects(device: Device) -> Iterator[None]:
     """A candidate that is refused lowers the profile, which would change the bits of later programs."""
     profile, counts = device.profile, (counters.launches, counters.syncs)
     token = progress.is_quiet.set(True)
@@ -82,7 +82,7 @@ def _without_traces(device: Device) -> Iterator[None]:
         device.profile, (counters.launches, counters.syncs) = profile, counts
 
 
-def _made_up(rng: np.random.Generator, x: Value, exact: bool) -> np.ndarray:
+def _random_data(rng: np.random.Generator, x: Value, exact: bool) -> np.ndarray:
     """Inexact floats are small and positive, so that fused roots give no NaN and few activations saturate."""
     low, high = (-1, 2) if exact else (0, 2 if x.dtype == "bool" else 128)  # Integers may be indices.
     is_inexact = x.dtype in dtypes.FLOATS and not exact
@@ -94,7 +94,7 @@ def _bytes(device: Device, x: Value, buffer: Buffer) -> np.ndarray:
     return device.download(buffer, (int(x.nbytes),), dtypes.NUMPY["uint8"])
 
 
-def _race(old: LoadedExecutable, new: LoadedExecutable, buffers: list[Buffer]) -> tuple[float, float]:
+def _time_both(old: LoadedExecutable, new: LoadedExecutable, buffers: list[Buffer]) -> tuple[float, float]:
     """Return the best time of `old`, and the second best of `new`."""
     old.run(buffers)
     repeats = min(int(ROUND_SECONDS / seconds_of(old, buffers)) + 1, MOST_REPEATS)
@@ -104,7 +104,9 @@ def _race(old: LoadedExecutable, new: LoadedExecutable, buffers: list[Buffer]) -
     for count in range(1, ROUNDS + 1):
         bisect.insort(olds, seconds_of(old, buffers) / repeats)
         bisect.insort(news, seconds_of(new, buffers) / repeats)
-        if count >= LEAST_ROUNDS and (news[1] < CLOSE[0] * olds[0] or news[0] > CLOSE[1] * olds[0]):
+        if count >= LEAST_ROUNDS and (
+            news[1] < CLOSE_RATIOS[0] * olds[0] or news[0] > CLOSE_RATIOS[1] * olds[0]
+        ):
             break
     return olds[0], news[1]
 

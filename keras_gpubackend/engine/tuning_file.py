@@ -1,6 +1,6 @@
 """What tuning has found on each device, and the file that keeps it.
 
-`tune` keeps choices for the schedule of a product, which serve nearby sizes too and may change its bits. A
+`tune` keeps choices for the schedule of a matmul, which serve nearby sizes too and may change its bits. A
 long run keeps a tiling for one very kernel, which cannot. An entry only names values that the skeleton
 offers, so a file that was edited, or copied from another board, can make a kernel slower but never wrong.
 """
@@ -27,7 +27,7 @@ from keras_gpubackend.target import GemmProblem, Target
 from keras_gpubackend.target.profile import DeviceProfile
 
 FORMAT = 1
-REACH = 2.0  # An entry also serves products whose every size is within this factor of its own.
+MAX_SIZE_RATIO = 2.0  # An entry also serves matmuls whose every size is within this factor of its own.
 MAX_BYTES = 2**22
 MAX_NESTING = 8  # Of lists and objects. The format has 5 levels.
 MAX_KERNELS = 4096  # Entries of long runs, for all devices. The oldest go, since a release renames kernels.
@@ -37,7 +37,7 @@ FIELDS = ("batch", "m", "k", "n", "dtype", "steady", "turned")  # Those of a `Ke
 
 
 class Key(NamedTuple):
-    """What a product's best schedule depends on. Tagged extents count at their nominal sizes."""
+    """What a matmul's best schedule depends on. Tagged extents count at their nominal sizes."""
 
     batch: int
     m: int
@@ -48,16 +48,16 @@ class Key(NamedTuple):
     transposed: bool
 
     @staticmethod
-    def of(product: GemmProblem) -> "Key":
-        batch, m, runs, run, n = map(nominal, product[:5])
-        return Key(batch, m, runs * run, n, product.dtype, product.invariant, product.transposed)
+    def of(matmul: GemmProblem) -> "Key":
+        batch, m, runs, run, n = map(nominal, matmul[:5])
+        return Key(batch, m, runs * run, n, matmul.dtype, matmul.invariant, matmul.transposed)
 
     def distance(self, other: "Key") -> float:
         ratios = (max(a / b, b / a) for a, b in zip(self[:4], other[:4]))
         return max(ratios) if self[4:] == other[4:] else math.inf
 
 
-class Progress(NamedTuple):
+class KernelProgress(NamedTuple):
     """How far long runs have come with one kernel."""
 
     tried: int = 0  # Of its alternatives, in their order.
@@ -68,11 +68,11 @@ class Progress(NamedTuple):
 class Entries(NamedTuple):
     """The file's content. A device goes by its `section`, and a kernel by its name before any tuning."""
 
-    products: dict[str, dict[Key, Choices]]
-    kernels: dict[tuple[str, str], Progress]  # By device and kernel, the oldest first.
+    matmuls: dict[str, dict[Key, Choices]]
+    kernels: dict[tuple[str, str], KernelProgress]  # By device and kernel, the oldest first.
 
 
-# Set while tuning, in the place of the file. It is given each product's key and operands.
+# Set while tuning, in the place of the file. It is given each matmul's key and operands.
 _chooser: ContextVar[Callable[[Key, Value, Value], Choices] | None] = ContextVar("chooser", default=None)
 
 
@@ -85,20 +85,23 @@ def choosing(chooser: Callable[[Key, Value, Value], Choices]) -> Iterator[None]:
         _chooser.reset(token)
 
 
-def choices(target: Target, product: GemmProblem, a: Value, b: Value) -> Choices:
+def choices(target: Target, matmul: GemmProblem, a: Value, b: Value) -> Choices:
     """Return the parameters for the skeleton's `schedule` that differ from its defaults."""
-    key = Key.of(product)
+    key = Key.of(matmul)
     if chooser := _chooser.get():
         return chooser(key, a, b)
     with size_classes(fine=False):  # A desktop GPU's entry may have been measured for this wider class.
-        return stored_choices(target, key, Key.of(product))
+        return stored_choices(target, key, Key.of(matmul))
 
 
 def stored_choices(target: Target, *keys: Key) -> Choices:
     """Return those of the nearest entry, for the first of `keys` that has one within reach."""
-    entries = current().products.get(section(target.profile), {})
+    entries = current().matmuls.get(section(target.profile), {})
     near = (
-        entry for own in keys for entry in sorted(entries, key=own.distance) if own.distance(entry) <= REACH
+        entry
+        for own in keys
+        for entry in sorted(entries, key=own.distance)
+        if own.distance(entry) <= MAX_SIZE_RATIO
     )
     if (nearest := next(near, None)) is None:
         return {}
@@ -126,8 +129,10 @@ def read() -> Entries:
             content = _parsed(file.read(MAX_BYTES + 1))
         if content["format"] != FORMAT:
             raise ValueError(f"it has format {content['format']!r}, and this release reads {FORMAT}")
-        products = {device: dict(map(_product, entries)) for device, entries in content["devices"].items()}
-        return Entries(products, dict(map(_kernel, content.get("kernels", []))))
+        matmuls = {
+            device: dict(map(_matmul_entry, entries)) for device, entries in content["devices"].items()
+        }
+        return Entries(matmuls, dict(map(_kernel_entry, content.get("kernels", []))))
     except (FileNotFoundError, NotADirectoryError):
         return Entries({}, {})
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -143,7 +148,7 @@ def _parsed(data: bytes) -> Any:
     return files.parsed(data, MAX_NESTING)
 
 
-def _product(entry: dict[str, Any]) -> tuple[Key, Choices]:
+def _matmul_entry(entry: dict[str, Any]) -> tuple[Key, Choices]:
     key, chosen = Key(*(entry[name] for name in FIELDS)), entry["choices"]
     _check(entry, [*key, *chosen.values()], [*[int] * 4, str, bool, bool, *[int] * len(chosen)])
     if not all(1 <= size < 2**63 for size in key[:4]):
@@ -151,8 +156,11 @@ def _product(entry: dict[str, Any]) -> tuple[Key, Choices]:
     return key, chosen
 
 
-def _kernel(entry: dict[str, Any]) -> tuple[tuple[str, str], Progress]:
-    key, progress = (entry["device"], entry["kernel"]), Progress(*(entry[name] for name in Progress._fields))
+def _kernel_entry(entry: dict[str, Any]) -> tuple[tuple[str, str], KernelProgress]:
+    key, progress = (
+        (entry["device"], entry["kernel"]),
+        KernelProgress(*(entry[name] for name in KernelProgress._fields)),
+    )
     _check(entry, [*key, *progress], [str, str, int, int, str])
     if not 0 <= progress.won <= progress.tried < 2**31:
         raise ValueError(f"the entry {json.dumps(entry)[:200]} has an impossible count")
@@ -164,23 +172,23 @@ def _check(entry: dict[str, Any], values: list[Any], types: list[type]) -> None:
         raise ValueError(f"the entry {json.dumps(entry)[:200]} has a value of the wrong kind")
 
 
-def further(*progress: Progress) -> Progress:
+def most_advanced(*progress: KernelProgress) -> KernelProgress:
     """Return the better of what processes have found for a kernel. No loss takes the place of a winner."""
     return max(progress, key=lambda one: (one.won, one.tried))
 
 
 def write(
-    profile: DeviceProfile, products: Mapping[Key, Choices] = {}, kernels: Mapping[str, Progress] = {}
+    profile: DeviceProfile, matmuls: Mapping[Key, Choices] = {}, kernels: Mapping[str, KernelProgress] = {}
 ) -> None:
     """Add entries to those that the file has by now."""
     device = section(profile)
     try:
         with cache.locked(path()):
             entries = read()
-            if products:
-                entries.products.setdefault(device, {}).update(products)
+            if matmuls:
+                entries.matmuls.setdefault(device, {}).update(matmuls)
             for name, new in kernels.items():
-                entries.kernels[device, name] = further(new, entries.kernels.pop((device, name), new))
+                entries.kernels[device, name] = most_advanced(new, entries.kernels.pop((device, name), new))
             if len(data := _text(entries).encode()) > MAX_BYTES:
                 raise ValueError(f"{path()} would exceed {MAX_BYTES // 2**20} MiB. Delete some entries.")
             files.write(path(), [data])
@@ -197,7 +205,7 @@ def _text(entries: Entries) -> str:
     devices = ",".join(
         f"\n  {json.dumps(device)}: "
         + lines(dict(zip(FIELDS, key), choices=chosen) for key, chosen in sorted(own.items()))
-        for device, own in entries.products.items()
+        for device, own in entries.matmuls.items()
     )
     kernels = [{"device": key[0], "kernel": key[1], **x._asdict()} for key, x in entries.kernels.items()]
     return f'{{"format": {FORMAT}, "devices": {{{devices}\n}}, "kernels": {lines(kernels[-MAX_KERNELS:])}}}\n'

@@ -47,7 +47,7 @@ class Function:
         with container.checking(path):
             variants = [Variant(**fields) for fields in header["variants"]]
             # A board may have the memory for a small batch only.
-            self._variants = [variant for variant in variants if not any(_unmet(variant, device))]
+            self._variants = [variant for variant in variants if not any(_unmet_needs(variant, device))]
             self._is_model = variants[0].rows is not None
             self._takes_any_rows = self._is_model and not header.get("fixed_rows")
             packed = {*header.get("self_test", ()), *(variant.executable for variant in variants)}
@@ -58,7 +58,7 @@ class Function:
         self._packed = {number: blobs[number].tobytes() for number in packed}
         if not self._variants:
             raise DeviceError(
-                f"{path} was made for {header['device']}, and needs {', '.join(_unmet(variants[0], device))} "
+                f"{path} was made for {header['device']}, and needs {', '.join(_unmet_needs(variants[0], device))} "
                 f"on {device}. Export it again for this device."
             )
         self._buffers: dict[int | None, Buffer] = {}
@@ -199,7 +199,7 @@ def _device_for(path: Path, api: str, made_for: str) -> Device:
     return device
 
 
-def _unmet(variant: Variant, device: Device) -> Iterator[str]:
+def _unmet_needs(variant: Variant, device: Device) -> Iterator[str]:
     for name, least in variant.needs.items():
         has = getattr(device.profile, name)
         if has != least if isinstance(least, str) else np.ravel(has).tolist() < np.ravel(least).tolist():

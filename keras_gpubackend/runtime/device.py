@@ -22,7 +22,7 @@ from keras_gpubackend.target.sizes import check_size, too_large
 
 __all__ = ["BoundKernel", "Buffer", "Device", "ProfileChanged"]
 
-WORTH_A_WAIT = 2**21  # Bytes. A staged copy of them would take the cores that a CPU's kernels use.
+WAIT_FOR_UPLOAD_BYTES = 2**21  # Bytes. A staged copy of them would take the cores that a CPU's kernels use.
 
 
 class Device:
@@ -136,7 +136,7 @@ class Device:
         buffer, busy_until = self.pool.take_for_upload(data.size, is_batch)
         if data.size:
             after = self.timeline.event_after(busy_until)
-            if after is not None and self.profile.family == "cpu" and data.size >= WORTH_A_WAIT:
+            if after is not None and self.profile.family == "cpu" and data.size >= WAIT_FOR_UPLOAD_BYTES:
                 self.timeline.wait_until(busy_until)
                 after = None
             self.driver.write(buffer.handle, data, after)

@@ -60,7 +60,7 @@ class Entry(ABC):
         """Enqueue `groups` groups of `group` work-items, with the arguments as they are now."""
 
 
-class Whole(NamedTuple):
+class LaunchCall(NamedTuple):
     """A launch that is not cut into parts."""
 
     entry: Any
@@ -157,5 +157,5 @@ class Driver(ABC):
         """Return a new entry for a kernel, which keeps the module alive; or raise `BuildFailed`."""
 
     @abstractmethod
-    def replay(self, launches: Sequence[Whole]) -> Replay:
+    def replay(self, launches: Sequence[LaunchCall]) -> Replay:
         """Return what enqueues these, with their arguments as they then are, and no Python for each."""

@@ -59,12 +59,13 @@ def _best_entry(found: Found, devices: list[Found]) -> Found:
     better = [
         other
         for other in devices
-        if _preference(other.driver) > _preference(found.driver) and _may_be_one(other.driver, found.driver)
+        if _preference(other.driver) > _preference(found.driver)
+        and _may_be_one_card(other.driver, found.driver)
     ]
     return max(better, key=lambda x: (_preference(x.driver), _strength(x.driver)), default=found)
 
 
-def _may_be_one(a: Driver, b: Driver) -> bool:
+def _may_be_one_card(a: Driver, b: Driver) -> bool:
     """Two platforms' devices are taken for one unless their makers or their PCI addresses differ."""
     if _maker(a) != _maker(b):
         return False

@@ -190,10 +190,10 @@ def _probe(device: Device) -> None:
     cache = device.library.cache
     if device.profile.api != "opencl" or cache.find("passed"):
         return
-    launcher, buffer = device.prepare(PROBE, 1, 1, ""), device.upload(np.zeros(1, np.float32))
+    bound, buffer = device.prepare(PROBE, 1, 1, ""), device.upload(np.zeros(1, np.float32))
     with device.running():
-        launcher.set(0, buffer)
-        launcher.launch()
+        bound.set(0, buffer)
+        bound.launch()
     if not abs(device.download(buffer, (), np.dtype(np.float32)) - 1) < 1e-3:
         raise DeviceError(f"{device} gave a wrong result for a trivial kernel.")
     cache.store(["passed"], b"")

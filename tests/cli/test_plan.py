@@ -35,7 +35,7 @@ def planned(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
-def test_a_products_figures_are_those_on_paper_and_nothing_runs(capsys):
+def test_a_matmuls_figures_are_those_on_paper_and_nothing_runs(capsys):
     before = keras_gpubackend.stats()
     figures = planned(capsys, f"{__file__}:dense", "--profile", "H100", "--batch-size", 100)
     memory = 4 * (100 * 300 + 300 * 200 + 100 * 200)

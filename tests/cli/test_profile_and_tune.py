@@ -72,7 +72,7 @@ def test_profile_gives_layers_kernels_refusals_and_a_timeline(device, model_file
     np.testing.assert_allclose([e["ts"] + e["dur"] for e in events[:-1]], [e["ts"] for e in events[1:]])
 
 
-def test_profile_names_a_heavy_sum_of_products_that_has_no_tuned_kernel(device, tmp_path, capsys):
+def test_profile_names_a_heavy_matmul_like_reduction_that_has_no_tuned_kernel(device, tmp_path, capsys):
     (tmp_path / "pairs.py").write_text(
         "import keras\n"
         "def pairs(x): return keras.ops.sum(keras.ops.abs(x[:, None] - x[:, :, None]) * x[:, None], -1)\n"
@@ -108,7 +108,7 @@ def test_tune_keeps_the_fastest_right_candidate_and_other_boards_entries(
 ):
     tuning_file.write_text(FORMAT_1)
     run_tune(monkeypatch, model_file, ratio=0.5)
-    devices = tuning.read().products
+    devices = tuning.read().matmuls
     assert [*devices[tuning.section(BOARD)].values()] == [{"rows": 2}]
     [winner] = devices[tuning.section(device.profile)].values()
     assert winner and all(
@@ -125,7 +125,9 @@ def test_tune_says_when_it_has_found_nothing(device, model_file, tuning_file, mo
     assert "winners" not in out and not tuning_file.exists()
 
 
-def test_tune_never_keeps_a_schedule_with_other_results(device, model_file, tuning_file, monkeypatch, capsys):
+def test_tune_never_keeps_a_configuration_with_other_results(
+    device, model_file, tuning_file, monkeypatch, capsys
+):
     results = itertools.count()
     monkeypatch.setattr(trials, "_bytes", lambda *_: next(results))
     run_tune(monkeypatch, model_file, ratio=0.5)
@@ -139,7 +141,7 @@ from keras_gpubackend.target.profile import DeviceProfile
 print(flush=True), sys.stdin.read()
 for n in range(1, 41):
     key = tuning.Key(int(sys.argv[1]), n, 1, 1, "float32", False, False)
-    tuning.write(DeviceProfile(), {key: {}}, {str(key): tuning.Progress(1)})"""
+    tuning.write(DeviceProfile(), {key: {}}, {str(key): tuning.KernelProgress(1)})"""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with contextlib.ExitStack() as stack:
@@ -150,19 +152,19 @@ for n in range(1, 41):
             process.stdout.readline()
         for process in both:
             process.stdin.close()
-    products, kernels = tuning.read()
-    assert len(products[tuning.section(DeviceProfile())]) == len(kernels) == 80
+    matmuls, kernels = tuning.read()
+    assert len(matmuls[tuning.section(DeviceProfile())]) == len(kernels) == 80
 
 
 def test_a_loss_does_not_replace_a_winner_and_the_oldest_kernels_go(tuning_file, monkeypatch):
     monkeypatch.setattr(tuning, "MAX_KERNELS", 2)
-    winner, loss = tuning.Progress(1, 1, "Tiling()"), tuning.Progress(2)
+    winner, loss = tuning.KernelProgress(1, 1, "Tiling()"), tuning.KernelProgress(2)
     for name, progress in (("a", winner), ("b", loss), ("a", loss), ("c", loss)):
         tuning.write(BOARD, kernels={name: progress})
     assert {name: x for (_, name), x in tuning.read().kernels.items()} == {"a": winner, "c": loss}
 
 
-def test_every_choice_computes_the_same_product(device):
+def test_every_choice_computes_the_same_matmul(device):
     allowed = target_for(device.profile).gemm("float32").choices
     for turn in range(max(map(len, allowed.values()))):
         chosen = {name: values[turn % len(values)] for name, values in allowed.items()}
@@ -170,7 +172,7 @@ def test_every_choice_computes_the_same_product(device):
             check(device, lax.matmul, random(53, 2100), random(2100, 70))
 
 
-def test_a_copied_file_changes_near_products_only(tuning_file):
+def test_a_copied_file_changes_near_matmuls_only(tuning_file):
     plain, far = kernel_on_the_board(), kernel_on_the_board(m=512)
     tuning_file.write_text(FORMAT_1)
     assert kernel_on_the_board() != plain
@@ -180,7 +182,7 @@ def test_a_copied_file_changes_near_products_only(tuning_file):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(tuning_file, encoding):
     tuning_file.write_text(FORMAT_1, encoding=encoding, newline="\r\n")
-    assert [*tuning.read().products[tuning.section(BOARD)].values()] == [{"rows": 2}]
+    assert [*tuning.read().matmuls[tuning.section(BOARD)].values()] == [{"rows": 2}]
 
 
 @pytest.mark.parametrize("choice", ['"rows": 100000', '"unheard_of": 2'])

@@ -112,7 +112,7 @@ def test_fit_ends_with_other_kernels_and_the_same_bits(script, monkeypatch):
             model.fit(random(240, 40), random(240, 32), 24, epochs=4, callbacks=[Clock()], verbose=0)
         return model.get_weights()[0].tobytes()
 
-    monkeypatch.setattr(autotuner, "SHARE", 1)
+    monkeypatch.setattr(autotuner, "TIME_SHARE", 1)
     monkeypatch.setenv("GPUBACKEND_TUNE", "0")
     untuned = weights()
     assert not tuning_file.path().exists()
@@ -132,7 +132,7 @@ def test_a_later_process_starts_with_the_winner_and_repeats_no_trial(script, mon
     assert Step(script).is_tuned()
 
 
-def test_a_winner_does_not_serve_the_same_product_fused_otherwise(script):
+def test_a_winner_does_not_serve_the_same_matmul_fused_otherwise(script):
     Step(script).repeat()
     assert not Step(script, function=lambda x, w: lax.neg(lax.matmul(x, w))).is_tuned()
 
@@ -166,7 +166,7 @@ def test_some_settings_turn_it_off(script, monkeypatch, setting):
     assert not tuning_file.path().exists()
 
 
-def test_a_profiled_run_is_not_tuned(script):
+def test_a_run_under_the_profiler_is_not_tuned(script):
     step = Step(script)
     assert not any(step.is_tuned() for _ in range(LONG)) and not tuning_file.path().exists()
 

@@ -34,11 +34,11 @@ def gpu(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("key", ["mali-t628", "videocore-iv", "rx-7900xtx"])
 def test_a_gpu_is_measured_once_and_gets_its_memory_back(gpu, key):
-    measure.decide(first := gpu(key))
+    measure.add_rates_to_profile(first := gpu(key))
     assert first.profile.measured != first.profile.peak and first.pool.held_bytes == 0
     assert min(dataclasses.astuple(first.profile.measured)[:3]) > 0
     grown = Growth()
-    measure.decide(later := gpu(key))
+    measure.add_rates_to_profile(later := gpu(key))
     assert (later.profile.measured, grown.launches) == (first.profile.measured, 0)
     assert measure.rates(later, again=True) == measure.rates(first) != first.profile.measured
 
@@ -46,7 +46,7 @@ def test_a_gpu_is_measured_once_and_gets_its_memory_back(gpu, key):
 def test_a_device_without_a_watchdog_is_not_measured_unasked():
     device, grown = reopen("mali-t628"), Growth()
     device.driver.has_watchdog = False
-    measure.decide(device)
+    measure.add_rates_to_profile(device)
     assert (device.profile.measured, grown.launches) == (None, 0)
 
 
@@ -55,7 +55,7 @@ def test_a_gpu_with_no_room_to_be_measured_goes_by_its_theoretical_rates(gpu, mo
         raise OutOfMemoryError
 
     monkeypatch.setattr(device := gpu(), "allocate", refuse)
-    measure.decide(device)
+    measure.add_rates_to_profile(device)
     assert device.profile.rates == device.profile.peak
     assert measure.rates(gpu()) != device.profile.peak  # They were not stored as measured.
 

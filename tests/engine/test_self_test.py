@@ -319,7 +319,7 @@ def test_the_simplest_kernels_are_right_and_need_no_barrier(name):
         assert not kernel.cooperative and not kernel.name.startswith(("matmul", "attention", "depthwise"))
 
 
-def test_a_binary_product_has_a_simpler_form_too():
+def test_a_binary_matmul_has_a_fallback_kernel_too():
     device = everything_but(skeletons.imitating(MALI))
     words = (random(*shape).view("uint32") for shape in ((1, 5, 2, 3), (1, 2, 3, 7)))
     [kernel] = check(device, lambda a, b: bind("hamming", a, b), *words).executable.kernels()

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The scenarios r
 
 @pytest.fixture
 def caches(tmp_path):
-    if not fresh_device().driver.has_builders or builders._most() < 2:
+    if not fresh_device().driver.has_builders or builders._affordable_count() < 2:
         pytest.skip("Builders need PoCL, two cores and some memory.")
     return {"XDG_CACHE_HOME": tmp_path, "POCL_CACHE_DIR": tmp_path / "pocl"}
 

@@ -140,7 +140,7 @@ def run_out_of_memory():
     failures = [("buffer_limit", -1), ("launches_to_no_room", 1), ("launches_to_no_room", launches)]
     for how, count in failures:
         model.set_weights(weights)
-        device.queue.relieve()
+        device.queue.free_spare_memory()
         setattr(layer, how, count)
         with pytest.raises(OutOfMemoryError, match="batch size"):
             model.train_on_batch(x, y)
@@ -160,16 +160,16 @@ def lose_a_device():
     layer, device = Layer(), selection.current_device()
     assert_adds(device, adder("ended"))
     x = device.upload(np.zeros(4, FLOAT))
-    launchers = [device.prepare(adder(name), 4, 4, f"model/{name}") for name in ("one", "two")]
+    bound_kernels = [device.prepare(adder(name), 4, 4, f"model/{name}") for name in ("one", "two")]
     layer.launches_to_loss = 2
-    results = [launch(device, launcher, x, 1) for launcher in launchers]
+    results = [launch(device, bound, x, 1) for bound in bound_kernels]
     with pytest.raises(DeviceLostError, match=r"in flight: one \(from model/one\), two .*GPUBACKEND_SYNC=1"):
         device.download(results[0], (4,), FLOAT)
     calls = layer.calls_when_lost
     for again in (device.synchronize, lambda: device.allocate(4), lambda: assert_adds(device)):
         with pytest.raises(DeviceLostError, match="earlier fault"):
             again()
-    del x, launchers, results
+    del x, bound_kernels, results
     gc.collect()
     assert layer.calls_when_lost == calls
 
@@ -194,9 +194,9 @@ def test_a_model_on_a_lost_device_gets_one_error_that_names_the_layer_if_asked(u
 
 def lose_a_device_unnoticed():
     device = selection.current_device()
-    launcher = device.prepare(ADD, 4, 4, "")
+    bound = device.prepare(ADD, 4, 4, "")
     Layer().launches_to_loss = 1
-    KEPT_UNTIL_EXIT.extend([launcher, launch(device, launcher, device.allocate(16), 1)])
+    KEPT_UNTIL_EXIT.extend([bound, launch(device, bound, device.allocate(16), 1)])
 
 
 def test_the_process_ends_quietly_even_if_nobody_saw_the_loss(under_layer):
@@ -224,10 +224,10 @@ def move_and_split():
     assert layer.flushes >= 10
 
     layer.most_items_in_a_flush, x = 0, device.allocate(4000)
-    launchers = [device.prepare(ADD, items, items * limit // 1000, "") for items in (300, 600, 90)]
+    bound_kernels = [device.prepare(ADD, items, items * limit // 1000, "") for items in (300, 600, 90)]
     with device.running():
-        for launcher in launchers * 10 + launchers[:1] * 9:
-            launch(device, launcher, x, 1)
+        for bound in bound_kernels * 10 + bound_kernels[:1] * 9:
+            launch(device, bound, x, 1)
     assert 900 <= layer.most_items_in_a_flush <= 1000
 
 
@@ -286,18 +286,18 @@ def fail_one_command():
 
     def go_on(device, y):
         for _ in range(20):
-            launch(device, launcher, y, 1)
+            launch(device, bound, y, 1)
 
     for notice in (read, go_on, lambda device, y: device.synchronize()):
         for failing in (1, 2, 3):  # The upload, then each launch but the last.
             device = reopen()
-            launcher = device.prepare(ADD, 4, 4, "dense")
+            bound = device.prepare(ADD, 4, 4, "dense")
             Layer().commands_to_failure = failing
             with pytest.raises(DeviceLostError, match=r"OUT_OF_RESOURCES.*add_test \(from dense\)"):
                 with device.running():
                     x, y = device.upload(np.zeros(4, FLOAT)), device.allocate(2**17)
                     for _ in range(3):
-                        x = launch(device, launcher, x, 1)
+                        x = launch(device, bound, x, 1)
                 notice(device, y)
             device.driver.queue.finish()
 

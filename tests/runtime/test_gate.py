@@ -6,7 +6,7 @@ import pytest
 
 from keras_gpubackend.errors import DeviceError, ProfileChanged
 from keras_gpubackend.runtime import limits, timeline
-from keras_gpubackend.runtime.launch.gate import charged_work, count_parts, watchdog_work
+from keras_gpubackend.runtime.launch.gate import charged_work, count_chunks, watchdog_work
 from keras_gpubackend.target.executable import Launch
 from keras_gpubackend.target.kernel import Kernel
 from keras_gpubackend.target.profile import Rates
@@ -30,13 +30,13 @@ def test_an_empty_range_is_not_launched():
     assert (grown.launches, grown.syncs) == (0, 0)
 
 
-def test_a_group_is_cut_down_to_the_profile_even_where_that_is_no_power_of_two():
+def test_a_group_is_shrunk_to_the_profile_even_where_that_is_no_power_of_two():
     device = fresh_device(max_group=12)
     y = launch(device, device.prepare(GROUP_SIZE, 29, 29, ""), device.allocate(4), 0)
     assert device.download(y, (29,), FLOAT).tolist() == [12] * 29
 
 
-def test_a_cooperative_kernel_is_never_cut_down():
+def test_a_cooperative_kernel_is_never_shrunk():
     with pytest.raises(ProfileChanged):
         fresh_device(max_group=12).prepare(adder(group=16, cooperative=True), 32, 32, "")
 
@@ -71,11 +71,11 @@ def test_a_pointer_counts_at_the_width_of_the_device():
 
 def test_a_long_launch_is_split_for_a_watchdog_each_time_it_runs():
     device = fresh_device(family="mobile")
-    launcher = device.prepare(adder(group=8), 1001, 7 * watchdog_work(device.profile), "")
+    bound = device.prepare(adder(group=8), 1001, 7 * watchdog_work(device.profile), "")
     x = np.arange(1001, dtype=FLOAT)
     for c in (1, 2):
         grown = Growth()
-        y = launch(device, launcher, device.upload(x), c)
+        y = launch(device, bound, device.upload(x), c)
         np.testing.assert_array_equal(device.download(y, x.shape, FLOAT), x + c)
         assert grown.launches == 7
 
@@ -92,14 +92,14 @@ def test_a_long_launch_is_split_for_a_watchdog_each_time_it_runs():
 def test_the_parts_follow_the_drivers_limit_and_the_best_known_rate_as_planned(known, parts):
     device, grown, work = fresh_device(family="mobile", compute_units=1, **known), Growth(), 10**10
     launch(device, device.prepare(adder(group=8), 20480, work, ""), device.allocate(4 * 20480), 1)
-    assert grown.launches == count_parts(8, 20480, work, device.profile) == parts
+    assert grown.launches == count_chunks(8, 20480, work, device.profile) == parts
 
 
 # The card has 48 units, and a wave is four groups of 256 on each.
 @pytest.mark.parametrize(("timely", "parts"), [(1000, 1), (999, 2), (500, 3), (191, 7), (100, 11), (5, 21)])
-def test_a_launch_is_cut_at_whole_waves_or_else_at_as_many_groups_for_each_unit(timely, parts):
+def test_a_launch_is_split_at_whole_waves_or_else_at_as_many_groups_for_each_unit(timely, parts):
     card = limits.published("rx-7900xtx")
-    assert count_parts(256, 256_000, 1000 * watchdog_work(card) // timely, card) == parts
+    assert count_chunks(256, 256_000, 1000 * watchdog_work(card) // timely, card) == parts
 
 
 def test_memory_traffic_counts_against_the_watchdog():
@@ -107,14 +107,14 @@ def test_memory_traffic_counts_against_the_watchdog():
 
     def parts(seconds):
         copy = Launch(ADD, (), 2**30, 2**30, "", int(seconds * card.peak.bandwidth))
-        return count_parts(256, copy.items, charged_work(copy, card), card)
+        return count_chunks(256, copy.items, charged_work(copy, card), card)
 
     assert (parts(0.09), parts(0.25)) == (1, 3)
 
 
 @pytest.mark.parametrize(("key", "is_cut"), [("jetson-nano", True), ("rtx-4060", True), ("h100", False)])
 def test_only_a_cuda_card_with_a_display_has_a_watchdog(key, is_cut):
-    assert (count_parts(256, 2**24, 10**14, limits.published(key)) > 1) == is_cut
+    assert (count_chunks(256, 2**24, 10**14, limits.published(key)) > 1) == is_cut
 
 
 @pytest.mark.parametrize(
@@ -152,12 +152,12 @@ def test_any_number_can_be_a_float_argument(c):
 @pytest.mark.parametrize("launches_in_a_run", [1, 5000])
 def test_the_queue_is_bounded(launches_in_a_run):
     device, most = fresh_device(), 0
-    launcher, x = device.prepare(ADD, 1, 1, ""), device.upload(np.zeros(1, FLOAT))
+    bound, x = device.prepare(ADD, 1, 1, ""), device.upload(np.zeros(1, FLOAT))
     device.synchronize()
     for _ in range(5000 // launches_in_a_run):
         with device.running():
             for _ in range(launches_in_a_run):
-                x = launch(device, launcher, x, 1)
+                x = launch(device, bound, x, 1)
                 most = max(most, device.timeline.clock - device.timeline.done)
     assert most <= (timeline.BATCHES_IN_FLIGHT + 1) * min(launches_in_a_run, timeline.BATCH_COMMANDS)
     assert device.download(x, (), FLOAT) == 5000
@@ -181,10 +181,10 @@ def test_only_a_wait_for_a_launch_counts_as_a_sync():
 def test_sync_mode_waits_after_each_launch(monkeypatch):
     monkeypatch.setenv("GPUBACKEND_SYNC", "1")
     device, grown = fresh_device(), Growth()
-    launcher, x = device.prepare(ADD, 1, 1, ""), device.allocate(4)
+    bound, x = device.prepare(ADD, 1, 1, ""), device.allocate(4)
     with device.running():
         for count in (1, 2, 3):
-            launch(device, launcher, x, 1)
+            launch(device, bound, x, 1)
             assert grown.syncs == count
 
 

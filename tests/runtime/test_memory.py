@@ -32,11 +32,11 @@ def test_a_size_class_wastes_at_most_an_eighth():
 
 def test_a_repeated_step_stops_allocating_and_its_memory_is_counted_back():
     device, start = fresh_device(), Growth()
-    launcher = device.prepare(ADD, 2**15, 0, "")
+    bound = device.prepare(ADD, 2**15, 0, "")
     for step in range(2 * pool.SWEEP_RUNS + 9):
         if step == 2:
             steady = Growth()
-        y = launch(device, launcher, device.upload(np.full(2**15, step, FLOAT)), 1)
+        y = launch(device, bound, device.upload(np.full(2**15, step, FLOAT)), 1)
     assert steady.allocations == 0
     assert start.device_bytes == y.nbytes
     del y
@@ -45,9 +45,9 @@ def test_a_repeated_step_stops_allocating_and_its_memory_is_counted_back():
 
 def test_an_upload_never_lands_on_memory_that_a_launch_has_yet_to_read():
     device = fresh_device()
-    launcher = device.prepare(ADD, 2**20, 0, "")
+    bound = device.prepare(ADD, 2**20, 0, "")
     with device.running():
-        results = [launch(device, launcher, device.upload(np.full(2**20, n, FLOAT)), 1) for n in range(12)]
+        results = [launch(device, bound, device.upload(np.full(2**20, n, FLOAT)), 1) for n in range(12)]
     assert [set(np.unique(device.download(y, (2**20,), FLOAT))) for y in results] == [
         {n + 1} for n in range(12)
     ]
@@ -71,10 +71,10 @@ class Blocked:
 
 def test_neither_the_running_step_nor_a_waiting_download_holds_up_the_next_step():
     device, size = fresh_device(), 2**16
-    launcher = device.prepare(ADD, size, 0, "")
+    bound = device.prepare(ADD, size, 0, "")
 
     def step(n):
-        return launch(device, launcher, device.upload(np.full(size, n, FLOAT)), 1)
+        return launch(device, bound, device.upload(np.full(size, n, FLOAT)), 1)
 
     with ThreadPoolExecutor(2) as threads, Blocked(device):
         first, grown = threads.submit(step, 1).result(60), Growth()
@@ -92,9 +92,9 @@ def test_idle_memory_is_bounded_and_in_time_given_back():
     for size in range(MIB, 64 * MIB, MIB):
         device.allocate(size)
     assert 64 * MIB <= device.pool.held_bytes <= 128 * MIB + pool.SPARE_BYTES
-    launcher, x = device.prepare(ADD, 1, 1, ""), device.allocate(4)
+    bound, x = device.prepare(ADD, 1, 1, ""), device.allocate(4)
     for _ in range(2 * pool.SWEEP_RUNS):
-        launch(device, launcher, x, 1)
+        launch(device, bound, x, 1)
     assert device.pool.held_bytes - device.pool.live_bytes <= pool.SPARE_BYTES
 
 

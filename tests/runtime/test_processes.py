@@ -140,13 +140,13 @@ def test_a_forked_child_gets_an_error_if_the_driver_had_started_and_the_parent_g
 def interrupt_again_and_again():
     device, rng = fresh_device(), np.random.default_rng(0)
     assert_adds(device)
-    launcher = device.prepare(ADD, 2**14, 0, "")
+    bound = device.prepare(ADD, 2**14, 0, "")
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for _ in range(300):
         try:
             signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 2e-3))
             while True:  # For ever, if an interrupt is swallowed.
-                launch(device, launcher, device.upload(np.zeros(2**14, FLOAT)), 1)
+                launch(device, bound, device.upload(np.zeros(2**14, FLOAT)), 1)
         except KeyboardInterrupt:
             pass
         with ThreadPoolExecutor(1) as threads:  # Which would wait for a lock that was left held.

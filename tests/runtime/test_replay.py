@@ -21,14 +21,14 @@ from keras_gpubackend.transforms.control import cond, scan, while_loop
 from tests.support.graphs import run, trace
 from tests.support.rig import ADD, FLOAT, Growth, Layer, adder, in_own_process, reopen
 from tests.support.skeletons import imitating
-from tests.support.steady import (
+from tests.support.replay import (
     Chain,
     addresses_in_fit,
     assert_control_flow_is_replayed_right,
     assert_fit_has_two_sets_of_addresses,
 )
 
-STEADY = replay.PLAIN_RUNS + 2  # After so many runs, both sides are replayed.
+REPLAYED = replay.RUNS_BEFORE_REPLAY + 2  # After so many runs, both buffer sets are replayed.
 
 
 @pytest.fixture
@@ -47,17 +47,17 @@ def python_calls(action):
     return calls
 
 
-def test_fit_has_two_sets_of_addresses_and_the_results_of_plain_launches(kernel_device, monkeypatch):
+def test_fit_has_two_sets_of_addresses_and_the_results_of_direct_launches(kernel_device, monkeypatch):
     profile = dataclasses.replace(kernel_device.profile, exact_buffers=False)
     device = Device(kernel_device.label, kernel_device.driver, profile)
     weights = assert_fit_has_two_sets_of_addresses(device)
-    monkeypatch.setattr(replay, "PLAIN_RUNS", 100)
+    monkeypatch.setattr(replay, "RUNS_BEFORE_REPLAY", 100)
     np.testing.assert_equal(addresses_in_fit(device, verbose=0)[1], weights)
 
 
-def test_a_steady_step_sets_no_argument_and_runs_no_python_for_a_launch(gpu):
+def test_a_replayed_step_sets_no_argument_and_runs_no_python_for_a_launch(gpu):
     def calls(length):
-        chain = Chain(gpu, length).step(STEADY)
+        chain = Chain(gpu, length).step(REPLAYED)
         gpu.synchronize()
         grown, calls = Growth(), python_calls(chain.step)
         assert grown.launches == length + 1
@@ -83,11 +83,11 @@ def test_later_passes_of_a_while_set_no_argument(gpu):
 
     x, results = np.arange(4, dtype=FLOAT), []
     program = Program(trace(count_up, x, np.int32(0))[0], gpu)
-    counts = list(map(arguments_set, [4] * (STEADY + 4) + [40]))
-    assert counts[-1] <= max(counts[STEADY:-1])
+    counts = list(map(arguments_set, [4] * (REPLAYED + 4) + [40]))
+    assert counts[-1] <= max(counts[REPLAYED:-1])
 
 
-def test_what_lies_inside_a_scans_branches_counts_towards_the_bound_on_writing_it_out(gpu):
+def test_what_lies_inside_a_scans_branches_counts_towards_the_limit_on_unrolling(gpu):
     def branching(x, indices):
         def costly(y, length):
             return scan(lambda c, _: ([lax.add(lax.flip(c[0], 0), 1)], []), y, [], length)[0]
@@ -101,8 +101,8 @@ def test_what_lies_inside_a_scans_branches_counts_towards_the_bound_on_writing_i
     assert rolled == len(list(plan.launches())) and 50 * 12 <= written_out <= 5000
 
 
-def test_the_sides_keep_their_addresses_when_another_plan_takes_a_turn(gpu):
-    chain, other = Chain(gpu).step(STEADY), Chain(gpu, 2)
+def test_the_buffer_sets_keep_their_addresses_when_another_plan_takes_a_turn(gpu):
+    chain, other = Chain(gpu).step(REPLAYED), Chain(gpu, 2)
     other.state = chain.state
     chain.state = None
     chain.state, other.state = other.step().state, None
@@ -127,7 +127,7 @@ def test_scans_loops_branches_and_host_calls_are_replayed_right(gpu, most_launch
     assert_control_flow_is_replayed_right(gpu)
 
 
-@pytest.mark.parametrize("runs", [1, STEADY])
+@pytest.mark.parametrize("runs", [1, REPLAYED])
 def test_a_step_follows_its_scratch_when_a_later_plan_makes_that_grow(gpu, runs):
     chain = Chain(gpu, size=256).step(runs)
     scratch = gpu.scratch([1024, 1024])
@@ -137,8 +137,8 @@ def test_a_step_follows_its_scratch_when_a_later_plan_makes_that_grow(gpu, runs)
     chain.step(2).check()
 
 
-def test_sync_mode_and_a_watcher_still_see_each_launch_of_a_steady_step(gpu, monkeypatch):
-    chain, seen = Chain(gpu).step(STEADY), []
+def test_sync_mode_and_a_watcher_still_see_each_launch_of_a_replayed_step(gpu, monkeypatch):
+    chain, seen = Chain(gpu).step(REPLAYED), []
     token = plan_runner.watcher.set(lambda plan, launch: nullcontext(seen.append(launch)))
     chain.step()
     plan_runner.watcher.reset(token)
@@ -156,14 +156,14 @@ def test_a_step_that_has_run_is_not_compiled_again_when_another_lowers_the_profi
     executable = program.executable
     assert any(kernel.cooperative for kernel in executable.kernels())
     device.gate.lower_profile(4)
-    for _ in range(STEADY):
+    for _ in range(REPLAYED):
         assert run(program, [x])[0].tolist() == [1000] * 3
     assert program.executable is executable and not device.replayed
 
 
 def test_a_checked_step_is_checked_in_every_run(gpu, monkeypatch):
     monkeypatch.setenv("GPUBACKEND_CHECK", "reference")
-    chain, grown = Chain(gpu).step(STEADY), Growth()
+    chain, grown = Chain(gpu).step(REPLAYED), Growth()
     chain.step().check()
     assert grown.host_ops >= chain.length
 
@@ -183,27 +183,27 @@ def test_few_plans_are_replayed_at_once_and_they_seldom_change_places(gpu, limit
         chain.check()
 
 
-def test_a_long_steady_step_keeps_the_queue_bounded(gpu, monkeypatch):
+def test_a_long_replayed_step_keeps_the_queue_bounded(gpu, monkeypatch):
     chain, most, submit = Chain(gpu, 3001), [], gpu.timeline.submit
     monkeypatch.setattr(
         gpu.timeline, "submit", lambda: most.append(gpu.timeline.clock - gpu.timeline.done) or submit()
     )
-    chain.step(STEADY).check()
+    chain.step(REPLAYED).check()
     assert max(most) <= (timeline.BATCHES_IN_FLIGHT + 2) * timeline.BATCH_COMMANDS
 
 
 def row_of_adders(device, kernels, items, work):
-    """Return the series that add 1 to each of `items` once for each kernel, and where."""
-    x, launchers = device.upload(np.zeros(items, FLOAT)), []
+    """Return the sequences that add 1 to each of `items` once for each kernel, and where."""
+    x, bound_kernels = device.upload(np.zeros(items, FLOAT)), []
     for kernel in kernels:
-        launchers.append(launcher := device.prepare(kernel, items, work, "dense"))
+        bound_kernels.append(bound := device.prepare(kernel, items, work, "dense"))
         for position, value in enumerate((x, x, 1)):
-            launcher.set(position, value)
-    series = list(in_sequences(launchers, device.queue))
+            bound.set(position, value)
+    sequences = list(in_sequences(bound_kernels, device.queue))
 
     def add():
         with device.running():
-            for each in series:
+            for each in sequences:
                 each.launch()
         return set(device.download(x, (items,), FLOAT))
 
@@ -224,7 +224,7 @@ def meet_each_fault():
     assert (run(), run(), grown.launches) == ({6}, {9}, 9)
     layer.launch_group_limit = 0
 
-    chain = Chain(reopen("mali-g610")).step(STEADY)
+    chain = Chain(reopen("mali-g610")).step(REPLAYED)
     layer.launches_to_no_room = 3
     with pytest.raises(OutOfMemoryError, match="batch size"):
         chain.step()
@@ -243,11 +243,13 @@ def meet_each_fault():
             device.driver.queue.finish()
 
 
-def test_a_series_keeps_to_the_watchdog_gets_over_refusals_and_names_the_kernels_of_a_fault(under_layer):
+def test_a_launch_sequence_keeps_to_the_watchdog_gets_over_refusals_and_names_the_kernels_of_a_fault(
+    under_layer,
+):
     under_layer(meet_each_fault)
 
 
-def interrupt_steady_steps():
+def interrupt_replayed_steps():
     chain, rng = Chain(imitating("mali-g610"), 20).step(), np.random.default_rng(0)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for _ in range(200):
@@ -262,5 +264,5 @@ def interrupt_steady_steps():
         assert added >= 0 and added % 20 == 0
 
 
-def test_ctrl_c_at_any_moment_leaves_a_steady_steps_state_whole():
-    in_own_process(interrupt_steady_steps)
+def test_ctrl_c_at_any_moment_leaves_a_replayed_steps_state_whole():
+    in_own_process(interrupt_replayed_steps)

@@ -61,10 +61,10 @@ def build_in_a_server(folder):
     os.chdir(folder)
     device = fresh_device()
     assert_adds(device, adder("add_a"))
-    launcher = device.prepare(adder("add_b"), 70_000, 0, "")  # PoCL links it again for so many items.
+    bound = device.prepare(adder("add_b"), 70_000, 0, "")  # PoCL links it again for so many items.
     os.chdir("/")
     shutil.rmtree(f"{folder}/cache")
-    y = launch(device, launcher, device.upload(np.ones(70_000, FLOAT)), 2)
+    y = launch(device, bound, device.upload(np.ones(70_000, FLOAT)), 2)
     assert (device.download(y, (70_000,), FLOAT) == 3).all()
     shutil.rmtree(f"{folder}/cache", ignore_errors=True)
     assert_adds(device, adder("add_c"))

@@ -214,7 +214,7 @@ def test_work_waits_until_it_is_asked_for_so_a_missing_event_shows():
 
 
 @on_pycuda()
-def test_tensor_core_products_follow_the_documented_fragments():
+def test_tensor_core_matmuls_follow_the_documented_fragments():
     rng = np.random.default_rng(0)
     for name, dtype in ("f16", np.float16), ("bf16", ml_dtypes.bfloat16):
         a, b, c = (rng.integers(-9, 9, shape) for shape in [(16, 16), (8, 16), (16, 8)])

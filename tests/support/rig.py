@@ -31,12 +31,12 @@ def adder(name="add_test", group=1, **fields):
 ADD = adder()
 
 
-def launch(device, launcher, x, c):
+def launch(device, bound, x, c):
     with device.running():
-        y = device.allocate(4 * launcher.items)
+        y = device.allocate(4 * bound.items)
         for position, value in enumerate((y, x, c)):
-            launcher.set(position, value)
-        launcher.launch()
+            bound.set(position, value)
+        bound.launch()
     return y
 
 

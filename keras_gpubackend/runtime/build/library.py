@@ -16,7 +16,7 @@ from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.driver import BuildFailed, Driver, Entry
 from keras_gpubackend.target.kernel import Kernel, program_source
 
-KERNELS_KEPT = 2048  # In memory. A launcher keeps its own kernel alive.
+KERNELS_KEPT = 2048  # In memory. A bound keeps its own kernel alive.
 KERNELS_PER_PROGRAM = 10  # Programs are built side by side, but each has an overhead, at every load too.
 SUFFIXES = {"opencl": ".cl", "cuda": ".cu"}
 # The environment variables that change what a driver's compiler makes of a source. Neither a cached image

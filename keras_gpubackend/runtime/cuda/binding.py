@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_gpubackend.runtime.driver import Replay, Whole
+from keras_gpubackend.runtime.driver import Replay, LaunchCall
 
 LIBRARY = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 NON_BLOCKING = 1  # A stream that other libraries' work on the default stream does not hold up.
@@ -85,7 +85,7 @@ class Card(ABC):
     def record(self, event: Any, stream: Any) -> None: ...
 
     @abstractmethod
-    def follow(self, event: Any, stream: Any) -> None:
+    def wait_in_stream(self, event: Any, stream: Any) -> None:
         """Make the stream's later work wait for the event. The host does not."""
 
     @abstractmethod
@@ -114,7 +114,7 @@ class Card(ABC):
 
 class CardWithoutGraphs(Card):
     @abstractmethod
-    def replay(self, launches: Sequence[Whole], stream: Any) -> Replay:
+    def replay(self, launches: Sequence[LaunchCall], stream: Any) -> Replay:
         """As `Driver.replay`, with functions for entries."""
 
 
@@ -125,13 +125,13 @@ class CardWithGraphs(Card):
     def graph(self) -> Any: ...
 
     @abstractmethod
-    def add_node(self, graph: Any, launch: Whole, after: Sequence[Any]) -> Any: ...
+    def add_node(self, graph: Any, launch: LaunchCall, after: Sequence[Any]) -> Any: ...
 
     @abstractmethod
     def instantiate(self, graph: Any) -> Any: ...
 
     @abstractmethod
-    def update_node(self, instance: Any, node: Any, launch: Whole) -> None:
+    def update_node(self, instance: Any, node: Any, launch: LaunchCall) -> None:
         """The node's graph must still exist. Launches that were enqueued stay as they were."""
 
     @abstractmethod

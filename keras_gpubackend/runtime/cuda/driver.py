@@ -27,7 +27,7 @@ from keras_gpubackend.runtime.driver import (
     HalfInstalled,
     Replay,
     Unavailable,
-    Whole,
+    LaunchCall,
 )
 from keras_gpubackend.runtime.limits import (
     CUDA_ARGUMENT_BYTES,
@@ -131,8 +131,8 @@ def _profile_of(card: Card) -> DeviceProfile:
     )
 
 
-class Loan:
-    """An event or a module. The thread that drops the loan may have no context, so it only hands it back."""
+class Handle:
+    """An event or a module. The thread that drops the handle may have no context, so it only hands it back."""
 
     def __init__(self, item: Any, returns: list[Any]) -> None:
         self.item, self._returns = item, returns
@@ -142,7 +142,7 @@ class Loan:
 
 
 class CudaEntry(Entry):
-    def __init__(self, card: Card, module: Loan, kernel: Kernel, stream: Any) -> None:
+    def __init__(self, card: Card, module: Handle, kernel: Kernel, stream: Any) -> None:
         self._offsets, end = [], 0
         for parameter in ("int32", "int32", *kernel.parameters):
             size = POINTER.size if parameter == "buffer" else 4
@@ -182,8 +182,8 @@ class CudaDriver(Driver):
         self._graphs = Graphs(card) if isinstance(card, CardWithGraphs) else None
         self.has_graphs = self._graphs is not None
         self._stream: Any = None
-        self._stages: deque[tuple[np.ndarray, Any]] = deque()  # Pinned memory and its last copy, by age.
-        self._read_stages: list[tuple[np.ndarray, Any]] = []  # Those that no download is using.
+        self._staging: deque[tuple[np.ndarray, Any]] = deque()  # Pinned memory and its last copy, by age.
+        self._read_staging: list[tuple[np.ndarray, Any]] = []  # Those that no download is using.
         self._spare_events: list[Any] = []
         self._dropped_modules: list[Any] = []
         self._loading = threading.Lock()
@@ -225,28 +225,28 @@ class CudaDriver(Driver):
         self.card.synchronize(self._stream)
         self.card.free(memory)
 
-    def write(self, memory: int, data: np.ndarray, after: Loan | None) -> None:
+    def write(self, memory: int, data: np.ndarray, after: Handle | None) -> None:
         card = self.card
         if after is not None:
-            card.follow(after.item, self._uploads)
+            card.wait_in_stream(after.item, self._uploads)
         for start in range(0, data.size, STAGE_BYTES):
             piece = data[start : start + STAGE_BYTES]
-            stage, sent = self._next_stage()
+            stage, sent = self._next_staging_buffer()
             stage[: piece.size] = piece
             card.upload(memory + start, stage[: piece.size], self._uploads)
             card.record(sent, self._uploads)
-            card.follow(sent, self._stream)
+            card.wait_in_stream(sent, self._stream)
 
-    def _next_stage(self) -> tuple[np.ndarray, Any]:
+    def _next_staging_buffer(self) -> tuple[np.ndarray, Any]:
         """Return pinned memory that no copy is reading, and the event to record after the next one."""
-        card, stages = self.card, self._stages
+        card, stages = self.card, self._staging
         if not stages or (len(stages) < MAX_STAGES and not card.is_done(stages[0][1])):
-            stages.appendleft(self._new_stage())
+            stages.appendleft(self._new_staging_buffer())
         card.wait(stages[0][1])
         stages.rotate(-1)
         return stages[-1]
 
-    def _new_stage(self) -> tuple[np.ndarray, Any]:
+    def _new_staging_buffer(self) -> tuple[np.ndarray, Any]:
         try:
             memory = self.card.pinned(STAGE_BYTES)
         except AllocationFailed:  # Pageable memory is as correct, only slower.
@@ -259,65 +259,65 @@ class CudaDriver(Driver):
         So it goes to pinned memory, and this thread waits for an event and not for later launches.
         """
         card, starts, stages = self.card, range(0, data.size, STAGE_BYTES), []
-        travelling: deque[tuple[np.ndarray, np.ndarray, Any]] = deque()
+        in_flight: deque[tuple[np.ndarray, np.ndarray, Any]] = deque()
 
         def receive() -> None:
-            piece, stage, arrived = travelling.popleft()
+            piece, stage, arrived = in_flight.popleft()
             card.wait(arrived)
             piece[:] = stage[: piece.size]
 
         try:
             for _ in starts[:2]:
                 try:
-                    stages.append(self._read_stages.pop())
+                    stages.append(self._read_staging.pop())
                 except IndexError:
-                    stages.append(self._new_stage())
+                    stages.append(self._new_staging_buffer())
             for start, (stage, arrived) in zip(starts, itertools.cycle(stages)):
-                if len(travelling) == len(stages):
+                if len(in_flight) == len(stages):
                     receive()
                 piece = data[start : start + STAGE_BYTES]
                 card.download(memory + start, stage[: piece.size], self._stream)
                 card.record(arrived, self._stream)
-                travelling.append((piece, stage, arrived))
-            while travelling:
+                in_flight.append((piece, stage, arrived))
+            while in_flight:
                 receive()
         finally:  # A copy that Ctrl-C has left on its way ends before the stage's next one starts.
-            self._read_stages += stages
+            self._read_staging += stages
 
-    def mark(self) -> Loan:
+    def mark(self) -> Handle:
         event = self._spare_events.pop() if self._spare_events else self.card.event()
-        loan = Loan(event, self._spare_events)
+        handle = Handle(event, self._spare_events)
         self.card.record(event, self._stream)
-        return loan
+        return handle
 
-    def is_done(self, event: Loan) -> bool:
+    def is_done(self, event: Handle) -> bool:
         return self.card.is_done(event.item)
 
-    def wait(self, event: Loan) -> None:
+    def wait(self, event: Handle) -> None:
         self.card.wait(event.item)
 
-    def build(self, source: str) -> tuple[Loan, bytes]:
+    def build(self, source: str) -> tuple[Handle, bytes]:
         image, _ = self._nvrtc.compile(source, self._target)
         return self.load(image), image
 
-    def load(self, image: bytes) -> Loan:
+    def load(self, image: bytes) -> Handle:
         with self._loading:
             if dropped := len(self._dropped_modules):
                 self.card.synchronize(self._stream)  # Their kernels may still be running.
                 for _ in range(dropped):
                     self.card.unload(self._dropped_modules.pop(0))
             try:
-                return Loan(self.card.load(image), self._dropped_modules)
+                return Handle(self.card.load(image), self._dropped_modules)
             except AllocationFailed:
                 raise
             except DriverError as error:
                 self.card.synchronize(self._stream)  # Raises instead, if the cause is an earlier fault.
                 raise BuildFailed(str(error)) from None
 
-    def entry(self, module: Loan, kernel: Kernel) -> Entry:
+    def entry(self, module: Handle, kernel: Kernel) -> Entry:
         return CudaEntry(self.card, module, kernel, self._stream)
 
-    def replay(self, launches: Sequence[Whole]) -> Replay:
+    def replay(self, launches: Sequence[LaunchCall]) -> Replay:
         if self._graphs:
             return self._graphs.replay(launches, self._stream)
         assert isinstance(self.card, CardWithoutGraphs)

@@ -13,7 +13,7 @@ from typing import Any
 
 from keras_gpubackend.errors import DeviceWarning
 from keras_gpubackend.runtime.cuda.binding import CardWithGraphs
-from keras_gpubackend.runtime.driver import DriverError, Replay, Whole
+from keras_gpubackend.runtime.driver import DriverError, Replay, LaunchCall
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Graphs:
         self.dropped: list[_Handles] = []
         self.has_warned = False
 
-    def replay(self, launches: Sequence[Whole], stream: Any) -> Replay:
+    def replay(self, launches: Sequence[LaunchCall], stream: Any) -> Replay:
         return _Graph(self, launches, stream).launch
 
     def destroy_dropped(self) -> None:
@@ -46,7 +46,7 @@ class Graphs:
 class _Graph:
     """A chain of nodes, built at its first launch. Later ones update the nodes whose arguments changed."""
 
-    def __init__(self, graphs: Graphs, launches: Sequence[Whole], stream: Any) -> None:
+    def __init__(self, graphs: Graphs, launches: Sequence[LaunchCall], stream: Any) -> None:
         self._graphs, self._card, self._stream = graphs, graphs.card, stream
         self._handles = _Handles([x.entry for x in launches])
         self._launches = [x._replace(entry=x.entry.function) for x in launches]

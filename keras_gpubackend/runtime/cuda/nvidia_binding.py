@@ -14,7 +14,7 @@ from keras_gpubackend.runtime.cuda.binding import (
     CardWithGraphs,
     driver_version,
 )
-from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, LaunchRefused, Whole
+from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, LaunchRefused, LaunchCall
 
 ERRORS = {
     cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY: AllocationFailed,
@@ -87,7 +87,7 @@ class NvidiaCard(CardWithGraphs):
     def record(self, event: Any, stream: Any) -> None:
         _call(cuda.cuEventRecord, event, stream)
 
-    def follow(self, event: Any, stream: Any) -> None:
+    def wait_in_stream(self, event: Any, stream: Any) -> None:
         _call(cuda.cuStreamWaitEvent, stream, event, 0)
 
     def is_done(self, event: Any) -> bool:
@@ -124,13 +124,13 @@ class NvidiaCard(CardWithGraphs):
     def graph(self) -> Any:
         return _call(cuda.cuGraphCreate, 0)
 
-    def add_node(self, graph: Any, launch: Whole, after: Sequence[Any]) -> Any:
+    def add_node(self, graph: Any, launch: LaunchCall, after: Sequence[Any]) -> Any:
         return _call(cuda.cuGraphAddKernelNode, graph, after, len(after), _node(launch))
 
     def instantiate(self, graph: Any) -> Any:
         return _call(cuda.cuGraphInstantiate, graph, 0)
 
-    def update_node(self, instance: Any, node: Any, launch: Whole) -> None:
+    def update_node(self, instance: Any, node: Any, launch: LaunchCall) -> None:
         _call(cuda.cuGraphExecKernelNodeSetParams, instance, node, _node(launch))
 
     def launch_graph(self, instance: Any, stream: Any) -> None:
@@ -143,7 +143,7 @@ class NvidiaCard(CardWithGraphs):
         _call(cuda.cuGraphDestroy, graph)
 
 
-def _node(launch: Whole) -> Any:
+def _node(launch: LaunchCall) -> Any:
     node = cuda.CUDA_KERNEL_NODE_PARAMS()  # All zeros.
     node.func, node.extra = launch.entry.handle, launch.entry.extra
     node.sharedMemBytes = launch.entry.shared_bytes

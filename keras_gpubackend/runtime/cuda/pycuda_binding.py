@@ -30,7 +30,7 @@ from keras_gpubackend.runtime.cuda.binding import (
     CardWithoutGraphs,
     library,
 )
-from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, LaunchRefused, Replay, Whole
+from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, LaunchRefused, Replay, LaunchCall
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -141,7 +141,7 @@ class PycudaCard(CardWithoutGraphs):
         event.record(stream)
 
     @_translated
-    def follow(self, event: Any, stream: Any) -> None:
+    def wait_in_stream(self, event: Any, stream: Any) -> None:
         stream.wait_for_event(event)
 
     @_translated
@@ -173,7 +173,7 @@ class PycudaCard(CardWithoutGraphs):
         except cuda.Error as error:
             raise _translate(error) from None
 
-    def replay(self, launches: Sequence[Whole], stream: Any) -> Replay:
+    def replay(self, launches: Sequence[LaunchCall], stream: Any) -> Replay:
         calls = [(launch, (groups,), (group,), *rest, stream) for (launch, *rest), groups, group in launches]
 
         def enqueue() -> tuple[int, DriverError | None]:

@@ -140,7 +140,9 @@ class Outcomes:
             with suppress(BuildError), device.queue.translating("a program"):
                 device.library.build([x for key in safe for x in new[key].executable.kernels()], upcoming)
         for key, test in new.items():
-            self._known[key] = self._here(key, test) if key in safe else self._cached_or_apart(key, test)
+            self._known[key] = (
+                self._run_in_process(key, test) if key in safe else self._cached_or_run_in_child(key, test)
+            )
         return [self._known[key] for key, _ in keyed]
 
     def _is_safe(self, note: str) -> bool:
@@ -149,7 +151,7 @@ class Outcomes:
             return False  # The tests that follow are looking for the cause, and so will meet it again.
         return not note or (self._repeats and note in (PASSED, WRONG, NOT_BUILT))
 
-    def _here(self, key: str, test: KnownAnswers) -> str:
+    def _run_in_process(self, key: str, test: KnownAnswers) -> str:
         try:
             return _write(self._device, key, test.run(self._device))
         except DeviceLostError as error:
@@ -161,7 +163,7 @@ class Outcomes:
             _write(self._device, key, "")
             raise
 
-    def _cached_or_apart(self, key: str, test: KnownAnswers) -> str:
+    def _cached_or_run_in_child(self, key: str, test: KnownAnswers) -> str:
         device = self._device
         note = "" if self._repeats else _read(device, key)
         if note and not note.startswith(STARTED):
@@ -175,7 +177,7 @@ class Outcomes:
         except KeyboardInterrupt:
             _write(device, key, STARTED)
             raise
-        return _write(device, key, outcome) if outcome else self._here(key, test)
+        return _write(device, key, outcome) if outcome else self._run_in_process(key, test)
 
 
 def _read(device: Device, key: str) -> str:

@@ -11,7 +11,7 @@ from keras_gpubackend.runtime.execution.replay import Replayer
 from keras_gpubackend.target.executable import Executable
 
 
-class _Kept:
+class _InvariantResults:
     """The results of a `before` plan, and the buffers they came from. Programs for all shapes share them."""
 
     def __init__(self) -> None:
@@ -22,7 +22,7 @@ class _Kept:
         return self.sources is not None and list(map(operator.call, self.sources)) == sources
 
 
-_KEPT: weakref.WeakValueDictionary[Any, _Kept] = weakref.WeakValueDictionary()
+_SHARED_RESULTS: weakref.WeakValueDictionary[Any, _InvariantResults] = weakref.WeakValueDictionary()
 
 
 class LoadedExecutable:
@@ -40,29 +40,29 @@ class LoadedExecutable:
             device.pool.settle()
         before, main = executable.before, executable.main
         self._before, self._main = PlanRunner(before, device), PlanRunner(main, device, replays=replays)
-        self._kept = _Kept()
-        self._steady = Replayer(self._main) if resident else None
+        self._invariant_results = _InvariantResults()
+        self._replayer = Replayer(self._main) if resident else None
         read = before.slots_used()
         self._used = [position for slot, position in enumerate(executable.invariant) if slot in read]
 
     def run(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         """Enqueue the executable. No argument is written to."""
         inputs = [*arguments, *self._invariants(arguments)] if self._before.plan.steps else list(arguments)
-        buffers = inputs + (self._steady.run(inputs) if self._steady else self._call(self._main, inputs))
+        buffers = inputs + (self._replayer.run(inputs) if self._replayer else self._call(self._main, inputs))
         return [buffers[place] for place in self.executable.outputs]
 
     def _invariants(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         sources, plan = [arguments[position] for position in self._used], self._before.plan
-        if not self._kept.is_from(sources):
+        if not self._invariant_results.is_from(sources):
             steps = [(launch.kernel.name, launch.arguments, launch.items) for launch in plan.launches()]
             key = self.device, repr((plan.inputs, plan.outputs, steps)), *plan.constants, *map(id, sources)
-            kept = self._kept = _KEPT.setdefault(key, _Kept())
+            kept = self._invariant_results = _SHARED_RESULTS.setdefault(key, _InvariantResults())
             if not kept.is_from(sources):
                 kept.sources, kept.results = None, []
                 inputs = [arguments[position] for position in self.executable.invariant]
                 kept.results = self._call(self._before, inputs)
                 kept.sources = list(map(weakref.ref, sources))
-        return self._kept.results
+        return self._invariant_results.results
 
     def _call(self, runner: PlanRunner, inputs: list[Buffer]) -> list[Buffer]:
         """Run a plan with scratch of its own, and return its outputs."""

@@ -28,7 +28,7 @@ watcher: ContextVar[Callable[[Plan, Launch], AbstractContextManager[None]] | Non
 
 
 class PlanRunner:
-    """A plan whose kernels are built, with a launcher for each step that keeps its arguments.
+    """A plan whose kernels are built, with a bound for each step that keeps its arguments.
 
     The runners of one plan share the buffers of its constants through `tables`. One that `replays` enqueues
     each stretch of launches with one call, so that nothing can watch, check or wait for them one by one.
@@ -41,7 +41,7 @@ class PlanRunner:
         self.tables: dict[bytes, Buffer] = {} if tables is None else tables
         first_constant = self._first_constant = plan.inputs + len(plan.outputs) + len(plan.scratch)
         self._slots: list[Any] = [None] * (first_constant + len(plan.constants))
-        self._handles = self._slots.copy()  # What the launchers' arguments are set to.
+        self._handles = self._slots.copy()  # What the bound_kernels' arguments are set to.
         self._uses: list[list[tuple[Callable[[int, Any], None], int]]] = [[] for _ in self._slots]
         self._step = 0
         self._step_uses: list[tuple[BoundKernel, int]] = []
@@ -81,27 +81,27 @@ class PlanRunner:
     def _launches(self, steps: Iterable[Launch]) -> list[Callable[[PlanRunner], None]]:
         if not self._replays:
             return list(map(self._launch, steps))
-        return list(map(_as_step, in_sequences(map(self._launcher, steps), self.device.queue)))
+        return list(map(_as_step, in_sequences(map(self._bind_kernel, steps), self.device.queue)))
 
     def _launch(self, step: Launch) -> Callable[[PlanRunner], None]:
-        launcher = self._launcher(step)
+        bound = self._bind_kernel(step)
         if step.meaning:
-            return functools.partial(PlanRunner._checked, launcher=launcher, step=step)
-        return _as_step(launcher)
+            return functools.partial(PlanRunner._checked, bound=bound, step=step)
+        return _as_step(bound)
 
-    def _launcher(self, step: Launch) -> BoundKernel:
+    def _bind_kernel(self, step: Launch) -> BoundKernel:
         work = charged_work(step, self.device.profile)
-        launcher = self.device.prepare(step.kernel, step.items, work, step.origin)
+        bound = self.device.prepare(step.kernel, step.items, work, step.origin)
         for position, (parameter, argument) in enumerate(zip(step.kernel.parameters, step.arguments)):
             if parameter == "buffer":
-                self._uses[argument].append((launcher.set, position))
+                self._uses[argument].append((bound.set, position))
             elif argument is STEP:
-                self._step_uses.append((launcher, position))
+                self._step_uses.append((bound, position))
             else:
-                launcher.set(position, argument)
-        return launcher
+                bound.set(position, argument)
+        return bound
 
-    def _checked(self, launcher: BoundKernel, step: Launch) -> None:
+    def _checked(self, bound: BoundKernel, step: Launch) -> None:
         """Launch, and repeat the work on the reference."""
         assert step.meaning
         graphs, positions, rows = step.meaning
@@ -114,7 +114,7 @@ class PlanRunner:
             return self.device.download(self._slots[slots[x]], (row + 1, *shape), dtype)[row, ...]
 
         inputs = [list(map(download, graph.inputs)) for graph in graphs]
-        launcher.launch()
+        bound.launch()
         for graph, arrays in zip(graphs, inputs):
             counters.host_ops += len(graph.nodes)
             if settings.check() == "nan":
@@ -153,12 +153,12 @@ class PlanRunner:
 
     def set_step(self, step: int) -> None:
         self._step = step
-        for launcher, position in self._step_uses:
-            launcher.set(position, step)
+        for bound, position in self._step_uses:
+            bound.set(position, step)
 
 
-def _as_step(launcher: BoundKernel | LaunchSequence) -> Callable[[PlanRunner], None]:
-    return lambda _: launcher.launch()
+def _as_step(bound: BoundKernel | LaunchSequence) -> Callable[[PlanRunner], None]:
+    return lambda _: bound.launch()
 
 
 Buffers = list[Buffer]

@@ -53,7 +53,7 @@ class CommandQueue:
                 self.submit()
                 self.pool.age()
             except DriverError as error:
-                raise self.lose(error) from None
+                raise self.mark_lost(error) from None
             except KeyboardInterrupt:
                 self.timeline.note_launches([COPY])  # In case it came between a launch and the note of it.
                 raise
@@ -70,7 +70,7 @@ class CommandQueue:
             else:
                 self.timeline.submit()
         except DriverError as error:
-            raise self.lose(error) from None
+            raise self.mark_lost(error) from None
 
     def is_busy(self) -> bool:
         """Say whether a launch has yet to end. Call this under `running`."""
@@ -80,7 +80,7 @@ class CommandQueue:
         with deferring_handlers(), self.lock:
             self.submit(wait=True)
 
-    def relieve(self) -> None:
+    def free_spare_memory(self) -> None:
         """Give the driver back all the memory that can be spared."""
         with self.lock:
             gc.collect()
@@ -105,7 +105,7 @@ class CommandQueue:
         except AllocationFailed as error:
             raise self.out_of_memory(wanted, error) from None
         except DriverError as error:
-            raise self.lose(error) from None
+            raise self.mark_lost(error) from None
 
     def out_of_memory(self, wanted: str, error: DriverError) -> OutOfMemoryError:
         used, free = in_bytes(self.pool.live_bytes), in_bytes(self.pool.capacity - self.pool.live_bytes)
@@ -114,7 +114,7 @@ class CommandQueue:
             f"with {used} in use by this process. Lower the batch size, or use a smaller model."
         )
 
-    def lose(self, error: DriverError, launching: str = "") -> DeviceLostError:
+    def mark_lost(self, error: DriverError, launching: str = "") -> DeviceLostError:
         """Give the device up after a fault. Only the first error tells the whole story."""
         if self.unusable:
             return DeviceLostError(f"{self.name} {self.unusable}")
@@ -137,9 +137,9 @@ class CommandQueue:
 
     def retry(self, error: DriverError, nbytes: int, call: Callable[[], Any]) -> Any:
         if not isinstance(error, AllocationFailed):
-            raise self.lose(error) from None
+            raise self.mark_lost(error) from None
         with self.translating(in_bytes(nbytes)):
-            self.relieve()
+            self.free_spare_memory()
             return call()
 
     def check(self) -> None:

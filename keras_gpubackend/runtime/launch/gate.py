@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_gpubackend.errors import DeviceError, ProfileChanged
 from keras_gpubackend.runtime.counters import counters
-from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, Entry, LaunchRefused, Whole
+from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, Entry, LaunchRefused, LaunchCall
 from keras_gpubackend.runtime.launch.command_queue import CommandQueue
 from keras_gpubackend.runtime.launch.private_memory import private_bytes
 from keras_gpubackend.target.executable import Launch
@@ -41,7 +41,7 @@ def charged_work(launch: Launch, profile: DeviceProfile) -> int:
     return max(launch.work, int(launch.bytes_moved * flops_per_byte * MEMORY_MARGIN / ARITHMETIC_MARGIN))
 
 
-def _timely_groups(groups: int, group: int, work: int, profile: DeviceProfile) -> int:
+def _groups_within_watchdog(groups: int, group: int, work: int, profile: DeviceProfile) -> int:
     """Return the groups that end before a watchdog strikes: all, whole waves, or as many on each unit."""
     timely, units = groups * watchdog_work(profile) // (work or 1), profile.compute_units
     if timely >= groups:
@@ -50,10 +50,10 @@ def _timely_groups(groups: int, group: int, work: int, profile: DeviceProfile) -
     return timely // wave * wave or timely // units * units or units
 
 
-def count_parts(group: int, items: int, work: int, profile: DeviceProfile) -> int:
+def count_chunks(group: int, items: int, work: int, profile: DeviceProfile) -> int:
     """Return the launches that the gate makes of one."""
     groups = -(-items // group)
-    return -(-groups // _timely_groups(groups, group, work if has_watchdog(profile) else 0, profile))
+    return -(-groups // _groups_within_watchdog(groups, group, work if has_watchdog(profile) else 0, profile))
 
 
 class Gate:
@@ -85,7 +85,7 @@ class BoundKernel:
         self._check()
         self._shape(
             min(
-                self._fitting_stack(),
+                self._items_that_fit_the_stack(),
                 entry.max_group,
                 gate.profile.max_group,
                 gate.groups.get(kernel.name, kernel.group),
@@ -107,25 +107,29 @@ class BoundKernel:
                 data = np.asarray(value).astype(self.kernel.parameters[position]).tobytes()
             self._set_scalar(position + 2, data)
         except DriverError as error:
-            raise self._queue.lose(error) from None
+            raise self._queue.mark_lost(error) from None
 
-    def whole(self) -> Whole | None:
+    def single_call(self) -> LaunchCall | None:
         """Return what `launch` asks of the driver, if that is one call."""
-        return Whole(self._entry, self._whole_groups, self.group) if self._whole_groups else None
+        return (
+            LaunchCall(self._entry, self._single_call_groups, self.group)
+            if self._single_call_groups
+            else None
+        )
 
     def launch(self) -> None:
         """Enqueue the kernel, under `running()`. All work on a device runs in the order of enqueueing."""
-        if self._whole_groups:
+        if self._single_call_groups:
             try:
                 if self.work_limit:
                     self._timeline.note_work(self.work, self.work_limit)
-                self._entry.launch(self._whole_groups, self.group)
+                self._entry.launch(self._single_call_groups, self.group)
             except DriverError as error:
-                self.launch_parts(error)
+                self.launch_in_chunks(error)
             else:
                 self._note()
         elif self.items:
-            self.launch_parts(None)
+            self.launch_in_chunks(None)
 
     def _note(self) -> None:
         counters.launches += 1
@@ -150,7 +154,7 @@ class BoundKernel:
         if kernel.cooperative and self.items % kernel.group:
             raise DeviceError(f"Kernel {self.label} needs whole groups of {kernel.group}, not {self.items}.")
 
-    def _fitting_stack(self) -> int:
+    def _items_that_fit_the_stack(self) -> int:
         """Return the work-items whose arrays fit a CPU thread's stack, which nothing guards from overflow."""
         stack = self._queue.driver.stack_bytes
         needed, room = stack and private_bytes(self.kernel), stack - stack // 8
@@ -169,21 +173,21 @@ class BoundKernel:
             raise ProfileChanged(f"Kernel {self.label} needs groups of {kernel.group}, above {limit}.")
         self.group = min(kernel.group, limit)
         groups = -(-self.items // self.group)
-        self._part_groups = self._queue.driver.max_groups
+        self._chunk_groups = self._queue.driver.max_groups
         self.work_limit = watchdog_work(gate.profile) if gate.has_watchdog and self.work else 0
         if self.work_limit:
-            timely = _timely_groups(groups, self.group, self.work, gate.profile)
-            self._part_groups = min(self._part_groups, timely)
-        self._whole_groups = groups if groups <= self._part_groups else 0
+            timely = _groups_within_watchdog(groups, self.group, self.work, gate.profile)
+            self._chunk_groups = min(self._chunk_groups, timely)
+        self._single_call_groups = groups if groups <= self._chunk_groups else 0
 
-    def launch_parts(self, error: DriverError | None) -> None:
+    def launch_in_chunks(self, error: DriverError | None) -> None:
         """Launch part by part, and get over refusals. `error` is that of a first attempt."""
-        first, relieved = 0, False  # Groups only shrink, so a launch once cut never takes the whole path.
+        first, has_freed = 0, False  # Groups only shrink, so a launch once cut never takes the whole path.
         try:
             while first < self.items:
                 if error:
-                    relieved = self._recover(error, relieved)
-                groups = min(self._part_groups, -(-(self.items - first) // self.group))
+                    has_freed = self._recover(error, has_freed)
+                groups = min(self._chunk_groups, -(-(self.items - first) // self.group))
                 if self.work_limit:
                     items = min(groups * self.group, self.items - first)
                     self._timeline.note_work(self.work * items // self.items, self.work_limit)
@@ -196,19 +200,19 @@ class BoundKernel:
                 first, error = first + groups * self.group, None
                 self._note()
         except DriverError as fatal:
-            raise self._queue.lose(fatal, self.label) from None
+            raise self._queue.mark_lost(fatal, self.label) from None
 
-    def _recover(self, error: DriverError, relieved: bool) -> bool:
-        """Make another attempt worthwhile, or raise. Return whether memory has been relieved by now."""
+    def _recover(self, error: DriverError, has_freed: bool) -> bool:
+        """Make another attempt worthwhile, or raise. Return whether memory has been has_freed by now."""
         if isinstance(error, LaunchRefused) and self.group > 1:
             self._queue.synchronize()  # Some drivers report an earlier kernel's fault as a refusal.
             smaller = self._gate.groups[self.kernel.name] = 1 << (self.group - 1).bit_length() - 1
             self._shape(smaller)
-            return relieved
+            return has_freed
         if not isinstance(error, LaunchRefused | AllocationFailed):
             raise error
-        if not relieved:
-            self._queue.relieve()
+        if not has_freed:
+            self._queue.free_spare_memory()
             return True
         if isinstance(error, AllocationFailed):
             raise self._queue.out_of_memory(f"the buffers of kernel {self.label}", error) from None

@@ -12,16 +12,18 @@ from keras_gpubackend.runtime.timeline import BATCH_COMMANDS
 class LaunchSequence:
     """Once the driver has turned one of its launches down, they all pass the gate one by one again."""
 
-    def __init__(self, launchers: list[BoundKernel], queue: CommandQueue) -> None:
-        self._launchers, self._queue = launchers, queue
-        self._labels = [launcher.label for launcher in launchers]
-        self._work = sum(launcher.work for launcher in launchers)
-        self._work_limit = max(launcher.work_limit for launcher in launchers)
-        self._replay: Replay | None = queue.driver.replay([x for each in launchers if (x := each.whole())])
+    def __init__(self, bound_kernels: list[BoundKernel], queue: CommandQueue) -> None:
+        self._bound_kernels, self._queue = bound_kernels, queue
+        self._labels = [bound.label for bound in bound_kernels]
+        self._work = sum(bound.work for bound in bound_kernels)
+        self._work_limit = max(bound.work_limit for bound in bound_kernels)
+        self._replay: Replay | None = queue.driver.replay(
+            [x for each in bound_kernels if (x := each.single_call())]
+        )
 
     def launch(self) -> None:
-        for launcher in self._launchers[self._enqueue(self._replay) if self._replay else 0 :]:
-            launcher.launch()
+        for bound in self._bound_kernels[self._enqueue(self._replay) if self._replay else 0 :]:
+            bound.launch()
 
     def _enqueue(self, replay: Replay) -> int:
         """Return how many of the launches are done with."""
@@ -32,29 +34,29 @@ class LaunchSequence:
         if count:
             counters.launches += count
             timeline.note_launches(self._labels[:count])
-        if count < len(self._launchers):
+        if count < len(self._bound_kernels):
             self._replay = None
         if error:
-            self._launchers[count].launch_parts(error)
+            self._bound_kernels[count].launch_in_chunks(error)
         elif timeline.is_due:
             self._queue.submit()
         return count + bool(error)
 
 
 def in_sequences(
-    launchers: Iterable[BoundKernel], queue: CommandQueue
+    bound_kernels: Iterable[BoundKernel], queue: CommandQueue
 ) -> Iterator[BoundKernel | LaunchSequence]:
     """Join neighbours, up to a watchdog's work and a batch of commands. One cut into parts stays alone."""
     rows: list[list[BoundKernel]] = []
     work = 0
-    for launcher in launchers:
-        work += launcher.work
+    for bound in bound_kernels:
+        work += bound.work
         if (
-            not (rows and rows[-1][-1].whole() and launcher.whole())
-            or 0 < launcher.work_limit < work
+            not (rows and rows[-1][-1].single_call() and bound.single_call())
+            or 0 < bound.work_limit < work
             or (len(rows[-1]) == BATCH_COMMANDS and not queue.driver.has_graphs)
         ):
             rows.append([])
-            work = launcher.work
-        rows[-1].append(launcher)
+            work = bound.work
+        rows[-1].append(bound)
     return (LaunchSequence(row, queue) if len(row) > 1 else row[0] for row in rows)

@@ -24,7 +24,7 @@ class Block:
     """One allocation of the driver's, which one buffer after another gets."""
 
     handle: Any
-    shelf: tuple[int, bool]  # Its size, and whether it is for batches.
+    size_bin: tuple[int, bool]  # Its size, and whether it is for batches.
     number: int  # In the order of allocation.
     is_lent: bool = False
 
@@ -63,7 +63,7 @@ class Pool:
         self._lent: dict[weakref.ref[Buffer], Block] = {}
         self._released: deque[weakref.ref[Buffer]] = deque()
         self._release = self._released.append
-        # By shelf, oldest first: blocks, and the clock when launches last could have been given each.
+        # By size_bin, oldest first: blocks, and the clock when launches last could have been given each.
         self._idle: defaultdict[tuple[int, bool], dict[Block, int]] = defaultdict(dict)
         self._runs, self._swept_at = 0, 0
 
@@ -71,12 +71,12 @@ class Pool:
         """Return a buffer for kernels to write: the one released last, which is still in the caches."""
         if self._released:
             self.collect()
-        idle = self._idle[shelf := (self._size(nbytes), False)]
-        return self._lend(idle.popitem()[0] if idle else self._allocate(shelf))
+        idle = self._idle[size_bin := (self._size(nbytes), False)]
+        return self._lend(idle.popitem()[0] if idle else self._allocate(size_bin))
 
     def take_again(self, block: Block) -> Buffer | None:
         """Return a buffer on this very block, if it is idle."""
-        return None if self._idle[block.shelf].pop(block, None) is None else self._lend(block)
+        return None if self._idle[block.size_bin].pop(block, None) is None else self._lend(block)
 
     def take_for_upload(self, nbytes: int, is_batch: bool) -> tuple[Buffer, int]:
         """Return a buffer for the host to fill, and the time until which enqueued work may use it.
@@ -86,7 +86,7 @@ class Pool:
         """
         if self._released:
             self.collect()
-        idle, timeline = self._idle[shelf := (self._size(nbytes), is_batch)], self._timeline
+        idle, timeline = self._idle[size_bin := (self._size(nbytes), is_batch)], self._timeline
         busy_from = max(timeline.last_launch, timeline.done + 1)
         block = next(iter(idle), None)
         if block and idle[block] < busy_from:
@@ -94,14 +94,14 @@ class Pool:
                 oldest = itertools.islice(idle, CANDIDATES)
                 block = min((x for x in oldest if idle[x] < busy_from), key=lambda x: x.number)
         elif not block or (self._driver.overlaps_writes and len(idle) < SPARE_BATCHES):
-            return self._lend(self._allocate(shelf)), 0
+            return self._lend(self._allocate(size_bin)), 0
         time = idle.pop(block)
         return self._lend(block), time
 
     def assign(self, buffer: Buffer, block: Block) -> None:
         """Give a buffer another's memory. The caller gives that one this one's."""
         self._lent[weakref.ref(buffer)] = block
-        buffer.block, buffer.handle, buffer.nbytes = block, block.handle, block.shelf[0]
+        buffer.block, buffer.handle, buffer.nbytes = block, block.handle, block.size_bin[0]
 
     def collect(self) -> None:
         """Take back the buffers that have died."""
@@ -110,10 +110,10 @@ class Pool:
         now = timeline.last_launch if self._driver.overlaps_writes else timeline.clock
         while released:
             block = self._lent.pop(released.popleft())
-            self.live_bytes -= block.shelf[0]
-            counters.device_bytes -= block.shelf[0]
+            self.live_bytes -= block.size_bin[0]
+            counters.device_bytes -= block.size_bin[0]
             block.is_lent = False
-            self._idle[block.shelf][block] = now
+            self._idle[block.size_bin][block] = now
         if self._exact:
             self.trim(0)
 
@@ -134,13 +134,13 @@ class Pool:
         if self.held_bytes - self.live_bytes <= idle_bytes:
             return
         blocks = [pair for idle in self._idle.values() for pair in idle.items()]
-        for block, time in sorted(blocks, key=lambda pair: (pair[1], pair[0].shelf)):
+        for block, time in sorted(blocks, key=lambda pair: (pair[1], pair[0].size_bin)):
             if time >= before or self.held_bytes - self.live_bytes <= idle_bytes:
                 break
-            del self._idle[block.shelf][block]
-            self.held_bytes -= block.shelf[0]
-            if not self._idle[block.shelf]:
-                del self._idle[block.shelf]
+            del self._idle[block.size_bin][block]
+            self.held_bytes -= block.size_bin[0]
+            if not self._idle[block.size_bin]:
+                del self._idle[block.size_bin]
             self._driver.free(block.handle)
 
     def _size(self, nbytes: int) -> int:
@@ -148,7 +148,7 @@ class Pool:
         return nbytes if size > self._largest else size
 
     def _lend(self, block: Block) -> Buffer:
-        buffer, size = Buffer(), block.shelf[0]
+        buffer, size = Buffer(), block.size_bin[0]
         self._lent[weakref.ref(buffer, self._release)] = block
         buffer.block, buffer.handle, buffer.nbytes, block.is_lent = block, block.handle, size, True
         self.live_bytes += size
@@ -157,8 +157,8 @@ class Pool:
             counters.peak_device_bytes = counters.device_bytes
         return buffer
 
-    def _allocate(self, shelf: tuple[int, bool]) -> Block:
-        size = shelf[0]
+    def _allocate(self, size_bin: tuple[int, bool]) -> Block:
+        size = size_bin[0]
         needed = self.live_bytes + size
         self._most_live_bytes = max(self._most_live_bytes, needed)
         # A step that repeats finds all its buffers again within twice its peak; other sizes are stale.
@@ -170,4 +170,4 @@ class Pool:
         counters.allocations += 1
         memory = self._driver.allocate(size)
         self.held_bytes += size
-        return Block(memory, shelf, counters.allocations)
+        return Block(memory, size_bin, counters.allocations)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from keras_gpubackend.runtime.memory.pool import Buffer, Pool, size_class
 
 # A buffer is shared only within this factor of its size, so a small plan keeps no large one's memory alive.
-SPREAD = 8
+MAX_SIZE_RATIO = 8
 
 
 class Scratch:
@@ -23,7 +23,11 @@ class Scratch:
         larger: dict[Buffer, Buffer] = {}
         for index, size in sorted(enumerate(map(int, sizes)), key=lambda pair: -pair[1]):
             least = size_class(size)
-            near = [buffer for buffer in free if least // SPREAD <= buffer.nbytes <= least * SPREAD]
+            near = [
+                buffer
+                for buffer in free
+                if least // MAX_SIZE_RATIO <= buffer.nbytes <= least * MAX_SIZE_RATIO
+            ]
             if not near:
                 chosen[index] = allocate(size)
                 continue

@@ -24,7 +24,7 @@ from keras_gpubackend.runtime import host
 from keras_gpubackend.runtime.opencl import pocl_cache
 from keras_gpubackend.target.kernel import Kernel, program_source, text_length
 
-MOST = 4  # The first parses for all, which is a fifth of the work.
+MAX_BUILDERS = 4  # The first parses for all, which is a fifth of the work.
 KERNELS_PER_BUILDER = 5  # Fewer are built in the time that another takes to start.
 ROOM_BYTES = 2**29  # Spare, for each that starts. The first takes 200 MB, and the model is yet to run.
 IDLE_SECONDS = 45.0  # Longer than the wait between the trials of a long run, whose time a restart doubles.
@@ -115,7 +115,7 @@ class _Builder:
             process.stdout.close()
 
 
-_builders = [_Builder() for _ in range(MOST)]
+_builders = [_Builder() for _ in range(MAX_BUILDERS)]
 
 
 def prebuild(device: str, programs: Sequence[Sequence[Kernel]], cores: int) -> Iterator[str]:
@@ -124,7 +124,7 @@ def prebuild(device: str, programs: Sequence[Sequence[Kernel]], cores: int) -> I
     The first builder parses each program, so it alone loads the built-ins. All make machine code of the
     kernels parsed so far, the longest first, so that they end together.
     """
-    count = min(_most(), cores, max(1, sum(map(len, programs)) // KERNELS_PER_BUILDER))
+    count = min(_affordable_count(), cores, max(1, sum(map(len, programs)) // KERNELS_PER_BUILDER))
     settings, order = _settings(), itertools.count()
     parsed: queue.PriorityQueue[Any] = queue.PriorityQueue()
     done: queue.SimpleQueue[str | None] = queue.SimpleQueue()
@@ -171,7 +171,7 @@ def prebuild(device: str, programs: Sequence[Sequence[Kernel]], cores: int) -> I
 
 def start_early(kernel: Kernel) -> None:
     """Have the first builder load the built-ins meanwhile, by building `kernel` for any CPU of PoCL's."""
-    if _most():
+    if _affordable_count():
         _in_thread(_builders[0].ask, _request("", program_source([kernel]), kernel), _settings())
 
 
@@ -188,14 +188,14 @@ def _in_thread(function: Any, *arguments: Any) -> bool:
     return False
 
 
-def _most() -> int:
+def _affordable_count() -> int:
     """Return how many builders may work now. On one core they would only add to the time."""
     # In a frozen or an embedding program, `sys.executable` is that program.
     is_python = Path(sys.executable or "").name.lower().startswith("python") and not hasattr(sys, "frozen")
     if not is_python or host.cores() == 1 or os.environ.get("POCL_KERNEL_CACHE") == "0":
         return 0
     affordable = sum(builder.is_running for builder in _builders) + max(0, host.spare_bytes() / ROOM_BYTES)
-    return int(min(MOST, host.cores(), affordable))
+    return int(min(MAX_BUILDERS, host.cores(), affordable))
 
 
 def _settings() -> dict[str, str]:

@@ -23,7 +23,7 @@ from keras_gpubackend.runtime.driver import (
     LaunchRefused,
     Replay,
     Unavailable,
-    Whole,
+    LaunchCall,
 )
 from keras_gpubackend.runtime.opencl import builders, gpu_queries, pocl, pocl_cache
 from keras_gpubackend.target.kernel import Kernel
@@ -362,7 +362,7 @@ class OpenCL(Driver):
                 raise BuildFailed(f"{error}. If PoCL's cache is damaged, a restart empties it.") from None
             raise
 
-    def replay(self, launches: Sequence[Whole]) -> Replay:
+    def replay(self, launches: Sequence[LaunchCall]) -> Replay:
         calls = [(self.queue, entry.kernel, (groups * group,), (group,)) for entry, groups, group in launches]
 
         for entry, groups, group in launches:

@@ -67,12 +67,12 @@ def with_declarations(source: str) -> str:
     """Return `source` after the declarations of the built-ins that it calls, as far as we know them."""
     names = sorted(set(re.findall(r"\b([a-z]\w+)\(", source)))
     return (
-        "".join(f"__attribute__((overloadable)) {line};\n" for name in names for line in _forms(name))
+        "".join(f"__attribute__((overloadable)) {line};\n" for name in names for line in _declarations(name))
         + source
     )
 
 
-def _forms(name: str) -> list[str]:
+def _declarations(name: str) -> list[str]:
     for count, names in _OF_FLOATS.items():
         if name in names.split():
             return [

@@ -41,11 +41,11 @@ SCALE = kernel("scale_1", "y[i] = k * x[i + n];")
 
 def enqueue(device, kernel, x, size, k=2.0, n=0, work=0):
     y = device.allocate(4 * size)
-    launcher = device.prepare(kernel, size, work, "my_layer")
+    bound = device.prepare(kernel, size, work, "my_layer")
     with device.running():
         for position, value in enumerate((k, x, n, y)):
-            launcher.set(position, value)
-        launcher.launch()
+            bound.set(position, value)
+        bound.launch()
     return y
 
 
@@ -189,12 +189,12 @@ def test_a_kernel_may_have_as_many_arguments_as_the_profile_says_and_its_arithme
     scalars = "".join(f", float k{i}" for i in range(count))
     source = f"""extern "C" __global__ void many_1(int first, int end, float* y{scalars}) {{
         y[0] = k1 / k{count - 1} * {2**-120}f; }}"""
-    launcher = device.prepare(Kernel("many_1", source, (), ("buffer", *count * ["float32"]), 1), 1, 0, "")
+    bound = device.prepare(Kernel("many_1", source, (), ("buffer", *count * ["float32"]), 1), 1, 0, "")
     y = device.allocate(4)
     with device.running():
         for position, value in enumerate((y, *range(count))):
-            launcher.set(position, value)
-        launcher.launch()
+            bound.set(position, value)
+        bound.launch()
     assert device.download(y, (), FLOAT) == np.float32(1) / np.float32(count - 1) * np.float32(2**-120) > 0
 
 
@@ -351,7 +351,7 @@ def test_an_upload_larger_than_all_the_staging_memory_arrives_whole(pinned_bytes
     device = selection.current_device()
     x = np.arange(5 * cuda.STAGE_BYTES // 4 + 3, dtype=np.int32)
     assert np.array_equal(device.download(device.upload(x), x.shape, x.dtype), x)
-    assert len(device.driver._stages) == 2
+    assert len(device.driver._staging) == 2
 
 
 # Threads, forks and faults. That the process then ends in silence is part of each claim.

@@ -14,14 +14,14 @@ from keras_gpubackend.runtime.launch.sequence import in_sequences
 from tests.standin.harness import kernels_run, on_each_binding, on_standin, pooled_device
 from tests.support.rig import FLOAT, Growth
 from tests.support.skeletons import trusted
-from tests.support.steady import (
+from tests.support.replay import (
     Chain,
     addresses_in_fit,
     assert_control_flow_is_replayed_right,
     assert_fit_has_two_sets_of_addresses,
 )
 
-STEADY = replay.PLAIN_RUNS + 2
+REPLAYED = replay.RUNS_BEFORE_REPLAY + 2
 BUILD = "cuGraphCreate", "cuGraphAddKernelNode", "cuGraphInstantiateWithFlags"
 UPDATE = "cuGraphExecKernelNodeSetParams"
 
@@ -38,22 +38,22 @@ def spent(action):
 
 
 @on_standin()
-def test_fit_launches_two_graphs_in_turn_with_the_results_of_plain_launches():
+def test_fit_launches_two_graphs_in_turn_with_the_results_of_direct_launches():
     device = pooled_device()
     weights = assert_fit_has_two_sets_of_addresses(device)
     assert (calls("cuGraphCreate"), calls("cuGraphLaunch"), calls(UPDATE)) == (3 * 2, 3 * 22, 0)
-    replay.PLAIN_RUNS = 100
+    replay.RUNS_BEFORE_REPLAY = 100
     np.testing.assert_equal(addresses_in_fit(device, verbose=0)[1], weights)
 
 
 @on_each_binding()
-def test_a_steady_step_is_one_graph_where_there_are_graphs_and_its_kernels_are_counted():
+def test_a_replayed_step_is_one_graph_where_there_are_graphs_and_its_kernels_are_counted():
     device, grown = pooled_device(), Growth()
-    chain = Chain(device, 300).step(STEADY)
+    chain = Chain(device, 300).step(REPLAYED)
     expected = {"cuGraphLaunch": 5} if device.driver.has_graphs else {"cuLaunchKernel": 5 * 301}
     assert spent(lambda: chain.step(5)) == expected
     chain.check()
-    assert grown.launches == kernels_run() == (STEADY + 5) * 301
+    assert grown.launches == kernels_run() == (REPLAYED + 5) * 301
     assert device.driver.has_graphs == (os.environ["STANDIN_BINDING"] == "nvidia")
     assert_control_flow_is_replayed_right(pooled_device())
     assert_control_flow_is_replayed_right(trusted(selection.current_device()))
@@ -62,7 +62,7 @@ def test_a_steady_step_is_one_graph_where_there_are_graphs_and_its_kernels_are_c
 @on_standin()
 def test_only_the_nodes_whose_memory_has_moved_are_updated_and_graphs_are_few_and_destroyed():
     device = pooled_device()
-    chain = Chain(device, 7, size=256).step(STEADY)
+    chain = Chain(device, 7, size=256).step(REPLAYED)
     held, expected = chain.state, chain.expected
     assert spent(lambda: chain.step(8)) == {"cuGraphLaunch": 8, UPDATE: 2}  # Its writer, and its reader.
     np.testing.assert_array_equal(device.download(held, (256,), FLOAT), expected)
@@ -72,7 +72,7 @@ def test_only_the_nodes_whose_memory_has_moved_are_updated_and_graphs_are_few_an
     del scratch
 
     replay.MAX_PLANS = 2
-    chains = [Chain(device).step(STEADY) for _ in range(5)]  # Each drops graphs that have yet to run.
+    chains = [Chain(device).step(REPLAYED) for _ in range(5)]  # Each drops graphs that have yet to run.
     assert calls("cuGraphCreate") == 12
     assert calls("cuGraphDestroy") == calls("cuGraphExecDestroy") == 8
     for each in (chain, *chains):
@@ -80,13 +80,13 @@ def test_only_the_nodes_whose_memory_has_moved_are_updated_and_graphs_are_few_an
 
 
 @on_standin()
-def test_a_graph_that_fails_at_any_point_gives_way_to_plain_launches_with_one_warning():
+def test_a_graph_that_fails_at_any_point_gives_way_to_direct_launches_with_one_warning():
     with pytest.warns(DeviceWarning, match="launched one by one") as caught:
         for failing in (*BUILD, "cuGraphLaunch", UPDATE):
             os.environ["STANDIN_FAILING"], grown = failing, Growth()
-            chain = Chain(trusted(selection.current_device())).step(STEADY + 2)
+            chain = Chain(trusted(selection.current_device())).step(REPLAYED + 2)
             assert spent(chain.step) == {"cuLaunchKernel": 7}
-            assert grown.launches == 7 * (STEADY + 3)
+            assert grown.launches == 7 * (REPLAYED + 3)
             chain.check()
     assert len(caught) == 1
 
@@ -104,7 +104,7 @@ def test_another_thread_downloads_while_graphs_are_built_and_run():
     (thread := threading.Thread(target=meddle)).start()
     try:
         for _ in range(3):
-            Chain(device, 41).step(STEADY + 1).check()
+            Chain(device, 41).step(REPLAYED + 1).check()
     finally:
         is_over.set()
     thread.join()
@@ -118,21 +118,21 @@ def test_under_a_watchdog_a_graph_holds_no_more_work_than_a_flush_and_a_fault_na
     limit = device.prepare(launch.kernel, 1, 1, "").work_limit
     small, large = (device.upload(np.zeros(size, FLOAT)) for size in (1, 1024))
 
-    def series(buffer, count):
-        launchers = [
+    def sequences(buffer, count):
+        bound_kernels = [
             device.prepare(launch.kernel, launch.items, limit * 3 // 10, "lstm") for _ in range(count)
         ]
-        for launcher in launchers:
+        for bound in bound_kernels:
             for position, (kind, x) in enumerate(zip(launch.kernel.parameters, launch.arguments)):
-                launcher.set(position, buffer if kind == "buffer" else x or 0)
+                bound.set(position, buffer if kind == "buffer" else x or 0)
         with device.running():
-            for each in in_sequences(launchers, device.queue):
+            for each in in_sequences(bound_kernels, device.queue):
                 each.launch()
 
-    assert spent(lambda: series(large, 9))["cuGraphLaunch"] == 3
+    assert spent(lambda: sequences(large, 9))["cuGraphLaunch"] == 3
     device.synchronize()
     small.handle += small.nbytes - 4
-    series(small, 2)
+    sequences(small, 2)
     with pytest.raises(DeviceLostError, match=rf"illegal memory.*{launch.kernel.name} \(from lstm\)"):
-        series(large, 2)
+        sequences(large, 2)
         device.synchronize()
