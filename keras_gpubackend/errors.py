@@ -1,4 +1,4 @@
-"""The faults that users see."""
+"""The errors and warnings that users see."""
 
 
 class DeviceError(RuntimeError):
@@ -18,11 +18,11 @@ class DeviceLostError(DeviceError):
 
 
 class DeviceWarning(UserWarning):
-    """A device is used with less trust than usual, or not at all."""
+    """A device has a problem that we work around, at some cost in speed, or it cannot be used at all."""
 
 
 class ProfileChanged(Exception):
-    """A cooperative kernel was refused and the device has lowered its profile: compile again."""
+    """The driver refused a work-group size, so the device's profile now has lower limits. Compile again."""
 
 
 def in_bytes(count: int) -> str:

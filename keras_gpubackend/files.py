@@ -1,4 +1,4 @@
-"""Writing a file without ever losing the old one, and reading one within limits."""
+"""Atomic writes, and parsing of JSON and compressed data with limits on their size."""
 
 import functools
 import json
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-# Compressed data may expand to the first of these, plus the second for each of its bytes.
+# Compressed data may expand to EXPANSION_BYTES plus EXPANSION_FACTOR times its own size.
 EXPANSION_BYTES, EXPANSION_FACTOR = 2**23, 32
 
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
@@ -23,9 +23,9 @@ _NOT_BRACKETS = bytes(x for x in range(256) if x not in b"[]{}")
 
 
 def write(path: Path, parts: Iterable[Any], is_durable: bool = True) -> None:
-    """Until the new file is whole, the one at `path` stays as it was. Its permissions and a link to it last.
+    """Replace `path` only once the new file is complete. Its permissions, and symbolic links to it, are kept.
 
-    A file that `is_durable` is on the disk when this returns, since boards lose power.
+    If `is_durable`, the file is on the disk when this returns, since boards often lose power.
     """
     try:
         old = path.stat()
@@ -58,7 +58,7 @@ def _copy_permissions(source: Path, status: os.stat_result, target: Path) -> Non
         with suppress(OSError, AttributeError):
             os.chown(target, owner, group)
     with suppress(OSError):  # FAT, for one, has no permissions.
-        shutil.copystat(source, target)  # With the access control list.
+        shutil.copystat(source, target)  # This copies the access control list too.
 
 
 def _sync_folder(folder: Path) -> None:
@@ -80,7 +80,7 @@ def parsed(data: bytes, max_nesting: int) -> Any:
 
 
 def compressed(data: bytes) -> bytes:
-    """Data that would shrink by more than `expanded` allows is stored as it is."""
+    """Compress `data`, or store it uncompressed if it would shrink by more than `expanded` accepts."""
     packed = zlib.compress(data)
     return packed if len(data) <= _most_expanded(packed) else zlib.compress(data, 0)
 

@@ -44,7 +44,7 @@ class Stages:
         self._peers: list[str] | None = None
 
     def self_test(self) -> None:
-        """doctor, the five crashes, and products of halves"""
+        """doctor, the five crashes, and float16 and bfloat16 matmuls"""
         size = ["--small"] * self.small
         steps = {
             "doctor": ["-m", "keras_gpubackend", "doctor"],
@@ -88,19 +88,19 @@ class Stages:
             self._python("times", 1, "-m", "tools.mobilenet")
 
     def benchmark(self) -> None:
-        """the seven workloads, beside JAX, PyTorch and TensorFlow"""
+        """the seven workloads, compared with JAX, PyTorch and TensorFlow"""
         self._compare(1 / 4, *(["--only", "mlp_train", "--steps", "1"] if self.small else []))
 
     def workloads(self) -> None:
-        """an LSTM, a recommender and a small convnet at a large card's sizes, beside the same"""
+        """an LSTM, a recommender and a small convnet at a large card's sizes, likewise"""
         self._compare(1 / 4, *LARGE, "--only", "small_convnet_train", "recommender_train", "lstm512_train")
 
     def resnet50(self) -> None:
-        """training ResNet-50 in bfloat16, beside the same"""
+        """training ResNet-50 in bfloat16, likewise"""
         self._compare_large("resnet50_train")
 
     def gpt2(self) -> None:
-        """training GPT-2 small in bfloat16, beside the same"""
+        """training GPT-2 small in bfloat16, likewise"""
         self._compare_large("gpt2_train")
 
     def _python(self, title: str, share: float, *arguments: str) -> Step:

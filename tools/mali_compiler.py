@@ -185,7 +185,7 @@ def build(gpu: str, programs: Sequence[Program]) -> None:
 
 
 def cost_of(code: str, nir: str) -> Loop:
-    """Count in a stretch of machine code, and in the same stretch of Mesa's portable form, NIR."""
+    """Count in a stretch of machine code, and in the same stretch of Mesa's portable IR, NIR."""
     lines = re.findall(r"^(?:\t|   )(?![*+] NOP)\S.*", code, re.M)  # Bifrost prints its empty slots.
     loads = sum(bool(re.search(r"\b(LOAD\.|LD[._]|TEX)", line)) for line in lines)
     products = re.findall(r"^ *\d+(?:x(\d+))? +%\d+ = (?:ffma|fmul|fdot(\d)|[su]+dot_(4)x8)", nir, re.M)
@@ -209,7 +209,7 @@ def main_loop(shader: str) -> Loop:
 
 
 def kernels_in(gpu: str, listing: str) -> dict[str, Kernel]:
-    """Most kernels are compiled twice. The later form, for launches without an offset, counts."""
+    """Most kernels are compiled twice. The later version, for launches without an offset, counts."""
     kernels = {}
     for name, shader in re.findall(r"^decl_function __wrapped_(\w+)(.*?spills:fills)", listing, re.M | re.S):
         kernel = kernels[name] = Kernel(name)

@@ -9,6 +9,7 @@ from keras_gpubackend.reference import check
 from keras_gpubackend.runtime import settings
 
 STEP_TOLERANCE = 1e-3
+DISAGREES = "Each kernel is right, but the step's results differ. Please report this with the model."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
             outputs = [y.numpy() for y in array.run(program, inputs)]
     finally:
         check.report.reset(token)
-    print(f"One {step.kind} step on {device}, beside the reference.\n\n{'Error':>9}         Layer")
+    print(f"One {step.kind} step on {device}, compared with NumPy.\n\n{'Error':>9}         Layer")
     layers: dict[str, list[check.Finding]] = {}
     for finding in findings:
         for layer in finding.layers or ["(none)"]:
@@ -37,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     error, agrees = check.compare_whole(program.graph, [x.numpy() for x in inputs], outputs, tolerance)
     print(_row(error, agrees, "(the whole step)"))
     faults = [finding.fault for finding in findings if finding.fault]
-    print("", faults[0] if faults else "They agree." if agrees else "The step's results differ.", sep="\n")
+    print("", faults[0] if faults else "They agree." if agrees else DISAGREES, sep="\n")
     return int(bool(faults) or not agrees)
 
 

@@ -108,21 +108,22 @@ def _devices() -> list[str]:
         if row["id"] != selection.REFERENCE:
             lines.append(f"    {row['driver']}")
             lines.append(
-                "    groups of {max_group}, vectors of {vector_width}; bytes: {local_bytes} local, "
-                "{argument_bytes} of arguments, {max_buffer_bytes} in a buffer".format(**row)
+                "    work-groups of up to {max_group}, vectors of {vector_width} floats; limits in bytes: "
+                "{local_bytes} of local memory, {argument_bytes} of arguments, "
+                "{max_buffer_bytes} per buffer".format(**row)
             )
             lines += [f"    {doubt}; a safe default is used" for doubt in row["doubts"]]
     return lines + [f"{api}: {reason}" for api in selection.APIS if (reason := selection.discover(api)[1])]
 
 
 def _examine(found: selection.Found) -> bool:
-    passed = _run_in_child("self_test", found, "Self-test", ["passed"])
+    passed = _run_in_child("check", found, "Self-test", ["passed"])
     return passed and _run_in_child("rates", found, "Rates", [])
 
 
-def _run_in_child(module: str, found: selection.Found, title: str, on_success: list[str]) -> bool:
+def _run_in_child(task: str, found: selection.Found, title: str, on_success: list[str]) -> bool:
     """Use a device in another process, so that the report outlives a driver that crashes or hangs."""
-    command = [sys.executable, "-m", f"{__package__}.{module}", found.label]
+    command = [sys.executable, "-m", f"{__package__}.self_test", task, found.label]
     environment = {**os.environ, "GPUBACKEND_STRICT": "1", "GPUBACKEND_SYNC": "1"}
     try:
         done = subprocess.run(command, env=environment, capture_output=True, timeout=SELF_TEST_SECONDS)

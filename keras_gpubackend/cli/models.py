@@ -1,4 +1,4 @@
-"""Loading a user's model for a command, and one step of it on made-up data."""
+"""Loading a user's model for a command, and one step of it on random data."""
 
 import argparse
 import importlib
@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser, default: str = "", predicts: 
     what = f"a .keras file, or FILE.py:FUNCTION that returns a model{default and f'; default: {default}'}"
     parser.add_argument("model", nargs="?" if default else None, help=what)
     parser.add_argument("--batch-size", type=positive(int), help=f"default: {BATCH_SIZE}")
-    parser.add_argument("--length", type=positive(int), default=128, help="of other open axes; default: 128")
+    parser.add_argument(
+        "--length", type=positive(int), default=128, help="size of other None axes; default: 128"
+    )
     if predicts:
         parser.set_defaults(predict=True)
     else:
@@ -57,7 +59,7 @@ def import_keras() -> Any:
 
 
 def load(name: str) -> Any:
-    """Return a model, or whatever else a function gives that has one as its `model`."""
+    """Return a model, or an object that has one as its attribute `model`."""
     file, _, function = name.rpartition(":") if ".py:" in name.lower() else (name, "", "")
     if not (path := Path(file).expanduser()).exists():
         raise ValueError(f"There is no file {path}. Give a file from model.save(), or FILE.py:FUNCTION.")
@@ -129,7 +131,7 @@ def step_of(model: Any, arguments: argparse.Namespace) -> Step:
 
     def random_data(spec: Any) -> np.ndarray:
         shape = [spec.shape[0] or rows or BATCH_SIZE, *(n or arguments.length for n in spec.shape[1:])]
-        # As integers these are 0 and 1, which any table has rows for.
+        # As integers these are 0 and 1, which are valid for any embedding table.
         return (rng.random(shape, "float32") * (1 if "float" in spec.dtype else 2)).astype(spec.dtype)
 
     x = tree.map_structure(random_data, specs)

@@ -82,7 +82,7 @@ def chosen_profile(name: str | None) -> DeviceProfile:
 
 
 def launches(plan: Plan) -> list[tuple[Launch, int]]:
-    """Return each launch and how often it runs. A `while` counts as one pass, and a branch as the longest."""
+    """Return each launch and how often it runs. A `while` counts once, and a `cond` as its longest branch."""
     found: list[tuple[Launch, int]] = []
     for step in plan.steps:
         if isinstance(step, Launch):
@@ -99,14 +99,14 @@ def uses_matrix_units(launch: Launch) -> bool:
 
 
 def least_seconds(launch: Launch, profile: DeviceProfile) -> float:
-    """The roofline model: a launch is bound by its arithmetic, its memory traffic, or its being a launch."""
+    """The roofline model: a launch is bound by its arithmetic, its memory traffic, or the launch overhead."""
     rates = profile.rates
     flops = max(rates.flops, profile.peak.matrix_flops) if uses_matrix_units(launch) else rates.flops
     return max(launch.work / flops, launch.bytes_moved / rates.bandwidth, rates.launch_seconds)
 
 
 def costs(executable: Executable, input_bytes: int, profile: DeviceProfile) -> dict[str, Any]:
-    """The figures are a later step's: what depends on frozen weights alone has been done by then."""
+    """The figures are for steps after the first, which has done what depends only on frozen weights."""
     before, main, each = executable.before, executable.main, launches(executable.main)
     held = (
         input_bytes
@@ -140,7 +140,10 @@ def _print(
         print(f"{figures['matrix_unit_flops'] / 1e9:,.2f} GFLOP of them run on matrix units.")
     source = "measured" if profile.measured else "theoretical"
     print(f"It takes at least {figures['floor_ms']:,.2f} ms at the {source} rates: {profile.rates}.")
-    print(f"It holds {figures['peak_bytes'] / 1e6:,.1f} MB, and {verdict} {profile.memory_bytes / 1e6:,.0f}.")
+    needed, available = figures["peak_bytes"] / 1e6, profile.memory_bytes / 1e6
+    print(f"It needs {needed:,.1f} MB of memory, and {verdict} the device's {available:,.0f} MB.")
+    if not figures["fits"]:
+        print("Try a smaller --batch-size.")
     moved, work = Counter[str](), Counter[str]()
     for launch, times in each:
         layer = launch.origin.split(", ")[0] or "(none)"

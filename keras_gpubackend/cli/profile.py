@@ -29,7 +29,7 @@ class Event(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser)
-    parser.add_argument("--rows", type=models.positive(int), default=25, help="in each table; default: 25")
+    parser.add_argument("--rows", type=models.positive(int), default=25, help="rows per table; default: 25")
     parser.add_argument("--timeline", type=Path, help="default: MODEL.trace.json in the current folder")
 
 
@@ -52,20 +52,12 @@ def run(arguments: argparse.Namespace) -> int:
     for title, name in names.items():
         print("", *table(title, name, events, rates, total)[: arguments.rows + 1], sep="\n")
     if generic := [event for event in events if event.launch.kernel.name.startswith("generic")]:
-        print("\nHeavy sums of products that run as a generic reduction, without a tuned kernel:")
+        print("\nThese run as a slow generic reduction. If you can, write them as matmul, einsum or conv:")
         print(*table("Layer", names["Layer"], generic, rates, total), sep="\n")
-    print("\nFusions that were refused:" if refusals else "\nNo fusion was refused.")
-    by_reason = defaultdict(list)
-    for refusal in refusals:
-        pair, _, reason = refusal.rpartition(": ")
-        by_reason[reason].append(pair)
-    for reason, pairs in sorted(by_reason.items(), key=lambda item: -len(item[1])):
-        print(f"{len(pairs):6} x {reason}, as in {pairs[0]}")
     path = arguments.timeline or Path(f"{Path(arguments.model).stem}.trace.json")
     try:
-        files.write(
-            path, [json.dumps({"traceEvents": list(timeline(events)), "refusals": refusals}).encode()]
-        )
+        trace = {"traceEvents": list(timeline(events)), "refusals": refusals}
+        files.write(path, [json.dumps(trace).encode()])
     except OSError as error:
         raise ValueError(f"Cannot write the timeline: {error}. Choose a place with --timeline.") from None
     print(f"\nThe timeline is in {path}; open it at https://ui.perfetto.dev.")
@@ -73,13 +65,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def record(step: Callable[[], Any], device: Device) -> tuple[list[Event], list[str]]:
-    """Return each launch of a step with its median time, and its plans' refusals."""
+    """Return each launch of a step with its median time, and the reasons why kernels were not fused."""
     runs: list[list[Event]] = []
     refusals: dict[int, list[str]] = {}
 
     @contextmanager
-    def watch(whole: Plan, launch: Launch) -> Iterator[None]:
-        refusals[id(whole)] = whole.refusals
+    def watch(plan: Plan, launch: Launch) -> Iterator[None]:
+        refusals[id(plan)] = plan.refusals
         device.synchronize()
         start = time.perf_counter()
         yield

@@ -1,26 +1,25 @@
-"""The whole self-test of one device, afresh. `doctor` runs this in a process of its own."""
+"""Repeats the whole self-test of one device, or measures it again. `doctor` runs this in a child process."""
 
 import importlib.util
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
 
+from keras_gpubackend import composites  # noqa: F401 - The cases of fused kernels use the ops that it defines.
 from keras_gpubackend.compiler.targets import target_for
-from keras_gpubackend.composites import (
-    top_k,  # noqa: F401 - They define composites.
-)
+from keras_gpubackend.engine import measure
 from keras_gpubackend.engine.self_test import Tester
 from keras_gpubackend.errors import DeviceError, ProfileChanged
 from keras_gpubackend.ir import PRIMITIVES
 from keras_gpubackend.ir.primitives.elementwise import COMPARISONS, ELEMENTWISE
 from keras_gpubackend.runtime import selection, settings
 from keras_gpubackend.runtime.execution import known_answers
-from keras_gpubackend.target.profile import DeviceProfile
+from keras_gpubackend.target.profile import DeviceProfile, Rates
 
 
 def groups(profile: DeviceProfile) -> Iterator[tuple[str, list[str]]]:
     """Yield the title of each line of the report, with the uses that it stands for."""
-    # A board that only runs exported files may have neither ml_dtypes nor Keras, which defines attention.
+    # A board that only runs exported files may not have ml_dtypes.
     floats = ["float32", "float16"]
     others = ["int8", *["bfloat16"] * bool(importlib.util.find_spec("ml_dtypes"))]
     yield "loads, stores and conversions", [f"elementwise:{dtype}" for dtype in (*floats, *others, "bool")]
@@ -53,9 +52,17 @@ def check(name: str) -> bool:
     return not tester.failures
 
 
+def rates(name: str) -> bool:
+    device = selection.open_device(name)
+    assert device
+    print(f"measured: {measure.rates(device, again=True)}")
+    if (peak := device.driver.profile.peak) != Rates():
+        print(f"in theory: {peak.flops / 1e9:,.1f} GFLOPS in float32")
+    return True
+
+
 if __name__ == "__main__":
-    importlib.import_module("keras_gpubackend.composites")  # The cases of fused kernels use these ops.
     try:
-        sys.exit(not check(sys.argv[1]))
+        sys.exit(not {"check": check, "rates": rates}[sys.argv[1]](sys.argv[2]))
     except DeviceError as error:
         sys.exit(str(error))

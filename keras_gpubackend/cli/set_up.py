@@ -84,7 +84,7 @@ def _registry_entries() -> list[str]:
     winreg, entries = importlib.import_module("winreg"), []
     with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, VENDORS_KEY) as key:
         entries = [winreg.EnumValue(key, i) for i in range(winreg.QueryInfoKey(key)[1])]
-    return [library for library, value, _ in entries if value == 0]  # Any other value switches one off.
+    return [library for library, value, _ in entries if value == 0]  # Any other value disables an entry.
 
 
 def _windows() -> Iterator[Fault]:
@@ -194,6 +194,6 @@ def _contents(root: Path, library: str) -> bytes:
 
 
 def _lacks(code: bytes, gpu: str) -> bool:
-    """Versions do not tell, since each build picks its drivers. One left out has a stub that says so."""
+    """Each build of Mesa picks its drivers, whatever its version. An omitted driver leaves a stub's text."""
     name = "msm" if gpu == "msm" else MESA_DRIVERS[gpu]
     return f"{name}: driver missing".encode() in code or (gpu == "panthor" and b"panthor" not in code)

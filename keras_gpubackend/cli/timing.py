@@ -7,7 +7,7 @@ from keras_gpubackend.runtime.device import Device
 
 
 def seconds_for(work: Callable[[], object], device: Device, least: float = 0.06) -> float:
-    """Return the time of one call after a first: the best of three rounds that take `least` together."""
+    """Return the time per call after a warm-up: the best of three rounds that last `least` in total."""
 
     def each(calls: int) -> float:
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Search the matrix product's parameters on this device, and keep the fastest."""
+"""Search for the fastest matmul configurations on this device, and store them."""
 
 import argparse
 import sys
@@ -21,7 +21,9 @@ from keras_gpubackend.target.executable import Executable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser, default="some common layers")
-    parser.add_argument("--seconds", type=models.positive(float), default=120, help="to search; default: 120")
+    parser.add_argument(
+        "--seconds", type=models.positive(float), default=120, help="time limit; default: 120"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -37,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     with tuning_file.choosing(note):
         models.step_of(model, arguments).run()
     if not searches:
-        print("The model has no matrix product or convolution, so there is nothing to tune.")
+        print("The model has no matmul or convolution, so there is nothing to tune.")
         return 0
     try:
         search(sorted(searches.values(), key=lambda one: -one.a.size * one.b.shape[3]), arguments.seconds)
@@ -48,9 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
         size, times = " x ".join(map(str, one.key[:4])), f"{one.first * 1e3:9.3f} -> {one.seconds * 1e3:9.3f}"
         print(f"{size:>26} {one.key.dtype} {times} ms  {one.best or ''}")
     tried = sum(one.tried for one in measured)
-    print(f"Tried {tried} other schedules for {len(measured)} of {len(searches)} products on {device}.")
+    print(f"Tried {tried} other configurations for {len(measured)} of {len(searches)} matmuls on {device}.")
     if any(one.has_improved for one in measured):
-        # A product whose schedule stood gets an entry too, so that a neighbour's does not serve it.
+        # A matmul that did not improve gets an entry too, so that it does not use that of a nearby size.
         tuning_file.write(device.profile, {one.key: one.best for one in measured})
         print(f"The winners are in {tuning_file.path()}.")
     else:
@@ -60,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def search(searches: list["Search"], seconds: float) -> None:
-    """Give each product one more candidate in turn, the largest first, until time or candidates end."""
+    """Try one candidate for each matmul in turn, the largest first, until time or candidates run out."""
     bar = models.import_keras().utils.Progbar(100, unit_name="percent", interval=0.5)
     start, turns = time.monotonic(), [one.steps() for one in searches]
     while turns and time.monotonic() - start < seconds:
@@ -71,7 +73,7 @@ def search(searches: list["Search"], seconds: float) -> None:
 
 
 class Search:
-    """Climbs from the schedule in use for one product, changing one parameter at a time."""
+    """Hill climbing for one matmul. It starts from the configuration in use, and changes one parameter."""
 
     def __init__(self, device: Device, key: Key, a: ir.Value, b: ir.Value) -> None:
         self.device, self.key, self.a, self.b, target = device, key, a, b, target_for(device.profile)
@@ -113,7 +115,7 @@ class Search:
         return outcome.has_won
 
     def _graph(self) -> ir.Graph:
-        """Return the product alone, from the buffers that its operands are views of."""
+        """Return a graph of the matmul alone, from the buffers that its operands are views of."""
         inputs, operands = [], []
         for x in (self.a, self.b):
             base = viewed(x)

@@ -1,6 +1,6 @@
-"""A program that runs for long tries other tilings for its costliest kernels, between its runs.
+"""Online autotuning: between its runs, a long-running program tries other tilings for its costliest kernels.
 
-No result changes: see `retiling`. A trial comes before a run, so Ctrl-C in it leaves the weights whole.
+No result changes (see `retiling`). A trial comes before a run, so Ctrl-C during it leaves the weights intact.
 """
 
 import collections
@@ -28,13 +28,13 @@ from keras_gpubackend.runtime.execution.plan_runner import watcher
 from keras_gpubackend.runtime.execution.replay import RUNS_BEFORE_REPLAY
 from keras_gpubackend.target.executable import Control, Executable, Launch, Plan
 
-TIME_SHARE = 0.05  # Of the elapsed time.
+TIME_SHARE = 0.05  # Tuning may take this share of the elapsed time.
 WARM_UP_RUNS, WARM_UP_SECONDS = 16, 5.0
-TRIAL_SECONDS = 1.0  # What a trial is expected to take, with its build, at the least.
-LONGEST_GAP_SECONDS = 30.0  # Between runs. The rest is a pause, which would else earn a burst of trials.
+TRIAL_SECONDS = 1.0  # The least that a trial is expected to take, including its build.
+LONGEST_GAP_SECONDS = 30.0  # A longer gap between runs is a pause, which must not earn a burst of trials.
 LEAST_COST = 0.003  # A kernel with a smaller share of a run is left alone.
-OPERATIONS_PER_BYTE = 16  # What a device does in the time that it takes to move one, roughly.
-WHILE_PASSES = 16  # A guess.
+OPERATIONS_PER_BYTE = 16  # A device does roughly this many operations in the time it takes to move a byte.
+WHILE_ITERATIONS = 16  # A guess at the trip count of a `while`.
 
 
 class Budget:
@@ -80,7 +80,7 @@ class Autotuner:
     def __init__(self, executable: Executable, device: Device) -> None:
         self._untuned, self._device = executable, device
         self._runs, self._seconds, self._settling_runs = 0, 0.0, 0
-        self._launches: dict[str, Launch] = {}  # The costliest one of each kernel.
+        self._launches: dict[str, Launch] = {}  # The costliest launch of each kernel.
         self._shares: dict[str, float] = collections.defaultdict(float)  # Of a run's estimated time.
         steps = list(_with_counts(executable.main))
         launches = [(step, count) for step, count in steps if isinstance(step, Launch)]
@@ -116,21 +116,21 @@ class Autotuner:
     def _run_one_trial(self) -> None:
         with budget.spending():
             progress = self._progress()
-            # The first alternative is the likeliest to win, so it soon is another kernel's turn.
+            # The first alternative is the likeliest to win, so move on to other kernels quickly.
             name = max(
                 self._candidates_left, key=lambda name: self._shares[name] / (1 + progress[name].tried) ** 3
             )
         kernel_seconds = self._seconds / self._runs * _cost(self._launches[name]) / self._cost
         if not budget.allows(2 * trials.ROUNDS * kernel_seconds):
             return
-        self._device.synchronize()  # This wait is for the earlier runs, and a fault in it is theirs.
+        self._device.synchronize()  # Earlier runs own this wait, and any fault that it reports.
         with budget.spending():
             try:
                 self._try_next(name, progress[name])
             except DeviceLostError as error:
-                note = "It was trying a schedule, which it will not try again. GPUBACKEND_TUNE=0 tries none."
+                note = "The autotuner was trying a tiling, which it will skip. GPUBACKEND_TUNE=0 disables it."
                 raise DeviceLostError(f"{error} {note}") from None
-            if loaded := self._with_new_winners():  # They may be another program's, or another process's.
+            if loaded := self._with_new_winners():  # Another program or process may have found them.
                 self.loaded, self._settling_runs = (
                     loaded,
                     RUNS_BEFORE_REPLAY + 2,
@@ -143,7 +143,7 @@ class Autotuner:
             self._candidates_left.remove(name)
             return
         label, progress = list(tilings)[progress.tried], progress._replace(tried=progress.tried + 1)
-        self._save(name, progress)  # Beforehand, so that a candidate that ends the process does so only once.
+        self._save(name, progress)  # Save first, so that a candidate can crash a process only once.
         try:
             old, inputs, outputs = retiling.alone(launch, tilings.get(progress.tiling))
             new, _, _ = retiling.alone(launch, tilings[label])
@@ -168,7 +168,7 @@ class Autotuner:
     def _save(self, name: str, progress: KernelProgress) -> None:
         unsaved = _unsaved(tuning_file.path(), tuning_file.section(self._device.profile))
         unsaved[name] = progress
-        with suppress(ValueError):  # As with the cache of kernels, a run does without the disk.
+        with suppress(ValueError):  # As with the cache of kernels, a run works without the disk.
             tuning_file.write(self._device.profile, kernels=unsaved)
             unsaved.clear()
 
@@ -191,13 +191,13 @@ class Autotuner:
 
 
 def _with_counts(plan: Plan, count: int = 1) -> Iterator[tuple[Launch | Control, int]]:
-    """Yield every step, with about how often a run takes it."""
+    """Yield every step, with roughly how often one run executes it."""
     for step in plan.steps:
         yield step, count
         if isinstance(step, Control):
-            passes = WHILE_PASSES if step.op == "while" else int(step.params.get("length", 1))
+            iterations = WHILE_ITERATIONS if step.op == "while" else int(step.params.get("length", 1))
             for body in step.plans:
-                yield from _with_counts(body, count * passes)
+                yield from _with_counts(body, count * iterations)
 
 
 def _cost(launch: Launch) -> int:

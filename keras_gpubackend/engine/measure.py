@@ -1,4 +1,4 @@
-"""Measuring a device's arithmetic rate, bandwidth and cost of a launch. They are kept with its kernels."""
+"""Measuring a device's arithmetic rate, bandwidth and launch overhead. The kernel cache stores them."""
 
 import dataclasses
 import json
@@ -37,7 +37,7 @@ def add_rates_to_profile(device: Device) -> None:
 
 
 def rates(device: Device, again: bool = False) -> Rates:
-    """Return what the device itself achieves, whichever it imitates. It is measured once, or `again`."""
+    """Return the real device's rates, even if it imitates another. They are cached, unless `again`."""
     cache, key = device.library.cache, "rates_" + digest(device.profile.name.encode())
     if not again and (found := cache.find(key)):
         with suppress(ValueError, TypeError):
@@ -45,7 +45,7 @@ def rates(device: Device, again: bool = False) -> Rates:
     with device.running():
         measured = _measure(device)
         device.pool.collect()
-        device.pool.trim(0)  # Give the swept buffer back.
+        device.pool.trim(0)  # Free the large buffer of the bandwidth test.
     cache.store([key], json.dumps(dataclasses.asdict(measured)).encode())
     return measured
 
@@ -95,7 +95,7 @@ def _seconds(device: Device, launches: Sequence[BoundKernel | LaunchSequence]) -
 
 
 def _bind_kernel(device: Device, kernel: Kernel, items: int, buffer: Buffer, words: int) -> BoundKernel:
-    bound = device.prepare(kernel, items, 0, "measuring the device")  # With no work, it is never cut.
+    bound = device.prepare(kernel, items, 0, "measuring the device")  # Zero work means no chunks.
     for position, value in enumerate((buffer, words - 1, ROUNDS, 0.5)):
         bound.set(position, value)
     return bound
@@ -120,7 +120,7 @@ def _arithmetic_kernel(target: Target) -> Kernel:
 
 
 def _sweep_kernel(target: Target) -> Kernel:
-    """Read and write back each word of the buffer, round and round it. What it holds does not matter."""
+    """Read and write back each word of the buffer, wrapping at its end. The contents do not matter."""
     lines = ["uint4 v = data[i & mask];", "v.x += i; v.y += i; v.z += i; v.w += i;", "data[i & mask] = v;"]
     return _kernel(target, "sweep", "uint4", lines, min(target.profile.max_group, 256))
 

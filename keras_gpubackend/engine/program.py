@@ -51,12 +51,10 @@ class Program:
                 try:
                     if self._loaded is None:
                         self.executable = self.compile()
-                        load = (
-                            Autotuner
-                            if self._resident
-                            else functools.partial(LoadedExecutable, resident=False)
-                        )
-                        self._loaded = load(self.executable, device)
+                        if self._resident:
+                            self._loaded = Autotuner(self.executable, device)
+                        else:
+                            self._loaded = LoadedExecutable(self.executable, device, resident=False)
                     return self._loaded.run(arguments)
                 except ProfileChanged:
                     self._loaded = None

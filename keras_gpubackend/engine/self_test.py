@@ -1,8 +1,8 @@
-"""The self-test: before a GPU first uses a kind of kernel or an elementwise op, it runs that one's case.
+"""The self-test: before a GPU first uses a kind of kernel or an elementwise op, it runs a test case for it.
 
-Each kernel lists its `uses`. The cases of those not yet known to pass are joined into as few graphs as
-possible, since building them is what costs time. Only a graph that fails is taken apart, to find the case at
-fault. What that case then gives up joins the profile's `disabled`, which the compiler obeys.
+Each kernel lists the kinds and ops that it `uses`. Cases that have not yet passed are joined into as few
+graphs as possible, since building is what takes time. Only a graph that fails is bisected. The kernel variant
+or feature at fault is added to the profile's `disabled`, so that the compiler avoids it.
 """
 
 import contextlib
@@ -51,7 +51,7 @@ _passed: weakref.WeakKeyDictionary[Device, dict[str, set[str]]] = weakref.WeakKe
 
 
 class Test(NamedTuple):
-    """A case with its arguments. The `better` variants would take the case from the one that it is to test."""
+    """A case with its arguments. The `better` variants must be disabled, or the compiler would pick them."""
 
     name: str
     case: Case
@@ -72,7 +72,7 @@ class Failure(NamedTuple):
             return f"{self.subject} {self.outcome}, and there is no simpler kernel to use"
         if not self.disables:
             remedy = "check your model with `python -m keras_gpubackend check`"
-            return f"{self.subject} {self.outcome} together but not apart, so {remedy}"
+            return f"{self.subject} {self.outcome} together but not separately, so {remedy}"
         variants = " and ".join(self.disables)
         return f"{self.subject} {self.outcome}, so slower kernels take the place of {variants}"
 
@@ -84,7 +84,7 @@ def compile_tested(graph: Graph, device: Device, invariant: Collection[int], opt
     tester = Tester(device, options.math)
     while True:
         executable = compile(graph, profile := tester.profile, invariant, options)
-        with contextlib.suppress(ProfileChanged):  # The device has refused a workgroup, and now has less.
+        with contextlib.suppress(ProfileChanged):  # The device now has a lower work-group limit.
             tester.run_new(executable.kernels())
         if tester.failures and tester.failures[-1].disables is None:
             raise DeviceError(
@@ -100,7 +100,7 @@ def compile_tested(graph: Graph, device: Device, invariant: Collection[int], opt
 
 
 class Tester:
-    """Runs tests on one device, and collects what they give up. For `repeats`, see `Outcomes`."""
+    """Runs tests on one device, and collects their failures. For `repeats`, see `Outcomes`."""
 
     def __init__(self, device: Device, math: str, repeats: bool = False) -> None:
         self._device, self._math, self._outcomes = device, math, Outcomes(device, repeats)
@@ -124,7 +124,7 @@ class Tester:
             cache.store([key], "\n".join(sorted(passed)).encode())
 
     def run(self, uses: Iterable[str], upcoming: Iterable[Kernel] = ()) -> list[Failure]:
-        """Test `uses` until one fails beyond help, and return the new failures."""
+        """Test `uses` until one fails with no fallback, and return the new failures."""
         before, batches = len(self.failures), _batches(_tests(uses, self.profile))
         tests = [_compiled(batch, self.profile, self._math) for batch in batches]
         for batch, outcome in zip(batches, self._outcomes.of(tests, upcoming)):
@@ -136,7 +136,7 @@ class Tester:
         return self._outcomes.of([_compiled(tests, _without(self.profile, without), self._math)])[0]
 
     def _search(self, tests: Sequence[Test]) -> bool:
-        """Find the tests that fail, and give up what each calls for before the next. Say if all could."""
+        """Find the failing tests, disabling each one's cause in turn. Say whether all have a fallback."""
         tests = [test for test in tests if test.case.variant not in self.profile.disabled]
         if not tests or (outcome := self._outcome(tests)) == PASSED:
             return True
@@ -168,7 +168,7 @@ def known_answers(uses: Iterable[str], profile: DeviceProfile, math: str) -> lis
 
 
 def _tests(uses: Iterable[str], profile: DeviceProfile) -> list[Test]:
-    """Return the tests of `uses`, each after those that it relies on: maps, then ops, then the rest."""
+    """Return the tests of `uses`, each after those that it relies on: loads and stores, ops, the rest."""
     tables = {kind: row.cases for row in target_for(profile).skeletons.values() for kind in row.cases}
     tests: list[Test] = []
     for name, *types in (use.split(":") for use in sorted(uses)):
@@ -197,7 +197,7 @@ def _batches(tests: Sequence[Test]) -> list[list[Test]]:
 
 
 def _parts(tests: Sequence[Test]) -> list[Sequence[Test]]:
-    """Maps and ops are many and seldom wrong, so they are halved. Each other test goes by itself."""
+    """Elementwise tests are many and seldom fail, so they are bisected. Each other test runs alone."""
     count = sum(test.name == "elementwise" or test.case.results is cases.elementwise for test in tests)
     if count == len(tests):
         return [tests[: count // 2], tests[count // 2 :]]
@@ -214,7 +214,7 @@ def _compiled(tests: Sequence[Test], profile: DeviceProfile, math: str) -> Known
 
 
 def _with_answers(tests: Sequence[Test], profile: DeviceProfile, math: str) -> KnownAnswers:
-    # The heavy ones come first, so that the sum of a product's splits can share a kernel with the rest.
+    # The heavy cases come first, so that a matmul's split-K reduction can share a kernel with the rest.
     results = [y for test in reversed(tests) for y in test.case.results(*test.arguments)]
     # Results are compared as floats, which would hide a 64-bit integer's low bits.
     results += [apply("cast", y, dtype="uint32") for y in results if y.dtype in ("int64", "uint64")]
@@ -224,7 +224,7 @@ def _with_answers(tests: Sequence[Test], profile: DeviceProfile, math: str) -> K
     outputs = [apply("cast", y, dtype="float32") if y.dtype in NARROW_FLOATS else y for y in results]
     graph = Graph(inputs, outputs)
     last = tests[-1]  # If any test asks something of the compiler, this one does.
-    options = Options(math, tuned=lambda product, a, b: dict(last.case.choices), chunk=last.case.chunk)
+    options = Options(math, tuned=lambda problem, a, b: dict(last.case.choices), chunk=last.case.chunk)
     # On a small device whose launches and copies cost nothing, small cases take the paths of large work.
     free = dataclasses.replace(profile.peak, bandwidth=np.inf, launch_seconds=0)
     profile = dataclasses.replace(
@@ -237,7 +237,7 @@ def _with_answers(tests: Sequence[Test], profile: DeviceProfile, math: str) -> K
 
 
 def _tolerances(y: Value, answer: np.ndarray) -> tuple[float, float]:
-    """An op may err by a share of each result, and a sum by a share of the largest."""
+    """An elementwise op's tolerance is relative to each result, and a sum's to the largest result."""
     narrows = y.op == "cast" and y.dtype != "float32"
     if y.dtype not in dtypes.FLOATS or y.primitive.kind is Kind.VIEW or y.primitive.exact or narrows:
         return 0.0, 0.0
@@ -255,7 +255,7 @@ def _without(profile: DeviceProfile, names: Sequence[str]) -> DeviceProfile:
 
 @functools.cache
 def _code_version() -> str:
-    """Return what changes with any file that has a part in a kernel. Sizes and times are quick to read."""
+    """Return a hash of the sizes and times, which are quick to read, of the files that generate kernels."""
     package = Path(__file__).parents[1]
     folders = [package / name for name in ("ir", "codegen", "skeletons", "compiler", "composites", "target")]
     folders += [package.parent / f"{api}_kernels" for api in ("opencl", "cuda")]

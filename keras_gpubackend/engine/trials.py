@@ -1,4 +1,4 @@
-"""Trying a candidate against the schedule in use, on made-up data. `tune` and a long run both do it so."""
+"""Timing a candidate kernel against the one in use, on random data, for `tune` and for the autotuner."""
 
 import bisect
 import dataclasses
@@ -22,16 +22,16 @@ from keras_gpubackend.target.executable import Executable
 # Noise only adds time. So the two take turns, and a candidate must twice beat the other's best time.
 MARGIN = 0.97
 LEAST_ROUNDS, ROUNDS = 3, 7
-CLOSE_RATIOS = 0.7, 1.2  # Only a race with a ratio between these goes on beyond the least.
+CLOSE_RATIOS = 0.7, 1.2  # Timing goes on past LEAST_ROUNDS only if the ratio of the times is in this range.
 ROUND_SECONDS, MOST_REPEATS = 0.004, 64  # A short kernel is launched many times in a row.
-PERIOD = 65_521  # Of the made-up data. It is a prime, so no two rows or columns are alike.
+PERIOD = 65_521  # Of the random data. It is a prime, so no two rows or columns are alike.
 
 _seeds = itertools.count()
 
 
 class Outcome(NamedTuple):
-    seconds: float  # Of the schedule in use,
-    candidate_seconds: float  # and of the candidate.
+    seconds: float  # Of the kernel in use.
+    candidate_seconds: float
     is_faster: bool
     differs: bool  # Only the results of a faster one are compared.
 
@@ -48,7 +48,7 @@ def trial(
     outputs: Sequence[Value],
     exact: bool = False,
 ) -> Outcome:
-    """Time both, and compare their results bit for bit. If `exact`, the order of a sum makes no difference.
+    """Time both, and compare their results bit for bit. With `exact`, the data make every sum exact.
 
     A candidate that does not build or fit raises, and leaves the device as it was.
     """
@@ -56,7 +56,7 @@ def trial(
         needed = sum(int(x.nbytes) for x in (*inputs, *outputs, *outputs))
         if 2 * needed > min(device.pool.capacity - device.pool.live_bytes, host.spare_bytes()):
             raise OutOfMemoryError(f"A trial would take more than half of the memory that {device} has left.")
-        # The data are new and the candidate goes first, so no memory that it gets holds the right results.
+        # The data are new and the candidate goes first, so stale memory cannot hold the right results.
         rng = np.random.default_rng(next(_seeds))
         buffers = [device.upload(_random_data(rng, x, exact)) for x in inputs]
         new, old = (LoadedExecutable(x, device, resident=False) for x in (candidate, in_use))
@@ -112,7 +112,7 @@ def _time_both(old: LoadedExecutable, new: LoadedExecutable, buffers: list[Buffe
 
 
 def _repeated(once: LoadedExecutable, repeats: int, buffers: list[Buffer]) -> LoadedExecutable:
-    """As in a step, the launches reach the driver in one call. Else the host's time would hide theirs."""
+    """As in a step, the launches reach the driver in one call. Otherwise host overhead would dominate."""
     main = dataclasses.replace(once.executable.main, steps=once.executable.main.steps * repeats)
     loaded = LoadedExecutable(once.executable._replace(main=main), once.device, resident=False, replays=True)
     loaded.run(buffers)

@@ -1,8 +1,8 @@
 """What tuning has found on each device, and the file that keeps it.
 
-`tune` keeps choices for the schedule of a matmul, which serve nearby sizes too and may change its bits. A
-long run keeps a tiling for one very kernel, which cannot. An entry only names values that the skeleton
-offers, so a file that was edited, or copied from another board, can make a kernel slower but never wrong.
+`tune` stores a matmul's configuration, which also serves nearby sizes and may change a result's last bits.
+The autotuner stores a tiling for one exact kernel, which changes no bit. An entry can only name values that
+the skeleton offers, so a file that was edited or copied from another board can be slow but never wrong.
 """
 
 import functools
@@ -30,14 +30,16 @@ FORMAT = 1
 MAX_SIZE_RATIO = 2.0  # An entry also serves matmuls whose every size is within this factor of its own.
 MAX_BYTES = 2**22
 MAX_NESTING = 8  # Of lists and objects. The format has 5 levels.
-MAX_KERNELS = 4096  # Entries of long runs, for all devices. The oldest go, since a release renames kernels.
+MAX_KERNELS = (
+    4096  # The autotuner's entries, for all devices. The oldest go, since a release renames kernels.
+)
 
 Choices = dict[str, int]
 FIELDS = ("batch", "m", "k", "n", "dtype", "steady", "turned")  # Those of a `Key`, as the file spells them.
 
 
 class Key(NamedTuple):
-    """What a matmul's best schedule depends on. Tagged extents count at their nominal sizes."""
+    """What a matmul's best configuration depends on. Dynamic dimensions count at their nominal sizes."""
 
     batch: int
     m: int
@@ -58,7 +60,7 @@ class Key(NamedTuple):
 
 
 class KernelProgress(NamedTuple):
-    """How far long runs have come with one kernel."""
+    """How far the autotuner has come with one kernel."""
 
     tried: int = 0  # Of its alternatives, in their order.
     won: int = 0
@@ -72,7 +74,7 @@ class Entries(NamedTuple):
     kernels: dict[tuple[str, str], KernelProgress]  # By device and kernel, the oldest first.
 
 
-# Set while tuning, in the place of the file. It is given each matmul's key and operands.
+# `tune` sets this function, which then replaces the file. It gets each matmul's key and operands.
 _chooser: ContextVar[Callable[[Key, Value, Value], Choices] | None] = ContextVar("chooser", default=None)
 
 
@@ -95,7 +97,7 @@ def choices(target: Target, matmul: GemmProblem, a: Value, b: Value) -> Choices:
 
 
 def stored_choices(target: Target, *keys: Key) -> Choices:
-    """Return those of the nearest entry, for the first of `keys` that has one within reach."""
+    """Return the choices of the nearest entry, for the first of `keys` that has one close enough."""
     entries = current().matmuls.get(section(target.profile), {})
     near = (
         entry
@@ -137,9 +139,8 @@ def read() -> Entries:
         return Entries({}, {})
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise ValueError(
-            f"Cannot read {path()}: {reason}. Mend it, or delete it and run `tune` again."
-        ) from None
+        remedy = "Mend it, or delete it and run `tune` again."
+        raise ValueError(f"Cannot read {path()}: {reason}. {remedy}") from None
 
 
 def _parsed(data: bytes) -> Any:
@@ -173,7 +174,7 @@ def _check(entry: dict[str, Any], values: list[Any], types: list[type]) -> None:
 
 
 def most_advanced(*progress: KernelProgress) -> KernelProgress:
-    """Return the better of what processes have found for a kernel. No loss takes the place of a winner."""
+    """Return the better of what processes found for a kernel. A failed trial never displaces a winner."""
     return max(progress, key=lambda one: (one.won, one.tried))
 
 
@@ -225,5 +226,5 @@ def _read_once(*version: object) -> Entries:
     try:
         return read()
     except ValueError as error:
-        warnings.warn(f"{error} Until then the default schedules are used.", DeviceWarning, stacklevel=1)
+        warnings.warn(f"{error} Until then the kernels are not tuned.", DeviceWarning, stacklevel=1)
         return Entries({}, {})

@@ -16,14 +16,14 @@ import numpy as np
 
 from keras_gpubackend import files
 
-MAGIC = b"\x89KGPUB\r\n"  # As in PNG, a transfer in text mode spoils it.
+MAGIC = b"\x89KGPUB\r\n"  # As in PNG, a transfer in text mode visibly corrupts it.
 FORMAT = 1
 # The magic, the format, a CRC-32 of the rest, and the bytes of the header and of the blobs.
 PREFIX = struct.Struct("<8sIIQQ")
 ALIGNMENT = 64
 MAX_HEADER_BYTES = 2**22
 MAX_NESTING = 100  # Of the header's lists and objects.
-PIECE_BYTES = 2**16  # What is read again is checked again, in whole pieces.
+PIECE_BYTES = 2**16  # Every later read is checksummed again, in pieces of this size.
 
 
 def write(path: str | os.PathLike[str], header: dict[str, Any], blobs: Sequence[np.ndarray]) -> None:
@@ -58,7 +58,7 @@ class Blobs:
     """
 
     def __init__(self, path: Path, descriptor: int) -> None:
-        self._path, self._checksums = path, [0]  # Those of the bytes after the prefix, up to each piece.
+        self._path, self._checksums = path, [0]  # The running checksum before each piece.
         self.places: list[tuple[int, int]] = []
         with open(descriptor, "rb", closefd=False) as file:
             file.seek(PREFIX.size)
@@ -126,7 +126,7 @@ def read(path: Path) -> tuple[dict[str, Any], Blobs]:
 
 @contextmanager
 def checking(path: Path) -> Iterator[None]:
-    """Whatever goes wrong with taking a file's content apart, say so of that file."""
+    """Report any error in parsing the file's content as damage to that file."""
     try:
         yield
     except ValueError as error:

@@ -23,7 +23,7 @@ class Variant(NamedTuple):
     """The function for arguments of one set of shapes. Its executable and its other inputs are blobs."""
 
     rows: int | None  # Of a model's batch.
-    needs: dict[str, Any]  # The least that a device's profile must have, by the name of the field.
+    needs: dict[str, Any]  # The minimum values that a device's profile must have, by field name.
     executable: int
     arguments: list[Type]
     inputs: list[int | None]  # Those after the arguments; None for one that is never read.
@@ -57,9 +57,10 @@ class Function:
         # All other blobs of a step go to the device, so that after one call `save` needs the file no more.
         self._packed = {number: blobs[number].tobytes() for number in packed}
         if not self._variants:
+            needs = ", ".join(_unmet_needs(variants[0], device))
             raise DeviceError(
-                f"{path} was made for {header['device']}, and needs {', '.join(_unmet_needs(variants[0], device))} "
-                f"on {device}. Export it again for this device."
+                f"{path} was made for {made_for}, and needs {needs} on {device}. "
+                "Export it again for this device."
             )
         self._buffers: dict[int | None, Buffer] = {}
         self._loaded: dict[int, LoadedExecutable] = {}
@@ -129,11 +130,9 @@ class Function:
                     [y[: len(y) // rows * (total - first)] if _has_rows(y, rows) else y for y in results]
                 )
             first += rows
-        return (
-            pieces[0]
-            if len(pieces) == 1
-            else [np.concatenate(list(map(np.atleast_1d, ys))) for ys in zip(*pieces)]
-        )
+        if len(pieces) == 1:
+            return pieces[0]
+        return [np.concatenate(list(map(np.atleast_1d, ys))) for ys in zip(*pieces)]
 
     def _run(self, variant: Variant, arrays: list[np.ndarray]) -> list[np.ndarray]:
         device, buffers, count = self._device, self._buffers, len(variant.results)
@@ -162,10 +161,8 @@ class Function:
 
     def _self_test(self, upcoming: Executable) -> None:
         """Run the tests that the file carries, unless they have passed on this device before."""
-        device, blobs = (
-            self._device,
-            [self._packed[n] for n in dict.fromkeys(self._header.get("self_test", ()))],
-        )
+        device = self._device
+        blobs = [self._packed[n] for n in dict.fromkeys(self._header.get("self_test", ()))]
         if not (blobs and known_answers.is_tested(device)):
             return
         cache, key = device.library.cache, known_answers.pass_key(device, digest(b"".join(blobs)))
@@ -187,7 +184,7 @@ def _has_rows(y: np.ndarray, rows: int) -> bool:
 
 
 def _device_for(path: Path, api: str, made_for: str) -> Device:
-    """Return the device in use or, if none was chosen, the best one that speaks the file's language."""
+    """Return the device in use or, if none was chosen, the best one with the file's API."""
     device = selection.current_device()
     if device and device.profile.api != api and not settings.device() and selection.discover(api)[0]:
         device = selection.open_device(api)

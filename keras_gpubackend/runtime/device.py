@@ -22,11 +22,11 @@ from keras_gpubackend.target.sizes import check_size, too_large
 
 __all__ = ["BoundKernel", "Buffer", "Device", "ProfileChanged"]
 
-WAIT_FOR_UPLOAD_BYTES = 2**21  # Bytes. A staged copy of them would take the cores that a CPU's kernels use.
+WAIT_FOR_UPLOAD_BYTES = 2**21  # On a CPU, staging more than this takes cores from the kernels, so we wait.
 
 
 class Device:
-    """An open device, such as "opencl:0". `profile` may be below the driver's own, to imitate another."""
+    """An open device, such as "opencl:0". A `profile` with lower limits imitates another device."""
 
     def __init__(self, label: str, driver: Driver, profile: DeviceProfile | None = None) -> None:
         self.label, self.driver, profile = label, driver, profile or driver.profile
@@ -37,7 +37,7 @@ class Device:
         self.gate = Gate(queue, profile)
         self.library = Library(driver, queue.name)
         self._scratch = Scratch(queue.pool)
-        # The plans that are replayed, with the launches of each.
+        # Each `Replayer` that is replaying on this device, with its number of launches.
         self.replayed: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         queue.owners.add(self)
 
@@ -67,12 +67,12 @@ class Device:
                 return self.queue.retry(error, nbytes, lambda: self.pool.take(nbytes))
 
     def allocate_again(self, sizes: Sequence[int], blocks: Sequence[Block]) -> list[Buffer]:
-        """Return buffers on the `blocks` that earlier ones had, as far as those are idle. Under `running`."""
+        """Return buffers that reuse `blocks`, or new ones where those are busy. Call this under `running`."""
         found = list(map(self.pool.take_again, blocks))
         return [buffer or self.allocate(size) for size, buffer in itertools.zip_longest(sizes, found)]
 
     def scratch(self, sizes: Sequence[int]) -> list[Buffer]:
-        """Return distinct buffers of at least `sizes`, shared with all plans: valid only under `running`."""
+        """Return distinct buffers of at least `sizes`. All plans share them, so use them under `running`."""
         if self.profile.exact_buffers:
             return [self.allocate(size) for size in sizes]
         with self.queue.lock, self.queue.translating("scratch memory"):
@@ -81,7 +81,7 @@ class Device:
     def upload(self, array: np.ndarray, is_batch: bool = False) -> Buffer:
         """Return a buffer with a row-major copy of `array`, which the caller may change at once.
 
-        A batch is read by one step, and then others of its size follow.
+        `is_batch` says that one step reads the array, and that more arrays of its size will follow.
         """
         self.queue.check()
         self.check_size(array.shape, dtypes.canonical(array.dtype))
@@ -96,7 +96,7 @@ class Device:
             return buffer
 
     def overwrite(self, buffers: Sequence[Buffer], arrays: Sequence[np.ndarray]) -> None:
-        """Fill a plan's own buffers, after all that was enqueued. Call this under `running`."""
+        """Fill a plan's own buffers, after all enqueued work. Call this under `running`."""
         after = self.timeline.event_after(self.timeline.clock)
         for buffer, array in zip(buffers, arrays, strict=True):
             if array.size:
@@ -114,12 +114,12 @@ class Device:
         return arrays
 
     def download(self, buffer: Buffer, shape: Shape, dtype: np.dtype) -> np.ndarray:
-        """Return a new array with the start of `buffer`, once all that was enqueued has run."""
+        """Return a new array with the start of `buffer`, once all enqueued work has run."""
         self.queue.check()
         array = np.empty(shape, dtype)
         if array.nbytes > buffer.nbytes:
             raise ValueError(f"A buffer of {buffer.nbytes} bytes does not hold {dtype} of shape {shape}.")
-        if array.size:  # Without the lock, so that other threads go on enqueueing while this one waits.
+        if array.size:  # This takes no lock, so that other threads can enqueue while this one waits.
             data, now = _bytes_of(array), self.timeline.clock
             self.timeline.count_wait(now)
             with deferring_handlers():
@@ -149,7 +149,7 @@ class Device:
             self.library.build(kernels)
 
     def prepare(self, kernel: Kernel, items: int, work: int, origin: str) -> BoundKernel:
-        """Pass a kernel through the launch gate. `work` estimates its operations, for watchdogs."""
+        """Bind a kernel to `items` work-items. `work` estimates its operations, to stay within a watchdog."""
         self.build([kernel])
         with self.queue.lock, self.queue.translating(f"kernel {kernel.name}"):
             self.driver.activate()

@@ -2,7 +2,7 @@
 
 An API is a module with `discover() -> list[Driver]`, in the order of its labels, which raises `Unavailable`
 if it has no device. Memory, modules and events are the API's own objects. Every method raises only the
-errors of this module.
+errors of this module. A work-group is what CUDA calls a block, and a work-item is a thread.
 """
 
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ from keras_gpubackend.target.profile import DeviceProfile
 
 
 class DriverError(Exception):
-    """A call failed. Unless it is one of the subclasses, the device is taken for lost."""
+    """A call failed. Unless it is one of the subclasses, the device counts as lost."""
 
 
 class Unavailable(DriverError):
@@ -24,7 +24,7 @@ class Unavailable(DriverError):
 
 
 class HalfInstalled(Unavailable):
-    """Part of an API is there, so a user who did not choose a device is told why it was passed over."""
+    """An API is partly installed, so a user who did not choose a device is told why it was skipped."""
 
 
 class AllocationFailed(DriverError):
@@ -32,7 +32,7 @@ class AllocationFailed(DriverError):
 
 
 class LaunchRefused(DriverError):
-    """Nothing was enqueued, because the group needs more than the device has."""
+    """Nothing was enqueued, because the work-group needs more than the device has."""
 
 
 class BuildFailed(DriverError):
@@ -40,9 +40,10 @@ class BuildFailed(DriverError):
 
 
 class Entry(ABC):
-    """A kernel with arguments of its own, which last from launch to launch. Index 0 is `first`.
+    """The driver's kernel object. It keeps its arguments from launch to launch.
 
-    These are the hottest calls: an implementation may put the API's bound methods in their place.
+    Every kernel's arguments 0 and 1 are `first` and `end`, the range of its work-items. These are the hottest
+    calls, so an implementation may replace them with the API's bound methods.
     """
 
     max_group: int  # This kernel's own limit, which may be below the device's.
@@ -57,18 +58,18 @@ class Entry(ABC):
 
     @abstractmethod
     def launch(self, groups: int, group: int) -> None:
-        """Enqueue `groups` groups of `group` work-items, with the arguments as they are now."""
+        """Enqueue `groups` work-groups of `group` work-items each, with the current arguments."""
 
 
 class LaunchCall(NamedTuple):
-    """A launch that is not cut into parts."""
+    """A launch that takes one call of the driver, because it is not split into chunks."""
 
     entry: Any
     groups: int
     group: int
 
 
-# Enqueues launches in order, until one fails. Returns how many it has, and the error of the next, if any.
+# A function that enqueues launches in order until one fails. It returns their count, and the error, if any.
 Replay = Callable[[], tuple[int, DriverError | None]]
 
 
@@ -80,18 +81,18 @@ class Driver(ABC):
     """
 
     profile: DeviceProfile
-    version: str  # Of the driver and its compiler: all, beyond the profile, that an image depends on.
+    version: str  # Of the driver and its compiler. A compiled image depends only on this and the profile.
     is_gpu: bool = True
     platform_number: int = 0  # Among those of its API. Several platforms may list one card.
     is_third_party: bool = False  # It is not the GPU maker's own driver, as Mesa is not.
     pci_address: tuple[int, int, int] | None = None  # Its domain, bus and device, if the driver tells.
     max_groups: int = 2**31 - 1  # In one launch.
-    stack_bytes: int = 0  # On a CPU, of the thread that runs a group. A GPU's driver checks for itself.
-    has_watchdog: bool = False  # Long launches are killed, so the gate cuts them into parts.
+    stack_bytes: int = 0  # Of the CPU thread that runs a work-group. A GPU's driver checks the stack itself.
+    has_watchdog: bool = False  # Long launches are killed, so they are split into chunks.
     overlaps_writes: bool = False  # Writes have a queue of their own, which runs beside the kernels.
     has_graphs: bool = False  # A replay is one command, however many launches it holds.
-    build_threads: int = 1  # Calls of `build` that gain from running side by side.
-    doubts: tuple[str, ...] = ()  # The queries that failed or were absurd, and gave way to safe defaults.
+    build_threads: int = 1  # How many calls of `build` are worth running in parallel.
+    doubts: tuple[str, ...] = ()  # The queries that failed or gave absurd values, so that defaults are used.
 
     @abstractmethod
     def open(self) -> None:
@@ -110,7 +111,7 @@ class Driver(ABC):
 
     @abstractmethod
     def free(self, memory: Any) -> None:
-        """Give memory back, once the work that was enqueued is done with it."""
+        """Give memory back, once the enqueued work is done with it."""
 
     @abstractmethod
     def write(self, memory: Any, data: np.ndarray, after: Any | None) -> None:
@@ -122,26 +123,26 @@ class Driver(ABC):
 
     @abstractmethod
     def read(self, memory: Any, data: np.ndarray) -> None:
-        """Wait for all that was enqueued so far, then fill `data` (flat uint8, not empty)."""
+        """Wait for all enqueued work, then fill `data` (flat uint8, not empty)."""
 
     def start_read(self, memory: Any, data: np.ndarray) -> None:
-        """As `read`, but `data` need not be filled until the next mark has passed."""
+        """As `read`, but `data` need not be filled until the event of the next `mark` completes."""
         self.read(memory, data)
 
     @abstractmethod
     def mark(self) -> Any:
-        """Submit all that was enqueued so far, and return an event for its end."""
+        """Submit all enqueued work, and return an event for its end."""
 
     @abstractmethod
     def is_done(self, event: Any) -> bool:
-        """Say whether the event has passed; raise if the work before it failed."""
+        """Say whether the event has completed; raise if the work before it failed."""
 
     @abstractmethod
     def wait(self, event: Any) -> None:
-        """Block until the event has passed; raise if the work before it failed."""
+        """Block until the event has completed; raise if the work before it failed."""
 
     def prebuild(self, programs: Sequence[Sequence[Kernel]]) -> Generator[str, None, None]:
-        """Do what can be done elsewhere towards building these, and yield each finished kernel's name."""
+        """Have other processes compile these ahead of `build`, and yield each finished kernel's name."""
         yield from ()
 
     @abstractmethod
@@ -158,4 +159,4 @@ class Driver(ABC):
 
     @abstractmethod
     def replay(self, launches: Sequence[LaunchCall]) -> Replay:
-        """Return what enqueues these, with their arguments as they then are, and no Python for each."""
+        """Return a function that enqueues these with their latest arguments, with no Python per launch."""

@@ -2,11 +2,12 @@
 
 import math
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-# For control groups of versions 2 and 1: where they are, a group's limit, and the entry of its `memory.stat`
-# that counts what cannot be dropped. Files in the cache count towards the limit too, but give way.
+# For cgroups v2 and v1: the mount point, the file with a group's limit, and the entry of `memory.stat` that
+# counts unreclaimable memory. The page cache counts towards the limit too, but the kernel can drop it.
 CONTROL_GROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "anon"),
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
@@ -15,6 +16,11 @@ CONTROL_GROUPS = {
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def can_start_python() -> bool:
+    """In a frozen or an embedding program, `sys.executable` is that program."""
+    return Path(sys.executable or "").name.lower().startswith("python") and not hasattr(sys, "frozen")
 
 
 def spare_bytes(root: Path = Path("/")) -> float:
@@ -29,7 +35,7 @@ def spare_bytes(root: Path = Path("/")) -> float:
                 mount, limit, used = CONTROL_GROUPS[controller]
                 group = PurePosixPath(name.lstrip("/"))
                 for folder in (root / mount / x for x in (group, *group.parents)):
-                    with suppress(OSError, ValueError):  # It is out of sight, or its limit is "max".
+                    with suppress(OSError, ValueError):  # The group is not visible, or its limit is "max".
                         left = int((folder / limit).read_text()) - _entry(folder / "memory.stat", used)
                         spare = min(spare, left)
     return spare

@@ -1,4 +1,4 @@
-"""From what a device reports to its profile, for real devices and for imitated ones."""
+"""Deriving a `DeviceProfile` from what a device reports, for real devices and for imitated ones."""
 
 import dataclasses
 import functools
@@ -11,19 +11,19 @@ from typing import Any
 from keras_gpubackend.runtime import peaks
 from keras_gpubackend.target.profile import DESKTOP_GROUP, DESKTOP_LOCAL_BYTES, DeviceProfile, Rates
 
-# Answers by the names of OpenCL's queries. One that is missing takes its safe default.
+# A device's answers, keyed by the names of OpenCL's queries. A missing answer takes its safe default.
 Report = Mapping[str, Any]
 
 SAFE = DeviceProfile()
 UNKNOWN_GROUP = 64  # The least that Mali allows any kernel.
-# Where the GPU's memory is the system's, the system needs its part.
+# The share that we use of memory that the GPU has in common with the system.
 UNIFIED_SHARE = 0.75
-CUDA_ARGUMENT_BYTES = 3072  # Of its 4096; the rest is for padding between scalars and pointers.
+CUDA_ARGUMENT_BYTES = 3072  # CUDA allows 4096. The rest is for padding between scalars and pointers.
 WARP = 32
 INTEL_SUBGROUP = 8  # The narrowest that Intel's compiler may choose for a kernel.
 CUDA_HALF_ARITHMETIC = (5, 3)  # The first compute capability that has it.
 CUDA_ASYNC_COPIES = (8, 0)
-# By compute capability, the KiB of shared memory that a block may ask for. A row holds up to the next.
+# By compute capability, the KiB of shared memory that a block may ask for. A row applies up to the next.
 CUDA_MOST_SHARED = {
     (0, 0): 48,
     (7, 0): 96,
@@ -35,15 +35,15 @@ CUDA_MOST_SHARED = {
     (9, 0): 227,
     (12, 0): 99,
 }
-DESKTOP_WATCHDOG_SECONDS = 2.0  # Windows's limit. It stands for every system's.
-USUAL_MEGAHERTZ = 1000  # For a desktop GPU that does not tell its clock.
+DESKTOP_WATCHDOG_SECONDS = 2.0  # This is Windows's limit, and we assume it on every system.
+USUAL_MEGAHERTZ = 1000  # For a desktop GPU that does not report its clock.
 # OpenCL allows 128 arguments where they may take up to 1,024 bytes; else 255, all that SPIR-V promises.
 MOST_ARGUMENTS = 255
 DENORMALS, EXACT_DIVISION = 1 << 0, 1 << 7  # Bits of SINGLE_FP_CONFIG.
 
 MOBILE = re.compile(r"\barm\b|mali|adreno|qualcomm|videocore|broadcom|v3d|vivante|powervr|imagination", re.I)
 DESKTOP = re.compile(r"nvidia|\bamd\b|advanced micro|radeon|intel|apple|oclgrind", re.I)
-# By a Mali's model. Arm's first driver for the G610 calls it LODX.
+# Mali generations by model number. Arm's first driver for the G610 calls it LODX.
 GENERATIONS: dict[str, Any] = {
     r"T\d{3}": "midgard",
     r"G(31|51|52|71|72|76)": "bifrost",
@@ -107,7 +107,7 @@ def _capability(report: Report) -> tuple[int, int]:
 
 
 def _peak(report: Report, is_desktop: bool) -> Rates:
-    """An embedded GPU's clock and lanes cannot be queried, so only a published one has rates of its own."""
+    """An embedded GPU's clock and lanes cannot be queried, so only a device in profiles.json has rates."""
     name, units = report.get("name", SAFE.name), report.get("compute_units", SAFE.compute_units)
     megahertz = report.get("max_clock_frequency", USUAL_MEGAHERTZ)
     bandwidth = 1e9 * report.get("gbytes_per_second", 0)
@@ -178,12 +178,12 @@ def profile_of(report: Report) -> DeviceProfile:
 
 @functools.cache
 def known_devices() -> dict[str, Report]:
-    """Return the reports of the devices that can be imitated. A gap is filled from the entry it is `like`."""
+    """Return the reports of the devices that can be imitated. An entry inherits from the one it is `like`."""
     table = json.loads(Path(__file__).with_name("profiles.json").read_text())
     reports: dict[str, Report] = {}
     for key, entry in table.items():
         report = {**table.get(entry.get("like"), {}), "boards": [], **entry}
-        # Where a dump gives one of the two limits on a group, it stands for both.
+        # If the published `clinfo` output has only one of the two work-group limits, use it for both.
         if sizes := report.get("max_work_item_sizes"):
             report.setdefault("max_work_group_size", sizes[0])
         elif group := report.get("max_work_group_size"):
@@ -192,21 +192,37 @@ def known_devices() -> dict[str, Report]:
     return reports
 
 
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+def normalized(name: str) -> str:
+    """Drop case, punctuation and trademark signs, so that names can be compared."""
+    return re.sub(r"\((r|tm)\)|[\W_]", "", name.lower())
 
 
 def known_device(name: str) -> str:
     """Return the id that `name` spells, whatever its case and punctuation. A board stands for its GPU."""
     for key, report in known_devices().items():
-        if _letters(name) in map(_letters, (key, report["known_as"], *report["boards"])):
+        if normalized(name) in map(normalized, (key, report["known_as"], *report["boards"])):
             return key
     ids = ", ".join(known_devices())
     raise ValueError(f"There is no profile {name!r}, for GPUBACKEND_PROFILE or --profile. Use one of {ids}.")
 
 
+def as_cuda(profile: DeviceProfile, capability: tuple[int, int]) -> DeviceProfile:
+    """Return `profile` with the fields that follow from CUDA and the compute capability."""
+    return dataclasses.replace(
+        profile,
+        api="cuda",
+        argument_bytes=CUDA_ARGUMENT_BYTES,
+        max_arguments=CUDA_ARGUMENT_BYTES // 4,  # CUDA limits only their bytes.
+        max_buffer_bytes=profile.memory_bytes,
+        compute_capability=capability,
+        subgroup=WARP,
+        async_copies=capability >= CUDA_ASYNC_COPIES,
+        half_arithmetic=capability >= CUDA_HALF_ARITHMETIC,
+    )
+
+
 def published(key: str) -> DeviceProfile:
-    """Return the profile of a known device itself, to compile for where it is not present."""
+    """Return a known device's own profile, to compile for it on a machine that does not have it."""
     report = known_devices()[key]
     profile = profile_of(report)
     if "compute_capability" not in report:
@@ -214,22 +230,14 @@ def published(key: str) -> DeviceProfile:
     capability = _capability(report)
     most_shared = CUDA_MOST_SHARED[max(first for first in CUDA_MOST_SHARED if first <= capability)]
     return dataclasses.replace(
-        profile,
-        api="cuda",
-        argument_bytes=CUDA_ARGUMENT_BYTES,
-        max_arguments=CUDA_ARGUMENT_BYTES // 4,
-        max_buffer_bytes=profile.memory_bytes,
-        compute_capability=capability,
+        as_cuda(profile, capability),
         most_local_bytes=1024 * most_shared,
         kernel_timeout=report.get("kernel_timeout", False),
-        subgroup=WARP,
-        async_copies=capability >= CUDA_ASYNC_COPIES,
-        half_arithmetic=capability >= CUDA_HALF_ARITHMETIC,
     )
 
 
 def imitate(real: DeviceProfile, key: str) -> DeviceProfile:
-    """Return the profile of a known device, with no limit above what `real` can do."""
+    """Return the profile of a known device, with no limit above that of `real`."""
     report = dict(known_devices()[key])
     wanted = published(key)
     group = min(wanted.max_group, real.max_group)

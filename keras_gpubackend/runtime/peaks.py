@@ -16,8 +16,8 @@ LANES = {
     r"intel": 8,
     r"apple|nvidia": 128,
 }
-# By NVIDIA's compute capability: the multiply-adds in a multiprocessor's cycle, of float32 and of halves on
-# tensor cores. A row holds up to the next.
+# By compute capability, the multiply-adds per cycle of one multiprocessor: in float32, and in float16 on
+# tensor cores. A row applies up to the next.
 NVIDIA_LANES = {
     (0, 0): (32, 0),
     (3, 0): (192, 0),
@@ -35,7 +35,7 @@ NVIDIA_LANES = {
 }
 # OpenCL has no query for bandwidth. Desktop GPUs do 10 to 60 operations for each byte that they move.
 FLOPS_PER_BYTE = 30
-# Typical of a launch that follows another. No maker publishes these.
+# These are typical times of back-to-back launches. No vendor publishes them.
 CUDA_LAUNCH_SECONDS = 1.5e-6  # As a node of a graph.
 DESKTOP_LAUNCH_SECONDS = 3e-6
 

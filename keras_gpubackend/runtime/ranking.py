@@ -1,11 +1,11 @@
-"""Which of the devices present is the best, and which entries are one card under several drivers."""
+"""Ranking the devices present, and recognizing one card that several drivers list."""
 
 import re
 from typing import Any, NamedTuple
 
 from keras_gpubackend.runtime.driver import Driver
 
-# By "vendor name". A driver that is layered on another gives its own vendor, but the card's name.
+# These match "vendor name". A driver that is layered on another gives its own vendor, but the card's name.
 MAKERS = (
     r"nvidia|geforce",
     r"\bamd\b|advanced micro|radeon",
@@ -25,14 +25,11 @@ class Found(NamedTuple):
 
 
 def by_strength(devices: list[Found]) -> list[Found]:
-    """Sort, the best first. A card's entries stay together, with that of its best driver first."""
+    """Sort the best device first. A card's entries stay together, starting with its best driver."""
 
     def key(found: Found) -> Any:
-        return (
-            _strength(_best_entry(found, devices).driver),
-            _preference(found.driver),
-            _strength(found.driver),
-        )
+        card = _best_entry(found, devices).driver
+        return _strength(card), _preference(found.driver), _strength(found.driver)
 
     return sorted(devices, key=key, reverse=True)
 
@@ -43,7 +40,7 @@ def distinct(devices: list[Found]) -> list[Found]:
 
 
 def _strength(driver: Driver) -> tuple[float, ...]:
-    """Compute units differ too much between makers and drivers, so they only part GPUs of unknown rates."""
+    """Compute units differ too much between makers and drivers, so they only break ties between rates."""
     profile = driver.profile
     is_card = profile.api == "cuda" or not profile.unified_memory
     kind = driver.is_gpu, profile.family == "desktop", is_card
@@ -66,7 +63,7 @@ def _best_entry(found: Found, devices: list[Found]) -> Found:
 
 
 def _may_be_one_card(a: Driver, b: Driver) -> bool:
-    """Two platforms' devices are taken for one unless their makers or their PCI addresses differ."""
+    """Two platforms' devices count as one card unless their makers or their PCI addresses differ."""
     if _maker(a) != _maker(b):
         return False
     # Not every driver gives the domain.

@@ -1,4 +1,4 @@
-"""Which device is in use. Nothing is loaded or opened before it is needed."""
+"""Choosing the device. Nothing is loaded or opened before it is needed."""
 
 import functools
 import importlib
@@ -58,7 +58,7 @@ def current_device() -> Device | None:
 
 @contextmanager
 def use_device(name: str | Device | None) -> Iterator[Device | None]:
-    """Make a device current in this thread: by any name that `open_device` takes, or the thing itself."""
+    """Make a device current in this thread: given itself, or by any name that `open_device` takes."""
     device = open_device(name) if isinstance(name, str) else name
     outer = _choice.scopes
     try:
@@ -80,7 +80,7 @@ def open_device(name: str) -> Device | None:
 
 
 def expect_builds() -> None:
-    """With an empty cache, have a compiler get ready meanwhile. This process still loads no driver."""
+    """If the cache is empty, start a builder process in the background. This process loads no driver yet."""
     may_be_pocl = not settings.device().startswith((REFERENCE, "cuda", "gpu"))
     if may_be_pocl and not os.path.exists(settings.cache_directory()):
         importlib.import_module(f"{__package__}.opencl.builders").start_early(PROBE)
@@ -107,7 +107,7 @@ def list_devices() -> list[Found]:
 
 
 def candidates(name: str) -> list[Found | None]:
-    """Return what a tidy name may stand for, the best first; None is the reference."""
+    """Return the devices that a lowercase name may mean, the best first. None is the reference."""
     if name == REFERENCE:
         return [None]
     if name in DEFAULT:
@@ -129,18 +129,15 @@ def _choose(name: str, imitated: str) -> Device | None:
         return found and _open(found, imitated)
     present = ", ".join([*map(str, list_devices()), REFERENCE])
     reasons = [discover(api)[1] for api in APIS if name.startswith(api) or not list_devices()]
-    raise ValueError(
-        " ".join(
-            [f"No device matches {name!r}. Set GPUBACKEND_DEVICE to one of: {present}.", *reasons]
-        ).strip()
-    )
+    message = f"No device matches {name!r}. Set GPUBACKEND_DEVICE to one of: {present}."
+    raise ValueError(" ".join([message, *reasons]).strip())
 
 
 def matching(name: str) -> list[Found]:
-    """Return the devices that a tidy name may mean, the best first."""
+    """Return the devices present that a lowercase name selects, the best first."""
     parsed = re.fullmatch(r"/?(?:device:)?(opencl|cuda|gpu|cpu)(?:\s*:?\s*(\d+))?", name)
     if not parsed:
-        words = _letters(name)
+        words = limits.normalized(name)
         return by_strength([found for found in list_devices() if words and words in _names(found)])
     kind, index = parsed.groups()
     if kind in APIS:
@@ -154,11 +151,7 @@ def matching(name: str) -> list[Found]:
 
 def _names(found: Found) -> str:
     profile = found.driver.profile
-    return f"{_letters(profile.name)} {_letters(profile.known_as)}"
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"\((r|tm)\)|[\W_]", "", name.lower())
+    return f"{limits.normalized(profile.name)} {limits.normalized(profile.known_as)}"
 
 
 def _default(imitated: str) -> Device | None:
@@ -186,7 +179,7 @@ def _default(imitated: str) -> Device | None:
 
 
 def _probe(device: Device) -> None:
-    """A listed OpenCL device may be unable to compile anything. One that has passed is not asked again."""
+    """A listed OpenCL device may be unable to compile anything, so run a trivial kernel. Cache a pass."""
     cache = device.library.cache
     if device.profile.api != "opencl" or cache.find("passed"):
         return
@@ -220,9 +213,8 @@ def _open(found: Found, imitated: str) -> Device:
 def _start(driver: Driver) -> None:
     driver.open()
     if driver.doubts:
-        message = (
-            f"{driver.profile.name}: {'; '.join(driver.doubts)}. Using safe defaults, which may be slower."
-        )
+        problems = "; ".join(driver.doubts)
+        message = f"{driver.profile.name}: {problems}. Using safe defaults, which may be slower."
         warnings.warn(message, DeviceWarning, stacklevel=2)
 
 

@@ -1,4 +1,4 @@
-"""The work in flight on a device: it is kept bounded, and named when a fault comes."""
+"""Tracking the work in flight on a device, to bound it and to name the kernels after a fault."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class Timeline:
         self.clock = 0
         self.last_launch = 0
         self.done = 0  # The commands up to here are known to have run.
-        self.commands: list[str] = []  # Those not yet submitted.
+        self.commands: list[str] = []  # The labels of the commands that are not yet submitted.
         self.staged_bytes = 0
         self._unflushed_work = 0
         self.batch_commands = BATCH_COMMANDS
@@ -49,7 +49,7 @@ class Timeline:
         self.last_launch = self.clock = self.clock + len(labels)
 
     def note_work(self, work: int, limit: int) -> None:
-        """Call this before a launch. A watchdog times all that is flushed together, so flush in time."""
+        """Call this before a launch. A watchdog times a whole flush, so flush before `limit` is passed."""
         if self._unflushed_work and self._unflushed_work + work > limit:
             self.driver.mark()
             self._unflushed_work = 0

@@ -61,10 +61,10 @@ def kernel_on_the_board(m=64):
     return [launch.kernel.name for launch in plan.launches()]
 
 
-def test_profile_gives_layers_kernels_refusals_and_a_timeline(device, model_file, tmp_path, capsys):
+def test_profile_gives_layers_kernels_and_a_timeline(device, model_file, tmp_path, capsys):
     assert cli.main(["profile", model_file, "--length", "20"]) == 0
     out = capsys.readouterr().out
-    assert all(word in out for word in ("training step", "GFLOPS", "front", "matmul", "refused:"))
+    assert all(word in out for word in ("training step", "GFLOPS", "front", "matmul"))
     assert "generic" not in out
     events = json.loads((tmp_path / "small.trace.json").read_text())["traceEvents"]
     assert f"{len(events)} launches" in out
@@ -91,7 +91,7 @@ def test_a_file_that_is_no_model_is_named(device, command, tmp_path, capsys):
 
 
 def run_tune(monkeypatch, model_file, ratio, turns=2):
-    """The clock is a script in which each new schedule takes `ratio` of the last one's time."""
+    """The clock is a script in which each candidate takes `ratio` of the last one's time."""
     order = {}
 
     def seconds_of(loaded, buffers):

@@ -57,7 +57,7 @@ def test_only_opencl_turns_to_the_mobile_kernels_when_groups_get_small(api, afte
         ({"local_bytes": 512}, adder(local_bytes=513), 1, "513 bytes of local memory.*allows 512"),
         ({}, ADD, 2**31, "2147483648 work-items"),
         ({}, ADD, -1, "-1 work-items"),
-        ({}, adder(group=4, cooperative=True), 6, "whole groups of 4"),
+        ({}, adder(group=4, cooperative=True), 6, "whole work-groups of 4"),
     ],
 )
 def test_a_launch_beyond_a_limit_never_reaches_the_driver(limits, kernel, items, message):

@@ -19,14 +19,14 @@ from keras_gpubackend.runtime.launch.gate import BoundKernel
 from keras_gpubackend.runtime.launch.sequence import in_sequences
 from keras_gpubackend.transforms.control import cond, scan, while_loop
 from tests.support.graphs import run, trace
-from tests.support.rig import ADD, FLOAT, Growth, Layer, adder, in_own_process, reopen
-from tests.support.skeletons import imitating
 from tests.support.replay import (
     Chain,
     addresses_in_fit,
     assert_control_flow_is_replayed_right,
     assert_fit_has_two_sets_of_addresses,
 )
+from tests.support.rig import ADD, FLOAT, Growth, Layer, adder, in_own_process, reopen
+from tests.support.skeletons import imitating
 
 REPLAYED = replay.RUNS_BEFORE_REPLAY + 2  # After so many runs, both buffer sets are replayed.
 

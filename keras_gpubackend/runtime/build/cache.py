@@ -1,8 +1,8 @@
-"""Compiled programs on disk. Whatever is wrong with a file or with the disk, the result is a miss.
+"""Compiled programs on disk. Any problem with a file or with the disk results in a cache miss.
 
-A device has a directory. `DIGEST.program` is a line of kernel names and then the driver's image, and is
-named by its SHA-256. `KERNEL.kernel` holds a digest, so that a kernel is found whichever batch it came in.
-Files appear by rename, so processes need no lock.
+Each device has a directory. `DIGEST.program` holds a line of kernel names and then the driver's image, and is
+named by its SHA-256. `KERNEL.kernel` holds such a digest, so a kernel is found whichever program it is in.
+Files are created by an atomic rename, so processes need no lock.
 """
 
 import hashlib
@@ -19,10 +19,10 @@ from keras_gpubackend import files
 from keras_gpubackend.runtime import settings
 
 MAX_BYTES = 2**27  # For all devices together.
-BLOCK_BYTES = 4096  # What the smallest file takes.
+BLOCK_BYTES = 4096  # The disk space that the smallest file takes.
 LOCK_SECONDS = 10.0  # A process that holds a lock for longer has been suspended.
 
-_threads = threading.Lock()  # A file's lock belongs to the whole process.
+_threads = threading.Lock()  # A file lock belongs to the whole process, so it does not exclude threads.
 
 
 def digest(data: bytes) -> str:
@@ -31,7 +31,7 @@ def digest(data: bytes) -> str:
 
 class Cache:
     def __init__(self, identity: str) -> None:
-        """`identity` is all that an image depends on, apart from its source."""
+        """`identity` covers everything that an image depends on, apart from its source."""
         self.directory = settings.cache_directory() / digest(identity.encode())[:16]
         self._unpruned_bytes = MAX_BYTES
 
@@ -85,7 +85,7 @@ def write(path: Path, data: bytes) -> None:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Take turns at reading `path` and writing it again. The system frees the lock of a process that dies."""
+    """Lock `path` for a read-modify-write. The system releases the lock if the process dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + LOCK_SECONDS
     with _threads, path.with_suffix(".lock").open("ab") as file:
@@ -112,7 +112,7 @@ def _try_to_lock(descriptor: int) -> bool:
 
 
 def _prune(root: Path) -> None:
-    """Delete the files used longest ago, leaving room for what a process writes before it prunes again."""
+    """Delete the least recently used files, leaving room for what a process writes until it next prunes."""
     found = []
     with suppress(OSError):
         for path in root.glob("?" * 16 + "/*"):

@@ -16,8 +16,8 @@ from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.driver import BuildFailed, Driver, Entry
 from keras_gpubackend.target.kernel import Kernel, program_source
 
-KERNELS_KEPT = 2048  # In memory. A bound keeps its own kernel alive.
-KERNELS_PER_PROGRAM = 10  # Programs are built side by side, but each has an overhead, at every load too.
+KERNELS_KEPT = 2048  # In memory. A `BoundKernel` keeps its own kernel alive.
+KERNELS_PER_PROGRAM = 10  # Programs build in parallel, but each has an overhead when built and when loaded.
 SUFFIXES = {"opencl": ".cl", "cuda": ".cu"}
 # The environment variables that change what a driver's compiler makes of a source. Neither a cached image
 # nor a self-test's outcome may outlive a change in them.
@@ -32,8 +32,8 @@ class Library:
         self._driver, self._device = driver, device
         # Some drivers report the memory that happens to be free.
         limits = dataclasses.replace(driver.profile, memory_bytes=0, max_buffer_bytes=0)
-        told = sorted(item for item in os.environ.items() if BUILD_VARIABLES.fullmatch(item[0]))
-        self.cache = Cache(f"{driver.version} {limits}{told or ''}")
+        variables = sorted(item for item in os.environ.items() if BUILD_VARIABLES.fullmatch(item[0]))
+        self.cache = Cache(f"{driver.version} {limits}{variables or ''}")
         self._modules: dict[str, Any] = {}
         self._lock = threading.RLock()  # An overdue signal handler may need a kernel too.
         self._progress = Progress(device)
@@ -50,7 +50,7 @@ class Library:
             raise self._build_error(program_source([kernel]), error) from None
 
     def build(self, *groups: Iterable[Kernel]) -> None:
-        """Build all the kernels side by side. Those of different `groups` never share a program."""
+        """Build all the kernels in parallel. Those of different `groups` never share a program."""
         wanted = [{x.name: x for x in kernels if x.name not in self._modules} for kernels in groups]
         if not any(wanted):
             return
@@ -60,7 +60,7 @@ class Library:
             self._driver.activate()
             programs = []
             for kernels in wanted:
-                # In order of name, so that the same kernels make the same program for a driver's own cache.
+                # Sort by name, so that the same kernels make the same program and hit the driver's own cache.
                 missing = [kernels[name] for name in sorted(kernels) if not self._load(name)]
                 count = -(-len(missing) // KERNELS_PER_PROGRAM)
                 programs += [missing[i::count] for i in range(count)]

@@ -1,4 +1,4 @@
-"""Telling a person who waits how far a build is. A log gets nothing."""
+"""A progress line for long builds, on a terminal or in a notebook but never in a log file."""
 
 import sys
 import time
@@ -13,14 +13,14 @@ is_quiet = ContextVar("is_quiet", default=False)  # Set for builds that nobody w
 
 
 class Progress:
-    """It shows each long build, and once only, the short one with which many become long together."""
+    """Shows each long build. It also shows one short build, when short ones first add up to a long wait."""
 
     def __init__(self, device: str) -> None:
         self._device, self._seconds, self._has_shown = device, 0.0, False
 
     @contextmanager
     def building(self, total: int) -> Iterator[Callable[[Iterable[str]], None]]:
-        """Give a function that takes the names of kernels as they are built."""
+        """Yield a function that takes the names of kernels as they are built."""
         start, built, shown = time.monotonic(), set[str](), ""
 
         def seconds() -> float:
@@ -29,7 +29,7 @@ class Progress:
         def note(names: Iterable[str]) -> None:
             nonlocal shown
             built.update(names)
-            line = f"\rBuilding kernels: {len(built)} of {total}"  # Short, as one that wraps is not replaced.
+            line = f"\rBuilding kernels: {len(built)} of {total}"  # A line that wraps can't be overwritten.
             is_long = seconds() + self._seconds * (not self._has_shown) > PATIENCE_SECONDS
             if line != shown and is_long and not is_quiet.get():
                 _write(shown := line)

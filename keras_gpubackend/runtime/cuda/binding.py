@@ -1,7 +1,7 @@
 """What the runtime asks of a Python binding of CUDA's driver API.
 
 A binding is a module with `cards() -> list[Card]`; an `ImportError` says that it is missing or does not suit
-the driver. It keeps no policy: each method is one call of the driver, and raises the errors of
+the driver. It makes no decisions: each method is one call of the driver, and raises the errors of
 `runtime.driver`. All work names its stream.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_gpubackend.runtime.driver import Replay, LaunchCall
+from keras_gpubackend.runtime.driver import LaunchCall, Replay
 
 LIBRARY = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
 NON_BLOCKING = 1  # A stream that other libraries' work on the default stream does not hold up.
@@ -27,14 +27,14 @@ def library() -> ctypes.CDLL:
 
 
 def driver_version() -> tuple[int, int]:
-    """Return the newest CUDA that the driver supports, which decides the binding and so needs none."""
+    """Return the newest CUDA that the driver supports, by ctypes, since it decides the binding."""
     version = ctypes.c_int()
     library().cuDriverGetVersion(ctypes.byref(version))
     return divmod(version.value // 10, 100)
 
 
 class Card(ABC):
-    """One card. What follows `activate` here needs it in the calling thread. Waits release the GIL.
+    """One card. The methods below `activate` need that call first, in each thread. Waits release the GIL.
 
     Streams, events and pinned memory last as long as the process. Device memory is its address.
     """
@@ -105,7 +105,7 @@ class Card(ABC):
     def function(self, module: Any, name: str, arguments: bytearray, shared_bytes: int) -> tuple[Any, int]:
         """Return a kernel and its largest block.
 
-        It is launched with `arguments` as they then are, and with `shared_bytes` of dynamic shared memory.
+        Each launch passes the latest contents of `arguments`, and `shared_bytes` of dynamic shared memory.
         """
 
     @abstractmethod
@@ -119,7 +119,7 @@ class CardWithoutGraphs(Card):
 
 
 class CardWithGraphs(Card):
-    """A node is a launch, with its function's arguments as they were when it was added or last updated."""
+    """A node is a launch, with the arguments that its function had when it was added or last updated."""
 
     @abstractmethod
     def graph(self) -> Any: ...

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_gpubackend.runtime import peaks
+from keras_gpubackend.runtime import limits, peaks
 from keras_gpubackend.runtime.cuda import binding, nvrtc
 from keras_gpubackend.runtime.cuda.binding import Card, CardWithGraphs, CardWithoutGraphs
 from keras_gpubackend.runtime.cuda.graphs import Graphs
@@ -25,23 +25,15 @@ from keras_gpubackend.runtime.driver import (
     DriverError,
     Entry,
     HalfInstalled,
+    LaunchCall,
     Replay,
     Unavailable,
-    LaunchCall,
-)
-from keras_gpubackend.runtime.limits import (
-    CUDA_ARGUMENT_BYTES,
-    CUDA_ASYNC_COPIES,
-    CUDA_HALF_ARITHMETIC,
-    DESKTOP_WATCHDOG_SECONDS,
-    UNIFIED_SHARE,
-    WARP,
 )
 from keras_gpubackend.target.kernel import DYNAMIC_SHARED, Kernel
 from keras_gpubackend.target.profile import DeviceProfile
 
 BINDINGS = {"cuda-bindings": "nvidia_binding", "PyCUDA": "pycuda_binding"}  # The preferred one first.
-STAGE_BYTES = 2**21  # A copy goes in pieces, so that the host handles one while another travels.
+STAGE_BYTES = 2**21  # A copy goes in pieces, so that the host stages one while another is in flight.
 MAX_STAGES = 32
 POINTER = struct.Struct("P")
 
@@ -97,42 +89,35 @@ def _does_not_start(error: DriverError) -> Unavailable:
 
 def _profile_of(card: Card) -> DeviceProfile:
     query = card.attribute
-    memory = int(card.memory_bytes * (UNIFIED_SHARE if query("INTEGRATED") else 1))
+    memory = int(card.memory_bytes * (limits.UNIFIED_SHARE if query("INTEGRATED") else 1))
     capability = query("COMPUTE_CAPABILITY_MAJOR"), query("COMPUTE_CAPABILITY_MINOR")
     units = query("MULTIPROCESSOR_COUNT")
     bandwidth = 2e3 * query("MEMORY_CLOCK_RATE") * query("GLOBAL_MEMORY_BUS_WIDTH") / 8  # Clocks are in kHz.
     is_sanitized = any(name.startswith("NV_SANITIZER_INJECTION") for name in os.environ)
-    return DeviceProfile(
+    profile = DeviceProfile(
         name=card.name,
         vendor="NVIDIA",
-        api="cuda",
         family="desktop",
         compute_units=units,
         vector_width=1,
         max_group=min(query("MAX_THREADS_PER_BLOCK"), query("MAX_BLOCK_DIM_X")),
         local_bytes=query("MAX_SHARED_MEMORY_PER_BLOCK"),
         most_local_bytes=query("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        argument_bytes=CUDA_ARGUMENT_BYTES,
-        max_arguments=CUDA_ARGUMENT_BYTES // 4,  # CUDA limits only their bytes.
         pointer_bytes=POINTER.size,
         memory_bytes=memory,
-        max_buffer_bytes=memory,
         unified_memory=bool(query("INTEGRATED")),
         exact_division=True,  # Both are NVRTC's defaults.
         denormals=True,
-        subgroup=WARP,
-        half_arithmetic=capability >= CUDA_HALF_ARITHMETIC,
-        compute_capability=capability,
-        async_copies=capability >= CUDA_ASYNC_COPIES,
         kernel_timeout=bool(query("KERNEL_EXEC_TIMEOUT")),
-        watchdog_seconds=DESKTOP_WATCHDOG_SECONDS,
+        watchdog_seconds=limits.DESKTOP_WATCHDOG_SECONDS,
         peak=peaks.of_nvidia(card.name, capability, units, query("CLOCK_RATE") / 1e3, bandwidth),
         exact_buffers=is_sanitized or "stand-in" in card.name,
     )
+    return limits.as_cuda(profile, capability)
 
 
 class Handle:
-    """An event or a module. The thread that drops the handle may have no context, so it only hands it back."""
+    """An event or a module. The thread that drops it may have no context, so it only joins a free list."""
 
     def __init__(self, item: Any, returns: list[Any]) -> None:
         self.item, self._returns = item, returns
@@ -182,8 +167,8 @@ class CudaDriver(Driver):
         self._graphs = Graphs(card) if isinstance(card, CardWithGraphs) else None
         self.has_graphs = self._graphs is not None
         self._stream: Any = None
-        self._staging: deque[tuple[np.ndarray, Any]] = deque()  # Pinned memory and its last copy, by age.
-        self._read_staging: list[tuple[np.ndarray, Any]] = []  # Those that no download is using.
+        self._staging: deque[tuple[np.ndarray, Any]] = deque()  # Pinned buffers and their events, by age.
+        self._read_staging: list[tuple[np.ndarray, Any]] = []  # The same, for downloads; all are idle.
         self._spare_events: list[Any] = []
         self._dropped_modules: list[Any] = []
         self._loading = threading.Lock()
@@ -199,8 +184,8 @@ class CudaDriver(Driver):
             self._stream, self._uploads = self.card.stream(), self.card.stream()
         except DriverError as error:
             raise Unavailable(
-                f"{self.profile.name} gives no context ({error}). See in `nvidia-smi` whether another "
-                "process holds the card or all of its memory."
+                f"{self.profile.name} could not create a context ({error}). See in `nvidia-smi` whether "
+                "another process holds the card or all of its memory."
             ) from None
 
     def activate(self) -> None:
@@ -217,11 +202,11 @@ class CudaDriver(Driver):
 
     def allocate(self, nbytes: int) -> int:
         if self._graphs:
-            self._graphs.destroy_dropped()  # They hold memory of the card's.
+            self._graphs.destroy_dropped()  # They hold device memory.
         return self.card.allocate(nbytes)
 
     def free(self, memory: int) -> None:
-        # Freeing waits for the card anyway, but PyCUDA would do so with the GIL, and only print a fault.
+        # Freeing waits for the card anyway, but PyCUDA would hold the GIL, and only print a fault.
         self.card.synchronize(self._stream)
         self.card.free(memory)
 
@@ -281,7 +266,7 @@ class CudaDriver(Driver):
                 in_flight.append((piece, stage, arrived))
             while in_flight:
                 receive()
-        finally:  # A copy that Ctrl-C has left on its way ends before the stage's next one starts.
+        finally:  # If Ctrl-C left a copy in flight, the stream finishes it before the buffer's next one.
             self._read_staging += stages
 
     def mark(self) -> Handle:
@@ -311,7 +296,7 @@ class CudaDriver(Driver):
             except AllocationFailed:
                 raise
             except DriverError as error:
-                self.card.synchronize(self._stream)  # Raises instead, if the cause is an earlier fault.
+                self.card.synchronize(self._stream)  # This raises instead, if the cause is an earlier fault.
                 raise BuildFailed(str(error)) from None
 
     def entry(self, module: Handle, kernel: Kernel) -> Entry:

@@ -1,7 +1,7 @@
 """Replaying launches as a CUDA graph.
 
 A graph is built from kernel nodes and not by capturing a stream. Capture forbids some calls in every thread
-of the process, other libraries' included, and one such call spoils it. Adding nodes touches no stream.
+of the process, other libraries' included, and one such call ruins it. Adding nodes touches no stream.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from typing import Any
 
 from keras_gpubackend.errors import DeviceWarning
 from keras_gpubackend.runtime.cuda.binding import CardWithGraphs
-from keras_gpubackend.runtime.driver import DriverError, Replay, LaunchCall
+from keras_gpubackend.runtime.driver import DriverError, LaunchCall, Replay
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Graphs:
 
 
 class _Graph:
-    """A chain of nodes, built at its first launch. Later ones update the nodes whose arguments changed."""
+    """A chain of nodes, built at its first launch. Later launches update changed nodes."""
 
     def __init__(self, graphs: Graphs, launches: Sequence[LaunchCall], stream: Any) -> None:
         self._graphs, self._card, self._stream = graphs, graphs.card, stream
@@ -64,7 +64,7 @@ class _Graph:
             self._update()
             self._card.launch_graph(self._handles.instance, self._stream)
         except DriverError as error:
-            return 0, self._fault_behind(error)
+            return 0, self._earlier_fault(error)
         return len(self._nodes), None
 
     def _build(self) -> None:
@@ -84,7 +84,7 @@ class _Graph:
             self._card.update_node(self._handles.instance, self._nodes[index], self._launches[index])
             self._node_arguments[index] = bytes(self._arguments[index])
 
-    def _fault_behind(self, error: DriverError) -> DriverError | None:
+    def _earlier_fault(self, error: DriverError) -> DriverError | None:
         """Return the fault of an earlier kernel that caused `error`, or None if only the graph has failed."""
         try:
             self._card.synchronize(self._stream)

@@ -14,7 +14,7 @@ from keras_gpubackend.runtime.cuda.binding import (
     CardWithGraphs,
     driver_version,
 )
-from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, LaunchRefused, LaunchCall
+from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, LaunchCall, LaunchRefused
 
 ERRORS = {
     cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY: AllocationFailed,

@@ -63,7 +63,7 @@ class Nvrtc:
             self.architectures = [30, 32, 35, 37, 50, 52, 53, 60, 61, 62, 70, 72, 75]
 
     def target(self, capability: Version, driver: Version) -> str:
-        """Return the architecture to compile for, or raise `Unavailable` with why this NVRTC will not do."""
+        """Return the architecture to compile for, or raise `Unavailable` if this NVRTC does not suit."""
         card = capability[0] * 10 + capability[1]
         name = f"NVRTC {dotted(self.version)} at {self.path}"
         if card < min(self.architectures):
@@ -94,12 +94,12 @@ class Nvrtc:
         finally:
             self._library.nvrtcDestroyProgram(ctypes.byref(program))
 
-    def _fetch(self, program: Any, product: str) -> bytes:
+    def _fetch(self, program: Any, output: str) -> bytes:
         size = ctypes.c_size_t()
-        status = self._library[f"nvrtcGet{product}Size"](program, ctypes.byref(size))
+        status = self._library[f"nvrtcGet{output}Size"](program, ctypes.byref(size))
         data = ctypes.create_string_buffer(size.value)
-        if status := status or self._library[f"nvrtcGet{product}"](program, data):
-            raise BuildFailed(f"nvrtcGet{product} failed with status {status}")
+        if status := status or self._library[f"nvrtcGet{output}"](program, data):
+            raise BuildFailed(f"nvrtcGet{output} failed with status {status}")
         return data.raw
 
 
@@ -122,7 +122,7 @@ def libraries() -> list[Path]:
     """Return each NVRTC on this machine once, in the order of preference."""
     paths: list[Path] = []
     for folder in _folders():
-        with suppress(OSError):  # A folder that may not be read.
+        with suppress(OSError):  # We may have no permission to read the folder.
             paths += [path.resolve() for path in sorted(folder.glob(LIBRARY), reverse=True)]
     return list(dict.fromkeys(paths))
 

@@ -1,13 +1,13 @@
 """The binding on PyCUDA, for drivers and cards older than NVIDIA's wheels: the K80 and the Jetson Nano.
 
-It leans on three things that PyCUDA does not promise. `setup.cfg` bounds its version, and
+It relies on three things that PyCUDA does not promise. `setup.cfg` bounds its version, and
 `tests/runtime/cuda/test_pycuda.py` checks each.
 
 1. `Function._launch_kernel`. The public calls pack the arguments afresh each time, and then call this.
-2. The text of a refused launch. Errors carry no code, and its class is that of faults that lose the card.
+2. The text of a refused launch. Errors carry no code, and fatal faults have the same exception class.
 3. That only making and destroying an object looks at PyCUDA's own stack of contexts. It aborts the process
    if a thread ends with one pushed, and objects warn if they die in another thread or after a fault. So the
-   context is made current behind its back and pushed only for those calls, and a card, which is never
+   context is made current without PyCUDA and pushed only for those calls, and a card, which is never
    destroyed, owns every object.
 """
 
@@ -30,7 +30,7 @@ from keras_gpubackend.runtime.cuda.binding import (
     CardWithoutGraphs,
     library,
 )
-from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, LaunchRefused, Replay, LaunchCall
+from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, LaunchCall, LaunchRefused, Replay
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -179,7 +179,7 @@ class PycudaCard(CardWithoutGraphs):
         def enqueue() -> tuple[int, DriverError | None]:
             done: list[None] = []
             try:
-                done.extend(itertools.starmap(operator.call, calls))  # It keeps those before an error.
+                done.extend(itertools.starmap(operator.call, calls))  # This keeps those before an error.
             except cuda.Error as error:
                 return len(done), _translate(error)
             return len(done), None

@@ -1,8 +1,8 @@
 """Known-answer tests: running kernels on a device once, against the reference's results. Outcomes are cached.
 
-A faulty driver may take the process with it. So an attempt is noted before it starts, and whoever finds such
-a note makes the next attempt in a child process. The note alone is no failure: it may be from a Ctrl-C, or
-from another process that is testing right now.
+A faulty driver may crash the process. So each attempt is noted in the cache before it starts, and a process
+that finds such a note makes the next attempt in a child process. The note alone does not mean a failure: it
+may be left from a Ctrl-C, or belong to another process that is testing right now.
 """
 
 import dataclasses
@@ -15,14 +15,13 @@ import time
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from keras_gpubackend.errors import BuildError, DeviceLostError
 from keras_gpubackend.ir import Type
-from keras_gpubackend.runtime import selection
+from keras_gpubackend.runtime import host, selection
 from keras_gpubackend.runtime.build.cache import digest
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.driver import DriverError
@@ -32,8 +31,8 @@ from keras_gpubackend.target.kernel import Kernel
 
 PASSED, WRONG, NOT_BUILT = "passed", "gave wrong results", "did not compile"
 LOST, CRASHED = FATAL = "hung the device or made it fail", "crashed or hung the process"
-STARTED = "started"  # The note of an attempt. That of one in a child process goes on with its time.
-DOUBTED = "doubted"  # In the cache of a device in which `doctor` has found a fault.
+STARTED = "started"  # The note of an attempt. For one in a child process, the start time follows.
+DOUBTED = "doubted"  # This key is in a device's cache if `doctor` has found a fault in the device.
 RUN_SECONDS = 20  # For kernels that should take milliseconds.
 CHILD_SECONDS = 300  # To open the device, build them and run them, on a slow and busy board.
 POLL_SECONDS = 0.001
@@ -43,7 +42,7 @@ _is_tested: weakref.WeakKeyDictionary[Device, bool] = weakref.WeakKeyDictionary(
 
 
 def is_tested(device: Device) -> bool:
-    """Every GPU is. A CPU is trusted, unless it imitates another device or has failed under `doctor`."""
+    """Every GPU is tested. A CPU is trusted, unless it imitates another device or has failed under `doctor`."""
     if device not in _is_tested:
         imitates = device.profile.name != device.driver.profile.name
         _is_tested[device] = device.driver.is_gpu or imitates or bool(_read(device, DOUBTED))
@@ -51,17 +50,17 @@ def is_tested(device: Device) -> bool:
 
 
 def doubt(device: Device) -> None:
-    """Void every `pass_key` of the device, and have it tested from now on, even if it is a CPU."""
+    """Invalidate every `pass_key` of the device, and test it from now on, even if it is a CPU."""
     _write(device, DOUBTED, os.urandom(8).hex())
 
 
 def pass_key(device: Device, subject: str) -> str:
-    """Return the key in the device's cache for noting that tests have passed, without making them again."""
+    """Return the cache key that records a pass, so that a later run need not even generate the tests."""
     return "passed_" + digest(f"{subject} {_read(device, DOUBTED)}".encode())
 
 
 class KnownAnswers(NamedTuple):
-    """An executable with the bytes of its inputs, and its right outputs."""
+    """An executable with the bytes of its inputs, and its expected outputs."""
 
     executable: Executable
     inputs: list[np.ndarray]
@@ -86,7 +85,7 @@ class KnownAnswers(NamedTuple):
 
     def run(self, device: Device) -> str:
         """Return `PASSED`, `WRONG` or `NOT_BUILT`, or raise `DeviceLostError`."""
-        # Each buffer has room to spare, so that a kernel that runs past an end is only wrong, and not fatal.
+        # Pad each buffer, so that a kernel that overruns one gives a wrong result instead of a crash.
         main, inputs = self.executable.main, [np.pad(x, (0, SPARE_BYTES)) for x in self.inputs]
         outputs, scratch = ([size + SPARE_BYTES for size in sizes] for sizes in (main.outputs, main.scratch))
         executable = self.executable._replace(
@@ -110,11 +109,11 @@ class KnownAnswers(NamedTuple):
 def _wait(device: Device) -> None:
     """Wait for the launches by polling, since a driver's own wait has no time limit."""
     is_simulated = device.profile.exact_buffers
-    # Kernels on a CPU are slow whenever the machine is busy, so there only the time that they get counts.
+    # Kernels on a CPU are slow whenever the machine is busy, so count only CPU time there.
     clock = time.monotonic if device.driver.is_gpu and not is_simulated else time.process_time
     deadline = clock() + (CHILD_SECONDS if is_simulated else RUN_SECONDS)
     while True:
-        is_late = clock() > deadline  # Before the question, in case the process is suspended between the two.
+        is_late = clock() > deadline  # Check this first, in case the process is suspended in between.
         if not device.is_busy():
             return
         if is_late:
@@ -123,18 +122,18 @@ def _wait(device: Device) -> None:
 
 
 class Outcomes:
-    """The outcomes of tests on one device. If it `repeats`, it does not trust those of earlier runs."""
+    """The outcomes of tests on one device. With `repeats`, outcomes from earlier runs are ignored."""
 
     def __init__(self, device: Device, repeats: bool = False) -> None:
         self._device, self._repeats = device, repeats
         self._known: dict[str, str] = {}
 
     def of(self, tests: Sequence[KnownAnswers], upcoming: Iterable[Kernel] = ()) -> list[str]:
-        """Return the outcome of each. Those that have to run are built side by side with `upcoming`."""
+        """Return the outcome of each. Tests that must run are built in parallel with `upcoming`."""
         device, keyed = self._device, [(f"outcome_{digest(test.to_bytes())}", test) for test in tests]
         new = {key: test for key, test in keyed if key not in self._known}
         if safe := [key for key in new if self._is_safe(_read(device, key))]:
-            device.synchronize()  # An earlier kernel's fault is not a test's.
+            device.synchronize()  # A test must not be blamed for an earlier kernel's fault.
             device.library.cache.store(safe, STARTED.encode())
             # A test that does not compile will fail again by itself.
             with suppress(BuildError), device.queue.translating("a program"):
@@ -148,7 +147,7 @@ class Outcomes:
     def _is_safe(self, note: str) -> bool:
         """Say whether a test with this note is to run in this process."""
         if any(outcome in FATAL for outcome in self._known.values()):
-            return False  # The tests that follow are looking for the cause, and so will meet it again.
+            return False  # The following tests search for the cause of a crash, so they will crash too.
         return not note or (self._repeats and note in (PASSED, WRONG, NOT_BUILT))
 
     def _run_in_process(self, key: str, test: KnownAnswers) -> str:
@@ -159,7 +158,7 @@ class Outcomes:
             raise DeviceLostError(
                 f"{error} This was the self-test. The next process will try to avoid the kernel at fault."
             ) from None
-        except Exception:  # Such as a lack of memory, which says nothing of the kernels.
+        except Exception:  # An error such as a lack of memory says nothing about the kernels.
             _write(self._device, key, "")
             raise
 
@@ -170,7 +169,7 @@ class Outcomes:
             return note
         since = float(note.removeprefix(STARTED) or time.time())
         if time.time() - since > 2 * CHILD_SECONDS:
-            return _write(device, key, CRASHED)  # A child's attempt took its parent down too, or the machine.
+            return _write(device, key, CRASHED)  # The child's attempt crashed its parent or the machine too.
         _write(device, key, f"{STARTED}{since}")
         try:
             outcome = _in_child(test, device)
@@ -192,7 +191,7 @@ def _write(device: Device, key: str, note: str) -> str:
 
 def _in_child(test: KnownAnswers, device: Device) -> str:
     """Return the outcome, or nothing if no child could make the attempt, as on a card in exclusive mode."""
-    if hasattr(sys, "frozen") or not Path(sys.executable or "").name.lower().startswith("python"):
+    if not host.can_start_python():
         return ""
     try:
         output = subprocess.run(
@@ -212,7 +211,7 @@ def _in_child(test: KnownAnswers, device: Device) -> str:
 
 
 def _child() -> None:
-    """Print the outcome as it stands if the process dies now, and then the true one."""
+    """Print `CRASHED` first, which stands if the process dies, and then the real outcome."""
     label, profile, data = pickle.load(sys.stdin.buffer)
     opened, outcome = selection.open_device(label), ""
     assert opened

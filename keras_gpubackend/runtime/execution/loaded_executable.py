@@ -12,7 +12,7 @@ from keras_gpubackend.target.executable import Executable
 
 
 class _InvariantResults:
-    """The results of a `before` plan, and the buffers they came from. Programs for all shapes share them."""
+    """The results of a `before` plan and the buffers they came from. Executables of all shapes share them."""
 
     def __init__(self) -> None:
         self.sources: list[weakref.ref[Buffer]] | None = None
@@ -26,9 +26,10 @@ _SHARED_RESULTS: weakref.WeakValueDictionary[Any, _InvariantResults] = weakref.W
 
 
 class LoadedExecutable:
-    """Make it and run it under `device.running()`.
+    """An executable whose kernels are built. Create it and run it under `device.running()`.
 
-    If `resident`, it is run again and again: see `Replayer`. If it `replays`, it does so from its first run.
+    `resident` says that it will run many times, so it gets a `Replayer`. With `replays`, even its first run
+    enqueues its launches as a `LaunchSequence`.
     """
 
     def __init__(

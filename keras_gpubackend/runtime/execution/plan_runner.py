@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,17 +21,17 @@ from keras_gpubackend.runtime.launch.gate import charged_work
 from keras_gpubackend.runtime.launch.sequence import LaunchSequence, in_sequences
 from keras_gpubackend.target.executable import STEP, Control, Launch, Plan
 
-# While it is set, each launch runs inside the context that it returns. `profile` times launches this way.
+# While it is set, each launch runs inside the context that it returns. The profiler times launches with it.
 watcher: ContextVar[Callable[[Plan, Launch], AbstractContextManager[None]] | None] = ContextVar(
     "watcher", default=None
 )
 
 
 class PlanRunner:
-    """A plan whose kernels are built, with a bound for each step that keeps its arguments.
+    """Runs a plan's steps in order, with a `BoundKernel` for each launch.
 
-    The runners of one plan share the buffers of its constants through `tables`. One that `replays` enqueues
-    each stretch of launches with one call, so that nothing can watch, check or wait for them one by one.
+    The runners of one plan share the buffers of its constants through `tables`. With `replays`, consecutive
+    launches are enqueued by one call, so nothing can watch, check or wait for them one by one.
     """
 
     def __init__(
@@ -41,9 +41,9 @@ class PlanRunner:
         self.tables: dict[bytes, Buffer] = {} if tables is None else tables
         first_constant = self._first_constant = plan.inputs + len(plan.outputs) + len(plan.scratch)
         self._slots: list[Any] = [None] * (first_constant + len(plan.constants))
-        self._handles = self._slots.copy()  # What the bound_kernels' arguments are set to.
+        self._handles = self._slots.copy()  # The memory that the kernels' arguments now point to.
         self._uses: list[list[tuple[Callable[[int, Any], None], int]]] = [[] for _ in self._slots]
-        self._step = 0
+        self._iteration = 0  # Of the enclosing scan.
         self._step_uses: list[tuple[BoundKernel, int]] = []
         self._steps: list[Callable[[PlanRunner], None]] = []
         for kind, group in itertools.groupby(plan.steps, type):
@@ -54,7 +54,7 @@ class PlanRunner:
         self.bind([self.tables[table] for table in plan.constants], first_constant)
 
     def bind(self, buffers: Sequence[Buffer], first: int = 0) -> None:
-        """Set the arguments whose memory is not what it was last time."""
+        """Put `buffers` in the slots from `first` on, and set the kernel arguments that this changes."""
         self._slots[first : first + len(buffers)] = buffers
         handles = self._handles
         for slot, buffer in enumerate(buffers, first):
@@ -65,7 +65,7 @@ class PlanRunner:
                 handles[slot] = buffer.handle
 
     def release(self) -> None:
-        """Let go of the buffers, except for the constants."""
+        """Drop the references to the buffers, except for the constants."""
         self._slots[: self._first_constant] = [None] * self._first_constant
 
     def run(self) -> None:
@@ -102,14 +102,14 @@ class PlanRunner:
         return bound
 
     def _checked(self, bound: BoundKernel, step: Launch) -> None:
-        """Launch, and repeat the work on the reference."""
+        """Launch a kernel, and check it by repeating its work on the reference."""
         assert step.meaning
         graphs, positions, rows = step.meaning
         slots = {x: step.arguments[position] for x, position in positions.items()}
 
         def download(x: Value) -> np.ndarray:
-            shape, dtype, row = untagged(x.shape), dtypes.NUMPY[x.dtype], self._step * (x in rows)
-            if x not in slots:  # The kernel has no use for its elements.
+            shape, dtype, row = untagged(x.shape), dtypes.NUMPY[x.dtype], self._iteration * (x in rows)
+            if x not in slots:  # The kernel does not read it.
                 return np.zeros(shape, dtype)
             return self.device.download(self._slots[slots[x]], (row + 1, *shape), dtype)[row, ...]
 
@@ -124,20 +124,15 @@ class PlanRunner:
                 check.compare(step.kernel.name, graph, arrays, outputs, settings.tolerance())
 
     def _control(self, step: Control) -> Callable[[PlanRunner], None]:
-        replays = self._replays and step.op != "scan"  # Its body has other arguments in each pass.
+        replays = self._replays and step.op != "scan"  # A scan's body has new arguments in each iteration.
         runners = [PlanRunner(plan, self.device, self.tables, replays) for plan in step.plans]
-        run = functools.partial(_CONTROL[step.op], self.device, runners, **step.params)
+        slots = step.inputs, step.outputs, step.temporaries
 
-        def control(
-            parent: PlanRunner,
-        ) -> None:  # It holds no parent, so buffers never wait for the collector.
+        # The parent is an argument, since a closure over it would be a cycle that keeps buffers alive.
+        def control(parent: PlanRunner) -> None:
             try:
-                run(
-                    *(
-                        [parent._slots[slot] for slot in slots]
-                        for slots in (step.inputs, step.outputs, step.temporaries)
-                    )
-                )
+                inputs, outputs, temporaries = ([parent._slots[slot] for slot in each] for each in slots)
+                _CONTROL[step.op](_Call(parent.device, runners, inputs, outputs, temporaries), **step.params)
             finally:
                 for runner in runners:
                     runner.release()
@@ -151,91 +146,69 @@ class PlanRunner:
         finally:
             self.release()
 
-    def set_step(self, step: int) -> None:
-        self._step = step
+    def set_iteration(self, iteration: int) -> None:
+        self._iteration = iteration
         for bound, position in self._step_uses:
-            bound.set(position, step)
+            bound.set(position, iteration)
 
 
 def _as_step(bound: BoundKernel | LaunchSequence) -> Callable[[PlanRunner], None]:
     return lambda _: bound.launch()
 
 
-Buffers = list[Buffer]
+class _Call(NamedTuple):
+    """One execution of a `Control` step."""
+
+    device: Device
+    runners: list[PlanRunner]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    temporaries: list[Buffer]
 
 
-def _scan(
-    device: Device,
-    runners: list[PlanRunner],
-    inputs: Buffers,
-    outputs: Buffers,
-    room: Buffers,
-    *,
-    length: int,
-    carries: int,
-    reverse: bool,
-) -> None:
-    """The carries go back and forth between two sets of buffers, and end in the outputs."""
-    [body], state, sides = runners, inputs[:carries], (outputs[:carries], room[:carries])
-    body.bind(inputs + outputs + room[carries:])
+def _scan(call: _Call, length: int, carries: int, reverse: bool) -> None:
+    """The carries alternate between two sets of buffers, and end in the outputs."""
+    _, [body], inputs, outputs, temporaries = call
+    state, buffer_sets = inputs[:carries], (outputs[:carries], temporaries[:carries])
+    body.bind(inputs + outputs + temporaries[carries:])
     for left in range(length - 1, -1, -1):
         body.bind(state)
-        body.bind(state := sides[left % 2], len(inputs))
-        body.set_step(left if reverse else length - 1 - left)
+        body.bind(state := buffer_sets[left % 2], len(inputs))
+        body.set_iteration(left if reverse else length - 1 - left)
         body.run()
 
 
-def _while(
-    device: Device, runners: list[PlanRunner], inputs: Buffers, outputs: Buffers, room: Buffers
-) -> None:
-    """The first carry says whether to go on. How often is unknown, so the last carries are copied out.
+def _while(call: _Call) -> None:
+    """The first carry is the condition. The trip count is unknown, so the final carries are copied out.
 
-    A replay has the body twice, before and after the copy, so that each keeps its arguments.
+    The runners are the body and the copy. A replay adds a second body, so each keeps its own arguments.
     """
+    device, runners, inputs, outputs, temporaries = call
     bodies, copy, count = itertools.cycle(runners[::2]), runners[1], len(outputs)
-    state, sides, scratch = inputs[:count], [room[:count], room[count : 2 * count]], room[2 * count :]
+    state, scratch = inputs[:count], temporaries[2 * count :]
+    buffer_sets = itertools.cycle([temporaries[count : 2 * count], temporaries[:count]])
     while device.download(state[0], (), dtypes.NUMPY["bool"]):
-        sides.reverse()
-        next(bodies).call(state + inputs[count:], sides[0], scratch)
-        state = sides[0]
+        arguments, state = state + inputs[count:], next(buffer_sets)
+        next(bodies).call(arguments, state, scratch)
     copy.call(state, outputs, scratch)
 
 
-def _cond(
-    device: Device, runners: list[PlanRunner], inputs: Buffers, outputs: Buffers, room: Buffers
-) -> None:
+def _cond(call: _Call) -> None:
+    device, runners, inputs, outputs, temporaries = call
     index = int(device.download(inputs[0], (), dtypes.NUMPY["int32"]))
-    runners[min(max(index, 0), len(runners) - 1)].call(inputs[1:], outputs, room)
+    runners[min(max(index, 0), len(runners) - 1)].call(inputs[1:], outputs, temporaries)
 
 
-def _host(
-    device: Device,
-    runners: list[PlanRunner],
-    inputs: Buffers,
-    outputs: Buffers,
-    room: Buffers,
-    *,
-    operands: list[Type],
-    **params: Any,
-) -> None:
+def _host(call: _Call, operands: list[Type], **params: Any) -> None:
+    device, [copy], inputs, outputs, temporaries = call
     counters.host_ops += 1
     arrays = [device.download(b, shape, dtypes.NUMPY[dtype]) for b, (shape, dtype) in zip(inputs, operands)]
-    runners[0].call([device.upload(y) for y in reference.evaluate("host", arrays, params)], outputs, room)
+    copy.call([device.upload(y) for y in reference.evaluate("host", arrays, params)], outputs, temporaries)
 
 
-def _collective(
-    device: Device,
-    runners: list[PlanRunner],
-    inputs: Buffers,
-    outputs: Buffers,
-    room: Buffers,
-    *,
-    operands: list[Type],
-    function: Callable[..., Sequence[np.ndarray]],
-    meanwhile: Callable[..., None],
-    results: Any,
-) -> None:
-    """The tokens, which come first, hold nothing. With no other operand the device is not waited for."""
+def _collective(call: _Call, operands: list[Type], function: Any, meanwhile: Any, results: Any) -> None:
+    """The first input and output are empty tokens that order collectives. Only other inputs need a wait."""
+    device, _, inputs, outputs, _ = call
     device.submit()
     arguments = []
     if inputs[1:]:

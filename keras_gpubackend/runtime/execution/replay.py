@@ -1,4 +1,4 @@
-"""A plan that runs again and again: at the same addresses, and with no Python for each launch."""
+"""Replaying a plan that runs many times: at fixed addresses, and with no Python for each launch."""
 
 import operator
 from dataclasses import dataclass, field
@@ -10,9 +10,9 @@ from keras_gpubackend.runtime.execution.plan_runner import PlanRunner, watcher
 from keras_gpubackend.runtime.execution.unroll import unrolled
 from keras_gpubackend.runtime.memory.pool import Block
 
-RUNS_BEFORE_REPLAY = 2  # In these the driver refuses what it will, and a shape that was a one-off has gone.
+RUNS_BEFORE_REPLAY = 2  # By then the driver has refused any launch that it will, and the shape has recurred.
 MAX_UNROLLED = 2**13  # Launches. Each takes a kernel object or a graph's node, so longer scans stay loops.
-# Of the plans that are replayed on one device. The one that ran longest ago makes way.
+# These limit the plans that are replayed on one device. The least recently run plan is evicted.
 MAX_PLANS = 32
 MAX_LAUNCHES = 2**15
 
@@ -21,7 +21,7 @@ _block, _is_lent = operator.attrgetter("block"), operator.attrgetter("is_lent")
 
 @dataclass
 class _BufferSet:
-    """One set of addresses: where its outputs were last time, and a runner with its arguments set to them."""
+    """The memory of one run's outputs, and a runner whose kernels' arguments point to it."""
 
     blocks: list[Block] = field(default_factory=list)
     runner: PlanRunner | None = None
@@ -31,22 +31,22 @@ class _BufferSet:
 
 
 class Replayer:
-    """Runs take turns on two buffer_sets, because each step's outputs are the next one's inputs.
+    """Runs alternate between two sets of buffers, because each step's outputs are the next step's inputs.
 
-    No result depends on that. Memory that is still held is passed over, and the arguments are set anew.
+    This is only an optimization. If the user still holds a buffer, the run gets another and sets it anew.
     """
 
     def __init__(self, runner: PlanRunner) -> None:
         self._direct, self._device = runner, runner.device
         self._scratch = runner.device.scratch(runner.plan.scratch)
-        self._buffer_sets = [_BufferSet(), _BufferSet()]  # The last one first.
+        self._buffer_sets = [_BufferSet(), _BufferSet()]  # The most recently used set comes first.
         self._is_checked = any(launch.meaning for launch in runner.plan.launches())
         self._runs, self._runs_before_replay, self._last_run = 0, RUNS_BEFORE_REPLAY, 0
 
     def run(self, inputs: list[Buffer]) -> list[Buffer]:
         device, buffer_sets = self._device, self._buffer_sets
         device.pool.collect()
-        # Another plan, such as that of an epoch's last batch, may have taken the other buffer_set's turn.
+        # Another plan, such as that of an epoch's last batch, may have changed which set is free.
         if buffer_sets[1].count_in_use() <= buffer_sets[0].count_in_use():
             buffer_sets.reverse()
         outputs = device.allocate_again(self._direct.plan.outputs, buffer_sets[0].blocks)
@@ -63,7 +63,7 @@ class Replayer:
             self._evict_others(sum(1 for _ in plan.launches()))
             try:
                 buffer_set.runner = PlanRunner(plan, self._device, self._direct.tables, replays=True)
-            except (BuildError, OutOfMemoryError, ProfileChanged):  # The plain runner has its kernels.
+            except (BuildError, OutOfMemoryError, ProfileChanged):  # The direct runner still works.
                 self._stop_replaying()
         return buffer_set.runner or self._direct
 
@@ -77,7 +77,7 @@ class Replayer:
         self._device.replayed[self] = launches
 
     def _stop_replaying(self) -> None:
-        """It then waits ever longer, so that plans which keep making way for each other cost little."""
+        """Back off exponentially, so that plans which keep evicting each other cost little."""
         self._device.replayed.pop(self, None)
         self._runs, self._runs_before_replay = 0, 4 * self._runs_before_replay
         for buffer_set in self._buffer_sets:

@@ -1,4 +1,4 @@
-"""A plan with its scans written out, so that each launch has the same arguments in every run."""
+"""Unrolling a plan's scans, so that each launch has the same arguments in every run."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -7,9 +7,9 @@ from keras_gpubackend.target.executable import STEP, Control, Launch, Plan
 
 
 def unrolled(plan: Plan, room: int) -> Plan:
-    """Write scans out while there is `room` for their launches. Their constants follow the plan's own.
+    """Unroll scans while there is `room` for their launches. Their constants follow the plan's own.
 
-    A `while` gets its body a second time, for the passes in which its carries go the other way.
+    A `while` gets a second copy of its body, because its carries alternate between two sets of buffers.
     """
     first_constant = plan.inputs + len(plan.outputs) + len(plan.scratch)
     constants: list[bytes] = []
@@ -19,7 +19,7 @@ def unrolled(plan: Plan, room: int) -> Plan:
         constants.extend(table for table in dict.fromkeys(body.constants) if table not in constants)
         return [*slots, *(first_constant + constants.index(table) for table in body.constants)]
 
-    def write_out(body: Plan, slots: list[int], number: int) -> None:
+    def unroll(body: Plan, slots: list[int], number: int) -> None:
         nonlocal room
         for step in body.steps:
             step = _placed(step, slots, number)
@@ -27,18 +27,18 @@ def unrolled(plan: Plan, room: int) -> Plan:
                 steps.append(step)
                 room -= 1
             elif step.op == "scan":
-                for inner_number, inner_slots in _passes(step):
-                    write_out(step.plans[0], with_constants(step.plans[0], inner_slots), inner_number)
+                for inner_number, inner_slots in _iterations(step):
+                    unroll(step.plans[0], with_constants(step.plans[0], inner_slots), inner_number)
             else:
                 steps.append(step._replace(plans=tuple(unrolled(x, room) for x in _plans(step))))
                 room -= _count(step)
 
-    write_out(plan, with_constants(plan, range(first_constant)), 0)
+    unroll(plan, with_constants(plan, range(first_constant)), 0)
     return dataclasses.replace(plan, constants=constants, steps=steps)
 
 
 def _placed(step: Launch | Control, slots: list[int], number: int) -> Launch | Control:
-    """Return a step of a body as it is in the pass `number`, in the slots of the outermost plan."""
+    """Return a body's step for the iteration `number`, with the slots of the outermost plan."""
     if isinstance(step, Launch):
         pairs = zip(step.kernel.parameters, step.arguments)
         arguments = (slots[x] if kind == "buffer" else number if x is STEP else x for kind, x in pairs)
@@ -54,18 +54,18 @@ def _plans(step: Control) -> tuple[Plan, ...]:
 
 
 def _count(step: Launch | Control) -> int:
-    """Return the steps that it comes to when all of it is written out."""
+    """Return the number of steps that this becomes when it is fully unrolled."""
     if isinstance(step, Launch):
         return 1
     inside = sum(_count(x) for plan in _plans(step) for x in plan.steps)
     return int(step.params["length"]) * inside if step.op == "scan" else 1 + inside
 
 
-def _passes(scan: Control) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """Yield the number of each pass and the body's slots in it, as the runner's loop binds them."""
+def _iterations(scan: Control) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Yield each iteration's number and the body's slots in it, as `plan_runner._scan` binds them."""
     length, carries = int(scan.params["length"]), scan.params["carries"]
-    state, sides = scan.inputs[:carries], (scan.outputs[:carries], scan.temporaries[:carries])
+    state, buffer_sets = scan.inputs[:carries], (scan.outputs[:carries], scan.temporaries[:carries])
     for left in range(length - 1, -1, -1):
-        inputs, state = state + scan.inputs[carries:], sides[left % 2]
+        inputs, state = state + scan.inputs[carries:], buffer_sets[left % 2]
         slots = inputs + state + scan.outputs[carries:] + scan.temporaries[carries:]
         yield left if scan.params["reverse"] else length - 1 - left, slots

@@ -1,4 +1,4 @@
-"""A device's one queue: who may enqueue, when the work starts, and what a fault does to it."""
+"""A device's one command queue: its lock, when its work is submitted, and the handling of faults."""
 
 import atexit
 import gc
@@ -29,8 +29,8 @@ class CommandQueue:
         self.name, self.driver, self.timeline = name, driver, Timeline(driver)
         self.pool = Pool(driver, profile, self.timeline)
         self.lock = threading.RLock()
-        self.owners: weakref.WeakSet[Any] = weakref.WeakSet()  # Of the driver's other objects.
-        self.unusable = ""  # Why.
+        self.owners: weakref.WeakSet[Any] = weakref.WeakSet()  # These hold the driver's other objects.
+        self.unusable = ""  # The reason, if the device can no longer be used.
         self._is_running = False
         collectors.append(self._collect)
         atexit.register(self._close)
@@ -38,7 +38,7 @@ class CommandQueue:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Hold the device for a series of launches (reentrant), and flush them at the end."""
+        """Lock the device for several launches, and submit them at the end. This is reentrant."""
         with deferring_handlers(), self.lock:
             self.check()
             if self._is_running:
@@ -55,13 +55,13 @@ class CommandQueue:
             except DriverError as error:
                 raise self.mark_lost(error) from None
             except KeyboardInterrupt:
-                self.timeline.note_launches([COPY])  # In case it came between a launch and the note of it.
+                self.timeline.note_launches([COPY])  # A launch may have been enqueued but not yet counted.
                 raise
             finally:
                 self._is_running = False
 
     def submit(self, wait: bool | None = None) -> None:
-        """Start what has been enqueued. Call this under the lock. By default it waits if so set."""
+        """Start the enqueued work. Call this under the lock. `wait` defaults to GPUBACKEND_SYNC."""
         self.check()
         try:
             if settings.sync() if wait is None else wait:
@@ -98,7 +98,7 @@ class CommandQueue:
 
     @contextmanager
     def translating(self, wanted: str) -> Iterator[None]:
-        """Turn the driver's errors into the user's."""
+        """Convert the driver's errors to those of `errors.py`. `wanted` names what is being allocated."""
         self.check()
         try:
             yield
@@ -115,7 +115,7 @@ class CommandQueue:
         )
 
     def mark_lost(self, error: DriverError, launching: str = "") -> DeviceLostError:
-        """Give the device up after a fault. Only the first error tells the whole story."""
+        """Stop using the device after a fault, and return the error. Only the first error has the details."""
         if self.unusable:
             return DeviceLostError(f"{self.name} {self.unusable}")
         commands = [*self.timeline.in_flight(), launching]
@@ -132,10 +132,11 @@ class CommandQueue:
                 "Launches are asynchronous, so the cause may be any of the kernels in flight: "
                 f"{', '.join(names)}. Set GPUBACKEND_SYNC=1 to find the one, and its layer."
             )
-        story = f"{self.name} failed and is lost to this process: {error}. {suspects}"
-        return DeviceLostError(f"{story} Restart the process to go on.")
+        cause = f"{self.name} failed, and this process can no longer use it: {error}."
+        return DeviceLostError(f"{cause} {suspects} Restart the process to go on.")
 
     def retry(self, error: DriverError, nbytes: int, call: Callable[[], Any]) -> Any:
+        """If `call` failed for lack of memory, free what can be spared and call it again."""
         if not isinstance(error, AllocationFailed):
             raise self.mark_lost(error) from None
         with self.translating(in_bytes(nbytes)):
@@ -154,7 +155,7 @@ class CommandQueue:
             self.driver.close(usable=False)
 
     def _forked(self) -> None:
-        self.lock = threading.RLock()  # Its owner may be a thread that the fork left behind.
+        self.lock = threading.RLock()  # A thread that does not exist in the child may hold the old one.
         self._abandon(AFTER_FORK)
 
     def _close(self) -> None:

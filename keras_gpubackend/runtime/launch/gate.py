@@ -1,4 +1,4 @@
-"""The gate that every launch passes."""
+"""The gate that every launch passes: it checks limits, splits long launches, and retries refused ones."""
 
 import dataclasses
 import struct
@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_gpubackend.errors import DeviceError, ProfileChanged
 from keras_gpubackend.runtime.counters import counters
-from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, Entry, LaunchRefused, LaunchCall
+from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, Entry, LaunchCall, LaunchRefused
 from keras_gpubackend.runtime.launch.command_queue import CommandQueue
 from keras_gpubackend.runtime.launch.private_memory import private_bytes
 from keras_gpubackend.target.executable import Launch
@@ -16,7 +16,7 @@ from keras_gpubackend.target.kernel import MAX_INDEX, Kernel
 from keras_gpubackend.target.profile import DESKTOP_GROUP, DeviceProfile
 
 # Under a watchdog, a flush must end in time even if its kernels are this many times slower than the device's
-# rates: a formula without vectors or tiles in its arithmetic, and scattered accesses in its memory traffic.
+# rates. Arithmetic is that slow without vectors or tiles, and memory traffic with scattered accesses.
 ARITHMETIC_MARGIN, MEMORY_MARGIN = 100, 20
 # The work-items that a compute unit runs at once. They make a wave, and a part-filled wave wastes time.
 RESIDENT_ITEMS = {"cpu": 1, "mobile": 256, "desktop": 1024}
@@ -36,13 +36,13 @@ def watchdog_work(profile: DeviceProfile) -> int:
 
 
 def charged_work(launch: Launch, profile: DeviceProfile) -> int:
-    """Return a launch's operations or, if memory bounds it, the operations that could take as long."""
+    """Return a launch's operations or, if it is memory-bound, the operations that would take as long."""
     flops_per_byte = profile.rates.flops / profile.rates.bandwidth
     return max(launch.work, int(launch.bytes_moved * flops_per_byte * MEMORY_MARGIN / ARITHMETIC_MARGIN))
 
 
 def _groups_within_watchdog(groups: int, group: int, work: int, profile: DeviceProfile) -> int:
-    """Return the groups that end before a watchdog strikes: all, whole waves, or as many on each unit."""
+    """Return the work-groups in one chunk: all, else whole waves, else an equal number per compute unit."""
     timely, units = groups * watchdog_work(profile) // (work or 1), profile.compute_units
     if timely >= groups:
         return max(groups, 1)
@@ -51,21 +51,21 @@ def _groups_within_watchdog(groups: int, group: int, work: int, profile: DeviceP
 
 
 def count_chunks(group: int, items: int, work: int, profile: DeviceProfile) -> int:
-    """Return the launches that the gate makes of one."""
+    """Return the number of chunks into which a launch is split."""
     groups = -(-items // group)
     return -(-groups // _groups_within_watchdog(groups, group, work if has_watchdog(profile) else 0, profile))
 
 
 class Gate:
-    """A device's limits, and what its refusals have taught."""
+    """A device's limits, which are lowered when its driver refuses a launch."""
 
     def __init__(self, queue: CommandQueue, profile: DeviceProfile) -> None:
         self.queue, self.profile, self.local_bytes = queue, profile, profile.usable_local_bytes
         self.has_watchdog = queue.driver.has_watchdog or has_watchdog(profile)
-        self.groups: dict[str, int] = {}  # By name, for the kernels whose own was refused.
+        self.groups: dict[str, int] = {}  # Smaller work-group sizes for the kernels that were refused.
 
     def lower_profile(self, max_group: int) -> None:
-        """Have later kernels generated for smaller groups; in OpenCL, if very small, without tiles."""
+        """Make later kernels use smaller work-groups. In OpenCL, very small ones get the mobile kernels."""
         profile = dataclasses.replace(self.profile, max_group=min(max_group, self.profile.max_group))
         if (profile.api, profile.family) == ("opencl", "desktop") and max_group < DESKTOP_GROUP:
             profile = dataclasses.replace(profile, family="mobile", vector_width=4, local_bytes=0)
@@ -73,7 +73,7 @@ class Gate:
 
 
 class BoundKernel:
-    """A kernel with its range, which keeps its arguments from one launch to the next."""
+    """A kernel with its launch size. It keeps its arguments from one launch to the next."""
 
     def __init__(self, gate: Gate, entry: Entry, kernel: Kernel, items: int, work: int, origin: str):
         self.kernel, self.items, self.work = kernel, items, work
@@ -83,13 +83,9 @@ class BoundKernel:
         self._packers = [_PACKERS[parameter] for parameter in kernel.parameters]
         gate.queue.owners.add(self)
         self._check()
-        self._shape(
-            min(
-                self._items_that_fit_the_stack(),
-                entry.max_group,
-                gate.profile.max_group,
-                gate.groups.get(kernel.name, kernel.group),
-            )
+        wanted = gate.groups.get(kernel.name, kernel.group)
+        self._set_group(
+            min(wanted, self._items_that_fit_the_stack(), entry.max_group, gate.profile.max_group)
         )
         entry.set_scalar(0, _pack_int(0))
         entry.set_scalar(1, _pack_int(items))
@@ -110,7 +106,7 @@ class BoundKernel:
             raise self._queue.mark_lost(error) from None
 
     def single_call(self) -> LaunchCall | None:
-        """Return what `launch` asks of the driver, if that is one call."""
+        """Return the driver call that `launch` makes, or None if it makes several or none."""
         return (
             LaunchCall(self._entry, self._single_call_groups, self.group)
             if self._single_call_groups
@@ -152,7 +148,9 @@ class BoundKernel:
             if not 0 <= needed <= limit:
                 raise DeviceError(f"Kernel {self.label} needs {needed} {what}; {name} allows {limit}.")
         if kernel.cooperative and self.items % kernel.group:
-            raise DeviceError(f"Kernel {self.label} needs whole groups of {kernel.group}, not {self.items}.")
+            raise DeviceError(
+                f"Kernel {self.label} needs whole work-groups of {kernel.group}, not {self.items}."
+            )
 
     def _items_that_fit_the_stack(self) -> int:
         """Return the work-items whose arrays fit a CPU thread's stack, which nothing guards from overflow."""
@@ -165,12 +163,12 @@ class BoundKernel:
             )
         return 1 << (room // needed).bit_length() - 1 if needed * self.kernel.group > room else MAX_INDEX
 
-    def _shape(self, limit: int) -> None:
-        """Choose the group, within `limit`, and the groups in each part of the launch."""
+    def _set_group(self, limit: int) -> None:
+        """Choose the work-group size, within `limit`, and the number of work-groups in each chunk."""
         gate, kernel = self._gate, self.kernel
         if (kernel.cooperative or kernel.states_group) and limit < kernel.group:
             gate.lower_profile(limit)
-            raise ProfileChanged(f"Kernel {self.label} needs groups of {kernel.group}, above {limit}.")
+            raise ProfileChanged(f"Kernel {self.label} needs work-groups of {kernel.group}, above {limit}.")
         self.group = min(kernel.group, limit)
         groups = -(-self.items // self.group)
         self._chunk_groups = self._queue.driver.max_groups
@@ -181,8 +179,9 @@ class BoundKernel:
         self._single_call_groups = groups if groups <= self._chunk_groups else 0
 
     def launch_in_chunks(self, error: DriverError | None) -> None:
-        """Launch part by part, and get over refusals. `error` is that of a first attempt."""
-        first, has_freed = 0, False  # Groups only shrink, so a launch once cut never takes the whole path.
+        """Launch chunk by chunk, and recover from refusals. `error` is that of a first attempt, if any."""
+        # Work-groups only shrink, so a split launch stays split, and its argument `first` needs no reset.
+        first, has_freed = 0, False
         try:
             while first < self.items:
                 if error:
@@ -203,11 +202,11 @@ class BoundKernel:
             raise self._queue.mark_lost(fatal, self.label) from None
 
     def _recover(self, error: DriverError, has_freed: bool) -> bool:
-        """Make another attempt worthwhile, or raise. Return whether memory has been has_freed by now."""
+        """Shrink the work-group or free memory for another attempt, or raise. Return the new `has_freed`."""
         if isinstance(error, LaunchRefused) and self.group > 1:
             self._queue.synchronize()  # Some drivers report an earlier kernel's fault as a refusal.
             smaller = self._gate.groups[self.kernel.name] = 1 << (self.group - 1).bit_length() - 1
-            self._shape(smaller)
+            self._set_group(smaller)
             return has_freed
         if not isinstance(error, LaunchRefused | AllocationFailed):
             raise error

@@ -1,4 +1,4 @@
-"""A kernel's private arrays, counted in its source: a user's kernel and an exported one have nothing else."""
+"""Counting a kernel's private arrays in its source, which is all we have of a user's or an exported one."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ _MACROS = re.compile(r"#define +(\w+) +\(?(\d+)\)?\s")
 
 @functools.lru_cache(2048)
 def private_bytes(kernel: Kernel) -> int:
-    """Return the bytes that one work-item declares. An extent is a number, a product or a shift."""
+    """Return the bytes that one work-item declares. An array's size is a number, a product or a shift."""
     text = "\n".join((*kernel.helpers, kernel.source))
     macros, total = dict(_MACROS.findall(text)), 0
     for array in _ARRAYS.finditer(text):

@@ -1,4 +1,4 @@
-"""Launches in a row, which reach the driver in one call and the timeline in one note."""
+"""Consecutive launches that reach the driver in one call, and are recorded in the timeline together."""
 
 from collections.abc import Iterable, Iterator
 
@@ -10,7 +10,7 @@ from keras_gpubackend.runtime.timeline import BATCH_COMMANDS
 
 
 class LaunchSequence:
-    """Once the driver has turned one of its launches down, they all pass the gate one by one again."""
+    """If the driver ever refuses one of the launches, they are all launched one by one from then on."""
 
     def __init__(self, bound_kernels: list[BoundKernel], queue: CommandQueue) -> None:
         self._bound_kernels, self._queue = bound_kernels, queue
@@ -26,7 +26,7 @@ class LaunchSequence:
             bound.launch()
 
     def _enqueue(self, replay: Replay) -> int:
-        """Return how many of the launches are done with."""
+        """Return how many of the launches have been enqueued."""
         timeline = self._queue.timeline
         if self._work_limit:
             timeline.note_work(self._work, self._work_limit)
@@ -46,17 +46,17 @@ class LaunchSequence:
 def in_sequences(
     bound_kernels: Iterable[BoundKernel], queue: CommandQueue
 ) -> Iterator[BoundKernel | LaunchSequence]:
-    """Join neighbours, up to a watchdog's work and a batch of commands. One cut into parts stays alone."""
-    rows: list[list[BoundKernel]] = []
+    """Join consecutive launches, within a watchdog's limit and a batch's size. A split launch stays alone."""
+    sequences: list[list[BoundKernel]] = []
     work = 0
     for bound in bound_kernels:
         work += bound.work
         if (
-            not (rows and rows[-1][-1].single_call() and bound.single_call())
+            not (sequences and sequences[-1][-1].single_call() and bound.single_call())
             or 0 < bound.work_limit < work
-            or (len(rows[-1]) == BATCH_COMMANDS and not queue.driver.has_graphs)
+            or (len(sequences[-1]) == BATCH_COMMANDS and not queue.driver.has_graphs)
         ):
-            rows.append([])
+            sequences.append([])
             work = bound.work
-        rows[-1].append(bound)
-    return (LaunchSequence(row, queue) if len(row) > 1 else row[0] for row in rows)
+        sequences[-1].append(bound)
+    return (LaunchSequence(each, queue) if len(each) > 1 else each[0] for each in sequences)

@@ -1,4 +1,4 @@
-"""Device memory, reused by size class."""
+"""A caching allocator for device memory, which reuses blocks by size class."""
 
 import functools
 import itertools
@@ -13,15 +13,15 @@ from keras_gpubackend.runtime.timeline import Timeline
 from keras_gpubackend.target.profile import DeviceProfile
 
 SMALLEST_BYTES = 256
-SPARE_BYTES = 2**25  # This much may lie idle for any length of time.
-SPARE_BATCHES = 8  # Of one size, so that uploads can overlap with a step.
-CANDIDATES = 32  # For a batch's block. Trying all would be quadratic in a model's inputs and targets.
-SWEEP_RUNS = 512  # Beyond that, what lay idle for this many runs goes back to the driver.
+SPARE_BYTES = 2**25  # This much may stay idle for any length of time.
+SWEEP_RUNS = 512  # Any more goes back to the driver once it has been idle for this many runs.
+SPARE_BATCHES = 8  # Idle blocks of one size, so that uploads can overlap with a step.
+CANDIDATES = 32  # Blocks tried for a batch. Trying all would be quadratic in a model's inputs and targets.
 
 
 @dataclass(slots=True, eq=False)
 class Block:
-    """One allocation of the driver's, which one buffer after another gets."""
+    """One allocation from the driver, which successive buffers reuse."""
 
     handle: Any
     size_bin: tuple[int, bool]  # Its size, and whether it is for batches.
@@ -49,7 +49,7 @@ def size_class(nbytes: int) -> int:
 class Pool:
     """Call everything under the device's lock.
 
-    A buffer's death only appends a weak reference to a queue, which `collect` reads later. So no Python
+    Dropping a buffer only appends a weak reference to a queue, which `collect` reads later. So no Python
     runs at a release, where a Ctrl-C would be swallowed, and any thread may drop a buffer at any time.
     """
 
@@ -63,7 +63,7 @@ class Pool:
         self._lent: dict[weakref.ref[Buffer], Block] = {}
         self._released: deque[weakref.ref[Buffer]] = deque()
         self._release = self._released.append
-        # By size_bin, oldest first: blocks, and the clock when launches last could have been given each.
+        # Each bin's idle blocks, oldest first, with the last clock time at which a launch could use each.
         self._idle: defaultdict[tuple[int, bool], dict[Block, int]] = defaultdict(dict)
         self._runs, self._swept_at = 0, 0
 
@@ -82,7 +82,7 @@ class Pool:
         """Return a buffer for the host to fill, and the time until which enqueued work may use it.
 
         Batches have blocks of their own and get the first that the running step cannot be using. So they go
-        back and forth between two, whatever else is idle.
+        back and forth between two blocks, whatever else is idle.
         """
         if self._released:
             self.collect()
@@ -99,12 +99,12 @@ class Pool:
         return self._lend(block), time
 
     def assign(self, buffer: Buffer, block: Block) -> None:
-        """Give a buffer another's memory. The caller gives that one this one's."""
+        """Give a buffer another buffer's block. The caller must complete the swap."""
         self._lent[weakref.ref(buffer)] = block
         buffer.block, buffer.handle, buffer.nbytes = block, block.handle, block.size_bin[0]
 
     def collect(self) -> None:
-        """Take back the buffers that have died."""
+        """Reclaim the blocks of dropped buffers."""
         released, timeline = self._released, self._timeline
         # Where writes have a queue of their own, the next one need wait only for launches.
         now = timeline.last_launch if self._driver.overlaps_writes else timeline.clock

@@ -35,11 +35,11 @@ class Scratch:
             free.remove(buffer)
             if buffer.nbytes < size:
                 larger[buffer] = allocate(size)
-        if larger:  # Only now that all fits, so that a plan too large for the device leaves no trace.
+        if larger:  # Swap only now that everything fits, so a plan that is too large changes nothing.
             self._swap(larger)
             larger.clear()
             self._pool.collect()
-            self._pool.trim(0)  # What has been outgrown is not likely to be asked for again.
+            self._pool.trim(0)  # The smaller blocks are unlikely to be needed again.
         self._buffers.update(chosen.values())
         return [chosen[index] for index in range(len(sizes))]
 
@@ -53,6 +53,6 @@ class Scratch:
 
         try:
             move()
-        except KeyboardInterrupt:  # Left half done, kernels would write to memory that others get.
+        except KeyboardInterrupt:  # After half a swap, kernels would write to other buffers' memory.
             move()
             raise

@@ -1,4 +1,4 @@
-"""What runs in a process of `builders.py`. It reads one request from each line, until its input ends."""
+"""The main loop of a builder process (see `builders.py`). It reads one request per line of its input."""
 
 import functools
 import json
@@ -24,12 +24,12 @@ def serve() -> None:
         try:
             _build(**json.loads(line))
             os.write(1, builders.BUILT)
-        except (BuildFailed, LaunchRefused):  # The parent meets the same, and reports it.
+        except (BuildFailed, LaunchRefused):  # The parent will get the same error, and report it.
             os.write(1, builders.REFUSED)
 
 
 def _build(device: str, source: str, launches: Sequence[tuple[str, Sequence[Parameter], int]]) -> None:
-    """PoCL makes a kernel's machine code at its first launch with a group. Here `first` and `end` are 0."""
+    """PoCL makes machine code at the first launch with each work-group size, so launch on an empty range."""
     opened = _opened(device)
     program = source and _program(opened, source)
     for name, parameters, group in launches:

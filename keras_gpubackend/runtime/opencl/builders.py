@@ -1,8 +1,8 @@
 """Processes that compile for PoCL, so that this one finds the machine code in PoCL's cache.
 
-PoCL compiles under one lock, and its first program loads 110 MiB of built-ins for good. Builders run side by
-side, and end when idle. They only fill the cache: whatever they leave undone, or fail at, the driver does in
-this process as if they did not exist, and it is there that a compiler's error is reported.
+PoCL compiles under one lock, and its first program loads 110 MiB of built-ins that are never freed. Builders
+run in parallel, and exit when idle. They only fill the cache: the driver in this process compiles whatever
+they leave undone or fail at, and it reports any error of the compiler.
 """
 
 import atexit
@@ -16,7 +16,6 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from keras_gpubackend.process import register_at_fork
@@ -24,21 +23,23 @@ from keras_gpubackend.runtime import host
 from keras_gpubackend.runtime.opencl import pocl_cache
 from keras_gpubackend.target.kernel import Kernel, program_source, text_length
 
-MAX_BUILDERS = 4  # The first parses for all, which is a fifth of the work.
-KERNELS_PER_BUILDER = 5  # Fewer are built in the time that another takes to start.
-ROOM_BYTES = 2**29  # Spare, for each that starts. The first takes 200 MB, and the model is yet to run.
-IDLE_SECONDS = 45.0  # Longer than the wait between the trials of a long run, whose time a restart doubles.
+MAX_BUILDERS = 4  # More would not help: the first does all the parsing, which is a fifth of the work.
+KERNELS_PER_BUILDER = 5  # Fewer kernels than this are built in the time that another builder takes to start.
+ROOM_BYTES = 2**29  # Free memory needed per builder. The first takes 200 MB, and the model has yet to run.
+IDLE_SECONDS = 45.0  # This outlasts the gap between autotuning trials, which a restart makes twice as slow.
 BUILT, REFUSED = b"the builder has built it\n", b"the builder cannot build it\n"  # A driver may print too.
 START = f"import sys; sys.path[:] = sys.argv[1:]; import {__package__}.builder as b; b.serve()"
 LAST = (1,)  # It sorts after every kernel.
-# One thread each for NumPy, PoCL 3 and later PoCLs; and not on the same core in every builder.
+# These give NumPy, PoCL 3 and later PoCLs one thread each, and keep builders from pinning the same core.
 THREADS = {
     "OPENBLAS_NUM_THREADS": "1",
     "POCL_MAX_PTHREAD_COUNT": "1",
     "POCL_CPU_MAX_CU_COUNT": "1",
     "POCL_AFFINITY": "0",
 }
-GOLD = "/usr/lib/gold-ld"  # Debian's. PoCL links each kernel apart, and this linker saves 10 ms each time.
+GOLD = (
+    "/usr/lib/gold-ld"  # Debian's. PoCL links each kernel separately, and this linker saves 10 ms each time.
+)
 
 # A child forked while a builder starts would hold a pipe that `Popen` waits on. A `Popen` may itself run
 # the hooks of a fork, as gevent's does, so the lock is reentrant.
@@ -60,7 +61,7 @@ class _Builder:
         return self._process is not None
 
     def ask(self, request: dict[str, Any], settings: dict[str, str]) -> bool:
-        """Say whether it has built that. One that has died is not tried again with the same settings."""
+        """Send a request, and say whether it succeeded. A dead builder restarts only for new settings."""
         with self._lock:
             if self._timer:
                 self._timer.cancel()
@@ -88,7 +89,7 @@ class _Builder:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env={**os.environ, **self._settings},
-                start_new_session=True,  # Ctrl-C is not for it; on Windows, by the flag below.
+                start_new_session=True,  # This shields it from Ctrl-C, as the flag below does on Windows.
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
         assert process.stdin and process.stdout
@@ -102,7 +103,7 @@ class _Builder:
 
     def stop(self) -> None:
         if process := self._process:
-            process.kill()  # PoCL's files appear by rename.
+            process.kill()  # This is safe, because PoCL creates its files by an atomic rename.
             process.wait()
             self.forget()
 
@@ -170,13 +171,13 @@ def prebuild(device: str, programs: Sequence[Sequence[Kernel]], cores: int) -> I
 
 
 def start_early(kernel: Kernel) -> None:
-    """Have the first builder load the built-ins meanwhile, by building `kernel` for any CPU of PoCL's."""
+    """Have the first builder load the built-ins in the background, by building `kernel` for PoCL's CPU."""
     if _affordable_count():
         _in_thread(_builders[0].ask, _request("", program_source([kernel]), kernel), _settings())
 
 
 def _request(device: str, source: str, kernel: Kernel | None = None) -> dict[str, Any]:
-    """The machine code is made by a launch with nothing to do, which a cooperative kernel cannot have."""
+    """An empty launch generates the machine code. A cooperative kernel cannot be launched empty."""
     launches = [(kernel.name, kernel.parameters, kernel.group)] if kernel and not kernel.cooperative else []
     return {"device": device, "source": source, "launches": launches}
 
@@ -190,9 +191,7 @@ def _in_thread(function: Any, *arguments: Any) -> bool:
 
 def _affordable_count() -> int:
     """Return how many builders may work now. On one core they would only add to the time."""
-    # In a frozen or an embedding program, `sys.executable` is that program.
-    is_python = Path(sys.executable or "").name.lower().startswith("python") and not hasattr(sys, "frozen")
-    if not is_python or host.cores() == 1 or os.environ.get("POCL_KERNEL_CACHE") == "0":
+    if not host.can_start_python() or host.cores() == 1 or os.environ.get("POCL_KERNEL_CACHE") == "0":
         return 0
     affordable = sum(builder.is_running for builder in _builders) + max(0, host.spare_bytes() / ROOM_BYTES)
     return int(min(MAX_BUILDERS, host.cores(), affordable))

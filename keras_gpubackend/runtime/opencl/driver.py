@@ -20,17 +20,17 @@ from keras_gpubackend.runtime.driver import (
     Driver,
     DriverError,
     Entry,
+    LaunchCall,
     LaunchRefused,
     Replay,
     Unavailable,
-    LaunchCall,
 )
 from keras_gpubackend.runtime.opencl import builders, gpu_queries, pocl, pocl_cache
 from keras_gpubackend.target.kernel import Kernel
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-DIRECT_BYTES = 2**16  # Less than this is copied sooner than the driver answers a request to map it.
+DIRECT_BYTES = 2**16  # Copying less than this is faster than asking the driver to map it.
 # Platforms that serve any maker's devices: Mesa's two, and those that are layered on Vulkan and on Direct3D.
 THIRD_PARTIES = ("rusticl", "Clover", "clvk", "OpenCLOn12")
 SET_UP = {
@@ -109,7 +109,7 @@ def _translating(no_memory: tuple[int, ...] = NO_MEMORY) -> Callable[[F], F]:
 
 @contextmanager
 def _making_kernels() -> Iterator[None]:
-    """A driver may put off compiling until now, so a failure is the build's, and the device is sound."""
+    """A driver may put off compiling until now, so a failure is a build error, not a lost device."""
     try:
         with private.bare_kernels():
             yield
@@ -133,14 +133,14 @@ def _describe(platform: Any) -> str:
 
 
 def _query(device: Any) -> tuple[limits.Report, tuple[str, ...]]:
-    """Return the answers that can be believed, and what was wrong with the others."""
+    """Return the device's plausible answers, and what was wrong with the others."""
     report, doubts = {}, []
     for key, is_plausible in limits.PLAUSIBLE.items():
         name = "MAX_COMPUTE_UNITS" if key == "compute_units" else key.upper()
         query = "CL_DRIVER_VERSION" if key == "driver_version" else f"CL_DEVICE_{name}"
         try:
             value = device.get_info(getattr(cl.device_info, name))
-        except (cl.Error, ValueError, MemoryError) as error:  # The others come of garbled text or lengths.
+        except (cl.Error, ValueError, MemoryError) as error:  # Garbled text or lengths raise the last two.
             doubts.append(f"{query} failed ({error})")
             continue
         if key == "type" and value:
@@ -166,12 +166,12 @@ class OpenCL(Driver):
         self._is_pocl = platform_version.startswith(pocl.NAME)
         is_checker = "Oclgrind" in platform_version
         self.profile = dataclasses.replace(limits.profile_of(report), exact_buffers=is_checker)
-        # Apple's runs a CPU's kernels on the system's threads, which have 512 KiB.
+        # Apple's driver runs a CPU's kernels on the system's threads, which have 512 KiB.
         usual = 2**19 if platform_version.startswith("Apple,") else pocl.STACK_BYTES
         if self.profile.family == "cpu":
             self.stack_bytes = pocl.stack_bytes() if self._is_pocl else usual
         if 0 < self.stack_bytes < pocl.LEAST_STACK_BYTES:
-            self.doubts += ("its threads have under 2 MiB of stack, which `ulimit -s 8192` mends on Linux",)
+            self.doubts += ("its threads have under 2 MiB of stack (on Linux, run `ulimit -s 8192`)",)
             group = min(self.profile.max_group, limits.UNKNOWN_GROUP)
             self.profile = dataclasses.replace(self.profile, family="mobile", vector_width=4, max_group=group)
         self.version = f"{platform_version}, {report.get('version')}, driver {report.get('driver_version')}"
@@ -189,12 +189,12 @@ class OpenCL(Driver):
         self._skips_header = " PoCL 3." in platform_version
         self._maps = self.profile.unified_memory and not is_checker
         self.queue: Any = None
-        # An event for each command not known to have ended well. That of a copy keeps the host's array.
+        # An event for each command not yet known to have succeeded. A copy's event keeps its array alive.
         self.events: list[Any] = []
-        self._checked = 0  # The commands before those. A mark counts both.
+        self._checked = 0  # The number of commands before those. `mark` returns the count of all commands.
         self._checking = threading.Lock()
         self.linked: set[tuple[str, int, int]] = set()  # For `_LinkingEntry`.
-        # PoCL loads a kernel's machine code when it first runs it, which is before this count of commands.
+        # The marker exists until this many commands have completed; see `note_first_launches`.
         self._marker, self._loading_until = pocl_cache.Marker(), 0
 
     def open(self) -> None:
@@ -312,7 +312,7 @@ class OpenCL(Driver):
         if self._caches_sources:
             return program, source.encode()
         with _making_kernels():
-            kernels = program.all_kernels()  # noqa: F841 - Only with these is their code in Arm's binary.
+            kernels = program.all_kernels()  # noqa: F841 - Arm's binary has code only if these exist.
         try:
             return program, bytes(program.get_info(cl.program_info.BINARIES)[0])
         except cl.Error:
@@ -323,12 +323,12 @@ class OpenCL(Driver):
             return self._from_source(image.decode())
         program = self._built([self.device], [image])
         with _making_kernels():
-            program.all_kernels()  # An image that gives none is a miss.
+            program.all_kernels()  # An image that yields no kernels is a cache miss.
         return program
 
     def _from_source(self, source: str) -> Any:
         if self._skips_header and not pocl.needs_header(source):
-            with suppress(BuildFailed):  # The build with the whole header has the last word.
+            with suppress(BuildFailed):  # On failure, build again with the whole header.
                 return self._built(pocl.with_declarations(source), options=pocl.OPTION)
         return self._built(source)
 
@@ -351,7 +351,7 @@ class OpenCL(Driver):
 
     def entry(self, module: Any, kernel: Kernel) -> Entry:
         if self.has_builders:
-            pocl_cache.check_room()  # The machine code is yet to come.
+            pocl_cache.check_room()  # PoCL writes the machine code only at the first launch.
         kind = _LinkingEntry if self.has_builders and process.ignores_sigchld() else OpenCLEntry
         try:
             return kind(self, module, kernel.name)
@@ -367,7 +367,7 @@ class OpenCL(Driver):
 
         for entry, groups, group in launches:
             if isinstance(entry, _LinkingEntry) and not entry.is_linked(groups, group):
-                return lambda: (0, None)  # They then pass the gate one by one.
+                return lambda: (0, None)  # The caller then launches them one by one.
 
         is_new = True
 
@@ -378,7 +378,7 @@ class OpenCL(Driver):
                 self.note_first_launches(len(calls))
             events: list[Any] = []
             try:
-                events.extend(starmap(cl.enqueue_nd_range_kernel, calls))  # It keeps those before an error.
+                events.extend(starmap(cl.enqueue_nd_range_kernel, calls))  # This keeps those before an error.
             except cl.Error as error:
                 return len(events), _launch_error(error)
             finally:
@@ -393,7 +393,7 @@ class OpenCLEntry(Entry):
         self._driver, self._program, self._name, self._is_new = driver, program, name, True
         with _making_kernels():
             self.kernel = cl.Kernel(program, name)
-        self.max_group = driver.profile.max_group  # If too hopeful, the launch is refused and retried.
+        self.max_group = driver.profile.max_group  # If this is too large, the launch is refused and retried.
         with suppress(cl.Error):
             query = cl.kernel_work_group_info.WORK_GROUP_SIZE
             self.max_group = self.kernel.get_work_group_info(query, driver.device) or self.max_group

@@ -1,4 +1,4 @@
-"""What a GPU's driver may tell beyond its limits. Any of these queries may fail without harm."""
+"""Optional queries for a GPU's clock, address and features. Any of them may fail without harm."""
 
 import ctypes
 from contextlib import suppress
@@ -13,7 +13,7 @@ LEAST_MEGAHERTZ, MOST_MEGAHERTZ = 100, 10_000  # Some drivers answer 1 or 5.
 
 
 def ask(cl: Any, loader: str, device: Any, extensions: list[str]) -> Report:
-    """Return the answers that there are. Through the file `loader`, ctypes finds the OpenCL of `cl`."""
+    """Return the answers that the driver has. Through the file `loader`, ctypes finds the OpenCL of `cl`."""
     report: dict[str, Any] = {}
     failure = suppress(cl.Error, ValueError, MemoryError)
     with failure:

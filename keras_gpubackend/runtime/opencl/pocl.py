@@ -14,7 +14,7 @@ from keras_gpubackend import process
 
 NAME = "Portable Computing Language"
 OPTION = b" -D_OPENCL_H_"
-STACK_BYTES = 2**23  # What workers get: the usual `ulimit -s`, and the most that musl grants.
+STACK_BYTES = 2**23  # Workers get this. It is the usual `ulimit -s`, and the most that musl grants.
 LEAST_STACK_BYTES = 2**21  # The kernels for CPUs stage up to 1.6 MB of operands there.
 _SCALARS = "float int uint short ushort char uchar"
 _OF_FLOATS = {
@@ -59,7 +59,7 @@ def starting_workers() -> Iterator[None]:
 
 
 def needs_header(source: str) -> bool:
-    """Our declarations are all of 32 bits, and C would narrow a wider argument to fit them without a word."""
+    """Our declarations are all of 32 bits, and C would narrow a wider argument to fit them, silently."""
     return re.search(r"\b(double|u?long)\d*\b", source) is not None
 
 

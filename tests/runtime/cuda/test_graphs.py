@@ -1,4 +1,4 @@
-"""Replayed steps on the stand-in: as graphs through cuda-bindings, and as plain calls through PyCUDA."""
+"""Replayed steps on the stand-in: as graphs through cuda-bindings, and as direct calls through PyCUDA."""
 
 import ctypes
 import os
@@ -12,14 +12,14 @@ from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.execution import replay
 from keras_gpubackend.runtime.launch.sequence import in_sequences
 from tests.standin.harness import kernels_run, on_each_binding, on_standin, pooled_device
-from tests.support.rig import FLOAT, Growth
-from tests.support.skeletons import trusted
 from tests.support.replay import (
     Chain,
     addresses_in_fit,
     assert_control_flow_is_replayed_right,
     assert_fit_has_two_sets_of_addresses,
 )
+from tests.support.rig import FLOAT, Growth
+from tests.support.skeletons import trusted
 
 REPLAYED = replay.RUNS_BEFORE_REPLAY + 2
 BUILD = "cuGraphCreate", "cuGraphAddKernelNode", "cuGraphInstantiateWithFlags"

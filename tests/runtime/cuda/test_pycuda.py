@@ -1,4 +1,4 @@
-"""What `pycuda_binding.py` leans on and PyCUDA does not promise. Run these before raising the bound."""
+"""What `pycuda_binding.py` relies on and PyCUDA does not promise. Run these before raising the bound."""
 
 import configparser
 import inspect
