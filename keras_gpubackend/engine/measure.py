@@ -2,15 +2,14 @@
 
 import dataclasses
 import json
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.errors import BuildError, OutOfMemoryError
 from keras_gpubackend.runtime.build.cache import digest
-from keras_gpubackend.runtime.device import BoundKernel, Buffer, Device
-from keras_gpubackend.runtime.launch.sequence import LaunchSequence, in_sequences
+from keras_gpubackend.runtime.device import BoundKernel, Device
+from keras_gpubackend.runtime.launch.sequence import in_sequences
 from keras_gpubackend.target import Target
 from keras_gpubackend.target.kernel import MAX_INDEX, Kernel
 from keras_gpubackend.target.profile import Rates
@@ -60,16 +59,27 @@ def _measure(device: Device) -> Rates:
     device.build([arithmetic, sweep])
     buffer = device.allocate(words * WORD_BYTES)
 
+    def bind(kernel: Kernel, items: int) -> BoundKernel:
+        bound = device.prepare(kernel, items, 0, "measuring the device")  # With zero work it is never split.
+        for position, value in enumerate((buffer, words - 1, ROUNDS, 0.5)):
+            bound.set(position, value)
+        return bound
+
     def seconds(kernel: Kernel) -> Callable[[int], float]:
-        return lambda items: _seconds(device, [_bind_kernel(device, kernel, items, buffer, words)])
+        return lambda items: device.seconds(bind(kernel, items).launch)
 
     item_flops = 2 * ROUNDS * UNROLLED * target.policy.accumulators * profile.vector_width
     flops = item_flops * _items_per_second(seconds(arithmetic), 1)
     bandwidth = 2 * WORD_BYTES * _items_per_second(seconds(sweep), words)
-    empty = [_bind_kernel(device, sweep, 1, buffer, words) for _ in range(EMPTY_LAUNCHES)]
-    replayed = list(in_sequences(empty, device.queue))  # As the launches of a step are.
-    launch_seconds = min(_seconds(device, replayed) for _ in range(REPEATS)) / EMPTY_LAUNCHES
-    return Rates(flops, bandwidth, launch_seconds)
+    # The empty launches are replayed, as those of a step are.
+    empty = list(in_sequences([bind(sweep, 1) for _ in range(EMPTY_LAUNCHES)], device.queue))
+
+    def launch_empty() -> None:
+        for each in empty:
+            each.launch()
+
+    best = min(device.seconds(launch_empty) for _ in range(REPEATS))
+    return Rates(flops, bandwidth, best / EMPTY_LAUNCHES)
 
 
 def _items_per_second(seconds: Callable[[int], float], items: int) -> float:
@@ -83,22 +93,6 @@ def _items_per_second(seconds: Callable[[int], float], items: int) -> float:
             return items / taken
         growth = min(max(1.25 * LAUNCH_SECONDS / taken, 1.5), MOST_GROWTH)
         items = min(int(items * growth) + 1, MAX_INDEX // 2)
-
-
-def _seconds(device: Device, launches: Sequence[BoundKernel | LaunchSequence]) -> float:
-    device.synchronize()
-    start = time.perf_counter()
-    for each in launches:
-        each.launch()
-    device.synchronize()
-    return time.perf_counter() - start
-
-
-def _bind_kernel(device: Device, kernel: Kernel, items: int, buffer: Buffer, words: int) -> BoundKernel:
-    bound = device.prepare(kernel, items, 0, "measuring the device")  # Zero work means no chunks.
-    for position, value in enumerate((buffer, words - 1, ROUNDS, 0.5)):
-        bound.set(position, value)
-    return bound
 
 
 def _arithmetic_kernel(target: Target) -> Kernel:

@@ -8,8 +8,9 @@ from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.engine import measure, tuning_file
 from keras_gpubackend.engine.autotuner import Autotuner
 from keras_gpubackend.engine.self_test import compile_tested
+from keras_gpubackend.errors import ProfileChanged
 from keras_gpubackend.runtime import settings
-from keras_gpubackend.runtime.device import Buffer, Device, ProfileChanged
+from keras_gpubackend.runtime.device import Buffer, Device
 from keras_gpubackend.runtime.execution.loaded_executable import LoadedExecutable
 from keras_gpubackend.target import Options
 from keras_gpubackend.target.executable import Executable

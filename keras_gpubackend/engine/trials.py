@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 import itertools
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -120,8 +119,4 @@ def _repeated(once: LoadedExecutable, repeats: int, buffers: list[Buffer]) -> Lo
 
 
 def seconds_of(loaded: LoadedExecutable, buffers: list[Buffer]) -> float:
-    loaded.device.synchronize()
-    start = time.perf_counter()
-    loaded.run(buffers)
-    loaded.device.synchronize()
-    return time.perf_counter() - start
+    return loaded.device.seconds(lambda: loaded.run(buffers))

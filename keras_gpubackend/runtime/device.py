@@ -1,13 +1,13 @@
 """What every device offers to the layers above, whichever API drives it: memory and kernels."""
 
 import itertools
+import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_gpubackend.errors import ProfileChanged
 from keras_gpubackend.ir import Shape, Type, dtypes
 from keras_gpubackend.process import deferring_handlers
 from keras_gpubackend.runtime.build.library import Library
@@ -19,8 +19,6 @@ from keras_gpubackend.runtime.memory.scratch import Scratch
 from keras_gpubackend.target.kernel import Kernel
 from keras_gpubackend.target.profile import DeviceProfile
 from keras_gpubackend.target.sizes import check_size, too_large
-
-__all__ = ["BoundKernel", "Buffer", "Device", "ProfileChanged"]
 
 WAIT_FOR_UPLOAD_BYTES = 2**21  # On a CPU, staging more than this takes cores from the kernels, so we wait.
 
@@ -142,6 +140,14 @@ class Device:
             self.driver.write(buffer.handle, data, after)
             self.timeline.note_copy(0 if after is None else data.size)
         return buffer
+
+    def seconds(self, enqueue: Callable[[], object]) -> float:
+        """Return the time that `enqueue` and its launches take on an idle device."""
+        self.synchronize()
+        start = time.perf_counter()
+        enqueue()
+        self.synchronize()
+        return time.perf_counter() - start
 
     def build(self, kernels: Iterable[Kernel]) -> None:
         """Make the kernels ready: from memory, from the disk cache, or compiled together."""

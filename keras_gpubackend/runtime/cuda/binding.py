@@ -1,7 +1,7 @@
 """What the runtime asks of a Python binding of CUDA's driver API.
 
 A binding is a module with `cards() -> list[Card]`; an `ImportError` says that it is missing or does not suit
-the driver. It makes no decisions: each method is one call of the driver, and raises the errors of
+the driver. Each method but `replay` is one call of the driver, and raises the errors of
 `runtime.driver`. All work names its stream.
 """
 
@@ -41,6 +41,7 @@ class Card(ABC):
 
     name: str
     memory_bytes: int
+    has_graphs = False
 
     @abstractmethod
     def attribute(self, name: str) -> int:
@@ -111,35 +112,6 @@ class Card(ABC):
     @abstractmethod
     def launch(self, function: Any, groups: int, group: int, stream: Any) -> None: ...
 
-
-class CardWithoutGraphs(Card):
     @abstractmethod
     def replay(self, launches: Sequence[LaunchCall], stream: Any) -> Replay:
-        """As `Driver.replay`, with functions for entries."""
-
-
-class CardWithGraphs(Card):
-    """A node is a launch, with the arguments that its function had when it was added or last updated."""
-
-    @abstractmethod
-    def graph(self) -> Any: ...
-
-    @abstractmethod
-    def add_node(self, graph: Any, launch: LaunchCall, after: Sequence[Any]) -> Any: ...
-
-    @abstractmethod
-    def instantiate(self, graph: Any) -> Any: ...
-
-    @abstractmethod
-    def update_node(self, instance: Any, node: Any, launch: LaunchCall) -> None:
-        """The node's graph must still exist. Launches that were enqueued stay as they were."""
-
-    @abstractmethod
-    def launch_graph(self, instance: Any, stream: Any) -> None: ...
-
-    @abstractmethod
-    def destroy_instance(self, instance: Any) -> None:
-        """Launches that were enqueued still run."""
-
-    @abstractmethod
-    def destroy_graph(self, graph: Any) -> None: ...
+        """See `Driver.replay`. The entries are `CudaEntry` objects."""

@@ -16,8 +16,7 @@ import numpy as np
 
 from keras_gpubackend.runtime import limits, peaks
 from keras_gpubackend.runtime.cuda import binding, nvrtc
-from keras_gpubackend.runtime.cuda.binding import Card, CardWithGraphs, CardWithoutGraphs
-from keras_gpubackend.runtime.cuda.graphs import Graphs
+from keras_gpubackend.runtime.cuda.binding import Card
 from keras_gpubackend.runtime.driver import (
     AllocationFailed,
     BuildFailed,
@@ -164,8 +163,7 @@ class CudaDriver(Driver):
         self.has_watchdog = bool(card.attribute("KERNEL_EXEC_TIMEOUT"))
         domain, bus, slot = map(card.attribute, ("PCI_DOMAIN_ID", "PCI_BUS_ID", "PCI_DEVICE_ID"))
         self.pci_address = domain, bus, slot
-        self._graphs = Graphs(card) if isinstance(card, CardWithGraphs) else None
-        self.has_graphs = self._graphs is not None
+        self.has_graphs = card.has_graphs
         self._stream: Any = None
         self._staging: deque[tuple[np.ndarray, Any]] = deque()  # Pinned buffers and their events, by age.
         self._read_staging: list[tuple[np.ndarray, Any]] = []  # The same, for downloads; all are idle.
@@ -201,8 +199,6 @@ class CudaDriver(Driver):
                 self.card.synchronize(self._stream)
 
     def allocate(self, nbytes: int) -> int:
-        if self._graphs:
-            self._graphs.destroy_dropped()  # They hold device memory.
         return self.card.allocate(nbytes)
 
     def free(self, memory: int) -> None:
@@ -303,7 +299,4 @@ class CudaDriver(Driver):
         return CudaEntry(self.card, module, kernel, self._stream)
 
     def replay(self, launches: Sequence[LaunchCall]) -> Replay:
-        if self._graphs:
-            return self._graphs.replay(launches, self._stream)
-        assert isinstance(self.card, CardWithoutGraphs)
-        return self.card.replay([x._replace(entry=x.entry.function) for x in launches], self._stream)
+        return self.card.replay(launches, self._stream)

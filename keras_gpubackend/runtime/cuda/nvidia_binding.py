@@ -1,20 +1,19 @@
 """The binding on NVIDIA's `cuda-bindings`, whose calls all release the GIL and return (status, *results)."""
 
 import ctypes
+import itertools
+import operator
+import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cuda
 
-from keras_gpubackend.runtime.cuda.binding import (
-    DISABLE_TIMING,
-    NON_BLOCKING,
-    Card,
-    CardWithGraphs,
-    driver_version,
-)
-from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, LaunchCall, LaunchRefused
+from keras_gpubackend.errors import DeviceWarning
+from keras_gpubackend.runtime.cuda.binding import DISABLE_TIMING, NON_BLOCKING, Card, driver_version
+from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, LaunchCall, LaunchRefused, Replay
 
 ERRORS = {
     cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY: AllocationFailed,
@@ -43,9 +42,13 @@ def _call(function: Any, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-class NvidiaCard(CardWithGraphs):
+class NvidiaCard(Card):
+    has_graphs = True
+
     def __init__(self, device: Any) -> None:
-        self._device = device
+        self._device, self.has_warned = device, False
+        # The thread that drops a graph may have no context, so the graph waits here to be destroyed.
+        self.dropped_graphs: list[_GraphHandles] = []
         self.name = _call(cuda.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
         self.memory_bytes = _call(cuda.cuDeviceTotalMem, device)
 
@@ -60,6 +63,7 @@ class NvidiaCard(CardWithGraphs):
         cuda.cuCtxSetCurrent(self._context)
 
     def allocate(self, nbytes: int) -> int:
+        self.destroy_dropped_graphs()  # They hold device memory.
         return int(_call(cuda.cuMemAlloc, nbytes))
 
     def free(self, memory: int) -> None:
@@ -121,32 +125,92 @@ class NvidiaCard(CardWithGraphs):
         if status:
             raise _error(cuda.cuLaunchKernel, status)
 
-    def graph(self) -> Any:
-        return _call(cuda.cuGraphCreate, 0)
+    def replay(self, launches: Sequence[LaunchCall], stream: Any) -> Replay:
+        return _Graph(self, launches, stream).launch
 
-    def add_node(self, graph: Any, launch: LaunchCall, after: Sequence[Any]) -> Any:
-        return _call(cuda.cuGraphAddKernelNode, graph, after, len(after), _node(launch))
+    def destroy_dropped_graphs(self) -> None:
+        while self.dropped_graphs:
+            handles = self.dropped_graphs.pop()
+            if handles.instance is not None:  # Its launches that were enqueued still run.
+                _call(cuda.cuGraphExecDestroy, handles.instance)
+            if handles.graph is not None:
+                _call(cuda.cuGraphDestroy, handles.graph)
 
-    def instantiate(self, graph: Any) -> Any:
-        return _call(cuda.cuGraphInstantiate, graph, 0)
 
-    def update_node(self, instance: Any, node: Any, launch: LaunchCall) -> None:
-        _call(cuda.cuGraphExecKernelNodeSetParams, instance, node, _node(launch))
+@dataclass
+class _GraphHandles:
+    launches: Sequence[LaunchCall]  # Their entries keep the modules loaded until the graph is destroyed.
+    graph: Any = None  # It must outlive `instance`, whose nodes are updated through it.
+    instance: Any = None
 
-    def launch_graph(self, instance: Any, stream: Any) -> None:
-        _call(cuda.cuGraphLaunch, instance, stream)
 
-    def destroy_instance(self, instance: Any) -> None:
-        _call(cuda.cuGraphExecDestroy, instance)
+class _Graph:
+    """A CUDA graph that is a chain of kernel nodes. Its first launch builds it, and later ones update it.
 
-    def destroy_graph(self, graph: Any) -> None:
-        _call(cuda.cuGraphDestroy, graph)
+    It is not made by stream capture, which forbids some calls in every thread of the process, other
+    libraries' included, and is ruined by one such call. Adding nodes touches no stream.
+    """
+
+    def __init__(self, card: NvidiaCard, launches: Sequence[LaunchCall], stream: Any) -> None:
+        self._card, self._launches, self._stream = card, launches, stream
+        self._handles = _GraphHandles(launches)
+        self._arguments: list[bytearray] = [x.entry.arguments for x in launches]
+        self._nodes: list[Any] = []
+        self._node_arguments: list[bytes] = []
+
+    def __del__(self) -> None:
+        self._card.dropped_graphs.append(self._handles)
+
+    def launch(self) -> tuple[int, DriverError | None]:
+        try:
+            if self._handles.instance is None:
+                self._build()
+            self._update()
+            _call(cuda.cuGraphLaunch, self._handles.instance, self._stream)
+        except DriverError as error:
+            return 0, self._earlier_fault(error)
+        return len(self._nodes), None
+
+    def _build(self) -> None:
+        self._card.dropped_graphs.append(self._handles)  # Ctrl-C may have left one half built.
+        self._handles = handles = _GraphHandles(self._launches)
+        self._card.destroy_dropped_graphs()
+        self._nodes, self._node_arguments = [], list(map(bytes, self._arguments))
+        handles.graph = graph = _call(cuda.cuGraphCreate, 0)
+        for launch in self._launches:
+            after = self._nodes[-1:]
+            self._nodes.append(_call(cuda.cuGraphAddKernelNode, graph, after, len(after), _node(launch)))
+        handles.instance = _call(cuda.cuGraphInstantiate, graph, 0)
+
+    def _update(self) -> None:
+        """Update the nodes whose arguments have changed. That does not affect launches already enqueued."""
+        differs = map(operator.ne, self._arguments, self._node_arguments)
+        for index in itertools.compress(itertools.count(), differs):
+            self._node_arguments[index] = b""  # In case of Ctrl-C half way.
+            node, parameters = self._nodes[index], _node(self._launches[index])
+            _call(cuda.cuGraphExecKernelNodeSetParams, self._handles.instance, node, parameters)
+            self._node_arguments[index] = bytes(self._arguments[index])
+
+    def _earlier_fault(self, error: DriverError) -> DriverError | None:
+        """Return the fault of an earlier kernel that caused `error`, or None if only the graph has failed."""
+        try:
+            self._card.synchronize(self._stream)
+        except DriverError as fault:
+            return fault
+        if not self._card.has_warned:
+            self._card.has_warned = True
+            warnings.warn(
+                f"A CUDA graph failed on {self._card.name} ({error}), so its kernels are launched one by "
+                "one. That gives the same results, more slowly.",
+                DeviceWarning,
+                stacklevel=2,
+            )
+        return None
 
 
 def _node(launch: LaunchCall) -> Any:
-    node = cuda.CUDA_KERNEL_NODE_PARAMS()  # All zeros.
-    node.func, node.extra = launch.entry.handle, launch.entry.extra
-    node.sharedMemBytes = launch.entry.shared_bytes
+    node, function = cuda.CUDA_KERNEL_NODE_PARAMS(), launch.entry.function  # The node starts as zeros.
+    node.func, node.extra, node.sharedMemBytes = function.handle, function.extra, function.shared_bytes
     node.gridDimX, node.gridDimY, node.gridDimZ = launch.groups, 1, 1
     node.blockDimX, node.blockDimY, node.blockDimZ = launch.group, 1, 1
     return node

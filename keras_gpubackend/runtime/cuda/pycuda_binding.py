@@ -23,13 +23,7 @@ import numpy as np
 import pycuda.driver as cuda
 
 from keras_gpubackend.process import never_free
-from keras_gpubackend.runtime.cuda.binding import (
-    DISABLE_TIMING,
-    NON_BLOCKING,
-    Card,
-    CardWithoutGraphs,
-    library,
-)
+from keras_gpubackend.runtime.cuda.binding import DISABLE_TIMING, NON_BLOCKING, Card, library
 from keras_gpubackend.runtime.driver import AllocationFailed, DriverError, LaunchCall, LaunchRefused, Replay
 
 P = ParamSpec("P")
@@ -61,7 +55,7 @@ def cards() -> list[Card]:
     return [PycudaCard(cuda.Device(index)) for index in range(cuda.Device.count())]
 
 
-class PycudaCard(CardWithoutGraphs):
+class PycudaCard(Card):
     def __init__(self, device: Any) -> None:
         self._device = device
         self.name, self.memory_bytes = device.name(), device.total_memory()
@@ -174,7 +168,8 @@ class PycudaCard(CardWithoutGraphs):
             raise _translate(error) from None
 
     def replay(self, launches: Sequence[LaunchCall], stream: Any) -> Replay:
-        calls = [(launch, (groups,), (group,), *rest, stream) for (launch, *rest), groups, group in launches]
+        functions = [(entry.function, groups, group) for entry, groups, group in launches]
+        calls = [(launch, (groups,), (group,), *rest, stream) for (launch, *rest), groups, group in functions]
 
         def enqueue() -> tuple[int, DriverError | None]:
             done: list[None] = []

@@ -42,7 +42,7 @@ _is_tested: weakref.WeakKeyDictionary[Device, bool] = weakref.WeakKeyDictionary(
 
 
 def is_tested(device: Device) -> bool:
-    """Every GPU is tested. A CPU is trusted, unless it imitates another device or has failed under `doctor`."""
+    """Every GPU is tested. A CPU is trusted, unless it imitates a device or has failed under `doctor`."""
     if device not in _is_tested:
         imitates = device.profile.name != device.driver.profile.name
         _is_tested[device] = device.driver.is_gpu or imitates or bool(_read(device, DOUBTED))

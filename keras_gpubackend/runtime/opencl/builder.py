@@ -14,6 +14,7 @@ from keras_gpubackend.runtime.opencl import builders, driver, pocl, pocl_cache
 from keras_gpubackend.target.kernel import Parameter
 
 PROGRAMS_KEPT = 32
+_discover = functools.cache(driver.discover)
 
 
 def serve() -> None:
@@ -48,12 +49,8 @@ def _program(opened: driver.OpenCL, source: str) -> Any:
     return opened.build(source)[0]
 
 
+@functools.cache
 def _opened(identity: str) -> driver.OpenCL:
-    found = next(x for x in _drivers() if x.has_builders and identity in ("", x.identity))
+    found = next(x for x in _discover(pocl.NAME) if x.has_builders and identity in ("", x.identity))
     found.open()
     return found
-
-
-@functools.cache
-def _drivers() -> list[driver.OpenCL]:
-    return driver.discover(pocl.NAME)

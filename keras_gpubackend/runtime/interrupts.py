@@ -1,1 +1,0 @@
-from keras_gpubackend.process import deferring_handlers  # noqa: F401
