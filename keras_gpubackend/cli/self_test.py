@@ -10,7 +10,6 @@ from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.engine import measure
 from keras_gpubackend.engine.self_test import Tester
 from keras_gpubackend.errors import DeviceError, ProfileChanged
-from keras_gpubackend.ir import PRIMITIVES
 from keras_gpubackend.ir.primitives.elementwise import COMPARISONS, ELEMENTWISE
 from keras_gpubackend.runtime import selection, settings
 from keras_gpubackend.runtime.execution import known_answers
@@ -29,7 +28,7 @@ def groups(profile: DeviceProfile) -> Iterator[tuple[str, list[str]]]:
         yield f"{dtype} ops", [*uses, f"cast:{dtype}:{other}"]
     variants: dict[str, list[str]] = defaultdict(list)
     for op, skeleton in target_for(profile).skeletons.items():
-        for kind, case in skeleton.cases.items() if op in PRIMITIVES else ():
+        for kind, case in skeleton.cases.items():
             formats = floats + others if op == "contract" else floats
             variants[case.variant or next(iter(skeleton.cases))] += [f"{kind}:{format}" for format in formats]
     yield from ((variant, uses) for variant, uses in variants.items() if variant != "elementwise")

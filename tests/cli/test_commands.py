@@ -78,7 +78,7 @@ from keras_gpubackend.runtime.limits import published
 for title, uses in self_test.groups(profile := published("intel-hd630")):
     print(title, len(known_answers(uses, profile, "default")))"""
     done = python("-c", program)
-    assert "matmul 1" in done.stdout and "attention" not in done.stdout and not done.stderr, done.stderr
+    assert "matmul 1" in done.stdout and "attention 1" in done.stdout and not done.stderr, done.stderr
 
 
 def test_the_self_test_notices_wrong_results(kernel_device, monkeypatch, capsys, tmp_path):

@@ -136,7 +136,7 @@ def test_tune_never_keeps_a_configuration_with_other_results(
 
 def test_processes_that_tune_at_once_lose_no_entry(tmp_path, monkeypatch):
     program = """import sys
-from keras_gpubackend.compiler import tuning
+from keras_gpubackend.engine import tuning_file as tuning
 from keras_gpubackend.target.profile import DeviceProfile
 print(flush=True), sys.stdin.read()
 for n in range(1, 41):
