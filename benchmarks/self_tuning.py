@@ -43,7 +43,7 @@ def bad_tiles():
 
     def schedule(skeleton, profile, product):
         bad = skeleton.schedule(profile, product, **BAD_CHOICES[profile.family])
-        return bad._replace(tiling=bad.tiling._replace(rows=2, height=8)) if profile.family == "cpu" else bad
+        return bad._replace(tiling=bad.tiling._replace(thread_m=2, block_m=8)) if profile.family == "cpu" else bad
 
     return mock.patch.object(Target, "product", product)
 
