@@ -35,9 +35,9 @@ ROUNDS = 7
 
 
 def bad_tiles():
-    usual = Target.product
+    usual = Target.gemm
 
-    def product(target, format):
+    def gemm(target, format):
         skeleton = usual(target, format)
         return skeleton._replace(schedule=functools.partial(schedule, skeleton))
 
@@ -45,7 +45,7 @@ def bad_tiles():
         bad = skeleton.schedule(profile, product, **BAD_CHOICES[profile.family])
         return bad._replace(tiling=bad.tiling._replace(thread_m=2, block_m=8)) if profile.family == "cpu" else bad
 
-    return mock.patch.object(Target, "product", product)
+    return mock.patch.object(Target, "gemm", gemm)
 
 
 class Run:
