@@ -28,7 +28,7 @@ from keras_gpubackend.runtime.execution.plan_runner import watcher
 from keras_gpubackend.runtime.execution.replay import RUNS_BEFORE_REPLAY
 from keras_gpubackend.target.executable import Control, Executable, Launch, Plan
 
-TIME_SHARE = 0.05  # Tuning may take this share of the elapsed time.
+SHARE = 0.05  # Tuning may take this share of the elapsed time.
 WARM_UP_RUNS, WARM_UP_SECONDS = 16, 5.0
 TRIAL_SECONDS = 1.0  # The least that a trial is expected to take, including its build.
 LONGEST_GAP_SECONDS = 30.0  # A longer gap between runs is a pause, which must not earn a burst of trials.
@@ -53,7 +53,7 @@ class Budget:
 
     def allows(self, extra_seconds: float = 0) -> bool:
         """Say whether there is time for a trial as long as the longest so far."""
-        return self.spent + self._expected + extra_seconds <= TIME_SHARE * self.elapsed
+        return self.spent + self._expected + extra_seconds <= SHARE * self.elapsed
 
     @contextmanager
     def spending(self) -> Iterator[None]:

@@ -112,7 +112,7 @@ def test_fit_ends_with_other_kernels_and_the_same_bits(script, monkeypatch):
             model.fit(random(240, 40), random(240, 32), 24, epochs=4, callbacks=[Clock()], verbose=0)
         return model.get_weights()[0].tobytes()
 
-    monkeypatch.setattr(autotuner, "TIME_SHARE", 1)
+    monkeypatch.setattr(autotuner, "SHARE", 1)
     monkeypatch.setenv("GPUBACKEND_TUNE", "0")
     untuned = weights()
     assert not tuning_file.path().exists()
