@@ -67,7 +67,7 @@ def measure_link(world: Any) -> dict[str, float]:
     def seconds(nbytes: int, repeats: int) -> float:
         array = np.zeros(nbytes // 4, "float32")
         return statistics.median(
-            timed(lambda: world.wait(world.start_reduction(array))) for _ in range(repeats)
+            timed(lambda: world.wait(world.start_all_reduce(array))) for _ in range(repeats)
         )
 
     return {"small_us": seconds(256, 200) * 1e6, "ms_per_mb": seconds(4_000_000, 5) * 1e3 / 4}

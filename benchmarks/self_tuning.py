@@ -43,7 +43,11 @@ def bad_tiles():
 
     def schedule(skeleton, profile, product):
         bad = skeleton.schedule(profile, product, **BAD_CHOICES[profile.family])
-        return bad._replace(tiling=bad.tiling._replace(thread_m=2, block_m=8)) if profile.family == "cpu" else bad
+        return (
+            bad._replace(tiling=bad.tiling._replace(thread_m=2, block_m=8))
+            if profile.family == "cpu"
+            else bad
+        )
 
     return mock.patch.object(Target, "gemm", gemm)
 

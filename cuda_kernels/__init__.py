@@ -3,7 +3,7 @@
 import dataclasses
 
 from keras_gpubackend.skeletons import SHARED, cases
-from keras_gpubackend.skeletons.attention import flash, fma_products
+from keras_gpubackend.skeletons.attention import flash, fma_tiles
 from keras_gpubackend.target import Target
 from keras_gpubackend.target.policy import desktop_policy
 from keras_gpubackend.target.profile import DeviceProfile
@@ -16,7 +16,7 @@ def attention_tilings(profile: DeviceProfile, dtype: str) -> flash.Candidates:
     takes_mma = profile.compute_capability >= (8, 0) and "attention_mma" not in profile.disabled
     return [
         (attention_mma.TILINGS if takes_mma and dtype in ptx.HALVES else (), 160),
-        (fma_products.TILINGS, 96),
+        (fma_tiles.TILINGS, 96),
     ]
 
 

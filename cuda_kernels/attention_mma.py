@@ -1,6 +1,6 @@
 """The matmuls inside FlashAttention on tensor cores, for float16 and bfloat16 from sm_80.
 
-Layouts  They are as in `skeletons/attention/fma_products.py`, but shared-memory tiles hold whole rows, in 16
+Layouts  They are as in `skeletons/attention/fma_tiles.py`, but shared-memory tiles hold whole rows, in 16
          bits. The owned blocks are loaded once. The streamed ones are double-buffered, one tile ahead.
 Tile     A warp owns 8 * `thread_m` rows. In each 8 x 8 matrix, lane l holds row l / 4, and column l % 4 * 2
          and the next. `mma.sync` takes its left operand in that layout too, so weights stay in registers.
@@ -13,8 +13,8 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, literal
 from keras_gpubackend.ir.dim import ceil_div, divides
-from keras_gpubackend.skeletons.attention import fma_products
-from keras_gpubackend.skeletons.attention.fma_products import Block, Fragment
+from keras_gpubackend.skeletons.attention import fma_tiles
+from keras_gpubackend.skeletons.attention.fma_tiles import Block, Fragment
 from keras_gpubackend.target.profile import DeviceProfile
 
 from . import ptx
@@ -32,7 +32,7 @@ def _pitch(head_dim: int) -> int:
     return _padded(head_dim) + OCTET
 
 
-class Tiling(fma_products.Tiling):
+class Tiling(fma_tiles.Tiling):
     def vector_width(self, head_dim: int) -> int:
         return 2
 
@@ -49,7 +49,7 @@ class Tiling(fma_products.Tiling):
         return Tiles(body, self, owned)
 
 
-class Tiles(fma_products.Tiles):
+class Tiles(fma_tiles.Tiles):
     kernel_name = "attention_mma"
 
     def allocate(self, owned: Sequence[Block]) -> None:
@@ -122,7 +122,7 @@ class Tiles(fma_products.Tiles):
     def _copy_to_tile(self, tile: Memory, block: Block, rows: int) -> None:
         body, pitch, width = self.body, _pitch(block.head_dim), OCTET if self._is_aligned(block) else 1
         element = ptx.MOVES[2 * width]
-        body.line("#pragma unroll" if width > 1 else fma_products.UNROLL_TWICE)
+        body.line("#pragma unroll" if width > 1 else fma_tiles.UNROLL_TWICE)
         with self.cooperative_loop(rows, _padded(block.head_dim), width) as (row, d):
             to = f"({element} *)((ushort *){tile.pointer} + {body.text(row * pitch + d)})"
             with self.if_inside(block, row, d, width) as position:

@@ -25,7 +25,7 @@ from . import ptx
 from .ptx import MOVES, WARP
 
 CHUNK, BANKS = 16, 128  # In bytes: a row of one of `ldmatrix`'s matrices, and one word of every bank.
-PIECE = 16  # The rows or columns that one `ldmatrix` loads.
+FRAGMENT_SIZE = 16  # The rows or columns that one `ldmatrix` loads.
 SPLIT_FLOAT32 = (TWO_PRODUCTS, THREE_PRODUCTS)
 # The first compute capability whose `mma.sync` takes each format. float32 goes as TF32.
 FIRST_CAPABILITY = {"float16": (7, 5), **dict.fromkeys(("bfloat16", "float32", *SPLIT_FLOAT32), (8, 0))}
@@ -181,7 +181,7 @@ class Writer(tiled.Writer):
         return warp_m * 8 + lane // 4, warp_n * 4 + lane % 4
 
     def row(self, y: Index, i: Index) -> Index:
-        return i // 2 * (2 * self.tiling.threads_m) + y // 8 * PIECE + i % 2 * 8 + y % 8
+        return i // 2 * (2 * self.tiling.threads_m) + y // 8 * FRAGMENT_SIZE + i % 2 * 8 + y % 8
 
     def column(self, j: Index) -> Index:
         return self.x // 4 * (4 * self.tiling.thread_n) + j // 2 * 8 + self.x % 4 * 2 + j % 2
@@ -189,7 +189,9 @@ class Writer(tiled.Writer):
     def multiply(self, stage: Index) -> None:
         tiling, a_planes, b_planes = self.tiling, self.loaders[::2], self.loaders[1::2]
         mma_k, slice_k = 2 * a_planes[0].max_width, tiling.block_k // tiling.slices
-        columns = [self.x // 4 * (4 * tiling.thread_n) + j for j in range(0, 4 * tiling.thread_n, PIECE)]
+        columns = [
+            self.x // 4 * (4 * tiling.thread_n) + j for j in range(0, 4 * tiling.thread_n, FRAGMENT_SIZE)
+        ]
         for k in (self.slice * slice_k + k for k in range(0, slice_k, mma_k)):
             b = [[word for j in columns for word in x.fragment(stage, j, k, is_b=True)] for x in b_planes]
             for i in range(0, tiling.thread_m, 2):

@@ -16,11 +16,11 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from keras_gpubackend.codegen.views import base_of, is_plain_view
+from keras_gpubackend.codegen.views import is_plain_view, matmul_source
 from keras_gpubackend.ir import Value, nominal
 from keras_gpubackend.ir.dim import are_same, divides
 from keras_gpubackend.ir.primitives.lowered import ARITHMETIC, THREE_PRODUCTS, TWO_PRODUCTS
-from keras_gpubackend.skeletons.gemm.common import rounded
+from keras_gpubackend.skeletons.gemm.common import round_up
 from keras_gpubackend.skeletons.gemm.tiled import Tiling
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import GemmProblem
@@ -44,7 +44,7 @@ def for_tensor_cores(
     build: Lowering, a: Value, b: Value, problem: GemmProblem, fallback: Tiling
 ) -> tuple[list[Value], str]:
     """Return the operands of `contract` and their format. Without tensor cores it would use `fallback`."""
-    bases = [base_of(x, pads=True) for x in (a, b)]
+    bases = [matmul_source(x, pads=True) for x in (a, b)]
     left, right = (_narrowest(base).dtype for base in bases)
     planes: list[Rewrite]
     if problem.dtype not in HALVES and (problem.dtype != "float32" or problem.math == "exact"):
@@ -74,7 +74,7 @@ def for_tensor_cores(
         if not is_worth_it or divides(VECTOR, length):
             return plane(build, base)
         # Rows of odd length cannot be loaded in vectors, so they are copied to an aligned pitch.
-        padded = build.stored(build.pad(base, start, (*base.shape[:-1], rounded(length, VECTOR))))
+        padded = build.stored(build.pad(base, start, (*base.shape[:-1], round_up(length, VECTOR))))
         return build.slice(plane(build, padded), start, base.shape)
 
     views = zip((a, b, a, b), planes)
@@ -88,7 +88,7 @@ def _splitting_pays(peak: Rates, saved_seconds: float, bases: list[Value]) -> bo
 
 def _with_base(build: Lowering, x: Value, rewrite: Callable[[Value], Value]) -> Value:
     """Return the same view as `x`, of its rewritten base."""
-    if not x.node or x is base_of(x, pads=True):
+    if not x.node or x is matmul_source(x, pads=True):
         return rewrite(x)
     inner = _with_base(build, x.node.inputs[0], rewrite)
     if is_plain_view(x):

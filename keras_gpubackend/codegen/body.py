@@ -31,7 +31,7 @@ class Body(Source):
     def __init__(self, target: Target, group: Group, per_step: Collection[Value] = ()) -> None:
         super().__init__(target, per_step)
         self.group, self._members = group, set(group.members)
-        self.bound: dict[Value, Expr] = {}  # The members that the skeleton computed itself, such as sums.
+        self.computed: dict[Value, Expr] = {}  # The members that the skeleton computed itself, such as sums.
         self.frequency = 1.0  # The fraction of all positions that reach the code being written.
 
     def global_id(self, count: int) -> Index:
@@ -53,7 +53,7 @@ class Body(Source):
             position, x = source_position(x.node, position), x.node.inputs[0]
         return x, position
 
-    def finish(self, members: Collection[Value], position: Index) -> None:
+    def store_outputs(self, members: Collection[Value], position: Index) -> None:
         """Compute `members` at `position`, and store the outputs among them."""
         results = [(x, self.value(x, position)) for x in members if x in self.group.outputs]
         for x, result in results:
@@ -70,7 +70,7 @@ class Body(Source):
                 waiting.pop()
                 continue
             at = Index() if is_one(x.size) else position
-            result = self.bound.get(x) or self.recall((x, at))
+            result = self.computed.get(x) or self.recall((x, at))
             if result is None:
                 node = x.node
                 if self.is_loaded(x) or node is None:

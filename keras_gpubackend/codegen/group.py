@@ -32,7 +32,7 @@ class Domain(NamedTuple):
         return math.prod(self.extents(True))
 
     @property
-    def is_rows(self) -> bool:
+    def reduces_whole_rows(self) -> bool:
         """Whether each result comes from one whole row, so that a second pass over the row can use it."""
         return not self.chunk and not any(self.reduced[:-1]) and self.reduced[-1]
 
@@ -53,5 +53,7 @@ class Group:
     levels: dict[Value, int]  # For each member, the length of the chain of reductions that it depends on.
     flat: bool  # No member reads through a view that changes positions.
     cost: int  # A rough count of the operations per element.
-    unit: int = 0  # If not 0, a row holds an RNN's gates of this width. Members read one column of each.
+    gate_width: int = (
+        0  # If not 0, a row holds an RNN's gates of this width. Members read one column of each.
+    )
     in_place: bool = False  # The anchor updates its first operand, which is already in the result's buffer.

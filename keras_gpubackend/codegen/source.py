@@ -18,7 +18,7 @@ from keras_gpubackend.codegen import functions
 from keras_gpubackend.codegen.index import LANE, Index
 from keras_gpubackend.errors import OutOfMemoryError
 from keras_gpubackend.ir import Dim, Value, dtypes, is_dynamic
-from keras_gpubackend.ir.builder import is_baked
+from keras_gpubackend.ir.builder import is_kernel_literal
 from keras_gpubackend.ir.dim import ceil_div, divides, factors
 from keras_gpubackend.target import Target
 from keras_gpubackend.target.executable import STEP
@@ -226,7 +226,7 @@ class Source:
         with self.block(f"for (int {i} = {self.text(start)}; {i} < {self.text(stop)}; {i} += {step})"):
             yield Index.variable(i, high, known.gcd(step) if isinstance(known, Index) else step)
 
-    def sweep(self, start: Index, stop: object, extent: int, width: int) -> Iterator[Index]:
+    def vector_loop(self, start: Index, stop: object, extent: int, width: int) -> Iterator[Index]:
         """Write a vectorized loop from `start` to `stop`, one of the equal blocks of an axis of `extent`.
 
         Yields the index of the vector loop, and then that of the scalar tail loop, if one is needed.
@@ -245,7 +245,7 @@ class Source:
             with self.loop(first, stop, extent - 1) as i:
                 yield i
 
-    def cover(
+    def overlapping_vector_loop(
         self, start: Index, stop: object, extent: int, width: int, block: int
     ) -> Iterator[tuple[Index, Index]]:
         """Like `sweep` over a block of size `block`, for a loop body that may safely run twice at an index.
@@ -254,7 +254,7 @@ class Source:
         needed. Yields the index before and after that shift.
         """
         if is_dynamic(extent, block) or extent % width == 0 or min(extent, extent % block or block) < width:
-            yield from ((i, i) for i in self.sweep(start, stop, extent, width))
+            yield from ((i, i) for i in self.vector_loop(start, stop, extent, width))
             return
         with self.loop(start, stop, extent - 1, width) as i:
             back = self.named(f"min({self.text(i)}, {self.text(stop)} - {width})", extent - width)
@@ -305,7 +305,7 @@ class Source:
         assert value.node
         number = value.node.params["value"].item()
         result = literal(number, value.dtype)
-        if not is_baked(value.node.params["value"]) and number == number:
+        if not is_kernel_literal(value.node.params["value"]) and number == number:
             result = Expr(self._argument(value, number) or result.text, value.dtype)
         if number < 0 or number > 0:
             self.nonzero_constants.add(result)
@@ -351,7 +351,7 @@ class Source:
         self.local_bytes += (8 if element in WIDE_TYPES.values() else 4) * size
         return Memory(name, element, space, ALIGNMENT)
 
-    def advanced(self, memory: Memory, offset: Index) -> Memory:
+    def pointer_at(self, memory: Memory, offset: Index) -> Memory:
         """Declare a read-only pointer to `offset`, so that a loop's offsets from it are small constants."""
         name = self.name("p")
         self.line(f"{memory.space}const {memory.element} *{name} = {memory.pointer} + {self.text(offset)};")

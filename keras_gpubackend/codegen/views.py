@@ -18,7 +18,7 @@ def viewed(x: Value) -> Value:
     return x
 
 
-def base_of(x: Value, pads: bool) -> Value:
+def matmul_source(x: Value, pads: bool) -> Value:
     """Return the value that a matmul loads for its operand `x`. It reads each element many times, so its
     prologue fuses only plain views, and also zero padding if `pads` is set."""
     while (node := (x := viewed(x)).node) and node.op == "pad" and pads:
@@ -39,7 +39,7 @@ def source_position(node: Node, position: Index) -> Index:
     return flatten(node.primitive.source(at, operand.shape, **node.params), operand.shape)
 
 
-def are_neighbours(x: Value, first: Index, second: Index) -> bool:
+def are_consecutive(x: Value, first: Index, second: Index) -> bool:
     """Say whether two positions of `x` are consecutive in the value underneath its plain views."""
     while (node := x.node) and is_plain_view(x):
         x, first, second = node.inputs[0], source_position(node, first), source_position(node, second)

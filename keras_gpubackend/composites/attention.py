@@ -19,7 +19,7 @@ from keras_gpubackend.transforms.gradient import partial_gradients, spread
 from keras_gpubackend.transforms.rules import RULES, Gradients
 
 # Longer sequences attend one block of queries at a time, so that memory is linear in the length.
-MOST_QUERIES_AT_ONCE, _BLOCK = 256, 48
+MAX_UNBLOCKED_QUERIES, _BLOCK = 256, 48
 # Returns the scores, given queries as (batch, heads, queries, head_dim) and the mask of the scores, if any.
 Scoring = Callable[[Tensor, Tensor | None], Tensor]
 
@@ -38,7 +38,7 @@ def attention(
     """`Pattern` describes the `extras`."""
     queries, score = query.shape[1], functools.partial(dot_scores, key, scale)
     # A dynamic length always goes in blocks, so that every length has the same kernels.
-    in_blocks = queries > MOST_QUERIES_AT_ONCE or (is_dynamic(queries) and queries > 0)
+    in_blocks = queries > MAX_UNBLOCKED_QUERIES or (is_dynamic(queries) and queries > 0)
     return unfused_attention(score, query, value, extras, pattern, in_blocks)[:1]
 
 
@@ -93,7 +93,7 @@ def unfused_attention(
 
 
 @composite(links=_links)
-def attention_gradient(*operands: Tensor, pattern: Pattern, wanted: tuple[bool, ...]) -> list[Tensor]:
+def attention_vjp(*operands: Tensor, pattern: Pattern, wanted: tuple[bool, ...]) -> list[Tensor]:
     """Return the `wanted` gradients, given attention's inputs and then the gradient of its output."""
     *inputs, d_output = operands
     decomposition = PRIMITIVES["attention"].decomposition
@@ -103,7 +103,7 @@ def attention_gradient(*operands: Tensor, pattern: Pattern, wanted: tuple[bool, 
 
 
 def _gradient(record: Record, cotangents: Gradients, wanted: Sequence[bool]) -> Gradients:
-    gradients = attention_gradient(*record.inputs, *cotangents, **record.params, wanted=tuple(wanted))
+    gradients = attention_vjp(*record.inputs, *cotangents, **record.params, wanted=tuple(wanted))
     return spread(gradients, wanted)
 
 

@@ -71,10 +71,12 @@ def _direct(z: Parts, n: int, bins: int, parts: int) -> Parts:
 
 def _cooley_tukey(z: Parts, rows: int, columns: int, bins: int, parts: int) -> Parts:
     count, filled, wanted = z[0].shape[0], ceil_div(z[0].shape[1], columns), ceil_div(bins, rows)
-    z = dft(each(lax.reshape, each(fitted, z, filled * columns), (count, filled, columns)), 1, rows, rows)
+    z = dft(
+        each(lax.reshape, each(pad_or_truncate, z, filled * columns), (count, filled, columns)), 1, rows, rows
+    )
     z = _times(z, roots_of_unity(np.outer(np.arange(rows), np.arange(columns)), rows * columns))
     z = dft(each(lax.moveaxis, z, 1, 2), 1, columns, wanted, parts)
-    return each(fitted, each(lax.reshape, z, (count, wanted * rows)), bins)
+    return each(pad_or_truncate, each(lax.reshape, z, (count, wanted * rows)), bins)
 
 
 def _bluestein(z: Parts, n: int, bins: int) -> Parts:
@@ -91,7 +93,7 @@ def each(function: Callable[..., Tensor], z: Parts, *arguments: Any) -> list[Ten
     return [function(x, *arguments) for x in z]
 
 
-def fitted(x: Tensor, n: int) -> Tensor:
+def pad_or_truncate(x: Tensor, n: int) -> Tensor:
     """Truncate the last axis to `n`, or pad it with zeros."""
     if x.shape[-1] >= n:
         return lax.slice_axis(x, -1, 0, n)

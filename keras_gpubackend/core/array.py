@@ -62,7 +62,7 @@ class Array:
 
     @staticmethod
     def on_device(device: Device, buffer: Buffer, shape: ir.Shape, dtype: str) -> Array:
-        result = Array(ir.untagged(shape), dtype)
+        result = Array(ir.to_static(shape), dtype)
         result._resident = device, buffer
         return result
 
@@ -145,7 +145,7 @@ def execute(op: str, operands: Sequence[Array], params: dict[str, Any]) -> list[
     deferred = Deferred(op, tuple(operands), params, ir.origin.get(), ops)
     if not defers or ops > MAX_DEFERRED_OPS or _is_debugging():
         return _launch(deferred)
-    result = Array(ir.untagged(types[0].shape), types[0].dtype)
+    result = Array(ir.to_static(types[0].shape), types[0].dtype)
     result._deferred = deferred
     return [result]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_gpubackend.distribution.world import World
-from keras_gpubackend.ir import Shape, dtypes, untagged
+from keras_gpubackend.ir import Shape, dtypes, to_static
 
 
 class Shard(NamedTuple):
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
     def nbytes(self) -> int:
         """The size in the message, where sums are float32 and each value is padded to whole 32-bit words."""
         itemsize = dtypes.NUMPY[self.dtype].itemsize if self.rows else 4
-        return -(-math.prod(untagged(self.shape)) * itemsize // 4) * 4
+        return -(-math.prod(to_static(self.shape)) * itemsize // 4) * 4
 
 
 class Exchange:
@@ -71,7 +71,7 @@ class Exchange:
                 array.reshape(before, total, -1)[:, first : first + count] = x.reshape(before, count, -1)
             self._arrays.append(array)
         buffers = sums.view(np.float32), rows.view(np.uint32)
-        self._requests = [self.world.start_reduction(buffer) for buffer in buffers if buffer.size]
+        self._requests = [self.world.start_all_reduce(buffer) for buffer in buffers if buffer.size]
         return []
 
     def finish(self) -> list[np.ndarray]:

@@ -11,12 +11,12 @@ from keras_gpubackend.distribution.layout import Layout
 from keras_gpubackend.distribution.order import Bucket, Finish, Start, in_order
 from keras_gpubackend.distribution.world import World
 from keras_gpubackend.ir import Dim, Graph, Node, Shape, Type, Value, dtypes
-from keras_gpubackend.ir.routes import (
-    SUMMED,
-    WHOLE,
+from keras_gpubackend.ir.sharding import (
+    PARTIAL_SUM,
+    REPLICATED,
     Partial,
-    Place,
-    Split,
+    Sharded,
+    Sharding,
     quotient,
     rescaled,
     rescaled_params,
@@ -26,14 +26,14 @@ TOKEN = Type((0,), "int32")
 
 
 @dataclass(frozen=True)
-class Shares:
+class BatchShards:
     """How many rows of the batch each rank has, and the positions of the graph inputs that are sharded."""
 
     counts: tuple[int, ...]
     inputs: tuple[int, ...]
 
 
-def partition(graph: Graph, shares: Shares, world: World) -> tuple[Graph, list[Exchange]]:
+def partition(graph: Graph, shares: BatchShards, world: World) -> tuple[Graph, list[Exchange]]:
     """Return this rank's graph and its exchanges, which are the same on every rank.
 
     The graph takes this rank's shard, and returns replicated outputs. An extra output, the empty token, keeps
@@ -43,9 +43,11 @@ def partition(graph: Graph, shares: Shares, world: World) -> tuple[Graph, list[E
     if sum(shares.counts) < 2:
         inputs, outputs = _on_one_rank(graph, shares, collectives)
     else:
-        places = [Split(0) if position in shares.inputs else WHOLE for position in range(len(graph.inputs))]
+        places = [
+            Sharded(0) if position in shares.inputs else REPLICATED for position in range(len(graph.inputs))
+        ]
         layout = Layout(graph, places, graph.inputs[shares.inputs[0]].shape[0])
-        layout.settle([WHOLE] * len(graph.outputs))
+        layout.settle([REPLICATED] * len(graph.outputs))
         inputs, outputs = _Partitioner(layout, shares.counts, collectives).write()
     return Graph(inputs, [*outputs, collectives.token]), collectives.exchanges
 
@@ -71,7 +73,9 @@ class _Collectives:
         return outputs
 
 
-def _on_one_rank(graph: Graph, shares: Shares, collectives: _Collectives) -> tuple[list[Value], list[Value]]:
+def _on_one_rank(
+    graph: Graph, shares: BatchShards, collectives: _Collectives
+) -> tuple[list[Value], list[Value]]:
     """A batch of one looks like broadcasting and cannot be sharded, so one rank runs the whole step."""
     is_mine = collectives.world.rank == shares.counts.index(max(shares.counts))
     inputs = [
@@ -94,7 +98,7 @@ class _Partitioner:
         first, count = sum(counts[: self.rank]), counts[self.rank]
         self.first = Dim.named("first", first) if first else 0
         self.count = Dim.named("share", count) if count > 1 else count
-        self.made: dict[tuple[Value, Place], Value] = {}
+        self.made: dict[tuple[Value, Sharding], Value] = {}
 
     def write(self) -> tuple[list[Value], list[Value]]:
         """Return the inputs and the outputs of this rank's graph."""
@@ -111,7 +115,7 @@ class _Partitioner:
                 for x, y in zip(step.bucket.values, self.collectives.finish(started[step.bucket])):
                     if isinstance(place := places[x], Partial) and y.shape != x.shape:
                         y = ir.apply("reduce", y, op=place.op, axes=(0,))
-                    self.made[x, WHOLE] = y
+                    self.made[x, REPLICATED] = y
             else:
                 token = ir.origin.set(step.origin)
                 results = zip(step.outputs, self._copy(step))
@@ -134,11 +138,11 @@ class _Partitioner:
             return [_full(y.shape, dtypes.identity(place.op, y.dtype), y.dtype)]
         return ir.apply_many(node.op, *operands, **params)
 
-    def _get(self, x: Value, place: Place) -> Value:
+    def _get(self, x: Value, place: Sharding) -> Value:
         """Return this rank's part of `x` sharded as `place`, taking it from the whole value if necessary."""
         if (x, place) not in self.made:
-            whole = self.made[x, WHOLE]
-            if isinstance(place, Split):
+            whole = self.made[x, REPLICATED]
+            if isinstance(place, Sharded):
                 before, after = self._around(x, place)
                 blocks = ir.apply("reshape", whole, shape=(before, self.layout.rows, after))
                 where = {"starts": (0, self.first, 0), "steps": (1, 1, 1)}
@@ -150,22 +154,24 @@ class _Partitioner:
 
     def _piece(self, x: Value) -> Piece:
         place = self.layout.places[x]
-        if isinstance(place, Split):
+        if isinstance(place, Sharded):
             return Piece(
                 x.shape, x.dtype, Shard(self._around(x, place)[0], self.layout.rows, self.first, self.count)
             )
-        if place == SUMMED and x.dtype in dtypes.FLOATS and x.dtype != "float64":  # We all-reduce in float32.
+        if (
+            place == PARTIAL_SUM and x.dtype in dtypes.FLOATS and x.dtype != "float64"
+        ):  # We all-reduce in float32.
             return Piece(x.shape, x.dtype)
         # MPI's other reductions have their own rules for NaN and overflow, so gather and reduce locally.
         ranks = len(self.counts)
         return Piece((ranks, *x.shape), x.dtype, Shard(1, ranks, self.rank, 1))
 
-    def _around(self, x: Value, split: Split) -> tuple[int, int]:
+    def _around(self, x: Value, split: Sharded) -> tuple[int, int]:
         """Return (before, after) such that `x` can be reshaped to (before, rows, after)."""
         outer = quotient(x.shape[split.axis], self.layout.rows * split.inner)
         return math.prod(x.shape[: split.axis]) * outer, split.inner * math.prod(x.shape[split.axis + 1 :])
 
-    def _shape(self, x: Value, place: Place) -> Shape:
+    def _shape(self, x: Value, place: Sharding) -> Shape:
         return rescaled(x.shape, place, self.layout.rows, self.count)
 
 

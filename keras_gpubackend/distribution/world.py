@@ -75,7 +75,7 @@ class World:
         self._report, sys.excepthook = sys.excepthook, self._abort
         atexit.register(self._exit)
 
-    def start_reduction(self, array: np.ndarray) -> Request:
+    def start_all_reduce(self, array: np.ndarray) -> Request:
         """Start an in-place all-reduce: a sum for float32, or a bitwise OR for uint32."""
         op = self._mpi.SUM if array.dtype == np.float32 else self._mpi.BOR
         # Send a copy, because with MPI_IN_PLACE Open MPI sends whole arrays up and down a tree.

@@ -145,8 +145,8 @@ class Autotuner:
         label, progress = list(tilings)[progress.tried], progress._replace(tried=progress.tried + 1)
         self._save(name, progress)  # Save first, so that a candidate can crash a process only once.
         try:
-            old, inputs, outputs = retiling.alone(launch, tilings.get(progress.tiling))
-            new, _, _ = retiling.alone(launch, tilings[label])
+            old, inputs, outputs = retiling.standalone(launch, tilings.get(progress.tiling))
+            new, _, _ = retiling.standalone(launch, tilings[label])
             has_won = new != old and trials.trial(self._device, old, new, inputs, outputs).has_won
         except DeviceLostError:
             raise

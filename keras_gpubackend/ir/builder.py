@@ -21,7 +21,7 @@ NEUTRAL = {"add": -0.0, "mul": 1, "and": True, "or": False}
 RIGHT_NEUTRAL = NEUTRAL | {"sub": 0, "div": 1}
 
 
-def is_baked(scalar: np.ndarray) -> bool:
+def is_kernel_literal(scalar: np.ndarray) -> bool:
     """Say whether `scalar` is a literal in kernel source. 8-bit integers are, being masks and shifts."""
     return scalar.item() in LITERALS or (scalar.dtype.kind in "iu" and scalar.itemsize == 1)
 
@@ -84,7 +84,11 @@ class Builder:
         if array.shape and array.tobytes() == array.flatten()[:1].tobytes() * array.size:
             return self.full(array.shape, array.flat[0] if array.size else 0, dtype)
         # Scalar arguments are merged by identity, so that two which happen to be equal change no kernel.
-        key = id(array) if not array.shape and not is_baked(array) else (dtype, array.shape, array.tobytes())
+        key = (
+            id(array)
+            if not array.shape and not is_kernel_literal(array)
+            else (dtype, array.shape, array.tobytes())
+        )
         if key not in self._cache:
             self._cache[key] = tuple(self.node("constant", (), {"value": array}))
         return self._cache[key][0]

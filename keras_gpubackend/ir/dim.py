@@ -164,7 +164,7 @@ def is_dynamic(*sizes: int) -> bool:
     return any(isinstance(n, Dim) for n in sizes)
 
 
-def untagged(shape: Iterable[int]) -> Shape:
+def to_static(shape: Iterable[int]) -> Shape:
     return tuple(map(int, shape))
 
 

@@ -23,10 +23,12 @@ REDUCTION = _general(reductions.emit, cases=dict.fromkeys(("reduce", "generic"),
 
 # OpenCL and CUDA share these. Each target adds its matmul, "contract", with self-tests that suit its tiles.
 SHARED = {
-    "elementwise": _general(pointwise.emit, cases={"elementwise": Case(cases.moves, by_dtype=True)}),
+    "elementwise": _general(
+        pointwise.emit, cases={"elementwise": Case(cases.loads_and_stores, by_dtype=True)}
+    ),
     "reduce": REDUCTION,
     "partial_reduce": REDUCTION,
-    "cumulate": _general(serial.cumulate, cases={"cumulate": Case(cases.running_totals)}),
+    "cumulate": _general(serial.cumulate, cases={"cumulate": Case(cases.cumulative)}),
     "scatter": _general(serial.scatter, cases={"scatter": Case(cases.scatter)}),
     "merge": _general(merge_sort.emit, cases={"merge": Case(cases.sort)}),
     "segment_reduce": _general(

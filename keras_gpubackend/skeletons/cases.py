@@ -102,7 +102,7 @@ def _operand(size: int, dtype: str, position: int, domain: tuple[float, float] |
     return x
 
 
-def moves(dtype: str) -> list[Value]:
+def loads_and_stores(dtype: str) -> list[Value]:
     """Load and store `dtype` in vectors, aligned and not, and round to it."""
     rows, columns = shape = VECTOR_SHAPE
     x = sample(rows, columns + 4, dtype=dtype)
@@ -127,7 +127,7 @@ def reductions(dtype: str) -> list[Value]:
     ]
 
 
-def running_totals(dtype: str) -> list[Value]:
+def cumulative(dtype: str) -> list[Value]:
     return [
         apply("cumulate", sample(3, 150, dtype=dtype), op="sum", axis=axis, reverse=not axis)
         for axis in (0, 1)
@@ -183,7 +183,7 @@ def attention(dtype: str, queries: int, gradient: bool = False) -> list[Value]:
     pattern, wanted = Pattern(is_causal=queries > 1), (True, True, True, False)
     if not gradient:
         return list(apply_many("attention", *operands, pattern=pattern))
-    return list(apply_many("attention_gradient", *operands, upstream, pattern=pattern, wanted=wanted))
+    return list(apply_many("attention_vjp", *operands, upstream, pattern=pattern, wanted=wanted))
 
 
 @functools.cache
@@ -235,7 +235,7 @@ def attention_cases(variant: str, queries: int) -> dict[str, Case]:
         Case(functools.partial(attention, queries=queries, gradient=gradient), variant, by_dtype=True)
         for gradient in (False, True)
     )
-    return {variant: forward, f"{variant}_queries": gradient, f"{variant}_keys": gradient}
+    return {variant: forward, f"{variant}_dq": gradient, f"{variant}_dkdv": gradient}
 
 
 ATTENTION = attention_cases("attention", queries=45) | {

@@ -99,8 +99,8 @@ class Strip:
 
     def store(self, total: Expr, *at: Index) -> None:
         """Run the epilogue for the output at (image, row, column, channels)."""
-        self.body.bound[self.y] = total
-        self.body.finish(self.body.group.members, flatten([Index(), *at], self.y.shape))
+        self.body.computed[self.y] = total
+        self.body.store_outputs(self.body.group.members, flatten([Index(), *at], self.y.shape))
 
 
 class Reader:
@@ -128,7 +128,7 @@ def _rolled_loop(body: Body, start: object, stop: object, high: int, step: int =
 
 
 def _two_at_a_time(body: Body, width: int, taps: int) -> Iterator[tuple[Index, int]]:
-    return ((i.first_lane, i.width) for i in body.sweep(Index(), width, width, 2))
+    return ((i.first_lane, i.width) for i in body.vector_loop(Index(), width, width, 2))
 
 
 def _unrolled(body: Body, group: Group, sums: Sequence[Expr]) -> Iterator[tuple[Index, Expr]]:
@@ -146,7 +146,7 @@ class Variant(NamedTuple):
     # Loops along an image row for the kernel's gradient. It yields the column and the unroll factor.
     each_column: Callable[[Body, int, int], Iterable[tuple[Index, int]]] = _two_at_a_time
     # Yields each accumulator with its number, for the epilogue. That may be a loop in C, or be unrolled.
-    each_sum: Callable[[Body, Group, Sequence[Expr]], Iterable[tuple[Index, Expr]]] = _unrolled
+    each_accumulator: Callable[[Body, Group, Sequence[Expr]], Iterable[tuple[Index, Expr]]] = _unrolled
 
     def skeletons(self) -> dict[str, Skeleton]:
         emitters = {"depthwise": _convolve, "depthwise_gradient": _kernel_gradient}
@@ -184,7 +184,7 @@ def _convolve(variant: Variant, body: Body, group: Group) -> LaunchConfig:
         inputs.advance(1)
         weights.advance(1)
 
-    for number, total in variant.each_sum(body, group, [_packed(body, x) for x in sums]):
+    for number, total in variant.each_accumulator(body, group, [_packed(body, x) for x in sums]):
         column = strip_index * strip.length + number
         with body.when(not divides(strip.length, width) and f"{body.text(column)} < {body.text(width)}"):
             strip.store(total, image, row, body.named(column, width - 1), channel + Index.lanes(lanes))
@@ -245,9 +245,11 @@ def _kernel_gradient(variant: Variant, body: Body, group: Group) -> LaunchConfig
                 _accumulate(body, sums[tap], value, _vector(body, dys.read(column, i, unroll), lanes))
             xs.advance(unroll)
             dys.advance(unroll)
-    for number, total in variant.each_sum(body, group, [_packed(body, x) for x in sums]):
-        body.bound[y] = total
-        body.finish(group.members, flatten([split, kernel_row, number, c + Index.lanes(lanes)], y.shape))
+    for number, total in variant.each_accumulator(body, group, [_packed(body, x) for x in sums]):
+        body.computed[y] = total
+        body.store_outputs(
+            group.members, flatten([split, kernel_row, number, c + Index.lanes(lanes)], y.shape)
+        )
     return LaunchConfig("depthwise_gradient", math.prod(grid), 2 * upstream.size * rows * taps)
 
 

@@ -84,7 +84,7 @@ class Tiles(NamedTuple):
             elif self.period > 1:
                 yield from (row * columns + j for j in self.layout.periodic_loop(body, start, end))
             else:
-                for _, j in body.cover(start, end, columns, width, self.block_columns):
+                for _, j in body.overlapping_vector_loop(start, end, columns, width, self.block_columns):
                     yield row * columns + j
 
 
@@ -99,11 +99,11 @@ def emit(body: Body, group: Group) -> LaunchConfig:
     width = body.target.width(size, columns)
     if not group.flat or nominal(size) < SCALAR_BELOW or isinstance(size, Dim):
         tiles = Tiles.over(body, size, columns, width=width)
-        tiles = tiles.for_views(body, lambda trial, position: trial.finish(group.members, position))
+        tiles = tiles.for_views(body, lambda trial, position: trial.store_outputs(group.members, position))
     else:  # No index depends on the size, so we pass it as an argument, and one kernel serves every shape.
         unit = width if divides(width, size) else 1
         columns = Dim.named("size", size // unit) * unit
         tiles = Tiles.over(body, 2**20, 2**20, width=width)._replace(columns=columns)
     for position in tiles.positions(body, body.global_id(tiles.items)):
-        body.finish(group.members, position)
+        body.store_outputs(group.members, position)
     return LaunchConfig("elementwise", tiles.items, size * group.cost)

@@ -117,7 +117,7 @@ class SumOfExponentials(Reduction):
         return [emit("select", rises, new_max, old_max), emit("add", higher, emit("mul", lower, rescale))]
 
 
-class Squares(Reduction):
+class Welford(Reduction):
     """The sum of squared deviations, by Chan's parallel form of Welford. A state is (count, mean, M2)."""
 
     def _identity(self) -> State:
@@ -137,7 +137,7 @@ class Squares(Reduction):
 
 def reduction_of(body: Body, member: Value) -> Reduction:
     assert member.node
-    kinds = {"sum_exp": SumOfExponentials, "squares": Squares}
+    kinds = {"sum_exp": SumOfExponentials, "squares": Welford}
     return kinds.get(member.node.params["op"], Reduction)(body, member)
 
 

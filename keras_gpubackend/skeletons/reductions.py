@@ -59,7 +59,7 @@ class LoopNest:
     def dry_run(self, trial: Body, kept: Index | None = None, r: Index | None = None) -> None:
         """Make `trial` do the kernel's loads for one element. An index that is left out may be any."""
         kept, r = kept or Index.variable("kept", self.kept - 1), r or Index.variable("r", self.length - 1)
-        trial.bound.update((x, literal(0, x.dtype)) for x in self.per_result)
+        trial.computed.update((x, literal(0, x.dtype)) for x in self.per_result)
         for x in (*(reduction.operand for reduction in self.reductions), *self.per_element):
             trial.value(x, self.position(kept, r))
 
@@ -102,14 +102,14 @@ def _reduce_rows(body: Body, nest: LoopNest) -> LaunchConfig:
         if layout is not default:
             yield from _masked_vectors(body, layout, start, stop, nest.length)
         elif workgroup == 1:
-            yield from ((r, None) for r in body.sweep(start, stop, nest.length, width))
+            yield from ((r, None) for r in body.vector_loop(start, stop, nest.length, width))
         else:
             first, last = start + body.local_id(workgroup) * width, nest.length - width
             with body.loop(first, stop, last, workgroup * width) as i:
                 yield body.named(i, last, width) + Index.lanes(width), None
 
     for result in results:
-        body.bound.clear()
+        body.computed.clear()
         chunk, kept = divmod(result, nest.kept) if nest.domain.chunk else (Index(), result)
         start, stop = nest.bounds(chunk)
         if body.target.policy.hides_row_length and type(stop) is int:
@@ -117,7 +117,7 @@ def _reduce_rows(body: Body, nest: LoopNest) -> LaunchConfig:
         for level in range(max(nest.group.levels.values()) + 1):  # Each level is one pass over the row.
             for x in nest.at_level(level, nest.per_result):
                 if not x.primitive.reduces:
-                    body.bound[x] = body.value(x, result)
+                    body.computed[x] = body.value(x, result)
             reductions = [x for x in nest.reductions if nest.group.levels[x.member] == level]
             stores = [x for x in nest.at_level(level, nest.per_element) if x in nest.group.outputs]
             if not reductions and not stores:
@@ -128,15 +128,15 @@ def _reduce_rows(body: Body, nest: LoopNest) -> LaunchConfig:
                 for reduction, state in zip(reductions, states[r.width]):
                     element = reduction.element(position, r)
                     reduction.update(state, reduction.masked(mask, element) if mask else element)
-                body.finish(stores, position)
+                body.store_outputs(stores, position)
             for reduction, total, lanes in zip(reductions, states[1], states[width]):
                 if width > 1:
                     reduction.update(total, reduction.across_lanes(lanes), in_order=False)
                 for _, partner in butterfly_exchange(body, total, workgroup):
                     reduction.update(total, partner, in_order=False)
-                body.bound[reduction.member] = reduction.result(total)
+                body.computed[reduction.member] = reduction.result(total)
         with body.when(f"{body.dialect.local_id} == 0") if workgroup > 1 else body.block():
-            body.finish(nest.per_result, result)
+            body.store_outputs(nest.per_result, result)
     return nest.launch_config(tiles.items * workgroup, workgroup if workgroup > 1 else 0)
 
 
@@ -163,7 +163,7 @@ def _masked_vectors(
             for column in layout.periodic_loop(body, Index(), columns):
                 yield row * columns + column, mask if column.width > layout.step else None
             return
-        for unshifted, column in body.cover(Index(), columns, columns, width, columns):
+        for unshifted, column in body.overlapping_vector_loop(Index(), columns, columns, width, columns):
             is_new = f"{lanes} >= {body.text(unshifted.first_lane - column.first_lane)}"
             yield row * columns + column, None if unshifted == column else body.let(is_new, "bool", width)
 
@@ -186,11 +186,11 @@ def _reduce_columns(body: Body, nest: LoopNest) -> LaunchConfig:
         position = nest.position(kept, r)
         for reduction, state in zip(nest.reductions, states):
             reduction.update(state, reduction.element(position, r))
-        body.finish(nest.per_element, position)
+        body.store_outputs(nest.per_element, position)
 
     def finish(kept: Index, states: list[State]) -> None:
-        body.bound.update({x.member: x.result(state) for x, state in zip(nest.reductions, states)})
-        body.finish(nest.per_result, chunk * nest.kept + kept)
+        body.computed.update({x.member: x.result(state) for x, state in zip(nest.reductions, states)})
+        body.store_outputs(nest.per_result, chunk * nest.kept + kept)
 
     def reduction_loop() -> Iterator[Index]:
         if isinstance(nest.length, Dim) or nest.length > UNROLLED:
@@ -214,7 +214,10 @@ def _reduce_columns(body: Body, nest: LoopNest) -> LaunchConfig:
     first, left, right = tiles.corner(body, item)
 
     def strip() -> Iterator[tuple[Index, Index]]:
-        return ((i - left, column) for i, column in body.cover(left, right, columns, tiles.width, block))
+        return (
+            (i - left, column)
+            for i, column in body.overlapping_vector_loop(left, right, columns, tiles.width, block)
+        )
 
     def load(slot: Index) -> list[State]:
         return [[body.mutable(Expr(body.read(x, slot), t, slot.width)) for x, t in each] for each in arrays]

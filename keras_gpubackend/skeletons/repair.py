@@ -58,8 +58,8 @@ def emit(body: Body, group: Group) -> LaunchConfig:
     operands, [y] = group.anchor.inputs, group.anchor.outputs
     tiles = Tiles.over(body, y.size, y.shape[2], width=body.target.width(y.size, y.shape[2]))
     for position in tiles.positions(body, body.global_id(tiles.items)):
-        body.bound[y] = _repaired(body, position, *operands)
-        body.finish(group.members, position)
+        body.computed[y] = _repaired(body, position, *operands)
+        body.store_outputs(group.members, position)
     return LaunchConfig("repair", tiles.items, y.size * (group.cost + 1))
 
 

@@ -59,6 +59,6 @@ def emit(body: Body, group: Group) -> LaunchConfig:
                     body.line("continue;")
             combine_update(i)
             body.accumulate(cursor, 1)
-    body.bound[node.outputs[0]] = body.freeze(result)
-    body.finish(group.members, position)
+    body.computed[node.outputs[0]] = body.freeze(result)
+    body.store_outputs(group.members, position)
     return LaunchConfig("segments", items, (x.size + updates.size) * group.cost + items * 64)

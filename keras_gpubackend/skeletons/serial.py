@@ -85,7 +85,7 @@ def scatter(body: Body, group: Group) -> LaunchConfig:
     outer, item = divmod(body.global_id(items), tiles.items)
     first, left, right = tiles.corner(body, item)
     for row in () if group.in_place else tiles.each_row(body, first):
-        for column in body.sweep(left, right, columns, width):
+        for column in body.vector_loop(left, right, columns, width):
             position = (outer * rows + row) * columns + column
             body.store(result, position, body.value(x, position))
     low = body.let(body.text(first))
@@ -94,7 +94,7 @@ def scatter(body: Body, group: Group) -> LaunchConfig:
         index = body.value(indices, outer * count + i)
         with body.when(f"(uint){index} - {low} < {owned}"):
             row = body.named(index, rows - 1)
-            for column in body.sweep(left, right, columns, width):
+            for column in body.vector_loop(left, right, columns, width):
                 position = (outer * rows + row) * columns + column
                 new = body.value(updates, (outer * count + i) * columns + column)
                 if op != "set":

@@ -15,7 +15,7 @@ from keras_gpubackend.codegen.source import Expr, Memory
 from keras_gpubackend.ir import Dim, Graph, Value, nominal
 from keras_gpubackend.ir.dim import are_same, ceil_div, divides
 
-FEWEST = 2**12  # A kernel with fewer elements runs in less time than the search would take.
+MIN_ELEMENTS = 2**12  # A kernel with fewer elements runs in less time than the search would take.
 STRIDED, GATHERED, ROW_START = 1, 4, 4  # Rough cycles: per lane of a strided or gathered load, and per row.
 UNROLLED = 8  # The C compiler unrolls a row this short, and then knows the address of each element.
 
@@ -90,7 +90,7 @@ class CostModel(NamedTuple):
     def cheapest(self, default: VectorLayout, chunk: int = 0) -> VectorLayout:
         """Return `default`, or a cheaper layout whose row length divides `chunk`."""
         body, group = self.body, self.body.group
-        is_large = max(nominal(x.size) for x in (*group.inputs, *group.members)) >= FEWEST
+        is_large = max(nominal(x.size) for x in (*group.inputs, *group.members)) >= MIN_ELEMENTS
         if group.flat or not (body.target.policy.shuffled_loads and is_large):
             return default
         penalty = self.penalty(default)

@@ -6,7 +6,7 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten
 from keras_gpubackend.codegen.source import Expr, literal, splat
-from keras_gpubackend.skeletons.gemm.common import rounded
+from keras_gpubackend.skeletons.gemm.common import round_up
 from keras_gpubackend.skeletons.pointwise import Tiles
 from keras_gpubackend.target import LaunchConfig
 
@@ -21,14 +21,14 @@ def emit(body: Body, group: Group) -> LaunchConfig:
     [x], matrix = node.inputs, node.params["matrix"]
     (n, _, count, channels), m = x.shape, len(matrix)
     width = body.target.profile.vector_width
-    block_channels = min(rounded(channels, width), BLOCK)
+    block_channels = min(round_up(channels, width), BLOCK)
     tiles = Tiles(count, channels, BLOCK // block_channels, block_channels, width)
     staged, pitch = body.array("float", m * n * (BLOCK + 16), "staged"), BLOCK + 16
     first, left, right = tiles.corner(body, body.global_id(tiles.items))
 
     def positions() -> Iterator[tuple[Index, Index, Index]]:
         for tile in tiles.each_row(body, first):
-            for _, c in body.cover(left, right, channels, width, block_channels):
+            for _, c in body.overlapping_vector_loop(left, right, channels, width, block_channels):
                 yield tile, c, (tile - first) * block_channels + c - left
 
     # The first pass transforms each tile's columns, and the second its rows.

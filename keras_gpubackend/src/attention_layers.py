@@ -40,7 +40,7 @@ class CombinedMask(Tensor):
         return object.__getattribute__(self, name)
 
 
-def keeping_parts(owner: type, join: Method) -> Method:
+def wrap_attention_mask(owner: type, join: Method) -> Method:
     """Wrap `owner._compute_attention_mask`, so that it returns a `CombinedMask`."""
     signature = inspect.signature(join)
 
@@ -61,7 +61,7 @@ def keeping_parts(owner: type, join: Method) -> Method:
     return compute_attention_mask
 
 
-def in_one_op(owner: type, original: Method) -> Method:
+def wrap_compute_attention(owner: type, original: Method) -> Method:
     """Wrap `owner._compute_attention`, so that masks and dropout become part of the attention op."""
     signature = inspect.signature(original)
 
@@ -106,7 +106,7 @@ def in_one_op(owner: type, original: Method) -> Method:
     return compute_attention
 
 
-def without_scores(owner: type, original: Method) -> Method:
+def wrap_attention_call(owner: type, original: Method) -> Method:
     """Wrap `Attention.call`, so that masks and dropout become part of the attention op."""
     signature = inspect.signature(original)
 

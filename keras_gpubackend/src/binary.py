@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 from keras_gpubackend.core import Tensor, bind, lax
-from keras_gpubackend.ir import Shape, untagged
+from keras_gpubackend.ir import Shape, to_static
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.src.ops.nn import convolution, windows
@@ -31,7 +31,7 @@ def pack(signs: Tensor, axis: int) -> Tensor:
 
 def matmul(x: Tensor, kernel: Tensor) -> Tensor:
     """(..., k) times (k, n)."""
-    (k, n), rows = untagged(kernel.shape), math.prod(x.shape[:-1])
+    (k, n), rows = to_static(kernel.shape), math.prod(x.shape[:-1])
     left = lax.reshape(x, (rows, k))
     a, b = pack(left, 1), pack(kernel, 0)
     distances = bind("hamming", lax.expand_dims(a, 0, 2), lax.expand_dims(b, 0, 1))
@@ -44,7 +44,7 @@ def conv(
     inputs: Tensor, kernel: Tensor, strides: Shape, padding: str, data_format: str, dilation_rate: Shape
 ) -> Tensor:
     x, geometry = convolution.prepared(inputs, kernel, strides, padding, data_format, dilation_rate)
-    *window, channels, filters = untagged(kernel.shape)
+    *window, channels, filters = to_static(kernel.shape)
     groups, taps = int(x.shape[-1]) // channels, math.prod(window)
     a = pack(lax.reshape(x, (*x.shape[:-1], groups, channels)), x.ndim)
     words = a.shape[-1]
@@ -82,7 +82,7 @@ def _dot_products(distances: Tensor, length: int) -> Tensor:
 
 def _from_padding(sizes: Shape, kernel: Tensor, geometry: dict[str, Any]) -> Tensor:
     """Return what the padding has added to each position and filter, since its clear bits count as +1."""
-    window = untagged(kernel.shape[:-2])
+    window = to_static(kernel.shape[:-2])
     outside = windows.unfold(lax.full((1, *sizes, 1), False, "bool"), window, fill=True, **geometry)
     by_tap = lax.sum(lax.cast(kernel, "int32"), -2)
     return lax.sum(lax.select(outside, by_tap, 0), range(1 + len(window), 1 + 2 * len(window)))

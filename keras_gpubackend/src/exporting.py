@@ -190,7 +190,7 @@ class _Writer:
         text = self._compressed(executable.to_json().encode())
         self._uses |= self_test.uses_of(executable.kernels())
         input_types, output_types = (
-            [ir.Type(ir.untagged(x.shape), x.dtype) for x in xs] for xs in (graph.inputs, graph.outputs)
+            [ir.Type(ir.to_static(x.shape), x.dtype) for x in xs] for xs in (graph.inputs, graph.outputs)
         )
         result_types = output_types[: len(output_types) - len(writes)]
         variant = Variant(rows, needs, text, input_types[:count], inputs, result_types, writes)

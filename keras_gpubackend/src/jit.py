@@ -36,7 +36,7 @@ from keras_gpubackend.src.convert import convert_to_tensor, is_array, to_device
 from keras_gpubackend.src.guards import key_of, reference
 from keras_gpubackend.src.programs import Entry, Programs
 from keras_gpubackend.src.recording import recording
-from keras_gpubackend.transforms.compiled import Compiled, Place, Tagger
+from keras_gpubackend.transforms.compiled import ArgumentAxis, Compiled, DynamicAxes
 
 RETRACE_WARNING = 8  # The user is warned when changes of one attribute have caused this many traces.
 
@@ -102,11 +102,11 @@ class Jit:
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.context: Any = None  # A subclass may add to the cache key here.
-        self.open_axes: Collection[Place] = ()
+        self.open_axes: Collection[ArgumentAxis] = ()
         self.is_traceable = True
         self._entries = Programs()
         self._changes: Counter[str] = Counter()
-        self._tagger = Tagger()
+        self._tagger = DynamicAxes()
         self._lock = threading.RLock()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:

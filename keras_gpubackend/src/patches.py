@@ -85,10 +85,10 @@ def patch_layer(cls: Any) -> None:
     if warn := vars(cls).get("_maybe_warn_inputs_struct_mismatch"):
         cls._maybe_warn_inputs_struct_mismatch = _interruptible(warn)
     if cls.__module__.startswith("keras.src.layers.attention.") and "_compute_attention_mask" in vars(cls):
-        cls._compute_attention_mask = attention_layers.keeping_parts(cls, cls._compute_attention_mask)
-        cls._compute_attention = attention_layers.in_one_op(cls, cls._compute_attention)
+        cls._compute_attention_mask = attention_layers.wrap_attention_mask(cls, cls._compute_attention_mask)
+        cls._compute_attention = attention_layers.wrap_compute_attention(cls, cls._compute_attention)
     if cls.__module__ == "keras.src.layers.attention.attention":
-        cls.call = attention_layers.without_scores(cls, cls.call)
+        cls.call = attention_layers.wrap_attention_call(cls, cls.call)
     if cls.__module__.startswith("keras.src.") and cls.__name__ in ("InputLayer", "Discretization"):
         cls.__init__ = _as_dense(cls.__init__)
     if cls.__module__ == "keras_hub.src.models.causal_lm":

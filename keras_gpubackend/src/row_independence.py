@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_gpubackend.distribution.layout import Layout
 from keras_gpubackend.ir import Graph, Kind, Node, Shape
-from keras_gpubackend.ir.routes import WHOLE, Split, rescaled, rescaled_params, route_through
+from keras_gpubackend.ir.sharding import REPLICATED, Sharded, propagate_sharding, rescaled, rescaled_params
 from keras_gpubackend.transforms.compiled import Compiled
 
 # The two sizes are primes, so no other dimension is a multiple of both, and too large for constant folding.
@@ -30,8 +30,10 @@ def result_shapes_of_a_row(trace: Callable[[int], Compiled], arguments: int) -> 
         graph = compiled.graph()
         if compiled.writes or any(not y.shape or not y.shape[0] or y.shape[0] % rows for y in graph.outputs):
             return None
-        layout = Layout(graph, [Split(0)] * arguments + [WHOLE] * (len(graph.inputs) - arguments), rows)
-        layout.settle([Split(0, int(y.shape[0]) // rows) for y in graph.outputs])
+        layout = Layout(
+            graph, [Sharded(0)] * arguments + [REPLICATED] * (len(graph.inputs) - arguments), rows
+        )
+        layout.settle([Sharded(0, int(y.shape[0]) // rows) for y in graph.outputs])
         if layout.exchanged:
             return None
         layouts.append(layout)
@@ -40,7 +42,7 @@ def result_shapes_of_a_row(trace: Callable[[int], Compiled], arguments: int) -> 
         return None
     if not all(a is b or _is_equal(a.numpy(), b.numpy()) for a, b in zip(*constants)):
         return None
-    return [rescaled(y.shape, Split(0), rows, 1) for y in graph.outputs]
+    return [rescaled(y.shape, Sharded(0), rows, 1) for y in graph.outputs]
 
 
 def _are_alike(a: Layout, b: Layout) -> bool:
@@ -66,7 +68,7 @@ def _are_alike(a: Layout, b: Layout) -> bool:
     return True
 
 
-def _repeated_axis(node: Node, counterpart: Node, rows: int) -> Split | None:
+def _repeated_axis(node: Node, counterpart: Node, rows: int) -> Sharded | None:
     """Return the axis along which a batch-independent value, such as a zero state, is repeated per row."""
     axes = [
         axis for axis, (m, n) in enumerate(zip(node.outputs[0].shape, counterpart.outputs[0].shape)) if m != n
@@ -75,7 +77,9 @@ def _repeated_axis(node: Node, counterpart: Node, rows: int) -> Split | None:
         return None
     is_reshape = node.kind is Kind.VIEW and node.primitive.keeps_order
     return (
-        Split(axes[0]) if is_reshape or route_through(node, len(node.inputs), Split(axes[0]), rows) else None
+        Sharded(axes[0])
+        if is_reshape or propagate_sharding(node, len(node.inputs), Sharded(axes[0]), rows)
+        else None
     )
 
 

@@ -63,7 +63,7 @@ def _results(fn: Callable[..., Any], arguments: Any, unknown: int) -> Any:
                 return call(trace.argument)
         except TracedValueError:  # Only code that looks at values is really run.
             with outside_traces():
-                return call(lambda shape, dtype: lax.full(ir.untagged(shape), 1, dtype))
+                return call(lambda shape, dtype: lax.full(ir.to_static(shape), 1, dtype))
 
 
 def _spec(first: Any, second: Any) -> Any:

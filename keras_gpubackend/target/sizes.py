@@ -3,14 +3,14 @@
 import math
 
 from keras_gpubackend.errors import OutOfMemoryError, in_bytes
-from keras_gpubackend.ir import Shape, dtypes, untagged
+from keras_gpubackend.ir import Shape, dtypes, to_static
 from keras_gpubackend.target.kernel import MAX_INDEX
 from keras_gpubackend.target.profile import DeviceProfile
 
 
 def check_size(profile: DeviceProfile, shape: Shape, dtype: str) -> None:
     """Refuse a tensor beyond the largest allocation, or beyond the kernels' int32 indices."""
-    size = math.prod(shape := untagged(shape))
+    size = math.prod(shape := to_static(shape))
     if (nbytes := size * dtypes.NUMPY[dtype].itemsize) > profile.max_buffer_bytes:
         raise too_large(profile, f"A {dtype} tensor of shape {shape}", nbytes)
     if size > MAX_INDEX:

@@ -14,7 +14,7 @@ from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.transforms.narrowing import Narrowed, conversions
 from keras_gpubackend.transforms.prune import pruned
 
-Place = tuple[int, int]  # The position of an argument, and one of its axes.
+ArgumentAxis = tuple[int, int]  # The position of an argument, and one of its axes.
 
 
 class Compiled:
@@ -87,7 +87,7 @@ class Compiled:
         return self._narrowed[on_host].run(inputs)
 
 
-class Tagger:
+class DynamicAxes:
     """Chooses which dimensions of a function's arguments are dynamic, and so stay out of kernel source.
 
     They are the first argument's leading axis, the `open_axes`, the axes that were seen to vary, and any axis
@@ -96,10 +96,10 @@ class Tagger:
     """
 
     def __init__(self) -> None:
-        self._first_sizes: dict[tuple[tuple[int, ...], Place], int] = {}
-        self._varying: set[Place] = set()
+        self._first_sizes: dict[tuple[tuple[int, ...], ArgumentAxis], int] = {}
+        self._varying: set[ArgumentAxis] = set()
 
-    def tag(self, arguments: Sequence[ir.Typed], open_axes: Collection[Place] = ()) -> list[ir.Type]:
+    def tag(self, arguments: Sequence[ir.Typed], open_axes: Collection[ArgumentAxis] = ()) -> list[ir.Type]:
         ranks = tuple(len(x.shape) for x in arguments)
         sizes = {(i, axis): n for i, x in enumerate(arguments) for axis, n in enumerate(x.shape)}
         for place, n in sizes.items():

@@ -18,7 +18,7 @@ from keras_gpubackend.core.trace import Record, listeners
 from keras_gpubackend.ir import Value, dtypes
 from keras_gpubackend.ir.builder import number
 from keras_gpubackend.ir.primitives import Link
-from keras_gpubackend.ir.routes import is_linear
+from keras_gpubackend.ir.sharding import is_linear
 from keras_gpubackend.transforms.gradient import backward, differentiable_inputs
 from keras_gpubackend.transforms.loop import Loop, elements, hoisted
 from keras_gpubackend.transforms.rules import Gradients, NoGradientError

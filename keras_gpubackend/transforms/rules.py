@@ -203,7 +203,7 @@ def _host(record: Record, cotangents: Gradients, wanted: Sequence[bool]) -> Grad
     )
 
 
-_PARTIALS: dict[str, list[OperandVjp]] = {
+_OPERAND_VJPS: dict[str, list[OperandVjp]] = {
     **{name: [None] for name in ("floor", "ceil", "round", "trunc", "bitcast", "stop_gradient")},
     **{name: [lambda g, y, x, **_: g] for name in ("identity", "cast", "broadcast")},
     "neg": [lambda g, y, x: neg(g)],
@@ -279,8 +279,12 @@ def _by_operand(record: Record, cotangents: Gradients, wanted: Sequence[bool]) -
         operand_vjp(*cotangents, *record.outputs, *record.inputs, **record.params)
         if operand_vjp and is_wanted
         else None
-        for operand_vjp, is_wanted in zip(_PARTIALS[record.op], wanted, strict=True)
+        for operand_vjp, is_wanted in zip(_OPERAND_VJPS[record.op], wanted, strict=True)
     ]
 
 
-RULES: dict[str, Rule] = {**dict.fromkeys(_PARTIALS, _by_operand), "concatenate": _concatenate, "host": _host}
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(_OPERAND_VJPS, _by_operand),
+    "concatenate": _concatenate,
+    "host": _host,
+}

@@ -8,7 +8,7 @@ from keras_gpubackend import ir
 from keras_gpubackend.core import Tensor, bind, bind_many, lax
 from keras_gpubackend.core.trace import rebind
 from keras_gpubackend.ir.primitives.base import Link, aligned
-from keras_gpubackend.ir.routes import Split, rescaled_params
+from keras_gpubackend.ir.sharding import Sharded, rescaled_params
 from keras_gpubackend.transforms.gradient import CustomRule, or_zeros
 from keras_gpubackend.transforms.subgraph import Subgraph, close
 
@@ -116,7 +116,7 @@ def _with_first_axis(node: ir.Node, size: int, operands: Sequence[Tensor]) -> li
 def _along(link: Link, node: ir.Node, size: int, operands: Sequence[_Operand]) -> list[Tensor]:
     tensors = [x.tensor if axis is None else merged(x.batch(size), axis) for x, axis in zip(operands, link)]
     axes = [axis or 0 for axis in link[len(operands) :]]
-    results = bind_many(node.op, *tensors, **rescaled_params(node, Split(axes[0]), 1, size))
+    results = bind_many(node.op, *tensors, **rescaled_params(node, Sharded(axes[0]), 1, size))
     return [_separated(y, axis, size, row.shape) for y, axis, row in zip(results, axes, node.outputs)]
 
 

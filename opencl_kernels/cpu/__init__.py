@@ -61,7 +61,7 @@ DIALECT = dataclasses.replace(
 )
 ATTENTION_CASES = {
     "attention": cases.ATTENTION["attention"],
-    "attention_gradients": cases.ATTENTION["attention_keys"],
+    "attention_dqkv": cases.ATTENTION["attention_dkdv"],
 }
 SKELETONS = (
     SHARED

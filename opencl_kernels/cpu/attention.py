@@ -27,7 +27,7 @@ from keras_gpubackend.ir.dim import ceil_div, factors, is_one
 from keras_gpubackend.ir.primitives.attention import LOWEST, Pattern, ScoreMod
 from keras_gpubackend.skeletons.attention import common
 from keras_gpubackend.skeletons.attention.common import MASKED_SCORE, ZERO, Pair
-from keras_gpubackend.skeletons.gemm.common import rounded
+from keras_gpubackend.skeletons.gemm.common import round_up
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import LaunchConfig, Skeleton, Target
 
@@ -46,7 +46,7 @@ def _block_m(build: Lowering, query: Value, value: Value) -> int | None:
     if is_dynamic(*dims) or max(dims) > MAX_HEAD_DIM or queries < MIN_QUERIES or width < 4:
         return None
     # A large block copies the keys less often. A small one wastes less beyond the diagonal and the end.
-    return 64 if queries >= 512 else min(rounded(queries, max(width, ROWS)), 32)
+    return 64 if queries >= 512 else min(round_up(queries, max(width, ROWS)), 32)
 
 
 def _lower(build: Lowering, *inputs: Value, pattern: Pattern) -> Value | None:
@@ -73,7 +73,7 @@ def _splits(query: Value, key: Value, block_m: int, target: Target) -> int:
     blocks = query.shape[2] // key.shape[2] * ceil_div(query.shape[1], block_m)
 
     def fills(items: int) -> bool:
-        return items >= MIN_UTILIZATION * rounded(items, cores)
+        return items >= MIN_UTILIZATION * round_up(items, cores)
 
     batches = range(1, cores + 1) if is_dynamic(heads) else [1]
     if is_one(blocks) or all(fills(factors(heads)[0] * batch) for batch in batches):
@@ -92,7 +92,7 @@ class _Loops(common.AttentionWriter):
         sizes, self.items = (batch, groups, splits), batch * groups * splits
         at = unflatten(body.global_id(self.items), sizes)
         self.batch, self.key_head, self.split = (body.named(i, n - 1) for i, n in zip(at, sizes))
-        self.block_n = BLOCK_N if is_dynamic(keys) else min(BLOCK_N, rounded(keys, ROWS))
+        self.block_n = BLOCK_N if is_dynamic(keys) else min(BLOCK_N, round_up(keys, ROWS))
         self.stops_at_diagonal = self.pattern.is_causal and (is_dynamic(keys) or keys > self.block_m)
         self.scores = Block.of(body, "scores", self.block_n, self.block_m)
         self.q = Block.of(body, "q", self.block_m, head_dim)
@@ -191,7 +191,9 @@ class _Loops(common.AttentionWriter):
             self.scores.matmul(self.k, self.q_transposed, (count, self.key.shape[3], self.m_count))
             for x in self.extras:
                 if self._varies(x, 2) and self._varies(x, 3):
-                    self.copies[x] = Block.of(body, "extra", rounded(self.block_n, 16), self.block_m, x.dtype)
+                    self.copies[x] = Block.of(
+                        body, "extra", round_up(self.block_n, 16), self.block_m, x.dtype
+                    )
                     by_query = Block.of(body, "extra", self.block_m, self.block_n, x.dtype)
                     for i, query in self.each_query(self.block_m):
                         for key in self.key_vectors(by_query):
@@ -201,7 +203,7 @@ class _Loops(common.AttentionWriter):
 
     def key_vectors(self, block: Block) -> Iterator[Index]:
         stop = f"({self.body.text(self.n_start)} + {self.n_count})"
-        return self.body.sweep(self.n_start, stop, self.shape[3], min(block.width, ROWS))
+        return self.body.vector_loop(self.n_start, stop, self.shape[3], min(block.width, ROWS))
 
     @contextlib.contextmanager
     def vectors(self) -> Iterator[Index]:
@@ -303,7 +305,7 @@ def _backward(body: Body, group: Group) -> LaunchConfig:
     dq, deltas = Block.of(body, "dq", block_m, query.shape[3]), loops.per_query("delta")
     do = Block.of(body, "d_output", block_m, value.shape[3])
     do_transposed = Block.of(body, "transposed", do.pitch, block_m)
-    d_biased = Block.of(body, "d_biased", rounded(block_n, 16), block_m) if d_bias else None
+    d_biased = Block.of(body, "d_biased", round_up(block_n, 16), block_m) if d_bias else None
     # dK = d_scores.T @ Q and dV = weights.T @ dO. They overwrite the blocks of K and V, once those are used.
     dk_and_dv = (d_key, loops.k, d_scores, loops.q, query), (d_value, loops.v, weights, do, d_output)
     per_key = [matmul for matmul in dk_and_dv if matmul[0] in group.outputs]
@@ -367,7 +369,7 @@ def _backward(body: Body, group: Group) -> LaunchConfig:
                 position = loops.row(query, time, loops.head) + d
                 body.store(d_query, position, ops.mul(dq.get(i, d), loops.scale))
     flops = loops.flops(3 * key.shape[3] + 2 * value.shape[3], loops.stops_at_diagonal)
-    return LaunchConfig("attention_gradients", loops.items, flops)
+    return LaunchConfig("attention_dqkv", loops.items, flops)
 
 
 def _delta(do: Block, i: Index, output: Value, row: Index) -> Expr:
@@ -382,7 +384,7 @@ def _delta(do: Block, i: Index, output: Value, row: Index) -> Expr:
 
 SKELETONS = {
     "attention": Skeleton(_forward, _lower),
-    "attention_gradient": Skeleton(_backward, functools.partial(common.lower_gradient, _backward_nodes)),
+    "attention_vjp": Skeleton(_backward, functools.partial(common.lower_gradient, _backward_nodes)),
     "attention_forward": Skeleton(_forward),
     "attention_dqkv": Skeleton(_backward),
 }

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal
-from keras_gpubackend.skeletons.gemm.common import rounded
+from keras_gpubackend.skeletons.gemm.common import round_up
 
 ROWS = 8  # The number of rows in every register tile divides this.
 SKIP = literal(-0.0, "float32")  # Negative zero marks a factor whose term the slow path of `matmul` omits.
@@ -29,7 +29,7 @@ class Block(NamedTuple):
     @staticmethod
     def of(body: Body, name: str, rows: int, columns: int, dtype: str = "float32") -> "Block":
         width = min(body.target.profile.vector_width, max(1 << (columns - 1).bit_length(), 4))
-        rows, pitch = rounded(rows, ROWS) if rows > 1 else 1, rounded(columns, width)
+        rows, pitch = round_up(rows, ROWS) if rows > 1 else 1, round_up(columns, width)
         return Block(body, body.array(ctype(dtype), rows * pitch, name), rows, pitch, width, dtype)
 
     def get(self, row: Index | int, column: Index) -> Expr:
@@ -46,7 +46,7 @@ class Block(NamedTuple):
 
     def columns(self, count: int) -> Iterator[Index]:
         """Loop over exactly `count` columns, in the widest vectors that leave a short tail."""
-        return self.body.sweep(Index(), count, count, max(math.gcd(count, self.width), 4))
+        return self.body.vector_loop(Index(), count, count, max(math.gcd(count, self.width), 4))
 
     def transpose(self, source: "Block", rows: object, columns: object) -> None:
         """Set this block to the transpose of the first `rows` and `columns` of `source`."""
@@ -83,7 +83,7 @@ class Block(NamedTuple):
             ):
                 columns = [Index.lanes(width) + v * width for v in range(vectors)]
                 acc = [[body.mutable(literal(0, "float32", width)) for _ in columns] for _ in range(thread_m)]
-                left, right = body.advanced(a.memory, i * row_stride), body.advanced(b.memory, j)
+                left, right = body.pointer_at(a.memory, i * row_stride), body.pointer_at(b.memory, j)
                 body.line("#pragma nounroll")
                 with body.loop(0, mkn[1], b.rows) as k:
                     ys = [body.fetch(right, k * b.pitch + column, "float32") for column in columns]

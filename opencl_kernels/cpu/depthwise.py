@@ -22,7 +22,7 @@ from keras_gpubackend.skeletons.depthwise import Strip
 from keras_gpubackend.skeletons.pointwise import Tiles
 from keras_gpubackend.target import LaunchConfig, Skeleton
 
-from .gemm import LINE, is_light
+from .gemm import CACHE_LINE, has_short_epilogue
 
 MAX_ACCUMULATORS = 2**13  # The floats of the kernel's gradient in one work-item, which must stay in L1.
 CACHED_BYTES = 2**18  # An input up to this size stays in cache, and needs no prefetching.
@@ -98,7 +98,7 @@ def convolve(body: Body, group: Group) -> LaunchConfig:
         """Hardware prefetchers miss this pattern, so each vector prefetches its share of the next strip."""
         if (found := body.address(x, next_strip)) and nominal(x.nbytes) > CACHED_BYTES:
             first = body.let(body.text(found[1] + offset.first_lane * strip.pitch))
-            for line in range(0, strip.pitch * lanes, LINE):
+            for line in range(0, strip.pitch * lanes, CACHE_LINE):
                 body.line(f"PREFETCH({body.memory(found[0]).pointer} + {first} + {line});")
 
     staged = body.array("float", length * lanes, "sums")
@@ -119,7 +119,9 @@ def convolve(body: Body, group: Group) -> LaunchConfig:
                 add_row(sums, image, x_row, left, kernel_row, channel)
                 prefetch(flatten([image, x_row, left + strip.pitch, Index()], x.shape), offset)
             is_full = overlaps_last or divides(length, width)
-            if is_full and is_light(group):  # A short epilogue is unrolled, and any other is a loop.
+            if is_full and has_short_epilogue(
+                group
+            ):  # A short epilogue is unrolled, and any other is a loop.
                 for i, total in enumerate(sums):
                     strip.store(body.freeze(total), image, row, column + i, channel)
                 continue
@@ -155,7 +157,7 @@ def kernel_gradient(body: Body, group: Group) -> LaunchConfig:
             x_row = row * stride_y + kernel_row * dilation_y
             copies = ceil_div(UNROLL, taps)  # Independent accumulators hide the latency of a multiply-add.
             sums = [[body.mutable(zero) for _ in range(copies)] for _ in range(taps)]
-            for step in body.sweep(Index(), width, width, UNROLL):
+            for step in body.vector_loop(Index(), width, width, UNROLL):
                 for ahead in range(step.width):
                     column = step.first_lane + ahead
                     dy = _load(body, upstream, image, row, column, channel)
@@ -166,8 +168,8 @@ def kernel_gradient(body: Body, group: Group) -> LaunchConfig:
                 offset = (kernel_row * taps + tap) * block + slot
                 body.write(totals, offset, " + ".join(map(str, [body.read(totals, offset), *partials])))
     with body.loop(0, rows * taps, rows * taps - 1) as i, own_channels() as (slot, channel):
-        body.bound[y] = body.fetch(totals, i * block + slot, "float32")
-        body.finish(group.members, (split * (rows * taps) + i) * channels + channel)
+        body.computed[y] = body.fetch(totals, i * block + slot, "float32")
+        body.store_outputs(group.members, (split * (rows * taps) + i) * channels + channel)
     return LaunchConfig("depthwise_gradient", math.prod(grid), 2 * upstream.size * rows * taps)
 
 

@@ -17,7 +17,7 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, literal
-from keras_gpubackend.codegen.views import are_neighbours
+from keras_gpubackend.codegen.views import are_consecutive
 from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.ir.primitives.lowered import roots_of_unity
@@ -111,7 +111,7 @@ def _emit_lines(body: Body, group: Group, width: int, position: Callable[[int, I
     (roots, order, *inputs), outputs = group.anchor.inputs, group.anchor.outputs
     (_, given, inner), n, bins = inputs[0].shape, order.size, outputs[0].shape[1]
     lines = _Lines(body, body.array("float", 2 * n * width), width)
-    are_rows = inner == 1 or are_neighbours(inputs[0], Index(), Index(inner))
+    are_rows = inner == 1 or are_consecutive(inputs[0], Index(), Index(inner))
     _load(lines, inputs, functools.partial(position, given), are_rows)
     for part in range(2):
         with body.loop(given * (part < len(inputs)), n, n - 1) as i:
@@ -134,7 +134,7 @@ def _load(lines: _Lines, z: list[Value], position: Position, are_rows: bool) -> 
         with body.loop(0, length, length - 1) as i:
             copy(Index.lanes(width), i, lines.at(i, 0))
         return
-    for _, i in body.cover(Index(), length, length, width, length):
+    for _, i in body.overlapping_vector_loop(Index(), length, length, width, length):
         first = i.first_lane
         with body.loop(0, width, width - 1) as lane:
             copy(lane, i, lines.at(first + lane, 0) if i.width > 1 else lines.at(i, 0).first_lane + lane)
@@ -158,7 +158,7 @@ def _store(lines: _Lines, z: dict[int, Value], order: Value, position: Position,
             copy(Index.lanes(width), k, memory, lines.at(element(k), 0))
         return
     tile = lines._replace(memory=body.array("float", 2 * width * width))
-    for _, k in body.cover(Index(), bins, bins, width, bins):
+    for _, k in body.overlapping_vector_loop(Index(), bins, bins, width, bins):
         elements = [element(k.first_lane + j) for j in range(k.width)]
         if k.width > 1:
             with body.loop(min(z), max(z) + 1, 1) as part:

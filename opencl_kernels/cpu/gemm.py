@@ -17,16 +17,16 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal
-from keras_gpubackend.codegen.views import are_neighbours
+from keras_gpubackend.codegen.views import are_consecutive
 from keras_gpubackend.ir import Dim, Shape, Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides, is_one
 from keras_gpubackend.ir.primitives import WORD_BITS
-from keras_gpubackend.skeletons.gemm.common import Contraction, node_of, problem_of, rounded
+from keras_gpubackend.skeletons.gemm.common import GemmKernel, node_of, problem_of, round_up
 from keras_gpubackend.target import GemmProblem, GemmSchedule, GemmSkeleton, LaunchConfig
 from keras_gpubackend.target.profile import DeviceProfile
 
 MAX_STRIDE = 64  # In elements. Loads with a larger stride crowd into a few sets of the cache.
-LINE = 16  # The floats in a cache line.
+CACHE_LINE = 16  # The floats in a cache line.
 SQUARE = 8  # The side of the squares that are transposed in registers.
 SMALL_K, MANY_RESULTS = 128, 2**15
 # tuning.json stores these names. They set thread_n in vectors, the largest block_m and block_n, block_k, and
@@ -112,8 +112,8 @@ def _block(
     block_m = min(max(max(k, 64) * 96 // block_n, 4 * thread_m), largest[0]) if is_prepacked else largest[0]
     busy = cores if batch * m * n * k > 2**17 else 1
     if (tiles := matrices * ceil_div(m, block_m)) < 2 * busy and (not is_prepacked or n >= m):
-        block_n = _even_part(n, ceil_div(n, rounded(ceil_div(n, block_n) * tiles, busy) // tiles), thread_n)
-    return rounded(block_m if isinstance(problem.rows, Dim) else min(block_m, m), thread_m), block_n
+        block_n = _even_part(n, ceil_div(n, round_up(ceil_div(n, block_n) * tiles, busy) // tiles), thread_n)
+    return round_up(block_m if isinstance(problem.rows, Dim) else min(block_m, m), thread_m), block_n
 
 
 def _register_tiles(
@@ -125,7 +125,7 @@ def _register_tiles(
 
     def time(tile: tuple[int, int]) -> float:
         r, v = tile  # Its rows and vectors.
-        padded_m = m if isinstance(problem.rows, Dim) else rounded(m, r)
+        padded_m = m if isinstance(problem.rows, Dim) else round_up(m, r)
         # Two multiply-adds and two loads issue in each cycle, and a multiply-add takes four or five.
         cycles = max(r * v, r + v, 10) + 0.3 * (r + v) + 1
         cycles += (r * v + v + 1 == registers) / 2  # With no register to spare, compilers spill.
@@ -139,14 +139,14 @@ def _register_tiles(
     return list(best.values())
 
 
-def is_light(group: Group) -> bool:
+def has_short_epilogue(group: Group) -> bool:
     """Say whether the epilogue is short enough to be unrolled over the accumulators."""
     return group.cost <= 8 and all(x.dtype == "float32" for x in group.members)
 
 
 def _even_part(n: int, most: int, unit: int) -> int:
     """Return a multiple of `unit`, about `most` or less, that cuts `n` into nearly equal parts."""
-    return rounded(ceil_div(n, ceil_div(n, most)), unit)
+    return round_up(ceil_div(n, ceil_div(n, most)), unit)
 
 
 def _balanced_block_m(tiling: Tiling, shape: Shape, cores: int) -> int:
@@ -174,7 +174,7 @@ class _Range(NamedTuple):
         return not isinstance(self.max_size, Dim) and self.max_size <= size
 
 
-class _Writer(Contraction):
+class _Writer(GemmKernel):
     """`i` and `j` are a register tile's offsets in the block. A block of K is two ranges, `runs` by `run`."""
 
     def __init__(self, body: Body) -> None:
@@ -186,7 +186,7 @@ class _Writer(Contraction):
         self.rows = self._part(self.tile_m, block_m, self.m)
         self.columns = self._part(self.tile_n, tiling.block_n, self.n)
         self.own_runs = self._split_part(self.runs, 1, self.runs != 1)
-        self.own_run = self._split_part(self.run, LINE, self.runs == 1)
+        self.own_run = self._split_part(self.run, CACHE_LINE, self.runs == 1)
         self._choose_packing()
 
     def _split_part(self, extent: int, unit: int, is_split_axis: bool) -> _Range:
@@ -223,7 +223,7 @@ class _Writer(Contraction):
         extent = part.extent if part.start.is_multiple_of(width) else Dim.named("ragged", part.extent)
         # A block of a split may be shorter than a vector, whatever the extent.
         block = part.max_size if len(part.start.terms) <= 1 else 1
-        for _, offset in self.body.cover(Index(), part.size, extent, width, block):
+        for _, offset in self.body.overlapping_vector_loop(Index(), part.size, extent, width, block):
             if part.start == Index():
                 yield offset, offset
             else:
@@ -245,7 +245,7 @@ class _Writer(Contraction):
 
     def _first_column(self, j: Index, n: int) -> Index:
         thread_n = self.tiling.thread_n
-        return self.body.named(self.columns.start + j, rounded(n, thread_n) - thread_n, thread_n)
+        return self.body.named(self.columns.start + j, round_up(n, thread_n) - thread_n, thread_n)
 
     def _offset(self, x: Value, position: Index) -> Index | None:
         """Return the offset of `x` in its buffer, if it has one that needs no conversion."""
@@ -255,7 +255,7 @@ class _Writer(Contraction):
     def _pointer(self, x: Value, position: Index) -> Memory:
         found = self.body.address(x, position)
         assert found
-        return self.body.advanced(self.body.memory(found[0]), found[1])
+        return self.body.pointer_at(self.body.memory(found[0]), found[1])
 
     def _choose_packing(self) -> None:
         """Set each operand's stride along k, which is None if the kernel packs it, and `max_block_k`."""
@@ -263,7 +263,7 @@ class _Writer(Contraction):
         row, r, k = (Index.variable(x, n - 1) for x, n in zip(("row", "run", "k"), self.a.shape[1:]))
         in_a = self._offset(self.a, self.in_a(row, r, k))
         if (stride := in_a.stride("k") if in_a else None) is None:  # It is packed in its order in memory.
-            self.a_k_major = is_one(m) or not are_neighbours(self.a, Index(), Index(self.runs * self.run))
+            self.a_k_major = is_one(m) or not are_consecutive(self.a, Index(), Index(self.runs * self.run))
         else:
             self.a_k_major = nominal(abs(stride)) <= MAX_STRIDE
         self.a_stride = stride if self.a_k_major else None
@@ -348,7 +348,9 @@ class _Writer(Contraction):
     def _unrolls_epilogue(self) -> bool:
         """Say whether the epilogue runs straight on the accumulators, which pays if K is small."""
         matters = nominal(self.out.size) >= MANY_RESULTS and nominal(self.runs * self.run) <= SMALL_K
-        is_simple = is_light(self.group) and not self.bit_packing and divides(self.tiling.thread_n, self.n)
+        is_simple = (
+            has_short_epilogue(self.group) and not self.bit_packing and divides(self.tiling.thread_n, self.n)
+        )
         return matters and is_simple
 
     def _finish_tile(self, i: Index, left: Index, tile: list[list[Expr]]) -> None:
@@ -364,7 +366,9 @@ class _Writer(Contraction):
         """Prefetch what the epilogue will read and write for one register tile, while that is summed."""
         body, tiling, first = self.body, self.tiling, self.body.let(self.body.text(corner))
         with body.loop(0, tiling.thread_m, tiling.thread_m - 1) as r:
-            for x, column in itertools.product(self.epilogue_buffers(), range(0, tiling.thread_n, LINE)):
+            for x, column in itertools.product(
+                self.epilogue_buffers(), range(0, tiling.thread_n, CACHE_LINE)
+            ):
                 body.line(f"PREFETCH({body.memory(x).pointer} + {first} + {body.text(r * self.n + column)});")
 
     def _in_packed_a(self, i: Index, k: Index) -> Index:
@@ -387,9 +391,9 @@ class _Writer(Contraction):
     def _pack_b(self, runs: _Range, run: _Range) -> None:
         """Copy a block of b into the layout [panel][k][thread_n], reading it in its order in memory."""
         body, width, thread_n, n = self.body, self.tiling.width, self.tiling.thread_n, self.b.shape[3]
-        if are_neighbours(self.b, Index(), Index(1)):
+        if are_consecutive(self.b, Index(), Index(1)):
             loops = ((j, at) for at in self._each_k(runs, run) for j in self._each_panel())
-        elif are_neighbours(self.b, Index(), Index(n)) and nominal(run.extent) >= 4 * SQUARE:
+        elif are_consecutive(self.b, Index(), Index(n)) and nominal(run.extent) >= 4 * SQUARE:
             return self._pack_transposed_b(runs, run)
         else:
             loops = ((j, at) for j in self._each_panel() for at in self._each_k(runs, run))
@@ -433,13 +437,13 @@ class _Writer(Contraction):
         for run_offset, r in self._each(runs):
             start, a_stride, b_stride = run_offset * self.run_length, self.a_stride, self.b_stride
             if a_stride is None:
-                block = body.advanced(self.packed_a, self._in_packed_a(i, start))
+                block = body.pointer_at(self.packed_a, self._in_packed_a(i, start))
                 a = [(block, self._in_packed_a(Index(n), Index())) for n in range(thread_m)]
                 a_stride = self._in_packed_a(Index(), Index(1)).constant
             else:
                 a = [(self._pointer(self.a, self.in_a(row, r, first)), Index()) for row in rows]
             if b_stride is None:
-                b = body.advanced(self.packed_b, j * self.block_k + start * thread_n)
+                b = body.pointer_at(self.packed_b, j * self.block_k + start * thread_n)
                 b_stride, vectors = thread_n, list(range(0, thread_n, width))
             else:
                 b, vectors = self._pointer(self.b, self.in_b(r, first, left)), self.b_vectors

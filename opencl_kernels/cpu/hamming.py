@@ -18,7 +18,7 @@ from keras_gpubackend.codegen.source import Expr, literal, splat
 from keras_gpubackend.ir import nominal
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.ir.primitives import WORD_BITS
-from keras_gpubackend.skeletons.gemm.common import Contraction, node_of, rounded
+from keras_gpubackend.skeletons.gemm.common import GemmKernel, node_of, round_up
 from keras_gpubackend.target import GemmProblem, GemmSchedule, GemmSkeleton, LaunchConfig
 from keras_gpubackend.target.profile import DeviceProfile
 
@@ -44,7 +44,7 @@ def schedule(
     _, m, runs, run, n = map(nominal, problem[:5])
     k, width = runs * run, vector_width(profile, n)
     tiles_n = ceil_div(n, min(max(panel_words // k, WORD_BITS), MAX_BLOCK_N))
-    block_n = rounded(ceil_div(n, tiles_n), WORD_BITS)  # The epilogue may pack the results into whole words.
+    block_n = round_up(ceil_div(n, tiles_n), WORD_BITS)  # The epilogue may pack the results into whole words.
     block_m = min(item_words // (k * block_n), m * tiles_n // (2 * profile.compute_units))
     return GemmSchedule(Tiling(max(block_m, 1), block_n, width), panel=width)
 
@@ -97,7 +97,7 @@ class _Counter:
         return self.total
 
 
-def _distances(gemm: Contraction, row: Index, columns: Index) -> Expr:
+def _distances(gemm: GemmKernel, row: Index, columns: Index) -> Expr:
     """Return one vector of results."""
     body, runs, run, counter = gemm.body, int(gemm.runs), int(gemm.run), _Counter(gemm.body, columns.width)
 
@@ -124,7 +124,7 @@ def _distances(gemm: Contraction, row: Index, columns: Index) -> Expr:
 
 def emit(body: Body, group: Group) -> LaunchConfig:
     block_m, block_n, width = node_of(body).params["tiling"]
-    gemm = Contraction(body, block_m, block_n)
+    gemm = GemmKernel(body, block_m, block_n)
     gemm.set_tile(body.global_id(gemm.tiles))
     n, lanes, top, left = gemm.n, Index.lanes(width), gemm.tile_m * block_m, gemm.tile_n * block_n
     bottom = body.minimum(top + block_m, gemm.m)
@@ -132,12 +132,12 @@ def emit(body: Body, group: Group) -> LaunchConfig:
     results = body.array("uint", block_n, "sums")
     with body.loop(top, bottom, gemm.m - 1) as row:
         with body.loop(0, count, block_n - width, width) as j:
-            columns = body.named(left + j, rounded(n, width) - width, width) + lanes
+            columns = body.named(left + j, round_up(n, width) - width, width) + lanes
             body.write(results, j + lanes, _distances(gemm, row, columns))
         if gemm.bit_packing:
             gemm.finish_words(row, left, count, width, results, Index())
         else:
-            for j in body.sweep(Index(), count, n, width):
+            for j in body.vector_loop(Index(), count, n, width):
                 column = body.named(left + j.first_lane, n - j.width, j.width) + Index.lanes(j.width)
                 gemm.finish(row, column, body.fetch(results, j, "uint32"))
     return gemm.launch_config()

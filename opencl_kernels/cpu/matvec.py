@@ -15,7 +15,7 @@ from keras_gpubackend.codegen.source import Expr, ctype, literal
 from keras_gpubackend.ir import Graph, Value, nominal
 from keras_gpubackend.ir.dim import are_same, ceil_div, divides
 from keras_gpubackend.skeletons.gemm import matvec
-from keras_gpubackend.skeletons.gemm.common import rounded
+from keras_gpubackend.skeletons.gemm.common import round_up
 from keras_gpubackend.skeletons.gemm.matvec import BLOCK_K, MAX_ROWS, reduce_lanes
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import LaunchConfig, Skeleton
@@ -66,7 +66,7 @@ class _Matvecs(matvec.Matvecs):
         """
         body, group_ids = self.body, {}
         expression = Graph(body.group.inputs, [node.inputs[1] for node in self.nodes])
-        tables = dict.fromkeys(node.inputs[1] for node in expression.nodes if node.primitive.looks_up)
+        tables = dict.fromkeys(node.inputs[1] for node in expression.nodes if node.primitive.is_gather)
         same = body.mutable(Expr(f"{body.text(first + count)} <= {body.text(stop)}", "bool"))
         for table in (x for x in tables if are_same([x.size], [self.k])):
             group_ids[table], width = body.mutable(literal(0, table.dtype)), min(count, 16)
@@ -92,15 +92,15 @@ def emit(body: Body, group: Group) -> LaunchConfig:
 def _n_major(body: Body, matvecs: _Matvecs) -> None:
     n, dtype, width = matvecs.n, matvecs.out.dtype, body.target.profile.vector_width
     wide, block_k = width * matvecs.layout.packed, BLOCK_K if matvecs.m == 1 else BLOCK_K // 2
-    tiles_n = rounded(ceil_div(nominal(n), MAX_BLOCK_N), matvecs.cores_per_matrix)
-    block_n = rounded(ceil_div(nominal(n), tiles_n), wide)
+    tiles_n = round_up(ceil_div(nominal(n), MAX_BLOCK_N), matvecs.cores_per_matrix)
+    block_n = round_up(ceil_div(nominal(n), tiles_n), wide)
     left, start, stop = matvecs.set_tile(block_n)
     right = body.minimum(left + block_n, n)
     arrays = [body.array(ctype(dtype), block_n, "sums") for _ in matvecs.rows]
 
     def columns() -> Iterator[tuple[Index, Index]]:
         """Loop over the tile's vectors of columns. Yields each with its offset in the `arrays`."""
-        for vector in body.sweep(left, right, n, wide):
+        for vector in body.vector_loop(left, right, n, wide):
             for part, column in enumerate(matvecs.deinterleaved(vector)):
                 yield column, vector.first_lane - left + part * column.width + Index.lanes(column.width)
 
@@ -114,7 +114,7 @@ def _n_major(body: Body, matvecs: _Matvecs) -> None:
             if offset.first_lane.is_multiple_of(wide):
                 matvecs.prefetch()
 
-    for offset in body.sweep(Index(), block_n, block_n, width):
+    for offset in body.vector_loop(Index(), block_n, block_n, width):
         for array in arrays:
             body.write(array, offset, literal(0, dtype, width))
     with body.loop(start, stop, matvecs.k - 1, block_k) as first:
@@ -133,7 +133,7 @@ def _k_major(body: Body, matvecs: _Matvecs) -> None:
     """Compute the dot products of `thread_n` columns at once, so that they share the loads of a."""
     n, k, width = matvecs.n, matvecs.k, body.target.profile.vector_width
     block_k, thread_n = width * matvecs.layout.packed, MAX_ROWS // matvecs.m
-    block_n = rounded(ceil_div(nominal(n), matvecs.cores_per_matrix), thread_n)
+    block_n = round_up(ceil_div(nominal(n), matvecs.cores_per_matrix), thread_n)
     left, _, _ = matvecs.set_tile(block_n)
     right = body.minimum(left + block_n, n)
     with body.loop(left, right, n - 1, thread_n) as j:

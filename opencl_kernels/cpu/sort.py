@@ -39,7 +39,9 @@ def emit(body: Body, group: Group) -> LaunchConfig:
 def _stage(body: Body, keys: Value, row: Index, memory: Memory) -> None:
     """Write a row of `keys` to `memory`, as unsigned numbers that sort the same way."""
     length, sign = keys.shape[1], literal(2**31 * (keys.dtype == "int32"), "uint32")
-    for _, i in body.cover(Index(), length, length, body.target.profile.vector_width, length):
+    for _, i in body.overlapping_vector_loop(
+        Index(), length, length, body.target.profile.vector_width, length
+    ):
         key = body.splat(body.value(keys, row * length + i), i.width)
         body.write(memory, i, f"{body.convert(key, 'uint', i.width)} ^ {sign}")
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 from keras_gpubackend.skeletons import SHARED, cases
-from keras_gpubackend.skeletons.attention import flash, fma_products
+from keras_gpubackend.skeletons.attention import flash, fma_tiles
 from keras_gpubackend.skeletons.gemm import heuristics, tiled
 from keras_gpubackend.target import GemmSkeleton, Target
 from keras_gpubackend.target.policy import desktop_policy
@@ -43,7 +43,7 @@ GEMM = GemmSkeleton(
     alternatives=functools.partial(heuristics.alternatives, TILINGS),
 )
 # Of Intel's 128 registers, half may hold accumulators.
-ATTENTION = flash.skeletons(lambda profile, dtype: [(fma_products.TILINGS, 64)])
+ATTENTION = flash.skeletons(lambda profile, dtype: [(fma_tiles.TILINGS, 64)])
 SKELETONS = (
     SHARED
     | cases.gemm_skeleton(cases.gemm_case("matmul", 72, 104, 72, chunk=64, height=64, span=64))

@@ -42,5 +42,10 @@ def _each_column(body: Body, width: int, taps: int) -> Iterator[tuple[Index, int
 
 
 SKELETONS = Variant(
-    _strip_length, _PointerReader, registers.loop, registers.in_stretches, _each_column, registers.each_sum
+    _strip_length,
+    _PointerReader,
+    registers.loop,
+    registers.unrolled_steps,
+    _each_column,
+    registers.each_accumulator,
 ).skeletons()

@@ -23,7 +23,7 @@ from keras_gpubackend.ir.dim import ceil_div, divides, factors, is_one
 from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.ir.primitives.lowered import BYTES, SHORT_SUMS
 from keras_gpubackend.skeletons.gemm import common
-from keras_gpubackend.skeletons.gemm.common import Contraction, min_splits, node_of, rounded
+from keras_gpubackend.skeletons.gemm.common import GemmKernel, min_splits, node_of, round_up
 from keras_gpubackend.target import GemmProblem, GemmSchedule, GemmSkeleton, LaunchConfig
 from keras_gpubackend.target.profile import DeviceProfile
 
@@ -70,7 +70,7 @@ def schedule(
     batch, m, runs, run, n = map(nominal, problem[:5])
     (thread_m, thread_n), k = _largest_tile(profile, problem.dtype), runs * run
     thread_m = rows or thread_m
-    thread_n = vectors * WIDTH or (thread_n if n > 32 or rounded(n, WIDTH) % thread_n == 0 else WIDTH)
+    thread_n = vectors * WIDTH or (thread_n if n > 32 or round_up(n, WIDTH) % thread_n == 0 else WIDTH)
     tiles_m, saturating = batch * ceil_div(m, thread_m), profile.compute_units * items_per_unit
     block_n = WORD_BITS if tiles_m * ceil_div(n, WORD_BITS) >= saturating or k <= SMALL_K else thread_n
     chunk = _chunk(problem, min(saturating // (tiles_m * ceil_div(n, thread_n)), k // 128))
@@ -84,10 +84,10 @@ def schedule(
 def _chunk(problem: GemmProblem, splits: int) -> int:
     """Return the `chunk` for about so many `splits`, or for more if accuracy needs them."""
     runs, run = nominal(problem.runs), nominal(problem.run)
-    longest = 2 * common.LONGEST_SUM  # Launches are slow here, so a sum may be twice the usual length.
+    longest = 2 * common.MAX_SERIAL_TERMS  # Launches are slow here, so a sum may be twice the usual length.
     if (splits := max(splits, min_splits(runs * run, 2))) > 1:
         unroll = MAX_HALF_TERMS if problem.dtype == SHORT_SUMS else MAX_UNROLL  # A split is whole iterations.
-        return ceil_div(runs, splits) if problem.runs != 1 else rounded(ceil_div(run, splits), unroll)
+        return ceil_div(runs, splits) if problem.runs != 1 else round_up(ceil_div(run, splits), unroll)
     if int(problem.runs * problem.run) > longest:  # The actual K is long, and accuracy is worth a build.
         return longest if problem.runs == 1 else ceil_div(longest, run)
     return 0
@@ -152,30 +152,30 @@ def emit(body: Body, group: Group) -> LaunchConfig:
     block_n = block_n if any(x.primitive.reduces for x in group.members) else thread_n
     if not (are_strided := _has_strided_rows(body, thread_m)):
         thread_m -= thread_m // 3  # A pointer for each row takes as many registers as these rows would.
-    gemm = Contraction(body, thread_m * group_m, block_n)
+    gemm = GemmKernel(body, thread_m * group_m, block_n)
     number, within = divmod(body.global_id(gemm.tiles * group_m), group_m)
     gemm.set_tile(number)
     m, n, tile_m = gemm.m, gemm.n, gemm.tile_m * group_m + within
-    top = first = body.named(tile_m * thread_m, rounded(m, thread_m) - thread_m, thread_m)
+    top = first = body.named(tile_m * thread_m, round_up(m, thread_m) - thread_m, thread_m)
     if group_m > 1 and not divides(thread_m * group_m, m):
         body.line(f"if ({body.text(top)} >= {body.text(m)}) return;")
     if are_strided and not divides(thread_m, m):
         first = body.named(f"max(min({body.text(top)}, {body.text(m - thread_m)}), 0)", m - thread_m)
     rows = Rows(top, first, thread_m, are_strided)
-    left = body.named(gemm.tile_n * block_n, rounded(n, block_n) - block_n, block_n)
+    left = body.named(gemm.tile_n * block_n, round_up(n, block_n) - block_n, block_n)
     if not gemm.bit_packing:
         _tile(gemm, rows, left)
     else:
         words = [body.mutable(literal(0, "uint32")) for _ in range(thread_m)]
         with registers.loop(body, 0, block_n, block_n - thread_n, thread_n) as j:
             _tile(gemm, rows, left + j, words)
-        for r, word in registers.each_sum(body, group, words):
+        for r, word in registers.each_accumulator(body, group, words):
             with body.when(*rows.guards(body, r, m)):
                 gemm.finish_word(body.named(first + r, m - 1), left, word)
     return gemm.launch_config()._replace(items=gemm.tiles * group_m)
 
 
-def _tile(gemm: Contraction, rows: Rows, left: Index, words: Sequence[Expr] = ()) -> None:
+def _tile(gemm: GemmKernel, rows: Rows, left: Index, words: Sequence[Expr] = ()) -> None:
     """Sum one tile and run its epilogue. If that packs bits, each row's are added to its entry of `words`."""
     body, m, n, thread_n = gemm.body, gemm.m, gemm.n, gemm.tiling.thread_n
     columns, vectors = left + Index.lanes(thread_n), thread_n // WIDTH
@@ -190,7 +190,7 @@ def _tile(gemm: Contraction, rows: Rows, left: Index, words: Sequence[Expr] = ()
 
     is_costly = gemm.group.cost > COSTLY_EPILOGUE and registers.is_scalar(body.target.profile)
     in_vectors = divides(WIDTH, n) and (bool(words) or not is_costly)
-    for number, total in registers.each_sum(body, gemm.group, accumulators):
+    for number, total in registers.each_accumulator(body, gemm.group, accumulators):
         r, v = divmod(number, vectors)
         for lane, result in [(Index(), total)] if in_vectors else registers.each_lane(body, total):
             column, guards = left + v * WIDTH + lane, rows.guards(body, r, m)
@@ -203,7 +203,7 @@ def _tile(gemm: Contraction, rows: Rows, left: Index, words: Sequence[Expr] = ()
 
 
 def _main_loop(
-    gemm: Contraction, rows: Rows, columns: Index, accumulators: list[Expr], condition: str, is_rare: bool
+    gemm: GemmKernel, rows: Rows, columns: Index, accumulators: list[Expr], condition: str, is_rare: bool
 ) -> None:
     """Add this split's terms to `accumulators`, if `condition` holds. A loop that `is_rare` is kept short."""
     body, vectors, step = gemm.body, columns.width // WIDTH, Index.variable(STEP, gemm.run - 1)
@@ -214,7 +214,7 @@ def _main_loop(
         most = min(_unroll(a, in_halves), WIDTH) if is_rare else _unroll(a, in_halves)
         for k, unroll in registers.turns(body, start, stop, gemm.run, most):
             totals = _half_accumulators(body, len(accumulators)) if in_halves else accumulators
-            for ahead in registers.in_stretches(body, gemm.group, k, unroll):
+            for ahead in registers.unrolled_steps(body, gemm.group, k, unroll):
                 for v, r in itertools.product(range(vectors), range(rows.size)):
                     if in_halves:
                         y, x = b.stored(v * WIDTH, WIDTH, ahead, unroll), a.stored(r, 1, ahead, unroll)
@@ -250,7 +250,7 @@ def _half_accumulators(body: Body, count: int) -> list[Expr]:
     return totals
 
 
-def _runs(gemm: Contraction, condition: str) -> Iterator[tuple[Index, Index, object]]:
+def _runs(gemm: GemmKernel, condition: str) -> Iterator[tuple[Index, Index, object]]:
     """Loop over this split's runs. Yields each with the start and the stop of k within it."""
     body, start = gemm.body, gemm.split * gemm.chunk
     stop: object = gemm.run if gemm.runs == 1 else gemm.runs

@@ -12,7 +12,7 @@ from keras_gpubackend.codegen.index import LANE, Index
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, splat, storage_type
 from keras_gpubackend.ir import Dim, Value
 from keras_gpubackend.ir.dim import divides, factors, is_one
-from keras_gpubackend.skeletons.gemm.common import Contraction
+from keras_gpubackend.skeletons.gemm.common import GemmKernel
 
 from .registers import WIDTH
 
@@ -39,7 +39,7 @@ class Cursor:
         # A whole aligned vector may be loaded for one element, and it must not pass the buffer's end.
         whole = math.gcd(WIDTH, factors(x.size)[0])
         first = offset.first_lane.substitute(STEP, start)
-        self.memory = body.advanced(memory._replace(alignment=whole), first)
+        self.memory = body.pointer_at(memory._replace(alignment=whole), first)
 
     def advance(self, steps: int) -> None:
         self.body.line(f"{self.memory.pointer} += {self.body.text(self.stride * steps)};")
@@ -74,7 +74,7 @@ class Operand:
     cursor. If a view makes the strides vary there are no cursors, and every address is computed afresh.
     """
 
-    def __init__(self, gemm: Contraction, x: Value, positions: list[Index], start: Index) -> None:
+    def __init__(self, gemm: GemmKernel, x: Value, positions: list[Index], start: Index) -> None:
         self.gemm, self.x, self.positions = gemm, x, positions
         found = [address for position in positions if (address := gemm.body.address(x, position))]
         strides = [(offset.stride(STEP), offset.lane_stride) for _, offset in found]

@@ -55,7 +55,7 @@ def turns(body: Body, start: Index, stop: Any, run: int, most: int) -> Iterator[
         first = last
 
 
-def in_stretches(body: Body, group: Group, counter: Index, count: int) -> Iterator[int]:
+def unrolled_steps(body: Body, group: Group, counter: Index, count: int) -> Iterator[int]:
     """Yield the steps of one unrolled iteration of a loop whose `counter` is never negative.
 
     Mesa's compiler for Midgard hoists all the loads of a basic block, and then spills. So there a condition
@@ -69,7 +69,7 @@ def in_stretches(body: Body, group: Group, counter: Index, count: int) -> Iterat
             yield step
 
 
-def each_sum(body: Body, group: Group, sums: Sequence[Expr]) -> Iterator[tuple[Index, Expr]]:
+def each_accumulator(body: Body, group: Group, sums: Sequence[Expr]) -> Iterator[tuple[Index, Expr]]:
     """Loop over accumulators by shifting them into the first one. Yields the number and the value."""
     is_cheap = group.cost <= CHEAP_EPILOGUE and len(group.outputs) == 1
     # Unrolled, the epilogue keeps what it loads for a column, such as its bias, in registers for all rows.

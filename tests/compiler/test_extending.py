@@ -47,7 +47,7 @@ def test_a_primitive_is_three_files(device, monkeypatch):
     facts, gradient, c = blocks("Adding a primitive")
     monkeypatch.setitem(ir.PRIMITIVES, "sign", None)  # So that it is taken out again.
     exec(facts, {**vars(base), "np": np})
-    monkeypatch.setattr(rules, "_PARTIALS", rules._PARTIALS | eval(f"{{{gradient}}}"))
+    monkeypatch.setattr(rules, "_OPERAND_VJPS", rules._OPERAND_VJPS | eval(f"{{{gradient}}}"))
     monkeypatch.setitem(rules.RULES, "sign", rules._by_operand)  # As importing the file does for each row.
     monkeypatch.setattr(elementwise, "FLOAT", elementwise.FLOAT | eval(f"{{{c}}}"))
     x = random(5, 37)

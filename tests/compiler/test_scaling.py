@@ -9,7 +9,7 @@ from keras import layers, ops
 
 import keras_gpubackend
 from keras_gpubackend.compiler import compile
-from keras_gpubackend.composites.attention import MOST_QUERIES_AT_ONCE
+from keras_gpubackend.composites.attention import MAX_UNBLOCKED_QUERIES
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.launch.private_memory import private_bytes
 from tests.support.graphs import assert_same, random
@@ -65,7 +65,7 @@ def test_ten_times_the_data_takes_at_most_eleven_times_the_memory(device, block,
 
 
 def test_attention_in_blocks_of_queries_equals_plain_ops():
-    queries = MOST_QUERIES_AT_ONCE + 5
+    queries = MAX_UNBLOCKED_QUERIES + 5
     arrays = [
         random(2, queries, 4, 5),
         random(2, 37, 2, 5),

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from keras_gpubackend import reference
 from keras_gpubackend.core import Tensor, lax
-from keras_gpubackend.distribution.partition import Shares, partition
+from keras_gpubackend.distribution.partition import BatchShards, partition
 from keras_gpubackend.engine.program import Program
 from keras_gpubackend.transforms import control, gradient
 from tests.support import attention
@@ -25,7 +25,7 @@ class ThreadWorld:
         self.rank, self.size, self.posted, self.changed = rank, size, posted, changed
         self.numbers = itertools.count()
 
-    def start_reduction(self, array):
+    def start_all_reduce(self, array):
         with self.changed:
             self.posted.setdefault(number := next(self.numbers), {})[self.rank] = array.copy()
             self.changed.notify_all()
@@ -51,7 +51,7 @@ def check(function, arrays, counts, shared=(0,), device=None, runs=1):
     graph, arrays = trace(function, *arrays, tags=["batch"] * (sum(counts) > 1))
     posted, changed = {}, threading.Condition()
     worlds = [ThreadWorld(rank, len(counts), posted, changed) for rank in range(len(counts))]
-    parts = [partition(graph, Shares(counts, shared), world) for world in worlds]
+    parts = [partition(graph, BatchShards(counts, shared), world) for world in worlds]
 
     def take_part(rank):
         rows = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
@@ -190,7 +190,7 @@ def test_attention_with_dropout_stays_sharded_and_is_decomposed_only_for_a_learn
     shared = tuple(position for position, x in enumerate(arrays) if x.shape[:1] == (5,))
     graph, exchanges = check(lambda *xs: [lax.sum(y, 0) for y in step(*xs)], arrays, (2, 0, 3), shared)
     assert not gathered(exchanges)
-    assert ("attention_gradient" in {node.op for node in graph.nodes}) != has_bias
+    assert ("attention_vjp" in {node.op for node in graph.nodes}) != has_bias
 
 
 @pytest.mark.parametrize("function", MIXING)
@@ -220,7 +220,7 @@ def test_gradients_are_sent_in_buckets_during_the_backward_pass(kernel_device):
         return [lax.sub(w, g) for w, g in zip(weights, pullback([y]))]
 
     graph, arrays = trace(function, random(8, 128), *[random(128, 128)] * 4, tags=["batch"])
-    own, _ = partition(graph, Shares((4, 4), (0,)), ThreadWorld(0, 1, {}, threading.Condition()))
+    own, _ = partition(graph, BatchShards((4, 4), (0,)), ThreadWorld(0, 1, {}, threading.Condition()))
     run(program := Program(own, kernel_device), [arrays[0][:4], *arrays[1:]])
     steps = [
         step.params["function"].__name__ if hasattr(step, "params") else step.kernel.name.split("_")[0]

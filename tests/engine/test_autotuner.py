@@ -77,7 +77,7 @@ class Step:
 
 
 def spoil_candidates(monkeypatch, spoiled):
-    alone = retiling.alone
+    alone = retiling.standalone
 
     def with_fault(launch, tiling=None):
         executable, *values = alone(launch, tiling)
@@ -86,7 +86,7 @@ def spoil_candidates(monkeypatch, spoiled):
             executable.main.steps = [step._replace(kernel=spoiled(step.kernel))]
         return executable, *values
 
-    monkeypatch.setattr(retiling, "alone", with_fault)
+    monkeypatch.setattr(retiling, "standalone", with_fault)
 
 
 def edited(old, new):
@@ -262,7 +262,7 @@ def test_threads_that_share_a_step_get_the_same_bits_while_it_is_tuned(script):
 def test_a_candidate_must_win_by_a_margin_twice(script, monkeypatch, times, wins):
     step, times = Step(script), iter(times)
     [launch] = step.program.compile().main.launches()
-    (old, *values), (new, *_) = retiling.alone(launch), retiling.alone(launch)
+    (old, *values), (new, *_) = retiling.standalone(launch), retiling.standalone(launch)
     monkeypatch.setattr(trials, "seconds_of", lambda x, _: next(times) if x.executable is new else 1)
     outcome = trials.trial(step.program.device, old, new, *values)
     assert outcome.has_won == wins

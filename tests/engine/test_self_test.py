@@ -341,7 +341,7 @@ def test_a_sound_driver_passes_every_case_in_every_dtype(name, monkeypatch):
     uses += [f"matmul:{format}" for format in ARITHMETIC]
     uses += [f"{kind}:{dtype}" for kind in ("matvec", "depthwise") for dtype in dtypes.FLOATS]
     uses += [f"matvec:{dtype}" for dtype in dtypes.INTEGERS]
-    uses += [f"attention{kind}:bfloat16" for kind in ("", "_keys", "_row") if name == DESKTOP]
+    uses += [f"attention{kind}:bfloat16" for kind in ("", "_dkdv", "_row") if name == DESKTOP]
     uses = [use for use in uses if not set(use.split(":")) & set(device.profile.missing_types)]
     assert not self_test.Tester(device, "default").run(uses)
     monkeypatch.setenv("GPUBACKEND_MATH", "fast")

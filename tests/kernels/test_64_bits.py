@@ -36,7 +36,7 @@ def test_every_general_skeleton_agrees_with_the_reference(family, dtype):
 
 
 def test_a_matmul_with_too_many_terms_for_one_kernel_is_split(kernel_device, monkeypatch):
-    monkeypatch.setattr(matmul, "MOST_TERMS", 100)
+    monkeypatch.setattr(matmul, "MAX_TERMS", 100)
     check(kernel_device, lax.matmul, random(3, 4, 5, dtype="float64"), random(3, 5, 4, dtype="float64"))
 
 

@@ -16,7 +16,7 @@ from keras_gpubackend.ir.primitives.attention import Pattern, ScoreMod
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.cuda.nvrtc import Nvrtc
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.skeletons.attention import fma_products
+from keras_gpubackend.skeletons.attention import fma_tiles
 from keras_gpubackend.target.kernel import program_source
 from keras_gpubackend.transforms.gradient import vjp
 from tests.standin import build, harness
@@ -26,7 +26,7 @@ from tests.support.attention import case, check, kinds, padding
 from tests.support.graphs import random, run, trace
 from tests.support.oclgrind import simulated
 
-FUSED = ["attention", "attention_queries", "attention_keys"]
+FUSED = ["attention", "attention_dq", "attention_dkdv"]
 ON_TENSOR_CORES = [kind.replace("attention", "attention_mma") for kind in FUSED]
 
 
@@ -94,7 +94,7 @@ def in_halves():
 )
 def test_on_a_cpu_attention_and_its_gradients_are_two_kernels(make, width):
     program = check(skeletons.imitating(f"cpu-{width}"), *make())
-    assert kinds(program.executable) == ["attention", "attention_gradients"]
+    assert kinds(program.executable) == ["attention", "attention_dqkv"]
 
 
 @pytest.mark.parametrize("operand", range(4))
@@ -115,7 +115,7 @@ def test_an_infinite_output_gradient_makes_the_same_nans_as_unfused_attention(pr
 def test_fused_and_unfused_attention_cap_a_score_to_the_same_bits(profile):
     """With one key of one element there is no sum to reorder, and `row_max` is the score."""
     pattern, device = Pattern(soft_cap=3.0), skeletons.imitating(profile)
-    tiling = 32 if profile == "cpu-8" else fma_products.TILINGS[-1]
+    tiling = 32 if profile == "cpu-8" else fma_tiles.TILINGS[-1]
 
     def scores(query, key, scale):
         fused = bind_many("attention_forward", query, key, key, scale, pattern=pattern, tiling=tiling)[1]

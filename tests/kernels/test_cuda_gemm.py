@@ -184,7 +184,7 @@ def test_the_self_test_disables_wrong_kernel_variants_one_by_one():
             assert not multiply(device, "float16")
         with pytest.warns(DeviceWarning, match=r"attention_mma \(float16\) gave wrong results"):
             program = attention.check(device, *attention.case(9, 9, dtype="float16"))
-        assert attention.kinds(program.executable) == ["attention", "attention_keys", "attention_queries"]
+        assert attention.kinds(program.executable) == ["attention", "attention_dkdv", "attention_dq"]
         assert device.profile.disabled == ("attention_mma", "matmul_mma")
 
 

@@ -385,7 +385,7 @@ def test_windows_and_their_adjoint(device, window, strides, dilations):
 
 
 def subgraph(function, *like):
-    return trace(function, *(np.zeros(ir.untagged(shape), dtype) for shape, dtype in like))[0]
+    return trace(function, *(np.zeros(ir.to_static(shape), dtype) for shape, dtype in like))[0]
 
 
 @pytest.mark.parametrize(("length", "reverse"), [(0, False), (1, False), (4, False), (5, True)])

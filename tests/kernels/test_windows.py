@@ -84,7 +84,7 @@ def test_an_outlier_changes_only_what_a_small_change_in_its_place_does(name, pro
 
     A convolution's own padding is part of its definition, so for a kernel's gradient the reference judges.
     """
-    monkeypatch.setattr(few_filters, "WORTH_A_LAUNCH", 0)
+    monkeypatch.setattr(few_filters, "MIN_MULTIPLY_ADDS", 0)
     (function, *shapes), rng = CASES[name], np.random.default_rng(0)
     operands = [random(*shape) for shape in shapes]
     d_output = random(*graphs.trace(function, *operands)[0].outputs[0].shape, seed=1)

@@ -138,6 +138,6 @@ def test_cdist_takes_rows_in_blocks_where_the_gaps_are_too_many_to_count(on_refe
     whole, counts = both(), [keras_gpubackend.stats()["host_ops"]]
     both()
     counts.append(keras_gpubackend.stats()["host_ops"])
-    monkeypatch.setattr(reductions, "MAX_GAPS", 4 * 2 * 5 * 3)
+    monkeypatch.setattr(reductions, "MAX_DIFFERENCES", 4 * 2 * 5 * 3)
     keras.tree.map_structure(lambda x, y: np.testing.assert_allclose(x, y, 1e-5, 1e-5), both(), whole)
     assert keras_gpubackend.stats()["host_ops"] - counts[1] > 2 * (counts[1] - counts[0])

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_gpubackend import jit
 from keras_gpubackend.layers import BinaryConv2D, BinaryDense
-from keras_gpubackend.skeletons.gemm.common import Contraction
+from keras_gpubackend.skeletons.gemm.common import GemmKernel
 
 SIZES = {1: (3, 5), 31: (3, 1), 32: (1, 16), 33: (3, 37), 4099: (2, 3)}  # Rows and units, by row length.
 
@@ -119,7 +119,7 @@ def random_sizes(seed):
 def check_edges(lengths=tuple(SIZES)):
     """Also see to it that some kernel packs its own results, whichever skeleton the device has."""
     with mock.patch.object(
-        Contraction, "finish_word", autospec=True, side_effect=Contraction.finish_word
+        GemmKernel, "finish_word", autospec=True, side_effect=GemmKernel.finish_word
     ) as spy:
         check(rows(lengths) + padded())
     assert spy.called

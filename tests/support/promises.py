@@ -106,16 +106,16 @@ class AssertingBody(body.Body):
         with super().loop(*arguments) as i:
             yield self._promised(i)
 
-    def sweep(self, start, stop, extent, width):
+    def vector_loop(self, start, stop, extent, width):
         """Vectors must not run on into the next block, and the tail must not reach back before this one."""
         first, last = self.text(start), self.text(stop)
         self._assert([_assertion(f"{first} <= {last}", f"the order of the ends at {_caller()}")])
         if start.is_multiple_of(width) and divides(width, extent):
             self._assert([_assertion(f"{last} % {width} == 0", f"the end of the vectors at {_caller()}")])
-        return super().sweep(start, stop, extent, width)
+        return super().vector_loop(start, stop, extent, width)
 
-    def cover(self, start, *arguments):
-        for unshifted, position in super().cover(start, *arguments):
+    def overlapping_vector_loop(self, start, *arguments):
+        for unshifted, position in super().overlapping_vector_loop(start, *arguments):
             if position != unshifted:
                 back = f"{self.text(position.first_lane)} >= {self.text(start)}"
                 self._assert([_assertion(back, f"the overlap within a block at {_caller()}")])
@@ -130,8 +130,8 @@ class AssertingBody(body.Body):
     def local_array(self, element, size):
         return self._sized(super().local_array(element, size), size)
 
-    def advanced(self, memory, offset):
-        moved = super().advanced(memory, offset)
+    def pointer_at(self, memory, offset):
+        moved = super().pointer_at(memory, offset)
         self._arrays[moved.pointer] = self._arrays[memory.pointer]
         return moved
 

@@ -70,7 +70,7 @@ def column_reductions(device):
     return check(device, lambda *inputs: [lax.reduce("max", x, 0) for x in inputs], *inputs)
 
 
-def running_totals(device):
+def cumulative(device):
     return check(
         device, lambda x: [lax.cumulate("sum", x, 0), lax.cumulate("max", x, 1, True)], random(5, 19)
     )
@@ -116,7 +116,7 @@ def sorted_scatter(device):
     """With blocks of 4, the segment of 41 updates uses partial sums from two levels."""
     indices = np.random.default_rng(0).permutation(np.int32([-1, 0, 0, *[2] * 41, 4, 5, 9]))[None]
     operands = random(1, 5, 4), indices, random(1, 47, 4)
-    with mock.patch.multiple(sorting_rules, FEW_INDICES=0, BLOCK=4, MOST_BLOCKS=4):
+    with mock.patch.multiple(sorting_rules, FEW_INDICES=0, BLOCK=4, MAX_BLOCKS=4):
         return check(device, lambda *xs: [bind("scatter", *xs, op=op) for op in ("sum", "set")], *operands)
 
 
@@ -135,7 +135,7 @@ def products(device):
 
 def split_k(device):
     length = {"cpu": 2053, "desktop": 131, "mobile": 37}[device.profile.family]  # Tiles are slow to simulate.
-    with mock.patch.object(common, "LONGEST_SUM", 16):
+    with mock.patch.object(common, "MAX_SERIAL_TERMS", 16):
         program = check(device, lax.matmul, random(2, length), random(length, 3))
     assert [kernel.name.split("_")[0] for kernel in program.executable.kernels()][-1] == "reduce"
     return program
@@ -204,7 +204,10 @@ def short_rows(device):
         scaled = lax.mul(joined, lax.reduce("max", x, (0, 1)))
         return [scaled, lax.sub(x, lax.sum(x, 2, keepdims=True)), lax.sum(joined, (1, 2))]
 
-    with mock.patch.object(vectorization, "FEWEST", 0), mock.patch.object(reductions, "MANY_SHORT_ROWS", 0):
+    with (
+        mock.patch.object(vectorization, "MIN_ELEMENTS", 0),
+        mock.patch.object(reductions, "MANY_SHORT_ROWS", 0),
+    ):
         return check(device, function, random(2, 29, 3), random(2, 11, 3), tags=["batch"])
 
 
@@ -304,7 +307,7 @@ def general_skeletons(device, dtype="float64"):
     return check(device, function, *arrays, np.arange(1031, dtype="int32") * 7 % 133, tags=["batch"])
 
 
-CASES = [maps, row_reductions, column_reductions, running_totals, scatter, sorting, sorted_scatter, largest]
+CASES = [maps, row_reductions, column_reductions, cumulative, scatter, sorting, sorted_scatter, largest]
 CASES += [long_running_totals, wide_loads, repairs]
 CASES += [products, split_k, few_row_matmuls, convolutions, depthwise, loops]
 

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from keras_gpubackend.codegen.group import Domain, Group
-from keras_gpubackend.compiler.fusion.materialization import MAX_COST, Expression, choose_cuts
+from keras_gpubackend.compiler.fusion.materialization import MAX_COST, Expression, choose_materialized
 from keras_gpubackend.compiler.lowering import column_sums, recurrence
 from keras_gpubackend.ir import Graph, Kind, Node, Value, apply, nominal
 from keras_gpubackend.ir.builder import without_reshapes
@@ -66,10 +66,10 @@ class Fusion:
         self, graph: Graph, target: Target, stored: Collection[Value] = (), in_loop: bool = False
     ) -> None:
         self.target, self._has_gates = target, in_loop and target.gemm("").is_tiled
-        self.materialized: dict[Value, Expression] = choose_cuts(graph, target, stored)
+        self.materialized: dict[Value, Expression] = choose_materialized(graph, target, stored)
         self.refusals: list[str] = []
         self.reads: dict[Node, Reads] = {}
-        self.home: dict[Value, Cluster] = {}
+        self.cluster_of: dict[Value, Cluster] = {}
         self.readers: dict[Value, list[Node]] = defaultdict(list)
         self.results = set(graph.outputs)
         nodes = [x for x in graph.nodes if x.outputs[0] in self.materialized and x.outputs[0].known is None]
@@ -82,7 +82,7 @@ class Fusion:
         if self._has_gates:
             self._fuse_recurrent_step(nodes)
         self.stored = set(self.materialized)
-        self.clusters = list(dict.fromkeys(self.home[node.outputs[0]] for node in nodes))
+        self.clusters = list(dict.fromkeys(self.cluster_of[node.outputs[0]] for node in nodes))
 
     def _reads(self, root: Node) -> Reads:
         reads: Reads = defaultdict(set)
@@ -101,33 +101,33 @@ class Fusion:
 
     def _add(self, node: Node, number: int) -> None:
         cluster = Cluster([node], 1 << number, self.materialized[node.outputs[0]].cost)
-        sources = [x for x in self.reads[node] if x in self.home]
+        sources = [x for x in self.reads[node] if x in self.cluster_of]
         for x in sources:
-            cluster.needs.add(source := self.home[x])
+            cluster.needs.add(source := self.cluster_of[x])
             source.needed_by.add(cluster)
             cluster.ancestors |= source.bit | source.ancestors
-        self.home.update(dict.fromkeys(node.outputs, cluster))
+        self.cluster_of.update(dict.fromkeys(node.outputs, cluster))
         if node.kind is Kind.CONTROL:
             return
         # Fuse with its producers first, and with matmuls before the others, which saves a store and a load.
         # Then fuse with nodes that read the same memory, which saves a load.
         sources.sort(key=lambda x: not x.primitive.multiplies)
         for x in sources:
-            if (reason := self._join(self.home[x], self.home[node.outputs[0]])) and x.size > 1:
-                self.refusals.append(f"{_name(self.home[x].nodes[-1])} | {_name(node)}: {reason}")
+            if (reason := self._join(self.cluster_of[x], self.cluster_of[node.outputs[0]])) and x.size > 1:
+                self.refusals.append(f"{_name(self.cluster_of[x].nodes[-1])} | {_name(node)}: {reason}")
         for x in self.reads[node]:
             if x.size > 1 and self._streams(node, x):
                 own = bisect.bisect_left(self.readers[x], node.serial, key=lambda other: other.serial)
                 for other in self.readers[x][max(0, own - MAX_SIBLINGS) : own]:
                     if self._streams(other, x):
-                        self._join(self.home[other.outputs[0]], self.home[node.outputs[0]])
+                        self._join(self.cluster_of[other.outputs[0]], self.cluster_of[node.outputs[0]])
 
     def _fuse_recurrent_step(self, nodes: list[Node]) -> None:
         """A launch in a loop is paid for at every step, so fuse whatever is possible into a matmul."""
         matmuls = [node.outputs[0] for node in nodes if _is_matmul(node)]
         for x, node in itertools.product(matmuls, [*reversed(nodes), *nodes]):
-            if not _heavy((cluster := self.home[node.outputs[0]]).nodes):
-                self._join(self.home[x], cluster)
+            if not _heavy((cluster := self.cluster_of[node.outputs[0]]).nodes):
+                self._join(self.cluster_of[x], cluster)
 
     def _streams(self, node: Node, x: Value) -> bool:
         """Say whether `node` reads `x` about once: elementwise, or through the windows of a pooling."""
@@ -150,7 +150,7 @@ class Fusion:
         if reason := self._excess(nodes, a.cost + b.cost):
             return reason
         a.nodes, a.cost = nodes, a.cost + b.cost
-        self.home.update((x, a) for node in b.nodes for x in node.outputs)
+        self.cluster_of.update((x, a) for node in b.nodes for x in node.outputs)
         for source in b.needs:
             source.needed_by = source.needed_by - {b} | {a}
         for reader in b.needed_by:
@@ -182,7 +182,7 @@ class Fusion:
             if any(Domain.of(node) != domain for node in heavy[1:]):
                 return "they reduce different axes"
             whole, kept = math.prod(domain.shape), heavy[0].outputs[0].size
-            row = domain.length if domain.is_rows else 0
+            row = domain.length if domain.reduces_whole_rows else 0
         elif len(heavy) == 2 and _packs_bits(*heavy):
             whole, kept = heavy[0].outputs[0].size, heavy[1].outputs[0].size
         elif len(heavy) > 1 and self._sums_columns(heavy):
@@ -246,7 +246,9 @@ class Fusion:
             levels,
             flat,
             cluster.cost + 1,
-            unit=self._gate_width(cluster.nodes) if self._has_gates and self._conflict(cluster.nodes) else 0,
+            gate_width=self._gate_width(cluster.nodes)
+            if self._has_gates and self._conflict(cluster.nodes)
+            else 0,
         )
 
 
@@ -272,7 +274,7 @@ def _packs_bits(gemm: Node, node: Node) -> bool:
     domain, widths = Domain.of(node), (gemm.params["columns"], gemm.params["tiling"].block_n)
     return (
         node.params["op"] == "sum"
-        and domain.is_rows
+        and domain.reduces_whole_rows
         and are_same([domain.length, node.inputs[0].size], [WORD_BITS, gemm.outputs[0].size])
         and all(divides(WORD_BITS, n) for n in widths)
     )

@@ -36,8 +36,8 @@ class LoopFusion(Fusion):
 
     def _try_overwrite(self, old: Value, new: Value) -> bool:
         """Order every other reader of `old` before the kernel that writes `new`, if that makes no cycle."""
-        writer = self.home[new]
-        readers = {self.home[node.outputs[0]] for node in self.readers[old]} - {writer}
+        writer = self.cluster_of[new]
+        readers = {self.cluster_of[node.outputs[0]] for node in self.readers[old]} - {writer}
         assert new.node
         if old in map(without_reshapes, new.node.inputs[1:]) or writer in _dependencies(readers):
             return False

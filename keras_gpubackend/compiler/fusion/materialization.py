@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from keras_gpubackend.codegen.views import base_of
+from keras_gpubackend.codegen.views import matmul_source
 from keras_gpubackend.ir import Graph, Kind, Node, Value, dtypes, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.target import Target
@@ -28,7 +28,9 @@ class Expression(NamedTuple):
     views: int = 0
 
 
-def choose_cuts(graph: Graph, target: Target, stored: Collection[Value] = ()) -> dict[Value, Expression]:
+def choose_materialized(
+    graph: Graph, target: Target, stored: Collection[Value] = ()
+) -> dict[Value, Expression]:
     """Return the materialized values, including the inputs and `stored`, each with its expression."""
     materialized = {x: Expression() for x in graph.inputs}
     required = {*_need_buffers(graph, target), *stored}
@@ -76,7 +78,7 @@ def _unbroadcast(x: Value) -> Value:
 def _is_profitable(x: Value, whole: Expression, consumers: Consumers, reread: bool, target: Target) -> bool:
     """Say whether materializing `x` costs less than recomputing it."""
     assert x.node
-    is_free_view = x.node.kind is Kind.VIEW and not x.primitive.looks_up
+    is_free_view = x.node.kind is Kind.VIEW and not x.primitive.is_gather
     if not whole.cost or is_free_view or _is_free_upcast(x.node, target):
         return False
     if len(consumers[x]) < 2 and not reread:
@@ -113,7 +115,7 @@ def _need_buffers(graph: Graph, target: Target) -> set[Value]:
             required.update(node.outputs)  # It must not run under a bounds check: see `Source.divided`.
         elif node.primitive.multiplies:
             fuses_padding = node.primitive.has_epilogue and target.gemm("").is_tiled
-            required.update(base_of(x, fuses_padding) for x in node.inputs)
+            required.update(matmul_source(x, fuses_padding) for x in node.inputs)
         elif node.is_64_bit:  # This keeps 64-bit values out of the expressions of other kernels.
             required.update(y for y in node.outputs if y.dtype not in dtypes.TYPES_64_BIT)
     return required
@@ -136,7 +138,7 @@ def _consumers(graph: Graph, required: set[Value], target: Target) -> tuple[Cons
         elif node.primitive.keeps_order:
             roots, rereads = consumers[y], y in reread
         else:  # A view makes the same expression read other positions, so it counts as a new consumer.
-            grows = node.primitive.looks_up or (len(node.inputs) == 1 and y.size > node.inputs[0].size)
+            grows = node.primitive.is_gather or (len(node.inputs) == 1 and y.size > node.inputs[0].size)
             roots, rereads = {(y, copy) for copy in range(min(len(consumers[y]), 2))}, y in reread or grows
         for x in node.inputs:
             consumers[x] |= roots

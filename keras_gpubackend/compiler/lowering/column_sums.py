@@ -14,7 +14,7 @@ from keras_gpubackend.skeletons.lowering import Lowering
 MAX_NODES = 64  # The search for a GEMM stops after this many.
 
 
-def by_tiles(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
+def lower_by_tiles(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
     """Return `reduce` as the sum of its tiles' sums, if `x` comes straight from a GEMM."""
     if op != "sum" or axes != tuple(range(len(axes))) or not build.target.gemm("").is_tiled:
         return None
@@ -44,7 +44,7 @@ def by_tiles(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None
 
 
 def joins(gemm: Node, node: Node) -> bool:
-    """Say whether `node` sums the columns of each tile of `gemm`, as `by_tiles` makes it."""
+    """Say whether `node` sums the columns of each tile of `gemm`, as `lower_by_tiles` makes it."""
     x, params = node.inputs[0], node.params
     return (
         node.op == "partial_reduce"

@@ -67,7 +67,7 @@ def _scan(build: Lowering, *operands: Value, body: Graph, **params: Any) -> list
     if params["length"] == 0:
         stacked = [build.full((0, *y.shape), 0, y.dtype) for y in body.outputs[params["carries"] :]]
         return [*operands[: params["carries"]], *stacked]
-    if results := recurrence.rotated(build, operands, body, **params):
+    if results := recurrence.rotate_loop(build, operands, body, **params):
         return results
     varying = params["carries"] + params["sequences"]
     body, invariants = _loop_body(build, body, operands[varying:])

@@ -4,7 +4,7 @@ import functools
 import math
 
 from keras_gpubackend.codegen.index import Index
-from keras_gpubackend.codegen.views import are_neighbours
+from keras_gpubackend.codegen.views import are_consecutive
 from keras_gpubackend.compiler.lowering import matvec
 from keras_gpubackend.ir import Value, dtypes, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides, is_one
@@ -13,7 +13,7 @@ from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import GemmProblem
 
 WORTH_A_COPY = 2**22  # From this many multiply-adds on, a mobile GPU gains by aligning an operand.
-MOST_TERMS = 2**30  # The limit for a matmul that is lowered to a reduction, whose index is an int32.
+MAX_TERMS = 2**30  # The limit for a matmul that is lowered to a reduction, whose index is an int32.
 TINY = 16  # Batched matrices with at most this many results and terms would leave a tile nearly empty.
 
 
@@ -44,7 +44,7 @@ def wide_contract(build: Lowering, a: Value, b: Value, format: str = "") -> Valu
         operands = build.reshape(a, batch, m, run), build.reshape(b, batch, run, n)
         if result := matvec.try_lower(build, *operands):
             return result
-    transposed = not are_neighbours(b, Index(), Index(1))
+    transposed = not are_consecutive(b, Index(), Index(1))
     is_tiny = nominal(m) * nominal(n) <= TINY and nominal(runs * run) <= TINY < nominal(batch)
     has_no_tile = is_tiny or n == 1 or runs * run == 1 or (m == 1 and transposed)
     if (has_no_tile and not format) or not build.target.offers("contract"):
@@ -67,14 +67,14 @@ def wide_contract(build: Lowering, a: Value, b: Value, format: str = "") -> Valu
 def _as_reduction(build: Lowering, a: Value, b: Value, format: str) -> Value:
     """Multiply and sum. That reads memory in order, so it is best if no tile fills or `b` is used once."""
     (batch, m, runs, run), n = a.shape, b.shape[3]
-    if batch * m * runs * run * n > MOST_TERMS and max(batch, m, n) > 1:
+    if batch * m * runs * run * n > MAX_TERMS and max(batch, m, n) > 1:
         return _bisected(build, a, b, format)
     left = build.reshape(build.widened(a), batch, m, runs * run, 1)
     right = build.reshape(build.widened(b), batch, 1, runs * run, n)
     order = (0, 1, 3, 2)
-    if n == 1 < m and are_neighbours(a, Index(), Index(runs * run)):
+    if n == 1 < m and are_consecutive(a, Index(), Index(runs * run)):
         order = (0, 2, 3, 1)
-    elif a.dtype in dtypes.TYPES_64_BIT and are_neighbours(b, Index(), Index(1)):
+    elif a.dtype in dtypes.TYPES_64_BIT and are_consecutive(b, Index(), Index(1)):
         order = (0, 1, 2, 3)
     pair = build.transpose(left, *order), build.transpose(right, *order)
     terms = _count_bits(build, build("xor", *pair)) if format == BITS else build("mul", *pair)
@@ -111,8 +111,8 @@ def _in_native_format(build: Lowering, a: Value, b: Value, problem: GemmProblem)
     if format == "int8" and BYTES in target.gemms and runs == 1 and (problem.invariant or nominal(m) > 16):
         a, b = _padded_k(build, a, b, 4 * width)
         return _in_words(build, a, 3), _in_words(build, b, 2), BYTES
-    along_rows = divides(width, run) and are_neighbours(a, Index(), Index(1))
-    down_columns = divides(width, m) and are_neighbours(a, Index(), Index(runs * run))
+    along_rows = divides(width, run) and are_consecutive(a, Index(), Index(1))
+    down_columns = divides(width, m) and are_consecutive(a, Index(), Index(runs * run))
     is_large = nominal(n) >= 32 and nominal(batch * m * run * n) >= WORTH_A_COPY
     if width > 1 and runs == 1 and is_large and not (along_rows or down_columns):
         a, b = _padded_k(build, a, b, width)

@@ -53,7 +53,7 @@ def _layout(b: Value) -> matvec.Layout:
                 len(node.inputs) if at[axis] != coordinates[0][axis] else 1 for at in coordinates[1:3]
             )
             waiting.append((part, [flatten(at, part.shape) for at in coordinates], (step_n, step_k)))
-        elif not node.primitive.looks_up:
+        elif not node.primitive.is_gather:
             ends.append((x, positions, packed))
     if not ends:
         return matvec.Layout(False, 1)

@@ -15,7 +15,7 @@ MAX_GATES = 4
 HARMLESS = ("add", "sub", "mul", "select", "cast", "reshape")
 
 
-def rotated(build: Lowering, operands: Sequence[Value], body: Graph, **params: Any) -> list[Value] | None:
+def rotate_loop(build: Lowering, operands: Sequence[Value], body: Graph, **params: Any) -> list[Value] | None:
     """Lower a scan by loop rotation: the matmul that ends each step moves to the start of the next.
 
     A backward step computes its gates' gradients and then multiplies them, but elementwise ops can only be

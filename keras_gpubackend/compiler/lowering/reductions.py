@@ -17,7 +17,7 @@ MAX_TERMS = 4096  # The limit when a dynamic dimension far exceeds its nominal s
 
 def reduce(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
     """Split a long reduction into chunks, for accuracy and so that a few outputs can occupy many cores."""
-    if total := column_sums.by_tiles(build, x, op=op, axes=axes):
+    if total := column_sums.lower_by_tiles(build, x, op=op, axes=axes):
         return total
     domain, target = Domain.of(Node("reduce", [x], {"op": op, "axes": axes})), build.target
     length, policy = nominal(domain.length), target.policy
@@ -28,12 +28,12 @@ def reduce(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
         idle = nominal(x.size) // length * workgroup < target.saturating_items
         lanes = target.profile.vector_width if domain.reduced[-1] else 1
         chunk = workgroup * lanes * (CHUNK // 16 if idle else CHUNK)
-    is_short = length <= 2 * chunk or (domain.is_rows and length <= policy.longest_serial_row)
+    is_short = length <= 2 * chunk or (domain.reduces_whole_rows and length <= policy.longest_serial_row)
     # Accuracy is worth building a new kernel, so this goes by the real length and not the nominal one.
     accumulators = target.workgroup(length) * target.profile.vector_width if domain.reduced[-1] else 1
     rounds_badly = op == "sum" and x.dtype in dtypes.FLOATS and int(domain.length) // accumulators > MAX_TERMS
     if is_short and not rounds_badly:
-        is_long_row = 0 < policy.online_softmax_from <= length and domain.is_rows
+        is_long_row = 0 < policy.online_softmax_from <= length and domain.reduces_whole_rows
         scores = _softmax_operand(x, axes) if op == "sum" and is_long_row else None
         return build("reduce", scores, op="sum_exp", axes=axes) if scores else None
     if op.startswith("arg"):

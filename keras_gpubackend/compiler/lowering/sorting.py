@@ -3,13 +3,13 @@
 from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.ir import Value, nominal
 from keras_gpubackend.ir.dim import ceil_div
-from keras_gpubackend.skeletons.gemm.common import LONGEST_SUM
+from keras_gpubackend.skeletons.gemm.common import MAX_SERIAL_TERMS
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.merge_sort import ascending, sort, sort_keys
 
 FEW_INDICES = 512  # Up to this count every work-item reads all the indices, which is cheaper than a sort.
 BLOCK = 128  # The fan-in of the reduction tree over a scatter's sorted updates.
-MOST_BLOCKS = 192  # The most partial results at the top of that tree.
+MAX_BLOCKS = 192  # The most partial results at the top of that tree.
 
 
 def argsort(build: Lowering, x: Value) -> Value:
@@ -27,7 +27,7 @@ def scatter(build: Lowering, x: Value, indices: Value, updates: Value, *, op: st
         return None
     keys, order = sort(build, indices)
     terms, totals = build("gather", updates, order), list[Value]()
-    while op != "set" and count > MOST_BLOCKS * BLOCK ** len(totals):
+    while op != "set" and count > MAX_BLOCKS * BLOCK ** len(totals):
         terms = build("partial_reduce", terms, op=op, axes=(0 if totals else 1,), chunk=BLOCK)
         totals.append(terms)
     return build("segment_reduce", x, keys, order, updates, *totals, op=op, block=BLOCK)
@@ -39,7 +39,7 @@ def _sum_in_chunks(build: Lowering, x: Value, indices: Value, updates: Value) ->
     A chunk has at least as many updates as the table has rows, so the tables are no larger than the updates.
     """
     (batch, rows, columns), count = x.shape, indices.shape[1]
-    chunk = max(LONGEST_SUM, nominal(rows))
+    chunk = max(MAX_SERIAL_TERMS, nominal(rows))
     if nominal(count) <= 2 * chunk:
         return None
     chunks = ceil_div(count, chunk)

@@ -2,8 +2,17 @@
 
 from collections import defaultdict
 
-from keras_gpubackend.ir import Graph, Value, apply_many, origin, routes
-from keras_gpubackend.ir.routes import WHOLE, Place, Split
+from keras_gpubackend.ir import Graph, Value, apply_many, origin
+from keras_gpubackend.ir.sharding import (
+    REPLICATED,
+    Sharded,
+    Sharding,
+    propagate_sharding,
+    quotient,
+    replicated,
+    rescaled,
+    rescaled_params,
+)
 
 
 def shard_body(body: Graph, rows: int, shard_rows: int, carries: int) -> Graph | None:
@@ -12,18 +21,18 @@ def shard_body(body: Graph, rows: int, shard_rows: int, carries: int) -> Graph |
     Every output, every carry and every other sharded input must have the rows as its outermost axis.
     """
     # Propagate backwards the shardings in which each value is needed. The inner dict is an ordered set.
-    wanted: dict[Value, dict[Place, None]] = defaultdict(dict)
+    wanted: dict[Value, dict[Sharding, None]] = defaultdict(dict)
     for y in (*body.outputs, *body.inputs[:carries]):
         wanted[y][_outermost(y, rows)] = None
-        if WHOLE in wanted[y]:
+        if REPLICATED in wanted[y]:
             return None
     steps = []
     for node in reversed(body.nodes):
         for position, y in enumerate(node.outputs, len(node.inputs)):
             for sharding in wanted[y]:
-                if not isinstance(sharding, Split):
-                    route = routes.whole_route(node)
-                elif found := routes.route_through(node, position, sharding, rows):
+                if not isinstance(sharding, Sharded):
+                    route = replicated(node)
+                elif found := propagate_sharding(node, position, sharding, rows):
                     route = found
                 else:
                     return None
@@ -32,20 +41,20 @@ def shard_body(body: Graph, rows: int, shard_rows: int, carries: int) -> Graph |
                     wanted[x][operand_sharding] = None
     shards = {}
     for x in body.inputs:
-        sharding, *others = wanted[x] or [WHOLE]
-        if others or sharding not in (WHOLE, _outermost(x, rows)):
+        sharding, *others = wanted[x] or [REPLICATED]
+        if others or sharding not in (REPLICATED, _outermost(x, rows)):
             return None
-        shards[x, sharding] = Value(routes.rescaled(x.shape, sharding, rows, shard_rows), x.dtype)
+        shards[x, sharding] = Value(rescaled(x.shape, sharding, rows, shard_rows), x.dtype)
     inputs = list(shards.values())
     for node, route in dict.fromkeys(reversed(steps)):
         token = origin.set(node.origin)
         operands = [shards[pair] for pair in zip(node.inputs, route.operands)]
-        params = routes.rescaled_params(node, route.results[0], rows, shard_rows)
+        params = rescaled_params(node, route.results[0], rows, shard_rows)
         shards.update(zip(zip(node.outputs, route.results), apply_many(node.op, *operands, **params)))
         origin.reset(token)
     return Graph(inputs, [shards[y, _outermost(y, rows)] for y in body.outputs])
 
 
-def _outermost(x: Value, rows: int) -> Split | None:
+def _outermost(x: Value, rows: int) -> Sharded | None:
     axis = next((axis for axis, n in enumerate(x.shape) if n != 1), None)
-    return None if axis is None or x.shape[axis] % rows else Split(axis, routes.quotient(x.shape[axis], rows))
+    return None if axis is None or x.shape[axis] % rows else Sharded(axis, quotient(x.shape[axis], rows))

@@ -12,7 +12,7 @@ from keras_gpubackend.compiler.planning.launch_order import in_program_order
 from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import are_same, ceil_div
-from keras_gpubackend.skeletons.gemm.common import rounded
+from keras_gpubackend.skeletons.gemm.common import round_up
 from keras_gpubackend.target import LaunchConfig, Target
 
 # Above this many operations in a step, separate launches on all the cores are faster. In a sharded scan each
@@ -35,7 +35,9 @@ def fuse_scan(node: Node, target: Target) -> tuple[Part, list[int]] | None:
     if nominal(work := _work_per_step(body)) > (MAX_WORK_UNSHARDED if rows == 1 else MAX_WORK_SHARDED):
         return None
     cores = target.profile.compute_units
-    shard_rows = max(ceil_div(int(rows), rounded(ceil_div(int(rows), MAX_SHARD_ROWS), cores)), MIN_SHARD_ROWS)
+    shard_rows = max(
+        ceil_div(int(rows), round_up(ceil_div(int(rows), MAX_SHARD_ROWS), cores)), MIN_SHARD_ROWS
+    )
     shards = ceil_div(int(rows), shard_rows)
 
     def generate(count: int) -> tuple[Graph, list[Part], LoopFusion]:

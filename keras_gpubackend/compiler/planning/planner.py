@@ -135,7 +135,7 @@ class _Planner:
             plans = [plan(lower(branch, target), target) for branch in params.pop("branches")]
             yield _control_draft(node, params, plans, inputs)
         else:
-            params["operands"] = [ir.Type(ir.untagged(x.shape), x.dtype) for x in node.inputs]
+            params["operands"] = [ir.Type(ir.to_static(x.shape), x.dtype) for x in node.inputs]
             plans = [_copy_plan(node.outputs, target)] if node.op == "host" else []
             yield _control_draft(node, params, plans, inputs)
 

@@ -40,7 +40,7 @@ def alternatives(launch: Launch) -> dict[str, Any]:
     return {repr(tiling): tiling for tiling in found if tiling != group.anchor.params["tiling"]}
 
 
-def alone(launch: Launch, tiling: Any = None) -> tuple[Executable, list[Value], list[Value]]:
+def standalone(launch: Launch, tiling: Any = None) -> tuple[Executable, list[Value], list[Value]]:
     """Return a launch, with `tiling` if given, as a whole executable; and its inputs and outputs."""
     group, _, _, buffers = launch.recipe
     inputs, outputs = ([x for x in buffers if (x in group.outputs) == flag] for flag in (False, True))

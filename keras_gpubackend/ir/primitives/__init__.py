@@ -8,5 +8,5 @@ Operands are passed by position and static parameters by keyword. Callers must p
 # Importing a module registers its primitives.
 from keras_gpubackend.ir.primitives import control, depthwise, lowered, reductions, repair, views
 from keras_gpubackend.ir.primitives.base import PRIMITIVES, Kind, Link, Type, Typed, broadcast_shapes, infer
+from keras_gpubackend.ir.primitives.contractions import WORD_BITS, Padding
 from keras_gpubackend.ir.primitives.elementwise import COMPARISONS, ELEMENTWISE
-from keras_gpubackend.ir.primitives.products import WORD_BITS, Padding

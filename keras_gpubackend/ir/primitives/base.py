@@ -54,7 +54,7 @@ class Primitive(NamedTuple):
     any_rank: bool = False  # vmap can add a leading axis, and need only adjust axis and shape parameters.
     permutes: bool = False  # It is a view that has each operand element exactly once: reshape, transpose.
     repeats: bool = False  # It is a view that may be far larger than its operand: broadcast, unfold.
-    looks_up: bool = False  # It is a view whose indices are data: gather.
+    is_gather: bool = False  # It is a view whose indices are data: gather.
     updates: bool = False  # It changes only as many elements of its first operand as its last has: scatter.
     rereads: tuple[int, ...] = ()  # These operands are read many times. `multiplies` implies it of all.
     streams: tuple[int, ...] = ()  # Loading these operands bounds its time, so never store them widened.

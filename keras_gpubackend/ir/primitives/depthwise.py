@@ -5,7 +5,7 @@ Like `contract`, they accumulate in float32, and the first axis of a result inde
 
 import numpy as np
 
-from keras_gpubackend.ir.dim import Shape, ceil_div, untagged
+from keras_gpubackend.ir.dim import Shape, ceil_div, to_static
 from keras_gpubackend.ir.dtypes import widened
 from keras_gpubackend.ir.primitives.base import Type, Typed, linked
 from keras_gpubackend.ir.primitives.lowered import as_splits, lowered_contraction
@@ -16,7 +16,7 @@ def _depthwise(
     x: np.ndarray, kernel: np.ndarray, *, sizes: Shape, starts: Shape, spacings: Shape, **geometry: Shape
 ) -> np.ndarray:
     x, window = widened(x), kernel.shape[:2]
-    for axis, (size, start, spacing) in enumerate(zip(untagged(sizes), untagged(starts), spacings)):
+    for axis, (size, start, spacing) in enumerate(zip(to_static(sizes), to_static(starts), spacings)):
         reach = (size - 1) * geometry["strides"][axis] + (window[axis] - 1) * geometry["dilations"][axis] + 1
         place, between = np.divmod(np.arange(reach) - start, spacing)
         count = x.shape[1 + axis]

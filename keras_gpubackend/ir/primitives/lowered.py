@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_gpubackend.ir import dtypes
-from keras_gpubackend.ir.dim import Shape, ceil_div, untagged
+from keras_gpubackend.ir.dim import Shape, ceil_div, to_static
 from keras_gpubackend.ir.dtypes import widened
 from keras_gpubackend.ir.primitives.base import Kind, Link, Type, Typed, linked, primitive
-from keras_gpubackend.ir.primitives.products import differing_bits, multiplied, product_dtype
+from keras_gpubackend.ir.primitives.contractions import differing_bits, matmul_dtype, multiplied
 from keras_gpubackend.ir.primitives.reductions import reduced, reduction_links, scattered
 
 # The operand formats of a matmul, besides the dtypes.
@@ -70,7 +70,7 @@ def count_taps(window: int, stride: int, dilation: int) -> int:
 def _spread(windows: np.ndarray, *, sizes: Shape, strides: Shape, dilations: Shape) -> np.ndarray:
     rank = len(sizes)
     counts, offsets = [], []
-    for axis, (n, stride, dilation) in enumerate(zip(untagged(sizes), strides, dilations)):
+    for axis, (n, stride, dilation) in enumerate(zip(to_static(sizes), strides, dilations)):
         count, window = windows.shape[1 + axis], windows.shape[1 + rank + axis]
         place, tap = np.arange(n)[:, None], np.arange(count_taps(window, stride, dilation))
         offset = place % stride + tap * stride if dilation == 1 else tap
@@ -256,4 +256,4 @@ def winograd(x: Typed, *, matrix: tuple[tuple[float, ...], ...]) -> Type:
 @primitive(Kind.HEAVY, multiplies=True)
 def product(a: Typed, b: Typed) -> Type:
     """A `contract` with no schedule yet, and matmul's result type: (batch, m, n). `tune` times these."""
-    return Type((*a.shape[:2], b.shape[3]), product_dtype(a, b))
+    return Type((*a.shape[:2], b.shape[3]), matmul_dtype(a, b))

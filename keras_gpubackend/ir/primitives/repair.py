@@ -4,7 +4,7 @@ import numpy as np
 
 from keras_gpubackend.ir.dtypes import widened
 from keras_gpubackend.ir.primitives.base import Kind, Type, Typed, primitive
-from keras_gpubackend.ir.primitives.products import CHUNK_ELEMENTS
+from keras_gpubackend.ir.primitives.contractions import CHUNK_ELEMENTS
 
 
 def _repair(y: np.ndarray, a: np.ndarray, b: np.ndarray, *masks: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_gpubackend.ir import dtypes
-from keras_gpubackend.ir.dim import Shape, untagged
+from keras_gpubackend.ir.dim import Shape, to_static
 from keras_gpubackend.ir.dtypes import widened
 from keras_gpubackend.ir.primitives.base import (
     Kind,
@@ -73,7 +73,7 @@ def _region(starts: Shape, steps: Shape, shape: Shape) -> tuple[Any, ...]:
         stop = start + count * step
         return slice(start, stop if stop >= 0 else None, step) if count else slice(0, 0)
 
-    return (*map(along, untagged(starts), untagged(steps), untagged(shape)), ...)
+    return (*map(along, to_static(starts), to_static(steps), to_static(shape)), ...)
 
 
 @_linear_view(
@@ -139,7 +139,7 @@ def windows_of(x: np.ndarray, *, window: Shape, strides: Shape, dilations: Shape
     # as_strided cannot describe the dtypes of ml_dtypes, so it sees integers of their width.
     windows = np.lib.stride_tricks.as_strided(
         x.view(f"u{x.itemsize}"),
-        untagged((x.shape[0], *counts, *window, x.shape[-1])),
+        to_static((x.shape[0], *counts, *window, x.shape[-1])),
         (batch, *between, *within, channel),
     )
     return windows.view(x.dtype)
@@ -200,7 +200,7 @@ def _gather(x: np.ndarray, indices: np.ndarray) -> np.ndarray:
     return result
 
 
-@_view(reference=_gather, links=linked((0, 0, 0), (None, 1, 1), (2, None, 2)), cost=4, looks_up=True)
+@_view(reference=_gather, links=linked((0, 0, 0), (None, 1, 1), (2, None, 2)), cost=4, is_gather=True)
 def gather(x: Typed, indices: Typed) -> Type:
     """out[b, i, c] = x[b, indices[b, i], c]. An index outside [0, n) gives `dtypes.missing`."""
     fits = len(x.shape) == 3 and len(indices.shape) == 2 and x.shape[0] == indices.shape[0]

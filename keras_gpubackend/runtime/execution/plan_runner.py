@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_gpubackend import reference
-from keras_gpubackend.ir import Type, Value, dtypes, untagged
+from keras_gpubackend.ir import Type, Value, dtypes, to_static
 from keras_gpubackend.reference import check
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.counters import counters
@@ -108,7 +108,7 @@ class PlanRunner:
         slots = {x: step.arguments[position] for x, position in positions.items()}
 
         def download(x: Value) -> np.ndarray:
-            shape, dtype, row = untagged(x.shape), dtypes.NUMPY[x.dtype], self._iteration * (x in rows)
+            shape, dtype, row = to_static(x.shape), dtypes.NUMPY[x.dtype], self._iteration * (x in rows)
             if x not in slots:  # The kernel does not read it.
                 return np.zeros(shape, dtype)
             return self.device.download(self._slots[slots[x]], (row + 1, *shape), dtype)[row, ...]

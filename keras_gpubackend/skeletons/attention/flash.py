@@ -27,7 +27,7 @@ from keras_gpubackend.ir.dim import ceil_div, is_one
 from keras_gpubackend.ir.primitives.attention import LOWEST, Pattern
 from keras_gpubackend.skeletons.attention import single_query
 from keras_gpubackend.skeletons.attention.common import MASKED_SCORE, ONE, ZERO, Pair, lower_gradient
-from keras_gpubackend.skeletons.attention.fma_products import Tiling
+from keras_gpubackend.skeletons.attention.fma_tiles import Tiling
 from keras_gpubackend.skeletons.attention.tile_loop import TileLoop
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import LaunchConfig, Skeleton
@@ -44,7 +44,7 @@ def skeletons(tilings: Tilings) -> dict[str, Skeleton]:
     backward = functools.partial(_backward_nodes, tilings)
     return {
         "attention": Skeleton(_forward, functools.partial(_lower, tilings)),
-        "attention_gradient": Skeleton(_backward, functools.partial(lower_gradient, backward)),
+        "attention_vjp": Skeleton(_backward, functools.partial(lower_gradient, backward)),
         "attention_forward": Skeleton(_forward),
         "attention_dq": Skeleton(_backward),
         "attention_dkdv": Skeleton(_backward),
@@ -211,7 +211,7 @@ def _backward(body: Body, group: Group) -> LaunchConfig:
     for y, rows, x, factor, coefficient in zip(results, bad_rows, streamed, factors, (d_score_of, weight_of)):
         loop.recompute(y, rows, x, factor, coefficient)
     head_dims = 2 * key.shape[3] + (1 + is_dkdv) * value.shape[3]
-    return loop.launch_config("_keys" if is_dkdv else "_queries", head_dims)
+    return loop.launch_config("_dkdv" if is_dkdv else "_dq", head_dims)
 
 
 def _first_query(loop: TileLoop, row_max: Value, head: Index) -> Expr:

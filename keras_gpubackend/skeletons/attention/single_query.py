@@ -11,7 +11,7 @@ from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr
 from keras_gpubackend.ir import Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import is_one
-from keras_gpubackend.skeletons.attention.fma_products import QUAD, Block, Fragment, Tiles, Tiling
+from keras_gpubackend.skeletons.attention.fma_tiles import QUAD, Block, Fragment, Tiles, Tiling
 from keras_gpubackend.skeletons.reducers import butterfly_exchange
 from keras_gpubackend.target import Target
 

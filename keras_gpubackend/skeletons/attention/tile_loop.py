@@ -14,7 +14,7 @@ from keras_gpubackend.codegen.source import Expr, literal
 from keras_gpubackend.ir import Node, Value
 from keras_gpubackend.ir.dim import ceil_div, divides, is_one
 from keras_gpubackend.skeletons.attention.common import MASKED_SCORE, ZERO, AttentionWriter, Pair
-from keras_gpubackend.skeletons.attention.fma_products import Block, Fragment
+from keras_gpubackend.skeletons.attention.fma_tiles import Block, Fragment
 from keras_gpubackend.target import LaunchConfig
 
 

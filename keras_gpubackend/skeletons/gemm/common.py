@@ -12,7 +12,7 @@ from keras_gpubackend.ir.primitives.lowered import ARITHMETIC
 from keras_gpubackend.skeletons.reducers import Reduction
 from keras_gpubackend.target import GemmProblem, LaunchConfig
 
-LONGEST_SUM = 4096  # The most terms for one accumulator. A longer sum is split, which keeps it accurate.
+MAX_SERIAL_TERMS = 4096  # The most terms for one accumulator. A longer sum is split, which keeps it accurate.
 
 
 def emit(body: Body, group: Group) -> LaunchConfig:
@@ -30,7 +30,7 @@ def problem_of(body: Body) -> GemmProblem:
     return GemmProblem(batch, m, runs, run, n, node.params["format"], invariant=False, transposed=False)
 
 
-def rounded(n: int, unit: int) -> int:
+def round_up(n: int, unit: int) -> int:
     """Round `n` up to a multiple of `unit`."""
     return ceil_div(n, unit) * unit
 
@@ -42,10 +42,10 @@ def widened(body: Body, x: Expr, dtype: str) -> Expr:
 
 def min_splits(k: int, slices: int = 1) -> int:
     """Return the fewest splits that keep a sum of `k` terms accurate, if `slices` accumulators share each."""
-    return ceil_div(k, LONGEST_SUM * slices)
+    return ceil_div(k, MAX_SERIAL_TERMS * slices)
 
 
-class Contraction:
+class GemmKernel:
     """The kernel of a `contract` node, whose result is cut into tiles of `block_m` x `block_n`."""
 
     def __init__(self, body: Body, block_m: int, block_n: int) -> None:
@@ -53,7 +53,7 @@ class Contraction:
         self.tiling, self.chunk, self.format = (node.params[x] for x in ("tiling", "chunk", "format"))
         (self.a, self.b), [self.out] = node.inputs[:2], node.outputs
         (self.splits, self.batches, self.m, self.n), (self.runs, self.run) = self.out.shape, self.a.shape[2:]
-        self.gate_width = self.group.unit or self.n  # Only a recurrent step has more than one gate.
+        self.gate_width = self.group.gate_width or self.n  # Only a recurrent step has more than one gate.
         self.tiles_m, self.tiles_n = ceil_div(self.m, block_m), ceil_div(self.gate_width, block_n)
         self.tiles = self.splits * self.batches * self.tiles_m * self.tiles_n
         self.arithmetic, members = ARITHMETIC[self.format], self.group.members
@@ -100,15 +100,15 @@ class Contraction:
     def finish(self, row: Index, column: Index, result: Expr) -> Expr | None:
         """Run the epilogue on a result, or a vector of them. With `bit_packing`, return its shifted bits."""
         position, packing = self.in_out(row, column), self.bit_packing
-        self.body.bound[self.out] = result
-        self.body.finish(self._per_result, position)
+        self.body.computed[self.out] = result
+        self.body.store_outputs(self._per_result, position)
         return splat(self.body.value(packing.operand, position), column.width) if packing else None
 
     def finish_word(self, row: Index, left: Index, bits: Expr) -> None:
         """Store the word of the 32 results from column `left` on, which is the sum of the lanes of `bits`."""
         assert self.bit_packing
-        [self.body.bound[self.bit_packing.member]] = self.bit_packing.across_lanes([bits])
-        self.body.finish(self._per_word, self.in_out(row, left) // WORD_BITS)
+        [self.body.computed[self.bit_packing.member]] = self.bit_packing.across_lanes([bits])
+        self.body.store_outputs(self._per_word, self.in_out(row, left) // WORD_BITS)
 
     def finish_words(
         self, row: Index, left: Index, count: object, width: int, results: Memory, start: Index
@@ -118,7 +118,7 @@ class Contraction:
         with body.loop(0, count, n - WORD_BITS, WORD_BITS) as j:
             first = body.named(left + j, n - WORD_BITS, WORD_BITS)
             bits = body.mutable(literal(0, "uint32", width))
-            for bit in body.sweep(Index(), WORD_BITS, WORD_BITS, width):
+            for bit in body.vector_loop(Index(), WORD_BITS, WORD_BITS, width):
                 result = body.fetch(results, start + j + bit, self.out.dtype)
                 body.accumulate(bits, self.finish(row, first + bit, result))
             self.finish_word(row, first, bits)

@@ -15,9 +15,9 @@ from keras_gpubackend.codegen.source import Expr, Memory, literal
 from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import divides, is_one
 from keras_gpubackend.ir.primitives import WORD_BITS
-from keras_gpubackend.skeletons.gemm.common import Contraction
+from keras_gpubackend.skeletons.gemm.common import GemmKernel
 from keras_gpubackend.skeletons.gemm.operand_tiles import QUAD, Span
-from keras_gpubackend.skeletons.reducers import Squares, State, reduction_of
+from keras_gpubackend.skeletons.reducers import State, Welford, reduction_of
 
 MAX_UNROLLED_ROWS = 8
 MAX_UNROLLED_OPERATIONS = 320  # For each lane. Beyond this, unrolling costs more to compile than it saves.
@@ -32,10 +32,10 @@ class ColumnSum:
     per element. The first element is as near the mean as any, so among so few elements little cancels.
     """
 
-    def __init__(self, gemm: Contraction, member: Value, width: int) -> None:
+    def __init__(self, gemm: GemmKernel, member: Value, width: int) -> None:
         self.body, self.reduction = gemm.body, reduction_of(gemm.body, member)
         self.state = list(map(self.body.mutable, self.reduction.identity(width)))
-        self.count = self.body.mutable(literal(0, "float32")) if isinstance(self.reduction, Squares) else None
+        self.count = self.body.mutable(literal(0, "float32")) if isinstance(self.reduction, Welford) else None
 
     def _emit(self, op: str, *operands: Expr) -> Expr:
         return elementwise.emit(self.body, op, "bool" if op == "eq" else "float32", *operands)
@@ -66,13 +66,13 @@ class ColumnSum:
 class Epilogue:
     """Each round stages the tile's next `staged_rows` rows in `memory`, and the work-group finishes them."""
 
-    def __init__(self, gemm: Contraction, memory: Memory, rows: Span, columns: Span) -> None:
+    def __init__(self, gemm: GemmKernel, memory: Memory, rows: Span, columns: Span) -> None:
         self.gemm, self.body, self.memory, self.tiling = gemm, gemm.body, memory, (tiling := gemm.tiling)
         self.top, self.left, self.columns_per_gate = rows.first, columns.first, columns.per_gate
         self.pitch, self.staged_rows = tiling.block_n + tiling.PADDING, tiling.block_m
         while 4 * tiling.staged_words(self.staged_rows) > tiling.local_bytes:
             self.staged_rows //= 2
-        self.is_elementwise = plain = not gemm.bit_packing and not gemm.group.unit
+        self.is_elementwise = plain = not gemm.bit_packing and not gemm.group.gate_width
         has_vector_each = self.staged_rows * tiling.block_n >= QUAD * tiling.workgroup
         self.width = QUAD if plain and has_vector_each and divides(QUAD, gemm.n) else 1
         self.inputs = [x for x in gemm.epilogue_buffers() if self.body.is_loaded(x)] if plain else []
@@ -144,7 +144,7 @@ class Epilogue:
             for x in self.inputs:
                 body.value(x, gemm.in_out(row, column + lanes))
         for row, column, offset in results:
-            if body.group.unit:
+            if body.group.gate_width:
                 self._finish_gates(row, column, offset)
             elif bit := gemm.finish(row, column + lanes, self._total(offset + lanes)):
                 body.write(self.memory, offset, f"as_{self.memory.element}({bit})")
@@ -170,7 +170,7 @@ class Epilogue:
             body.scopes[-1][gemm.out, position] = self._total(offset + gate * self.columns_per_gate)
         for x in body.group.outputs:
             for position in positions(x.size):
-                body.finish([x], position)
+                body.store_outputs([x], position)
 
     def _finish_column(self, column_sum: ColumnSum) -> None:
         """Merge the states of the work-items that have the same columns, as a tree, and store the result."""

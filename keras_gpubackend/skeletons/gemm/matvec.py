@@ -17,7 +17,7 @@ from keras_gpubackend.codegen.source import Expr, ctype, literal
 from keras_gpubackend.codegen.views import viewed
 from keras_gpubackend.ir import Kind, Value, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
-from keras_gpubackend.skeletons.gemm.common import min_splits, node_of, rounded, widened
+from keras_gpubackend.skeletons.gemm.common import min_splits, node_of, round_up, widened
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.reducers import butterfly_exchange
 from keras_gpubackend.target import WIDEST_LOAD, LaunchConfig, Target
@@ -50,7 +50,7 @@ def materialized(build: Lowering, a: Value) -> Value:
 def chunk_for(k: int, splits: int) -> int:
     """Return the terms in each of at least `splits` splits, or 0 if the sum is not split."""
     splits = max(splits, min_splits(k))
-    return rounded(ceil_div(k, splits), BLOCK_K) if splits > 1 else 0
+    return round_up(ceil_div(k, splits), BLOCK_K) if splits > 1 else 0
 
 
 def _workgroup(target: Target) -> int:
@@ -99,8 +99,8 @@ class Matvecs:
 
     def finish(self, results: list[Expr], column: Index) -> None:
         for row in range(self.m):
-            self.body.bound.update(zip((node.outputs[0] for node in self.nodes), results[row :: self.m]))
-            self.body.finish(self.body.group.members, (self.matrix * self.m + row) * self.n + column)
+            self.body.computed.update(zip((node.outputs[0] for node in self.nodes), results[row :: self.m]))
+            self.body.store_outputs(self.body.group.members, (self.matrix * self.m + row) * self.n + column)
 
 
 def reduce_lanes(body: Body, x: Expr, operator: str) -> Expr:

@@ -12,7 +12,7 @@ from keras_gpubackend.codegen.source import Expr, Memory, literal
 from keras_gpubackend.codegen.views import is_plain_view, source_position
 from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import are_same, ceil_div, divides
-from keras_gpubackend.skeletons.gemm.common import Contraction, rounded
+from keras_gpubackend.skeletons.gemm.common import GemmKernel, round_up
 
 QUAD = 4  # The floats in 128 bits. A tile's rows are also padded by this many, to avoid bank conflicts.
 
@@ -44,7 +44,7 @@ class Load(NamedTuple):
 class TileLoader:
     """Loads `span.size` x `block_k` tiles of `x`. Their stages lie in `memory` from word `base` on."""
 
-    def __init__(self, gemm: Contraction, x: Value, span: Span, memory: Memory, base: int) -> None:
+    def __init__(self, gemm: GemmKernel, x: Value, span: Span, memory: Memory, base: int) -> None:
         self.gemm, self.x, self.span, self.memory, self.base = gemm, x, span, memory, base
         self.body, self.k = gemm.body, gemm.runs * gemm.run
         self.block_k, self.workgroup = gemm.tiling.block_k, gemm.tiling.workgroup
@@ -129,7 +129,7 @@ class TileLoader:
         gate, mn = divmod(mn, span.per_gate) if span.gates > 1 else (Index(), mn)
         text = body.text(span.first + mn)
         if not divides(span.per_gate, span.extent):
-            text = f"min({text}, {body.text(rounded(span.extent, width) - width)})"
+            text = f"min({text}, {body.text(round_up(span.extent, width) - width)})"
         if span.gates > 1:
             text += f" + min({body.text(gate)}, {span.gates - 1}) * {span.extent}"
         return body.named(text, self._last_start(span.gates * span.extent, width), width)

@@ -19,7 +19,7 @@ from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Memory, ctype, literal
 from keras_gpubackend.ir import nominal
-from keras_gpubackend.skeletons.gemm.common import Contraction, node_of, rounded
+from keras_gpubackend.skeletons.gemm.common import GemmKernel, node_of, round_up
 from keras_gpubackend.skeletons.gemm.epilogue import Epilogue
 from keras_gpubackend.skeletons.gemm.operand_tiles import QUAD, Span, TileLoader
 from keras_gpubackend.target import LaunchConfig
@@ -78,21 +78,21 @@ class Tiling:
         return 4 * max(tiles, self.staged_words(self.FRAGMENT * self.threads_m), column_sums)
 
 
-class Writer(Contraction):
+class Writer(GemmKernel):
     """Writes the kernel. The tensor-core kernel overrides `loader`, and the methods from `allocate` on."""
 
     kind, loader = "matmul", TileLoader
 
     def __init__(self, body: Body) -> None:
-        node, gate_width = node_of(body), body.group.unit
+        node, gate_width = node_of(body), body.group.gate_width
         tiling = node.params["tiling"]
         # A recurrent step's tile takes the same columns of each gate. Three gates take the room of four.
         gates = node.params["columns"] // gate_width if gate_width else 1
         block_m, per_gate = tiling.block_m, tiling.block_n >> (gates - 1).bit_length()
         super().__init__(body, block_m, per_gate)
         self.set_tile(self._swizzled(body.global_id(self.tiles * tiling.workgroup) // tiling.workgroup))
-        top = body.named(self.tile_m * block_m, rounded(self.m, block_m) - block_m, block_m)
-        left = body.named(self.tile_n * per_gate, rounded(self.gate_width, per_gate) - per_gate, per_gate)
+        top = body.named(self.tile_m * block_m, round_up(self.m, block_m) - block_m, block_m)
+        left = body.named(self.tile_n * per_gate, round_up(self.gate_width, per_gate) - per_gate, per_gate)
 
         def in_a(row: Index, k: Index) -> Index:
             return self.in_a(row, Index(), Index()) + k

@@ -15,7 +15,7 @@ from keras_gpubackend import ir
 from keras_gpubackend.core import Cell, Tensor, current_trace
 from keras_gpubackend.core.array import Array
 from keras_gpubackend.distribution.exchange import Exchange
-from keras_gpubackend.distribution.partition import Shares, partition
+from keras_gpubackend.distribution.partition import BatchShards, partition
 from keras_gpubackend.distribution.world import RankError, World
 from keras_gpubackend.runtime.selection import current_device
 from keras_gpubackend.src.convert import to_host
@@ -77,7 +77,7 @@ def with_rows(batch: Any, positions: Sequence[int], change: Callable[[np.ndarray
 
 
 def _types(values: Iterable[ir.Typed]) -> list[tuple[ir.Shape, str]]:
-    return [(ir.untagged(x.shape), x.dtype) for x in values]
+    return [(ir.to_static(x.shape), x.dtype) for x in values]
 
 
 class DistributedStep(Jit):
@@ -90,7 +90,7 @@ class DistributedStep(Jit):
         super().__init__(self._traced_or_replicated)
         self.__name__: str = local.__name__
         self._run, self._model, self._local, self._world = run, model, local, world
-        self._shares = Shares((), ())
+        self._shares = BatchShards((), ())
 
     def run(self, batch: Any) -> Any:
         batch = map_leaves(to_numpy, batch)
@@ -100,13 +100,13 @@ class DistributedStep(Jit):
         self.context, self.open_axes = self._shares, self._local.open_axes
         return self(upload(batch, self._model))
 
-    def _slice_rows(self, batch: Any) -> tuple[Any, Shares]:
+    def _slice_rows(self, batch: Any) -> tuple[Any, BatchShards]:
         (rows, positions), size, rank = count_rows(batch), self._world.size, self._world.rank
         counts = tuple(rows // size + (other < rows % size) for other in range(size))
         own = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
-        return with_rows(batch, positions, lambda x: x[own]), Shares(counts, positions)
+        return with_rows(batch, positions, lambda x: x[own]), BatchShards(counts, positions)
 
-    def _gather_counts(self, batch: Any) -> tuple[Any, Shares]:
+    def _gather_counts(self, batch: Any) -> tuple[Any, BatchShards]:
         rows, positions = count_rows(batch)
         arrays = optree.tree_leaves(batch, namespace="keras")
         shapes = [x.shape[position in positions :] for position, x in enumerate(arrays)]
@@ -116,7 +116,7 @@ class DistributedStep(Jit):
                 f"The ranks' rows do not make up one batch: by rank, their shapes are {list(others)}. "
                 "Pad them to the same shape on every rank."
             )
-        return batch, Shares(counts, positions)
+        return batch, BatchShards(counts, positions)
 
     def _traced_or_replicated(self, batch: Any) -> Any:
         return self._run(batch) if current_trace() else self._run_replicated(map_leaves(to_numpy, batch))
@@ -152,7 +152,9 @@ class DistributedStep(Jit):
 class _RankProgram(Compiled):
     """This rank's part of a step."""
 
-    def __init__(self, function: Any, types: list[ir.Type], shares: Shares, world: World, name: str) -> None:
+    def __init__(
+        self, function: Any, types: list[ir.Type], shares: BatchShards, world: World, name: str
+    ) -> None:
         self._shares, self._world = shares, world
         self._exchanges: list[Exchange] = []
         super().__init__(function, types, current_device())

@@ -12,7 +12,7 @@ from keras.src.backend.common import KerasVariable
 from keras.src.utils.python_utils import pythonify_logs
 
 from keras_gpubackend.core import Tensor, lax
-from keras_gpubackend.ir import Type, dtypes, untagged
+from keras_gpubackend.ir import Type, dtypes, to_static
 from keras_gpubackend.src.convert import convert_to_tensor
 from keras_gpubackend.src.ops.numpy.shapes import view
 
@@ -35,7 +35,7 @@ def pack(logs: Any) -> tuple[Tensor | None, Layout]:
             x = convert_to_tensor(leaf)
             x = lax.cast(x, dtypes.accumulator(x.dtype))
             words.append(view(lax.reshape(x, (x.size,)), "int32"))
-            leaves[position] = Type(untagged(x.shape), x.dtype)
+            leaves[position] = Type(to_static(x.shape), x.dtype)
     return lax.concatenate(words, 0) if words else None, Layout(tree, leaves)
 
 

@@ -12,7 +12,7 @@ from keras_gpubackend.compiler.lowering.conv.problem import ConvProblem
 from keras_gpubackend.compiler.lowering.matmul import contract, narrowed, wide_contract
 from keras_gpubackend.ir import Shape, Value, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
-from keras_gpubackend.ir.primitives.products import product_dtype
+from keras_gpubackend.ir.primitives.contractions import matmul_dtype
 from keras_gpubackend.skeletons.lowering import Lowering
 
 MAX_OVERLAP = 4  # With this many windows over each position, storing them would take far too much memory.
@@ -142,7 +142,7 @@ def _by_phases(build: Lowering, conv: ConvProblem, upstream: Value, kernel: Valu
         """`part` is a piece of the kernel, with (taps, phases) for each axis and then (channels, filters)."""
         taps, result = part.shape[: 2 * rank : 2], (batch, *sizes, conv.groups, *phases, conv.channels)
         if not part.size:
-            return build.full(result, 0, product_dtype(upstream, kernel))
+            return build.full(result, 0, matmul_dtype(upstream, kernel))
         split = build.reshape(part, *part.shape[:-1], conv.groups, conv.group_filters)
         starts, steps = [n for count in taps for n in (count - 1, 0)], (-1, 1) * rank
         flipped = build.slice(split, (*starts, 0, 0, 0), split.shape, (*steps, 1, 1, 1))

@@ -8,7 +8,7 @@ from keras_gpubackend.compiler.lowering.matmul import narrowed
 from keras_gpubackend.ir import Shape, Value, dtypes, is_dynamic, nominal
 from keras_gpubackend.ir.builder import number, without_reshapes
 from keras_gpubackend.ir.dim import are_same
-from keras_gpubackend.skeletons.gemm.common import LONGEST_SUM
+from keras_gpubackend.skeletons.gemm.common import MAX_SERIAL_TERMS
 from keras_gpubackend.skeletons.lowering import Lowering
 
 
@@ -49,7 +49,7 @@ def input_gradient(build: Lowering, conv: ConvProblem, upstream: Value, kernel: 
 
 
 def kernel_gradient(build: Lowering, conv: ConvProblem, x: Value, upstream: Value) -> Value | None:
-    if nominal(upstream.shape[-2]) > LONGEST_SUM and not build.target.policy.loops_over_blocks:
+    if nominal(upstream.shape[-2]) > MAX_SERIAL_TERMS and not build.target.policy.loops_over_blocks:
         return None
     image = _as_image(build, _repeat_channels(build, conv.padded(build, x), conv.filters))
     window, strides, dilations = map(_as_2d, (conv.window, conv.strides, conv.dilations))
@@ -63,7 +63,7 @@ def split_k_gradient(
     """Return the kernel's gradient as (*window, channels) in float32. Each split sums some image rows."""
     (batch, height, width, channels), target = map(nominal, upstream.shape), build.target
     per_row = 1 if target.policy.loops_over_blocks else window[0] * channels // target.profile.vector_width
-    chunk = min(batch * height * per_row // (4 * target.saturating_items), LONGEST_SUM // width)
+    chunk = min(batch * height * per_row // (4 * target.saturating_items), MAX_SERIAL_TERMS // width)
     chunk = max(chunk, 1, target.policy.depthwise_terms_per_tap * math.prod(window) // width)
     params = {"window": window, "strides": strides, "dilations": dilations}
     return build.sum(build("depthwise_gradient", x, upstream, chunk=chunk, **params), [0])

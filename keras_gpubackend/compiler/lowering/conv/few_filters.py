@@ -14,7 +14,7 @@ from keras_gpubackend.skeletons.lowering import Lowering
 
 MAX_TAPS = 64  # The sum over the moved taps is unrolled.
 MIN_OVERLAP = 8  # Strides are ignored, which wastes work. That pays only if more windows than this overlap.
-WORTH_A_LAUNCH = 2**19  # The multiply-adds below which the extra launch costs more than it saves.
+MIN_MULTIPLY_ADDS = 2**19  # The multiply-adds below which the extra launch costs more than it saves.
 
 
 class FewFilters:
@@ -70,7 +70,7 @@ class FewFilters:
 
 def choose(build: Lowering, conv: ConvProblem, x: Value) -> FewFilters | None:
     filters, work = conv.group_filters, nominal(math.prod(conv.padded_shape)) * conv.taps
-    if is_dynamic(*conv.kernel_shape) or conv.channels == 1 < conv.groups or work < WORTH_A_LAUNCH:
+    if is_dynamic(*conv.kernel_shape) or conv.channels == 1 < conv.groups or work < MIN_MULTIPLY_ADDS:
         return None
     if filters > build.target.policy.few_filters:
         return None

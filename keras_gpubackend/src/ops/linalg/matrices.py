@@ -24,7 +24,7 @@ def on_host(
 ) -> list[Tensor]:
     """Apply `function` to operands with the same batch shape. `shapes` are its results' for one matrix."""
     results = tuple(ir.Type((*operands[0].shape[:-2], *shape), operands[0].dtype) for shape in shapes)
-    routine = Routine(function, tuple(options.items()), tuple(map(ir.untagged, shapes)))
+    routine = Routine(function, tuple(options.items()), tuple(map(ir.to_static, shapes)))
     return bind_many("host", *map(lax.stop_gradient, operands), function=routine, results=results)
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NoReturn
 
-from keras_gpubackend.composites.fourier import dft, each, fitted
+from keras_gpubackend.composites.fourier import dft, each, pad_or_truncate
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
@@ -79,7 +79,7 @@ def _along(z: Pair, axis: int) -> Pair:
 
 def _truncated(x: Tensor, n: int) -> Tensor:
     """Return at most the first `n` elements of the last axis, in float32 or float64."""
-    return lax.at_least_float32(fitted(x, n) if x.shape[-1] >= n else x)
+    return lax.at_least_float32(pad_or_truncate(x, n) if x.shape[-1] >= n else x)
 
 
 def _checked_length(n: int) -> int:

@@ -12,7 +12,9 @@ from keras_gpubackend.ir.primitives import broadcast_shapes
 from keras_gpubackend.src.convert import as_indices, convert_to_tensor, floating, promote
 from keras_gpubackend.src.ops.numpy.arguments import integer
 
-MAX_GAPS = 2**30  # The differences in one kernel of `cdist`. They are never stored, but int32 indexes them.
+MAX_DIFFERENCES = (
+    2**30
+)  # The differences in one kernel of `cdist`. They are never stored, but int32 indexes them.
 
 
 def _reduce_segments(
@@ -78,7 +80,7 @@ def cdist(x: Any, y: Any) -> Tensor:
         return lax.cast(lax.sqrt(lax.sum(differences * differences, -1)), x.dtype)
 
     m, batch = x.shape[-2], broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    block = max(MAX_GAPS // max(int(math.prod((*batch, *y.shape[-2:]))), 1), 1)
+    block = max(MAX_DIFFERENCES // max(int(math.prod((*batch, *y.shape[-2:]))), 1), 1)
     if m <= block:
         return distances(x)
     blocks = [lax.slice_axis(x, -2, lax.position(i), min(block, m - i)) for i in range(0, m, block)]

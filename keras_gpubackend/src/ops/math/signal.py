@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_gpubackend.composites.fourier import fitted
+from keras_gpubackend.composites.fourier import pad_or_truncate
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.src.convert import convert_to_tensor
@@ -82,7 +82,7 @@ def _window(window: Any, length: int, fft_length: int, dtype: str) -> Tensor:
     weights = convert_to_tensor(window, dtype)
     if weights.shape != (length,):
         raise ValueError(f"The shape of `window` must be equal to ({length},), but is {weights.shape}.")
-    return fitted(lax.pad(weights, [((fft_length - length) // 2, 0)]), fft_length)
+    return pad_or_truncate(lax.pad(weights, [((fft_length - length) // 2, 0)]), fft_length)
 
 
 def _overlap_add(frames: Tensor, stride: int) -> Tensor:

@@ -6,7 +6,7 @@ from keras.src.backend.common import backend_utils
 from keras.src.backend.config import standardize_data_format
 
 from keras_gpubackend.core import Tensor, bind, lax
-from keras_gpubackend.ir import untagged
+from keras_gpubackend.ir import to_static
 from keras_gpubackend.src.convert import convert_to_tensor
 from keras_gpubackend.src.ops.nn import windows
 from keras_gpubackend.src.ops.nn.windows import Sizes
@@ -92,7 +92,7 @@ def conv_transpose(
     # Keras computes the margins of zeros around the input after it is dilated by the strides. This op is the
     # adjoint of a convolution whose padding is `span - 1 - margin`.
     margins = backend_utils.compute_conv_transpose_padding_args_for_jax(
-        x.shape, untagged(kernel.shape), strides, padding, output_padding, dilations
+        x.shape, to_static(kernel.shape), strides, padding, output_padding, dilations
     )
     spans = windows.spans(kernel.shape[:-2], dilations)
     sizes, widths, beyond = [], [], []

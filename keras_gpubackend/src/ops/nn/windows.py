@@ -6,7 +6,7 @@ from typing import Any
 from keras.src.backend.config import standardize_data_format
 
 from keras_gpubackend.core import Tensor, bind, lax
-from keras_gpubackend.ir import Shape, untagged
+from keras_gpubackend.ir import Shape, to_static
 from keras_gpubackend.ir.primitives import Padding
 
 Sizes = int | Sequence[int]
@@ -36,7 +36,7 @@ def per_axis(name: str, value: Any, rank: int, least: int = 1) -> Shape:
 
 def spans(window: Shape, dilations: Shape) -> Shape:
     """Return how far a dilated window reaches along each axis."""
-    return tuple((k - 1) * d + 1 for k, d in zip(untagged(window), dilations))
+    return tuple((k - 1) * d + 1 for k, d in zip(to_static(window), dilations))
 
 
 def padding_of(padding: str, sizes: Shape, window: Shape, strides: Shape) -> Padding:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_gpubackend.ir import dtypes
-from keras_gpubackend.ir.dim import Shape, untagged
+from keras_gpubackend.ir.dim import Shape, to_static
 from keras_gpubackend.ir.dtypes import is_float, widened
 from keras_gpubackend.ir.primitives.base import (
     Kind,
@@ -31,7 +31,7 @@ Padding = tuple[tuple[int, int], ...]
 _contraction = functools.partial(primitive, Kind.HEAVY, multiplies=True)
 
 
-def product_dtype(a: Typed, b: Typed) -> str:
+def matmul_dtype(a: Typed, b: Typed) -> str:
     need(a.dtype != "bool", "Cast bool to a number first.")
     dtype = same_dtype(a, b)
     return dtype if dtype in dtypes.FLOATS else dtypes.accumulator(dtype)
@@ -64,9 +64,7 @@ def matmul(a: Typed, b: Typed) -> Type:
     """(*batch, m, k) times (*batch, k, n). It accumulates in 32 bits or more; narrow integers give int32."""
     fits = len(a.shape) == len(b.shape) >= 2 and a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
     need(fits, "Needs shapes (..., m, k) and (..., k, n). Reshape or transpose so that they agree on k.")
-    return Type(
-        (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), product_dtype(a, b)
-    )
+    return Type((*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), matmul_dtype(a, b))
 
 
 def differing_bits(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -92,9 +90,9 @@ def hamming(a: Typed, b: Typed) -> Type:
 
 def _padded(shape: Shape, dtype: np.dtype, padding: Padding) -> tuple[np.ndarray, np.ndarray]:
     """Return zeros of `shape` with `padding` around them, and the view of what is inside the padding."""
-    widths = [(0, 0), *map(untagged, padding), (0, 0)]
-    whole = np.zeros([low + n + high for n, (low, high) in zip(untagged(shape), widths)], dtype)
-    return whole, whole[tuple(slice(low, low + n) for n, (low, _) in zip(untagged(shape), widths))]
+    widths = [(0, 0), *map(to_static, padding), (0, 0)]
+    whole = np.zeros([low + n + high for n, (low, high) in zip(to_static(shape), widths)], dtype)
+    return whole, whole[tuple(slice(low, low + n) for n, (low, _) in zip(to_static(shape), widths))]
 
 
 def _windows(x: np.ndarray, window: Shape, padding: Padding, **geometry: Any) -> np.ndarray:
@@ -152,7 +150,7 @@ def conv(x: Typed, kernel: Typed, *, strides: Shape, padding: Padding, dilations
     need(all(low >= 0 and high >= 0 for low, high in padding), f"The padding {padding} is negative.")
     sizes = tuple(n + (low + high) for n, (low, high) in zip(x.shape[1:-1], padding))
     counts = window_counts(sizes, kernel.shape[:-2], strides, dilations)
-    return Type((x.shape[0], *counts, filters), product_dtype(x, kernel))
+    return Type((x.shape[0], *counts, filters), matmul_dtype(x, kernel))
 
 
 def _conv_input_gradient(
@@ -179,7 +177,7 @@ def conv_input_gradient(cotangent: Typed, kernel: Typed, *, shape: Shape, **geom
 def _conv_kernel_gradient(
     x: np.ndarray, cotangent: np.ndarray, *, shape: Shape, **geometry: Any
 ) -> np.ndarray:
-    *window, channels, filters = untagged(shape)
+    *window, channels, filters = to_static(shape)
     groups, taps = x.shape[-1] // channels, math.prod(window)
     windows = _windows(x, tuple(window), **geometry)
     total = np.zeros((groups, taps * channels, filters // groups), windows.dtype)
