@@ -39,9 +39,9 @@ class Positions(layers.Layer):
         return x + self.table
 
 
-def gpt2_train() -> SimpleNamespace:
+def gpt2_train(policy: str = "mixed_bfloat16") -> SimpleNamespace:
     """GPT-2 small at 8 x 1,024 tokens: tensor cores, attention and a wide softmax."""
-    keras.config.set_dtype_policy("mixed_bfloat16")
+    keras.config.set_dtype_policy(policy)
     vocabulary, heads, length = small(small(50_257)), small(12), 1024
     width = heads * 64
     tokens = keras.Input((length,), dtype="int32")
@@ -56,12 +56,20 @@ def gpt2_train() -> SimpleNamespace:
     return training(model, *(integers(vocabulary, small(8), length) for _ in range(2)))
 
 
-def resnet50_train() -> SimpleNamespace:
+def resnet50_train(policy: str = "mixed_bfloat16") -> SimpleNamespace:
     """ResNet-50 at a batch of 64: convolutions on tensor cores, and BatchNormalization's traffic."""
-    keras.config.set_dtype_policy("mixed_bfloat16")
+    keras.config.set_dtype_policy(policy)
     side, batch = max(small(224), 64), small(small(64))
     model = keras.applications.ResNet50(weights=None, input_shape=(side, side, 3), classifier_activation=None)
     return training(model, integers(256, batch, side, side, 3).astype("uint8"), integers(1000, batch))
+
+
+def gpt2_float32() -> SimpleNamespace:
+    return gpt2_train("float32")
+
+
+def resnet50_float16() -> SimpleNamespace:
+    return resnet50_train("mixed_float16")
 
 
 def lstm512_train() -> SimpleNamespace:

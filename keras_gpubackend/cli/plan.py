@@ -49,15 +49,17 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.dump:
             files[f"{len(files):02}-{name}.txt"] = f"{graph}\n"
 
-    executable = compile(
-        program.graph, profile, program.invariant, current_options(profile)._replace(observe=observe)
-    )
+    options = current_options(profile)._replace(observe=observe, recipes=True)
+    executable = compile(program.graph, profile, program.invariant, options)
     figures = costs(executable, sum(int(x.nbytes) for x in program.graph.inputs), profile)
     if arguments.dump:
         files |= {
             kernel.name + SUFFIXES[profile.api]: program_source([kernel]) for kernel in executable.kernels()
         }
-        _write(arguments.dump, files | {"launches.txt": "".join(map(_line, launches(executable.main)))})
+        each = launches(executable.main)
+        files["launches.txt"] = "".join(map(_line, each))
+        files["launches.json"] = json.dumps([_described(*counted) for counted in each])
+        _write(arguments.dump, files)
     if arguments.json:
         print(json.dumps({"step": step.kind, "device": profile.title, **figures}, indent=2))
     else:
@@ -157,6 +159,32 @@ def _print(
 def _line(counted: tuple[Launch, int]) -> str:
     x, times = counted
     return f"{times} x {x.kernel.name}: {x.items} items, {x.work} flops, {x.bytes_moved} bytes; {x.origin}\n"
+
+
+def _described(launch: Launch, times: int) -> dict[str, Any]:
+    """Return all that a tool needs to estimate a launch from its kernel's machine code."""
+    kernel, gemm = launch.kernel, None
+    if launch.recipe:
+        node = launch.recipe.group.anchor
+        (splits, _, m, n), (_, runs, run, _), tiling = (
+            node.outputs[0].shape,
+            node.inputs[1].shape,
+            node.params["tiling"],
+        )
+        right_bytes = sum(x.nbytes for x in node.inputs[1::2]) // node.inputs[1].shape[0]
+        gemm = {"m": m, "n": n, "k": runs * run, "splits": splits, "right_bytes": right_bytes}
+        gemm |= {name: getattr(tiling, name, None) for name in ("block_m", "block_n")}
+    arguments = [(kind, 0 if kind == "buffer" else x) for kind, x in zip(kernel.parameters, launch.arguments)]
+    sizes = {"items": launch.items, "group": kernel.group, "local_bytes": kernel.local_bytes}
+    work = {"flops": launch.work, "bytes": launch.bytes_moved, "gemm": gemm}
+    return {
+        "kernel": kernel.name,
+        "times": times,
+        "origin": launch.origin,
+        **sizes,
+        **work,
+        "arguments": arguments,
+    }
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:
