@@ -90,6 +90,12 @@ class Executable(NamedTuple):
             {x.kernel.name: x.kernel for plan in (self.before, self.main) for x in plan.launches()}.values()
         )
 
+    def peak_bytes(self, input_bytes: int) -> int:
+        """Return the most device memory in use during a run whose inputs take `input_bytes`."""
+        before, main = self.before, self.main
+        held = input_bytes + sum(before.outputs) + sum(map(len, before.constants + main.constants))
+        return held + max(sum(before.scratch), sum(main.outputs) + sum(main.scratch))
+
     def to_json(self) -> str:
         def plain(x: Any) -> Any:
             if isinstance(x, Control) and PRIMITIVES[x.op].calls_host:
