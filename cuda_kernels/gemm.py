@@ -20,16 +20,31 @@ TILINGS = (
     *heuristics.SMALL_TILINGS,
     *heuristics.SLICED_TILINGS,
 )
+# For tensor cores and 16-bit operands. Two blocks of 128 threads fit an SM however many registers they use.
+MMA_TILINGS = (
+    gemm_mma.Tiling(block_m=128, block_n=128, block_k=32, thread_m=8, thread_n=16, stages=4),
+    gemm_mma.Tiling(block_m=128, block_n=64, block_k=32, thread_m=8, thread_n=8, stages=4),
+    gemm_mma.Tiling(block_m=64, block_n=64, block_k=32, thread_m=4, thread_n=8, stages=4),
+    gemm_mma.Tiling(block_m=32, block_n=32, block_k=32, thread_m=2, thread_n=4, stages=4),
+    gemm_mma.Tiling(block_m=64, block_n=16, block_k=32, thread_m=2, thread_n=4, stages=4),
+    gemm_mma.Tiling(block_m=16, block_n=64, block_k=32, thread_m=2, thread_n=4, stages=4),
+    gemm_mma.Tiling(block_m=32, block_n=32, block_k=64, thread_m=2, thread_n=8, slices=4, stages=4),
+    gemm_mma.Tiling(block_m=32, block_n=16, block_k=128, thread_m=4, thread_n=4, slices=8, stages=4),
+)
+
+
+def mma_tilings(profile: DeviceProfile, format: str) -> list[gemm_mma.Tiling]:
+    return list(gemm_mma.tilings(MMA_TILINGS, profile, format))
 
 
 def schedule(profile: DeviceProfile, problem: GemmProblem, **choices: int) -> GemmSchedule:
     is_allowed = problem.dtype != "float32" or problem.math == "fast"  # TF32 keeps 10 bits of 23.
-    tilings = list(gemm_mma.tilings(profile, problem.dtype)) if is_allowed else []
+    tilings = mma_tilings(profile, problem.dtype) if is_allowed else []
     return heuristics.choose(tilings or TILINGS, profile, problem, **choices)
 
 
 def alternatives(body: Body) -> list[tiled.Tiling]:
-    tilings = gemm_mma.tilings(body.target.profile, node_of(body).params["format"])
+    tilings = mma_tilings(body.target.profile, node_of(body).params["format"])
     return heuristics.alternatives([*TILINGS, *tilings], body)
 
 
@@ -38,7 +53,7 @@ def emit(body: Body, group: Group) -> LaunchConfig:
     return (gemm_mma if has_mma else tiled).Writer(body).write()
 
 
-prepare = functools.partial(operands.for_tensor_cores, fallback=TILINGS[0])
+prepare = functools.partial(operands.for_tensor_cores, tilings=mma_tilings, fallback=TILINGS[0])
 SKELETON = GemmSkeleton(
     schedule, emit, heuristics.CHOICES, is_tiled=True, alternatives=alternatives, prepare=prepare
 )

@@ -10,7 +10,7 @@ Tile     A warp owns 8 * `thread_m` x 4 * `thread_n` results, as fragments of 16
          along M, 16 rows at a time. In each 8 x 8, lane l has row l / 4, and column l % 4 * 2 and the next.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -53,24 +53,11 @@ class Tiling(tiled.Tiling):
         return self.planes * size * self.block_k * self.itemsize // 4
 
 
-# These are for 16-bit operands. Two blocks of 128 threads fit an SM however many registers they use.
-TILINGS = (
-    Tiling(block_m=128, block_n=128, block_k=32, thread_m=8, thread_n=16, stages=4),
-    Tiling(block_m=128, block_n=64, block_k=32, thread_m=8, thread_n=8, stages=4),
-    Tiling(block_m=64, block_n=64, block_k=32, thread_m=4, thread_n=8, stages=4),
-    Tiling(block_m=32, block_n=32, block_k=32, thread_m=2, thread_n=4, stages=4),
-    Tiling(block_m=64, block_n=16, block_k=32, thread_m=2, thread_n=4, stages=4),
-    Tiling(block_m=16, block_n=64, block_k=32, thread_m=2, thread_n=4, stages=4),
-    Tiling(block_m=32, block_n=32, block_k=64, thread_m=2, thread_n=8, slices=4, stages=4),
-    Tiling(block_m=32, block_n=16, block_k=128, thread_m=4, thread_n=4, slices=8, stages=4),
-)
-
-
-def tilings(profile: DeviceProfile, format: str) -> Iterator[Tiling]:
-    """Yield the tilings that the device's tensor cores can run for operands of `format`."""
+def tilings(table: Sequence[Tiling], profile: DeviceProfile, format: str) -> Iterator[Tiling]:
+    """Yield the tilings of `table` that the device's tensor cores can run for operands of `format`."""
     if format not in FIRST_CAPABILITY or profile.compute_capability < FIRST_CAPABILITY[format]:
         return
-    for tiling in () if "matmul_mma" in profile.disabled else TILINGS:
+    for tiling in () if "matmul_mma" in profile.disabled else table:
         if format == "float32":  # A tile has the same number of bytes whatever its type.
             tiling = replace(tiling, block_k=tiling.block_k // 2, itemsize=4)
         elif format in SPLIT_FLOAT32:

@@ -11,7 +11,7 @@ zero only if that operand is, and every NaN and infinity in the result is the on
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -24,9 +24,8 @@ from keras_gpubackend.skeletons.gemm.common import round_up
 from keras_gpubackend.skeletons.gemm.tiled import Tiling
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import GemmProblem
-from keras_gpubackend.target.profile import Rates
+from keras_gpubackend.target.profile import DeviceProfile, Rates
 
-from . import gemm_mma
 from .ptx import HALVES
 
 VECTOR = 8  # The halves in one 128-bit load.
@@ -41,7 +40,12 @@ Rewrite = Callable[[Lowering, Value], Value]
 
 
 def for_tensor_cores(
-    build: Lowering, a: Value, b: Value, problem: GemmProblem, fallback: Tiling
+    build: Lowering,
+    a: Value,
+    b: Value,
+    problem: GemmProblem,
+    tilings: Callable[[DeviceProfile, str], Sequence[Tiling]],
+    fallback: Tiling,
 ) -> tuple[list[Value], str]:
     """Return the operands of `contract` and their format. Without tensor cores it would use `fallback`."""
     bases = [matmul_source(x, pads=True) for x in (a, b)]
@@ -60,7 +64,7 @@ def for_tensor_cores(
     else:
         format, planes = THREE_PRODUCTS, [_high, _high, _low, _low]
     profile, multiply_adds = build.target.profile, math.prod(map(nominal, problem[:5]))
-    if not (tiling := next(gemm_mma.tilings(profile, format), None)):
+    if not (tiling := next(iter(tilings(profile, format)), None)):
         return [a, b], problem.dtype
     saved = 1 / fallback.flops(profile.peak) - len(ARITHMETIC[format].planes) / tiling.flops(profile.peak)
     if len(planes) > 2 and not _splitting_pays(profile.peak, 2 * multiply_adds * saved, bases):

@@ -1,13 +1,17 @@
 """The PTX instructions that the tensor-core kernels share, and the shared memory that they work on."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.source import ALIGNMENT, Expr, Memory, literal
+from keras_gpubackend.ir import dtypes
+from keras_gpubackend.skeletons.matrix_instruction import Fragment, Layout, MatrixInstruction
 from keras_gpubackend.target.kernel import DYNAMIC_SHARED
+from keras_gpubackend.target.profile import DeviceProfile
 
 HALVES = ("float16", "bfloat16")
-TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
+TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", "int8": "s8"}
 MOVES = {16: "uint4", 8: "uint2", 4: "uint", 2: "ushort"}  # The C type for a copy of so many bytes.
 WARP = 32
 
@@ -60,6 +64,47 @@ def load_matrices(body: Body, address: str, transposed: bool) -> list[Expr]:
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {registers(0, 4)}, [%4]"
     instruction(body, text, operands("=r", words), operands("r", [address]))
     return words
+
+
+def _mma(dtype: str, m: int, k: int) -> MatrixInstruction:
+    """Describe `mma.sync` with 8 columns, by "Matrix Fragments for mma.m16n8k16" and so on in the PTX ISA.
+
+    Each word of a fragment is part of a matrix of 8 lines of 16 bytes, and each four lanes hold one line.
+    """
+    per_word, halves = 4 // dtypes.NUMPY[dtype].itemsize, m // 8
+    sums, constraint = ("s32", "+r") if dtype == "int8" else ("f32", "+f")
+    name = f"mma.sync.aligned.m{m}n8k{k}.row.col.{sums}.{TYPES[dtype]}.{TYPES[dtype]}.{sums}"
+
+    def operand(matrices: int) -> Layout:
+        """Its words go down the `matrices` first, and then along k."""
+
+        def position(lane: Any, i: int) -> tuple[Any, Any]:
+            along, down = divmod(i // per_word, matrices)
+            return lane // 4 + 8 * down, (lane % 4 + 4 * along) * per_word + i % per_word
+
+        return Layout(8 * matrices * k // WARP, position)
+
+    def text(c: Fragment, a: Fragment, b: Fragment) -> str:
+        in_c, in_a, in_b = registers(0, len(c)), registers(len(c), len(a)), registers(len(c) + len(a), len(b))
+        bindings = f"{operands(constraint, c)} : {operands('r', [*a, *b])}"
+        return f'asm volatile("{name} {in_c}, {in_a}, {in_b}, {in_c};" : {bindings});'
+
+    c = Layout(2 * halves, lambda lane, i: (lane // 4 + i // 2 * 8, lane % 4 * 2 + i % 2))
+    return MatrixInstruction(name, dtype, WARP, operand(halves), operand(1), c, text)
+
+
+# By the first compute capability that has them. float32 goes as TF32.
+INSTRUCTIONS = {
+    (7, 5): [_mma("float16", 16, 8)],
+    (8, 0): [_mma("float16", 16, 16), _mma("bfloat16", 16, 16), _mma("float32", 16, 8)],
+}
+
+
+def instructions(profile: DeviceProfile) -> dict[str, MatrixInstruction]:
+    """Return the card's best matrix instruction for each dtype that it has one for."""
+    return {
+        x.dtype: x for first, row in INSTRUCTIONS.items() if first <= profile.compute_capability for x in row
+    }
 
 
 def mma(body: Body, dtype: str, sums: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None:

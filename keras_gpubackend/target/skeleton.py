@@ -13,6 +13,7 @@ class LaunchConfig(NamedTuple):
     items: int  # The total number of work-items.
     work: int  # A rough count of its operations.
     workgroup: int = 0  # If not 0, the number of work-items that cooperate in each group.
+    attributes: str = ""  # Goes before the kernel's declaration, such as to require a size of subgroup.
 
 
 class Case(NamedTuple):

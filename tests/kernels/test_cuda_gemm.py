@@ -67,8 +67,8 @@ def test_each_tiling_in_float32_is_right():
 @on_standin()
 def test_each_tiling_and_convolutions_on_tensor_cores_are_right():
     device = card()
-    for tiling, dtype in zip(gemm_mma.TILINGS, itertools.cycle(["float16", "bfloat16"])):
-        with mock.patch.object(gemm_mma, "TILINGS", [tiling]):
+    for tiling, dtype in zip(cuda_kernels.gemm.MMA_TILINGS, itertools.cycle(["float16", "bfloat16"])):
+        with mock.patch.object(cuda_kernels.gemm, "MMA_TILINGS", [tiling]):
             assert uses_tensor_cores(check_tiling(device, tiling, dtype, tiling.stages))
     for channels, stride in ((8, 1), (3, 2)):
         program = skeletons.convolve(device, (2, 7, 6, channels), (3, 3, channels, 12), stride, "float16")
@@ -79,7 +79,7 @@ def test_each_tiling_and_convolutions_on_tensor_cores_are_right():
 
 @on_standin()
 def test_tiles_are_copied_asynchronously_where_the_card_can_and_a_missing_wait_shows():
-    tiling = gemm_mma.TILINGS[3]
+    tiling = cuda_kernels.gemm.MMA_TILINGS[3]
     for can in (True, False):
         program = check_tiling(card(async_copies=can), tiling, "float16")
         assert any("cp.async.cg" in kernel.source for kernel in matmuls_of(program)) == can
@@ -93,14 +93,14 @@ def test_fast_math_multiplies_float32_as_tf32():
     device = card()
     with mock.patch.dict(TOLERANCES, float32=1e-3):
         assert multiply(selection.current_device(), "float32")  # After its self-test.
-        for tiling in (gemm_mma.TILINGS[i] for i in (0, 4, 7)):
-            with mock.patch.object(gemm_mma, "TILINGS", [tiling]):
+        for tiling in (cuda_kernels.gemm.MMA_TILINGS[i] for i in (0, 4, 7)):
+            with mock.patch.object(cuda_kernels.gemm, "MMA_TILINGS", [tiling]):
                 assert uses_tensor_cores(check_tiling(device, tiling, "float32"))
 
 
 @on_standin(STANDIN_CARDS="7.5")
 def test_turing_multiplies_float16_on_its_tensor_cores_and_bfloat16_without():
-    assert uses_tensor_cores(check_tiling(card(), gemm_mma.TILINGS[2], "float16"))
+    assert uses_tensor_cores(check_tiling(card(), cuda_kernels.gemm.MMA_TILINGS[2], "float16"))
     assert not multiply(card(), "bfloat16")
 
 
