@@ -68,6 +68,7 @@ DIALECT = Dialect(
     preamble=PREAMBLE,
     kernel='extern "C" __global__ void',
     function="__device__ inline ",
+    cold_function="__device__ __noinline__ ",
     global_memory="",
     local_memory="__shared__",
     restrict="__restrict__",

@@ -39,6 +39,7 @@ class Dialect:
     workgroup_kernel: str = ""  # Replaces `kernel` to declare that a group has {workgroup} work-items.
     always_declares_group: bool = False  # Even kernels that do not cooperate use `workgroup_kernel`.
     outlined_function: str = ""  # If set, each kernel's statements go into a function with this prefix.
+    cold_function: str = ""  # If set, a path that seldom runs goes into a function with this prefix.
     private_array: str = ""  # The attributes of a private array.
     fast_fma: bool = False  # `fma` is one instruction, and never emulated.
     selects_bounds: bool = False  # `c > x ? c : x` is one instruction, and cheaper than the general `max`.

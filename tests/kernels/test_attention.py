@@ -180,7 +180,7 @@ def test_no_kernel_spills(profile, architecture, make):
     source = program_source([kernel for kernel in kernels if kernel.name.startswith("attention")])
     log = Nvrtc(build.nvrtc(13)).compile(source, architecture, "--ptxas-options=-v")[1]
     print(re.findall(r"Used (\d+) registers", log))
-    assert re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log) == [("0", "0")] * 3
+    assert set(re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)) == {("0", "0")}
 
 
 @pytest.mark.parametrize("profile", ["h100", "amd-rx5500xt"])

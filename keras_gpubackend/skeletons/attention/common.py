@@ -1,5 +1,6 @@
 """The lowering and the C that are the same for the CPU's and the GPUs' fused attention."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -74,6 +75,11 @@ class AttentionWriter:
         self.scale, self.shape = body.value(node.inputs[3], Index()), scores_shape(self.query, self.key)
         self.repeats = self.query.shape[2] // self.key.shape[2]  # The query heads that share a key head.
         self.has_masks = bool(of_kind(self.extras, "bool")) or self.pattern.masks_by_position
+        # A fully masked query averages all the values, even those beyond the diagonal.
+        may_mask_a_row = any(x.dtype != "uint32" for x in self.extras) or self.pattern.window is not None
+        self.may_need_skipped_tiles = (
+            self.pattern.is_causal and may_mask_a_row and not self.pattern.zero_masked_rows
+        )
 
     def position(self, x: Value, pair: Pair) -> Index:
         """Return the position in `x`, which broadcasts against the scores or their first three axes."""
@@ -96,6 +102,9 @@ class AttentionWriter:
         score, tanh = mod.cap_and_bias(self.ops.mul(dot, self.scale))
         return mod.mask(score, mod.conditions(with_causal)), tanh
 
+    def exp(self, x: str) -> Expr:
+        return self.body.call("exp", "float32", self.body.snapshot(Expr(x, "float32")))
+
     def inv_sum(self, row_max: Expr, row_sum: Expr) -> Expr:
         one = f"({row_max} == {MASKED_SCORE} ? {ZERO} : {ONE})" if self.pattern.zero_masked_rows else ONE
         return self.body.let(f"{one} / {row_sum}", "float32")
@@ -103,3 +112,43 @@ class AttentionWriter:
     def flops(self, head_dims: int, skips_half: bool) -> int:
         """`head_dims` is the sum of the head dimensions of the kernel's matmuls."""
         return math.prod(map(int, self.shape)) * head_dims * (1 if skips_half else 2)
+
+    # For the slow path, which works on one pair at a time and skips those that are masked.
+
+    def rolled_loop(self, count: int) -> contextlib.AbstractContextManager[Index]:
+        self.body.line("#pragma nounroll")
+        return self.body.loop(0, count, count - 1)
+
+    def dot(self, per_query: Value, per_key: Value, pair: Pair) -> Expr:
+        """Return the dot product of the pair's row of `per_query` and its row of `per_key`."""
+        body, (batch, head, query, key), total = self.body, pair, self.body.mutable(ZERO)
+        with self.rolled_loop(per_key.shape[3]) as d:
+            left = body.value(per_query, flatten([batch, query, head, d], per_query.shape))
+            right = body.value(per_key, flatten([batch, key, head // self.repeats, d], per_key.shape))
+            body.accumulate(total, left, right)
+        return total
+
+    def dropped_weight(self, pair: Pair, row_max: Expr, inv_sum: Expr) -> Expr:
+        """Return the weight by which a pair's value enters the output."""
+        return self.score_mod(pair).dropout(self.unmasked_weight(pair, row_max, inv_sum, True)[0])[0]
+
+    def unmasked_weight(
+        self, pair: Pair, row_max: Expr, inv_sum: Expr, keeps_masked_rows: bool
+    ) -> tuple[Expr, Expr | None]:
+        """Return one pair's softmax weight and the soft cap's tanh. The C does `continue` if it is masked.
+
+        With `keeps_masked_rows` the pairs of a fully masked query are not skipped, since it averages them.
+        """
+        body, mod, score = self.body, self.score_mod(pair), self.body.mutable(MASKED_SCORE)
+        kept_tanh = None if self.pattern.soft_cap is None else body.mutable(ZERO)
+        with body.when(*mod.conditions()):
+            biased, tanh = mod.cap_and_bias(self.ops.mul(self.dot(self.query, self.key, pair), self.scale))
+            body.assign(score, biased)
+            if kept_tanh:
+                body.assign(kept_tanh, tanh)
+        # `fmax` ignores a score that is NaN, so only `inv_sum` shows that such a query attends to something.
+        attends = f"({row_max} > {MASKED_SCORE} || {inv_sum} != {inv_sum})"
+        may_average = keeps_masked_rows and not self.pattern.zero_masked_rows
+        with body.when(f"{score} == {MASKED_SCORE}", attends if may_average else ""):
+            body.line("continue;")
+        return self.ops.mul(self.exp(f"{score} - {row_max}"), inv_sum), kept_tanh

@@ -9,11 +9,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from keras_gpubackend.codegen.body import Body
-from keras_gpubackend.codegen.index import Index, flatten, unflatten
+from keras_gpubackend.codegen.index import Index, unflatten
+from keras_gpubackend.codegen.out_of_line import out_of_line
 from keras_gpubackend.codegen.source import Expr, literal
 from keras_gpubackend.ir import Node, Value
 from keras_gpubackend.ir.dim import ceil_div, divides, is_one
-from keras_gpubackend.skeletons.attention.common import MASKED_SCORE, ZERO, AttentionWriter, Pair
+from keras_gpubackend.skeletons.attention.common import ZERO, AttentionWriter, Pair
 from keras_gpubackend.skeletons.attention.fma_tiles import Block, Fragment
 from keras_gpubackend.target import LaunchConfig
 
@@ -22,18 +23,14 @@ class TileLoop(AttentionWriter):
     def __init__(self, body: Body, node: Node, owned: list[Value], streamed: list[Value]) -> None:
         super().__init__(body, node)
         self.streamed, self.transposed = streamed, node.op == "attention_dkdv"
-        pattern, block_m = self.pattern, self.tiling.block_m
-        # A fully masked query averages all the values, even those beyond the diagonal.
-        may_mask_a_row = any(x.dtype != "uint32" for x in self.extras) or pattern.window is not None
-        self.may_need_skipped_tiles = pattern.is_causal and may_mask_a_row and not pattern.zero_masked_rows
+        block_m = self.tiling.block_m
         (batch, self.m, heads, _), self.n = owned[0].shape, streamed[0].shape[1]
         blocks = ceil_div(self.m, block_m)
         self.items = batch * heads * blocks * self.tiling.workgroup
         at = unflatten(body.global_id(self.items) // self.tiling.workgroup, (batch, heads, blocks))
         self.batch, self.head = body.named(at[0], batch - 1), body.named(at[1], heads - 1)
-        block = (
-            at[2] if self.transposed else at[2] * -1 + (blocks - 1)
-        )  # The longest causal loops start first.
+        # The longest causal loops start first.
+        block = at[2] if self.transposed else at[2] * -1 + (blocks - 1)
         self.m_start = body.named(block * block_m, (blocks - 1) * block_m, block_m)
         self.owned = [Block(x, self.batch, self.head, self.m_start) for x in owned]
         self.tiles = self.tiling.tiles(body, self.owned)
@@ -44,6 +41,9 @@ class TileLoop(AttentionWriter):
 
     def _pair(self, head: Index, row: Index, column: Index) -> Pair:
         return [self.batch, head, column, row] if self.transposed else [self.batch, head, row, column]
+
+    def exp(self, x: str) -> Expr:
+        return self.tiles.exp(x)
 
     def below(self, a: object, b: object) -> str:
         return f"{self.body.text(a)} < {self.body.text(b)}"
@@ -140,14 +140,14 @@ class TileLoop(AttentionWriter):
         if not bad_rows:
             return
         body, rows, repeats = self.body, self.tiles.rows, self.repeats if self.transposed else 1
-        with body.when(bad_rows), self._rolled_loop(len(rows)) as i:
+        with body.when(bad_rows), out_of_line(body), self.rolled_loop(len(rows)) as i:
             row = rows[0] + i * (rows[1] - rows[0]).constant if len(rows) > 1 else rows[0]
             m = body.text(self.m_start + row)
             with body.when(f"!({bad_rows} >> {body.text(i)} & 1) || {m} >= {body.text(self.m)}"):
                 body.line("continue;")
             at, dims = body.named(m, self.m - 1), self.tiles.dims(x.shape[3])
             totals = [body.mutable(ZERO) for _ in dims]
-            with self._rolled_loop(repeats * self.n) as step:
+            with self.rolled_loop(repeats * self.n) as step:
                 repeat, column = (Index(), step) if is_one(repeats) else divmod(step, self.n)
                 head = self.head * repeats + repeat
                 weight = coefficient(i, self._pair(head, at, column))
@@ -161,41 +161,3 @@ class TileLoop(AttentionWriter):
                 with body.when(all_nan):
                     body.line("break;")
             self.store(y, [row], [totals], [factor])
-
-    def _rolled_loop(self, count: int) -> contextlib.AbstractContextManager[Index]:
-        self.body.line("#pragma nounroll")
-        return self.body.loop(0, count, count - 1)
-
-    def dot(self, per_query: Value, per_key: Value, pair: Pair) -> Expr:
-        """Return the dot product of the pair's row of `per_query` and its row of `per_key`."""
-        body, (batch, head, query, key), total = self.body, pair, self.body.mutable(ZERO)
-        with self._rolled_loop(per_key.shape[3]) as d:
-            left = body.value(per_query, flatten([batch, query, head, d], per_query.shape))
-            right = body.value(per_key, flatten([batch, key, head // self.repeats, d], per_key.shape))
-            body.accumulate(total, left, right)
-        return total
-
-    def dropped_weight(self, pair: Pair, row_max: Expr, inv_sum: Expr) -> Expr:
-        """Return the weight by which a pair's value enters the output."""
-        return self.score_mod(pair).dropout(self.unmasked_weight(pair, row_max, inv_sum, True)[0])[0]
-
-    def unmasked_weight(
-        self, pair: Pair, row_max: Expr, inv_sum: Expr, keeps_masked_rows: bool
-    ) -> tuple[Expr, Expr | None]:
-        """Return one pair's softmax weight and the soft cap's tanh. The C does `continue` if it is masked.
-
-        With `keeps_masked_rows` the pairs of a fully masked query are not skipped, since it averages them.
-        """
-        body, mod, score = self.body, self.score_mod(pair), self.body.mutable(MASKED_SCORE)
-        kept_tanh = None if self.pattern.soft_cap is None else body.mutable(ZERO)
-        with body.when(*mod.conditions()):
-            biased, tanh = mod.cap_and_bias(self.ops.mul(self.dot(self.query, self.key, pair), self.scale))
-            body.assign(score, biased)
-            if kept_tanh:
-                body.assign(kept_tanh, tanh)
-        # `fmax` ignores a score that is NaN, so only `inv_sum` shows that such a query attends to something.
-        attends = f"({row_max} > {MASKED_SCORE} || {inv_sum} != {inv_sum})"
-        may_average = keeps_masked_rows and not self.pattern.zero_masked_rows
-        with body.when(f"{score} == {MASKED_SCORE}", attends if may_average else ""):
-            body.line("continue;")
-        return self.ops.mul(self.tiles.exp(f"{score} - {row_max}"), inv_sum), kept_tanh
