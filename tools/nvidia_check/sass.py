@@ -47,8 +47,8 @@ class Listing(NamedTuple):
     spilled_bytes: int
 
 
-def listing(source: Path, architecture: str) -> Listing:
-    """Compile `source`. The listing is kept beside it, and a kernel's name is a hash of its text."""
+def compiled(source: Path, architecture: str) -> Path:
+    """Return the file with the listing of `source`. It is reused, since a kernel's name is a hash of its text."""
     path, cubin = (source.with_suffix(f".{architecture}.{suffix}") for suffix in ("sass", "cubin"))
     if not path.exists():
         image, log = _nvrtc().compile(source.read_text(), architecture, "--ptxas-options=-v")
@@ -56,7 +56,7 @@ def listing(source: Path, architecture: str) -> Listing:
         command = _installed("nvidia-cuda-cuobjdump", "cuobjdump"), "-sass", cubin
         tools = {"PATH": str(_installed("nvidia-cuda-nvdisasm", "nvdisasm").parent)}
         path.write_text(log + subprocess.check_output(command, env=tools, text=True))
-    return parse(path.read_text())
+    return path
 
 
 def parse(text: str) -> Listing:
@@ -102,4 +102,8 @@ def _nvrtc() -> Nvrtc:
 
 
 def _installed(wheel: str, pattern: str) -> Path:
-    return next(Path(file.locate()) for file in importlib.metadata.files(wheel) or () if file.match(pattern))
+    try:
+        files = importlib.metadata.files(wheel) or ()
+    except importlib.metadata.PackageNotFoundError:
+        raise RuntimeError(f"{wheel} is not installed. `make nvidia-check` installs it.") from None
+    return next(Path(file.locate()) for file in files if file.match(pattern))

@@ -22,14 +22,8 @@ BANK_ROW_BYTES, SECTOR_BYTES, LINE_BYTES = 128, 32, 128
 SCOREBOARDS = 6
 SLOW_PATH_REACH = 40  # The most instructions that a branch skips to avoid a call.
 # Assumed latencies, in cycles.
-BARRIER_CYCLES, BRANCH_CYCLES, SHARED_CYCLES, OPERAND_CYCLES, OTHER_CYCLES, MASKED_CYCLES = (
-    20,
-    6,
-    24,
-    10,
-    18,
-    2,
-)
+BARRIER_CYCLES, BRANCH_CYCLES, SHARED_CYCLES = 20, 6, 24
+OPERAND_CYCLES, OTHER_CYCLES, MASKED_CYCLES = 10, 18, 2
 
 
 class Traffic(NamedTuple):
