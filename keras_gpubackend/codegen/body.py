@@ -31,6 +31,7 @@ class Body(Source):
     def __init__(self, target: Target, group: Group, per_step: Collection[Value] = ()) -> None:
         super().__init__(target, per_step)
         self.group, self._members = group, set(group.members)
+        self.may_repeat = not group.overwrites_input
         self.computed: dict[Value, Expr] = {}  # The members that the skeleton computed itself, such as sums.
         self.frequency = 1.0  # The fraction of all positions that reach the code being written.
 

@@ -53,7 +53,7 @@ class Group:
     levels: dict[Value, int]  # For each member, the length of the chain of reductions that it depends on.
     flat: bool  # No member reads through a view that changes positions.
     cost: int  # A rough count of the operations per element.
-    gate_width: int = (
-        0  # If not 0, a row holds an RNN's gates of this width. Members read one column of each.
-    )
+    # If not 0, a row holds an RNN's gates of this width. Members read one column of each.
+    gate_width: int = 0
     in_place: bool = False  # The anchor updates its first operand, which is already in the result's buffer.
+    overwrites_input: bool = False  # An output takes an input's buffer, so no position may be computed twice.

@@ -124,6 +124,7 @@ class Source:
         self.nonzero_constants: set[Expr] = set()  # NaN is not among them.
         self.scopes: list[dict[Any, Any]] = [{}]  # What has been computed in each open block.
         self.local_bytes = 0
+        self.may_repeat = True  # Whether a position may be computed and stored twice.
         self._names = 0
         self._frozen: set[str] = set()
         self._max_scalars = target.room_for_scalars(target.max_buffers) - 3  # `first`, `end` and STEP.
@@ -248,12 +249,13 @@ class Source:
     def overlapping_vector_loop(
         self, start: Index, stop: object, extent: int, width: int, block: int
     ) -> Iterator[tuple[Index, Index]]:
-        """Like `sweep` over a block of size `block`, for a loop body that may safely run twice at an index.
+        """Like `vector_loop` over a block of size `block`, for a body that may run twice at an index.
 
         Where possible, the last vector is shifted back to overlap the one before it, so no tail loop is
         needed. Yields the index before and after that shift.
         """
-        if is_dynamic(extent, block) or extent % width == 0 or min(extent, extent % block or block) < width:
+        is_plain = is_dynamic(extent, block) or extent % width == 0 or not self.may_repeat
+        if is_plain or min(extent, extent % block or block) < width:
             yield from ((i, i) for i in self.vector_loop(start, stop, extent, width))
             return
         with self.loop(start, stop, extent - 1, width) as i:

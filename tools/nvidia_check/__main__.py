@@ -33,8 +33,16 @@ def check(folder: Path, card: str, rows_shown: int, bounds: Bounds = NO_BOUNDS) 
 
 def check_workload(name: str, rows_shown: int) -> bool:
     function, card, bounds = WORKLOADS[name]
-    command = sys.executable, "-m", "keras_gpubackend", "plan", f"{TREE}/benchmarks/gpu_workloads.py:{function}"
-    subprocess.run([*command, "--profile", card, "--dump", DUMPS / name], check=True, stdout=subprocess.DEVNULL)
+    command = (
+        sys.executable,
+        "-m",
+        "keras_gpubackend",
+        "plan",
+        f"{TREE}/benchmarks/gpu_workloads.py:{function}",
+    )
+    subprocess.run(
+        [*command, "--profile", card, "--dump", DUMPS / name], check=True, stdout=subprocess.DEVNULL
+    )
     return check(DUMPS / name, card, rows_shown, bounds)
 
 
@@ -51,7 +59,9 @@ def main(argv: list[str] | None = None) -> int:
         passed = [check_workload(name, arguments.rows) for name in arguments.only or WORKLOADS]
         return int(not all(passed))
     if not ((dump / "launches.json").exists() and any(dump.glob("*.cu"))):
-        parser.error(f"{dump} has no CUDA kernels. Fill it with `plan --profile {arguments.card} --dump {dump}`")
+        parser.error(
+            f"{dump} has no CUDA kernels. Fill it with `plan --profile {arguments.card} --dump {dump}`"
+        )
     return int(not check(dump, arguments.card, arguments.rows))
 
 

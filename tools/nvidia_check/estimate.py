@@ -118,7 +118,8 @@ def _traces(launch: Launch, listing: Listing, card: Card) -> list[Trace]:
     bank, repairs = _constant_bank(launch, card), name.startswith(("attention", "repair"))
     with np.errstate(all="ignore"):
         return [
-            Warp(listing.code, Registers(bank, n), card.memory_cycles, card.mma_cycles, repairs).run() for n in chosen
+            Warp(listing.code, Registers(bank, n), card.memory_cycles, card.mma_cycles, repairs).run()
+            for n in chosen
         ]
 
 

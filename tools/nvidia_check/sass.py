@@ -48,7 +48,7 @@ class Listing(NamedTuple):
 
 
 def compiled(source: Path, architecture: str) -> Path:
-    """Return the file with the listing of `source`. It is reused, since a kernel's name is a hash of its text."""
+    """Return the file that lists `source`. It is reused, since a kernel's name is a hash of its text."""
     path, cubin = (source.with_suffix(f".{architecture}.{suffix}") for suffix in ("sass", "cubin"))
     if not path.exists():
         image, log = _nvrtc().compile(source.read_text(), architecture, "--ptxas-options=-v")

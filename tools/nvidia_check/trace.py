@@ -1,7 +1,7 @@
 """Following one warp through a kernel's SASS, to count what it executes and how long it takes alone.
 
-The time comes from the stall counts and scoreboards that the compiler encoded. A branch on unknown data is not
-taken, unless it skips a rare path: a call, such as a division's, or a loop that only a NaN enters.
+The time comes from the stall counts and scoreboards that the compiler encoded. A branch on unknown data is
+not taken, unless it skips a rare path: a call, such as a division's, or a loop that only a NaN enters.
 """
 
 from collections import Counter
@@ -47,7 +47,12 @@ class Warp:
     """Set `skips_loops` for a kernel in which only a NaN enters a loop that depends on data."""
 
     def __init__(
-        self, code: list[Instruction], registers: Registers, memory_cycles: int, mma_cycles: int, skips_loops: bool = False
+        self,
+        code: list[Instruction],
+        registers: Registers,
+        memory_cycles: int,
+        mma_cycles: int,
+        skips_loops: bool = False,
     ) -> None:
         self._code, self._registers, self._skips_loops = code, registers, skips_loops
         self._memory_cycles, self._mma_cycles = memory_cycles, mma_cycles
@@ -108,7 +113,9 @@ class Warp:
 
     def _skips_rare_path(self, position: int) -> bool:
         branch = self._code[position]
-        skipped = list(enumerate(self._code[position : branch.target if branch.op == "BRA" else None], position))
+        skipped = list(
+            enumerate(self._code[position : branch.target if branch.op == "BRA" else None], position)
+        )
         if branch.op == "BRA" and len(skipped) < SLOW_PATH_REACH and any(x.op == "CALL" for _, x in skipped):
             return True
         return self._skips_loops and any(x.op == "BRA" and position < x.target < at for at, x in skipped)
