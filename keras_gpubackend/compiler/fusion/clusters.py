@@ -35,6 +35,9 @@ class Cluster:
     needs: set[Cluster] = field(default_factory=set)
     ancestors: int = 0  # The bits of all the clusters that it depends on, directly or not.
     needed_by: set[Cluster] = field(default_factory=set)
+    # Once fusion has ended: the values that it loads, and those that it stores only for other kernels.
+    inputs: list[Value] = field(default_factory=list)
+    temporaries: list[Value] = field(default_factory=list)
 
 
 def _heavy(nodes: list[Node]) -> list[Node]:
@@ -83,6 +86,14 @@ class Fusion:
             self._fuse_recurrent_step(nodes)
         self.stored = set(self.materialized)
         self.clusters = list(dict.fromkeys(self.cluster_of[node.outputs[0]] for node in nodes))
+        for cluster in self.clusters:
+            self._list_buffers(cluster)
+
+    def _list_buffers(self, cluster: Cluster) -> None:
+        members = {x for node in cluster.nodes for x in node.outputs}
+        reads = dict.fromkeys(x for node in cluster.nodes for x in self.reads[node])
+        cluster.inputs = [x for x in reads if x not in members]
+        cluster.temporaries = [y for y in self._outputs(cluster.nodes) if y not in self.results]
 
     def _reads(self, root: Node) -> Reads:
         reads: Reads = defaultdict(set)
@@ -238,7 +249,7 @@ class Fusion:
             levels.update(dict.fromkeys(node.outputs, level))
             flat &= all(divisors == {1} or x.size == 1 for x, divisors in reads.items())
         return Group(
-            list(dict.fromkeys(x for node in cluster.nodes for x in self.reads[node] if x not in levels)),
+            cluster.inputs,
             list(levels),
             self._outputs(cluster.nodes),
             self.stored,

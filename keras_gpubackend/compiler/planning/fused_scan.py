@@ -8,7 +8,7 @@ from keras_gpubackend.codegen.kernels import Call, Part
 from keras_gpubackend.compiler.fusion.clusters import with_own_buffers
 from keras_gpubackend.compiler.fusion.in_place import LoopFusion
 from keras_gpubackend.compiler.planning.batch_sharding import shard_body
-from keras_gpubackend.compiler.planning.launch_order import in_program_order
+from keras_gpubackend.compiler.planning.launch_order import in_lean_order
 from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import are_same, ceil_div
@@ -45,7 +45,7 @@ def fuse_scan(node: Node, target: Target) -> tuple[Part, list[int]] | None:
         sharded = shard_body(body, rows, Dim.like(rows, count), carries) if rows > 1 else None
         graph = with_own_buffers(sharded or body)
         fusion = LoopFusion(graph, target, carries)
-        groups = map(fusion.group, in_program_order(fusion.clusters))
+        groups = map(fusion.group, in_lean_order(fusion.clusters))
         return graph, [kernels.generate(x, target.on_one_core) for x in groups if x.members[0].size], fusion
 
     shard, parts, fusion = generate(shard_rows)
