@@ -129,6 +129,8 @@ class _Planner:
                 self.overwrites[node.outputs[position]] = inputs[position]
                 yield from self._copy_into(node.outputs[position], inputs[position])
             yield from self._launches([part])
+            for position in in_place:  # Only its copy was overwritten, and later kernels may read the carry.
+                del self.overwrites[node.outputs[position]]
         elif node.op in ("scan", "while"):
             yield from self._loop(node, inputs)
         elif node.op == "cond":
