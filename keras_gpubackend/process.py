@@ -136,10 +136,19 @@ def deferring_handlers(if_overdue: Context = nullcontext) -> AbstractContextMana
     return _Deferral(own, if_overdue).installed()
 
 
-class _Deferral:
-    """A signal handler that replaces the program's own, and calls them later."""
+def uninterrupted() -> AbstractContextManager[Any]:
+    """Defer every signal handler, Ctrl-C's included, to the end of the block, however long that takes."""
+    handlers = zip(_SIGNALS, map(_signal.getsignal, _SIGNALS))
+    return _Deferral({number: x for number, x in handlers if callable(x)}, None).installed()
 
-    def __init__(self, handlers: dict[int, Any], if_overdue: Context) -> None:
+
+class _Deferral:
+    """A signal handler that replaces the program's own, and calls them later.
+
+    Without `if_overdue`, a handler is never overdue.
+    """
+
+    def __init__(self, handlers: dict[int, Any], if_overdue: Context | None) -> None:
         self._handlers, self._if_overdue = handlers, if_overdue
         self._pending: dict[int, Any] = {}  # The frame that each signal has interrupted.
         self._is_waiting = True
@@ -148,11 +157,11 @@ class _Deferral:
     def __call__(self, number: int, frame: Any) -> None:
         if not self._is_waiting:
             self._pending.pop(number, None)
-            with self._if_overdue():
+            with (self._if_overdue or nullcontext)():
                 self._handlers[number](number, frame)
             return
         self._pending[number] = frame
-        if not self._ended:
+        if self._if_overdue and not self._ended:
             self._ended = ended = _thread.allocate_lock()
             ended.acquire()
             with suppress(RuntimeError):  # No more threads can be started.

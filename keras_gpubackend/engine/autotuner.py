@@ -26,6 +26,7 @@ from keras_gpubackend.runtime.device import Buffer, Device
 from keras_gpubackend.runtime.execution.loaded_executable import LoadedExecutable
 from keras_gpubackend.runtime.execution.plan_runner import watcher
 from keras_gpubackend.runtime.execution.replay import RUNS_BEFORE_REPLAY
+from keras_gpubackend.runtime.execution.run import Run
 from keras_gpubackend.target.executable import Control, Executable, Launch, Plan
 
 SHARE = 0.05  # Tuning may take this share of the elapsed time.
@@ -98,6 +99,9 @@ class Autotuner:
         self.loaded = self._with_new_winners() or LoadedExecutable(executable, device)
 
     def run(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        return self.start(arguments).results_on_copies(arguments)
+
+    def start(self, arguments: Sequence[Buffer]) -> Run:
         if (
             self._candidates_left
             and settings.tune()
@@ -108,10 +112,10 @@ class Autotuner:
             if self._runs > WARM_UP_RUNS and self._seconds >= WARM_UP_SECONDS and budget.allows():
                 self._run_one_trial()
         if not self._settling_runs:
-            return self.loaded.run(arguments)
+            return self.loaded.start(arguments)
         self._settling_runs -= 1
         with budget.spending():
-            return self.loaded.run(arguments)
+            return self.loaded.start(arguments)
 
     def _run_one_trial(self) -> None:
         with budget.spending():

@@ -1,13 +1,16 @@
 """What every device offers to the layers above, whichever API drives it: memory and kernels."""
 
+import functools
 import itertools
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from keras_gpubackend.errors import OutOfMemoryError
 from keras_gpubackend.ir import Shape, Type, dtypes
 from keras_gpubackend.process import deferring_handlers
 from keras_gpubackend.runtime.build.library import Library
@@ -16,6 +19,7 @@ from keras_gpubackend.runtime.launch.command_queue import CommandQueue
 from keras_gpubackend.runtime.launch.gate import BoundKernel, Gate
 from keras_gpubackend.runtime.memory.pool import Block, Buffer
 from keras_gpubackend.runtime.memory.scratch import Scratch
+from keras_gpubackend.runtime.timeline import COPY
 from keras_gpubackend.target.kernel import Kernel
 from keras_gpubackend.target.profile import DeviceProfile
 from keras_gpubackend.target.sizes import check_size, too_large
@@ -74,6 +78,9 @@ class Device:
         if self.profile.exact_buffers:
             return [self.allocate(size) for size in sizes]
         with self.queue.lock, self.queue.translating("scratch memory"):
+            with suppress(OutOfMemoryError):
+                return self._scratch.lend(sizes, self.allocate)
+            # The failure has made the other plans drop their scratch, but the attempt itself still held it.
             return self._scratch.lend(sizes, self.allocate)
 
     def upload(self, array: np.ndarray, is_batch: bool = False) -> Buffer:
@@ -92,6 +99,17 @@ class Device:
             if self.timeline.is_due:
                 self.submit(wait=False)
             return buffer
+
+    def copy(self, buffer: Buffer) -> Buffer:
+        """Return a new buffer with the contents of `buffer`. Call this under `running`."""
+        result = self.allocate(nbytes := buffer.nbytes)
+        enqueue = functools.partial(self.driver.copy, result.handle, buffer.handle, nbytes)
+        try:
+            enqueue()
+        except DriverError as error:
+            self.queue.retry(error, nbytes, enqueue)
+        self.timeline.note_launches([COPY])  # As after a launch, an upload must wait before it reuses either.
+        return result
 
     def overwrite(self, buffers: Sequence[Buffer], arrays: Sequence[np.ndarray]) -> None:
         """Fill a plan's own buffers, after all enqueued work. Call this under `running`."""
@@ -114,6 +132,9 @@ class Device:
     def download(self, buffer: Buffer, shape: Shape, dtype: np.dtype) -> np.ndarray:
         """Return a new array with the start of `buffer`, once all enqueued work has run."""
         self.queue.check()
+        if self.queue.is_writing_in_place or self.queue.unfinished:
+            with self.running():  # The buffer may be in the middle of an update. This waits for the rest.
+                pass
         array = np.empty(shape, dtype)
         if array.nbytes > buffer.nbytes:
             raise ValueError(f"A buffer of {buffer.nbytes} bytes does not hold {dtype} of shape {shape}.")

@@ -130,6 +130,10 @@ class Driver(ABC):
         self.read(memory, data)
 
     @abstractmethod
+    def copy(self, destination: Any, source: Any, nbytes: int) -> None:
+        """Enqueue a copy within the device, in order with the launches."""
+
+    @abstractmethod
     def mark(self) -> Any:
         """Submit all enqueued work, and return an event for its end."""
 

@@ -31,6 +31,7 @@ class Timeline:
         self.driver = driver
         self.clock = 0
         self.last_launch = 0
+        self.items = 0  # The work-items of all launches so far. It tells how far a failed run has come.
         self.done = 0  # The commands up to here are known to have run.
         self.commands: list[str] = []  # The labels of the commands that are not yet submitted.
         self.staged_bytes = 0

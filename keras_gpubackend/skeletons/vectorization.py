@@ -113,5 +113,5 @@ class CostModel(NamedTuple):
             if columns <= UNROLLED:
                 yield VectorLayout(columns, 1)
             for period in lengths:
-                if period < widest <= columns // 4 and columns % period == 0:
+                if self.body.may_repeat and period < widest <= columns // 4 and columns % period == 0:
                     yield VectorLayout(columns, widest, period)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import functools
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from keras_gpubackend.ir import PRIMITIVES, Graph, Value
 from keras_gpubackend.target.kernel import Kernel
 
 MAX_NESTING = 100  # The limit on the JSON's depth. A loop inside another takes four levels.
+SMALLEST_BYTES = 256  # Of an allocation.
 STEP = None  # As a launch's argument, this stands for the iteration number of the enclosing loop.
 
 
@@ -50,7 +52,10 @@ class Control(NamedTuple):
 
 @dataclass
 class Plan:
-    """The slots are numbered through the inputs, the outputs, the scratch and the constants."""
+    """The slots are numbered through the inputs, the outputs, the scratch and the constants.
+
+    `donations` holds pairs of an input's slot and an output's slot that must be given the same buffer.
+    """
 
     inputs: int
     outputs: list[int]  # The size of each, in bytes.
@@ -58,6 +63,18 @@ class Plan:
     constants: list[bytes]
     steps: list[Launch | Control]
     refusals: list[str]  # Why neighbouring kernels were not fused.
+    donations: Sequence[tuple[int, int]] = ()
+
+    def own_outputs(self) -> dict[int, int]:
+        """Return the size of each output that needs a buffer of its own, by its slot."""
+        donated = {slot for _, slot in self.donations}
+        return {slot: size for slot, size in enumerate(self.outputs, self.inputs) if slot not in donated}
+
+    def first_write_in_place(self) -> int:
+        """Return the number of steps before any input is overwritten. The others are launches and scans."""
+        donated = {slot for _, slot in self.donations}
+        writes = (i for i, step in enumerate(self.steps) if not donated.isdisjoint(_slots_of(step)))
+        return next(writes) if donated else len(self.steps)
 
     def launches(self) -> Iterator[Launch]:
         for step in self.steps:
@@ -68,12 +85,20 @@ class Plan:
                     yield from plan.launches()
 
     def slots_used(self) -> set[int]:
-        def used(step: Launch | Control) -> Iterable[int]:
-            if isinstance(step, Control):
-                return step.inputs
-            return (slot for slot, kind in zip(step.arguments, step.kernel.parameters) if kind == "buffer")
+        return {slot for step in self.steps for slot in _slots_of(step)}
 
-        return {slot for step in self.steps for slot in used(step)}
+
+def _slots_of(step: Launch | Control) -> Iterable[int]:
+    if isinstance(step, Control):
+        return step.inputs
+    return (slot for slot, kind in zip(step.arguments, step.kernel.parameters) if kind == "buffer")
+
+
+@functools.lru_cache(4096)
+def size_class(nbytes: int) -> int:
+    """Return what the allocator takes: one of 32 sizes for each power of two, which wastes 3% at most."""
+    step = max(SMALLEST_BYTES, (1 << nbytes.bit_length()) // 64)
+    return max(step, -(-nbytes // step) * step)
 
 
 class Executable(NamedTuple):
@@ -93,8 +118,9 @@ class Executable(NamedTuple):
     def peak_bytes(self, input_bytes: int) -> int:
         """Return the most device memory in use during a run whose inputs take `input_bytes`."""
         before, main = self.before, self.main
-        held = input_bytes + sum(before.outputs) + sum(map(len, before.constants + main.constants))
-        return held + max(sum(before.scratch), sum(main.outputs) + sum(main.scratch))
+        kept = [*before.outputs, *map(len, before.constants + main.constants)]
+        phases = before.scratch, [*main.own_outputs().values(), *main.scratch]
+        return input_bytes + max(sum(map(size_class, kept + sizes)) for sizes in phases)
 
     def to_json(self) -> str:
         def plain(x: Any) -> Any:
@@ -103,7 +129,8 @@ class Executable(NamedTuple):
             if isinstance(x, Launch):
                 x = x._replace(kernel=x.kernel.name, meaning=None)  # type: ignore[arg-type]
             if isinstance(x, Plan):
-                return vars(x) | {
+                assert not x.donations, "A stored plan never writes to its inputs."
+                return {name: value for name, value in vars(x).items() if name != "donations"} | {
                     "constants": [base64.b64encode(c).decode() for c in x.constants],
                     "steps": plain(x.steps),
                 }

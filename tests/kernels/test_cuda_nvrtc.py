@@ -52,7 +52,7 @@ class Collector(Driver):
     """A card that runs nothing and holds only zeros, to gather a full-size model's kernels quickly."""
 
     version = "collector"
-    open = close = allocate = free = write = mark = wait = load = replay = nothing
+    open = close = allocate = free = write = copy = mark = wait = load = replay = nothing
 
     def __init__(self, card):
         self.kernels = {}

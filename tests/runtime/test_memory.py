@@ -25,9 +25,9 @@ def test_an_array_of_any_layout_comes_back_as_it_was_when_uploaded(device, shape
         np.testing.assert_array_equal(device.download(buffer, shape, array.dtype), array, strict=True)
 
 
-def test_a_size_class_wastes_at_most_an_eighth():
+def test_a_size_class_wastes_at_most_a_thirty_second():
     for nbytes in [*range(0, 5000, 7), *(3**power for power in range(8, 21))]:
-        assert nbytes <= pool.size_class(nbytes) <= max(nbytes + 256, nbytes * 1.125)
+        assert nbytes <= pool.size_class(nbytes) <= max(nbytes + 256, nbytes * 33 / 32)
 
 
 def test_a_repeated_step_stops_allocating_and_its_memory_is_counted_back():

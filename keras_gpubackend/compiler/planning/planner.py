@@ -1,18 +1,19 @@
 """From a lowered graph to a plan: fuse, generate the kernels, schedule them and assign their buffers."""
 
+import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from keras_gpubackend import ir
 from keras_gpubackend.codegen import kernels
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.kernels import Part
-from keras_gpubackend.compiler.fusion.clusters import with_own_buffers
+from keras_gpubackend.compiler.fusion.clusters import Cluster, with_own_buffers
 from keras_gpubackend.compiler.fusion.in_place import LoopFusion
 from keras_gpubackend.compiler.lowering.lower import lower
-from keras_gpubackend.compiler.planning import memory, retiling
+from keras_gpubackend.compiler.planning import donation, memory, retiling
 from keras_gpubackend.compiler.planning.fused_scan import fuse_scan
 from keras_gpubackend.compiler.planning.launch_order import schedule
 from keras_gpubackend.compiler.verify import verified, verify_plan
@@ -33,8 +34,10 @@ class _Draft(NamedTuple):
     written: list[Value]
 
 
-def plan(graph: Graph, target: Target) -> Plan:
-    return _Planner(graph, target).plan()
+def plan(graph: Graph, target: Target, donations: Mapping[Value, Value] | None = None) -> Plan:
+    """`donations` maps outputs to the inputs whose buffers they may take; see `donation.candidates`."""
+    # A check may raise after any launch, so the inputs must stay intact.
+    return _Planner(graph, target, donations=None if target.options.checks else donations).plan()
 
 
 class _Planner:
@@ -43,7 +46,15 @@ class _Planner:
     A scan's body also has `sequences`. Those inputs, and its other outputs, are slices of stacked buffers.
     """
 
-    def __init__(self, graph: Graph, target: Target, carries: int = 0, sequences: int | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        carries: int = 0,
+        sequences: int | None = None,
+        donations: Mapping[Value, Value] | None = None,
+    ) -> None:
+        replaced = [(donations or {}).get(y) for y in graph.outputs]
         sliced = graph.inputs[carries : carries + (sequences or 0)]
         if sequences is not None and any(node.kind is Kind.CONTROL for node in graph.nodes):
             # A control node takes whole buffers, so slices are copied on their way in and out.
@@ -54,9 +65,17 @@ class _Planner:
         self.per_step = set() if sequences is None else {*sliced, *graph.outputs[carries:]}
         # These start as in `LoopFusion`. The in-place carries of the loops inside this graph are added.
         self.aliases, self.overwrites = dict(self.fusion.aliases), dict(self.fusion.overwrites)
+        self.candidates = {y: x for y, x in zip(graph.outputs, replaced) if x}
+        self.donations = donation.Donations(self.fusion, self.candidates)
+        self.copies = {y: ir.apply("store", y) for y in self.donations.copied}
+        # Each output that is written to an input's buffer, with that input.
+        self.donated = self.donations.direct | {copy: self.candidates[y] for y, copy in self.copies.items()}
+        self.has_overwritten = False  # From the first write in place on, each launch must allow a dry run.
 
     def plan(self) -> Plan:
         graph, target, drafts = self.graph, self.target, list(self._drafts())
+        if self.copies:
+            graph = Graph(graph.inputs, [self.copies.get(y, y) for y in graph.outputs])
         external = [*graph.inputs, *graph.outputs]
         slots = {x: slot for slot, x in enumerate(external)}
         used = [[self.aliases.get(x, x) for x in draft.values] for draft in drafts]
@@ -71,7 +90,7 @@ class _Planner:
         if target.options.verifies:
             sizes = [*(x.nbytes for x in external), *scratch, *map(len, constants.values())]
             accesses = [(draft.values, draft.written) for draft in drafts]
-            verify_plan(graph, accesses, slots, sizes, self.fusion.overwrites)
+            verify_plan(graph, accesses, slots, sizes, self.fusion.overwrites | self.donated)
 
         def resolve(x: Any) -> Any:
             return slots[x] if isinstance(x, Value) else int(x) if isinstance(x, ir.Dim) else x
@@ -81,45 +100,63 @@ class _Planner:
             fields = ("arguments",) if isinstance(step, Launch) else ("inputs", "outputs", "temporaries")
             steps.append(step._replace(**{name: tuple(map(resolve, getattr(step, name))) for name in fields}))
         outputs, refusals = [int(y.nbytes) for y in graph.outputs], self.fusion.refusals
-        return Plan(len(graph.inputs), outputs, scratch, list(constants.values()), steps, refusals)
+        donations = tuple(sorted((slots[x], slots[y]) for y, x in self.donated.items()))
+        return Plan(len(graph.inputs), outputs, scratch, list(constants.values()), steps, refusals, donations)
 
     def _drafts(self) -> Iterator[_Draft]:
         fusion, target, generate = self.fusion, self.target, kernels.Generator(self.target, self.per_step)
         groups = {
-            cluster: fusion.group(cluster)
+            cluster: self._group(cluster)
             for cluster in fusion.clusters
             if cluster.nodes[0].kind is not Kind.CONTROL and cluster.nodes[0].outputs[0].size
         }
         parts = {cluster: generate(group) for cluster, group in groups.items()}
         small = {x for x, group in groups.items() if _is_small(group, parts[x], target, fusion.overwrites)}
-        for batch in schedule(fusion.clusters, small, target.policy.hoists_small_kernels):
+        batches = list(schedule(fusion.clusters, small, target.policy.hoists_small_kernels))
+        number_of = {cluster: number for number, batch in enumerate(batches) for cluster in batch}
+        copied_after = defaultdict(list)
+        for y, earlier in self.donations.copied.items():
+            copied_after[max(map(number_of.__getitem__, earlier))].append(y)
+        for number, batch in enumerate(batches):
             if batch[0].nodes[0].kind is Kind.CONTROL:
                 yield from self._control(batch[0].nodes[0])
             else:
                 only_group = groups.get(batch[0]) if len(batch) == 1 else None
                 yield from self._launches([parts[x] for x in batch if x in parts], only_group)
+            for y in copied_after[number]:
+                yield from self._copy(self.copies[y], y)
+
+    def _group(self, cluster: Cluster) -> Group:
+        group, direct = self.fusion.group(cluster), self.donations.direct
+        overwrites_input = any(direct.get(y) in group.inputs for y in group.outputs)
+        return dataclasses.replace(group, overwrites_input=True) if overwrites_input else group
 
     def _launches(self, parts: list[Part], only_group: Group | None = None) -> Iterator[_Draft]:
         """Fuse `parts` horizontally into as few launches as fit. A single part's group lets it be tuned."""
-        target = self.target
+        target, donated = self.target, self.donated
+        parts = [donation.with_shared_pointers(part, donated, target) for part in parts]
         while parts:
             count = 1
             while count < len(parts) and kernels.arguments_fit(parts[: count + 1], target):
                 count += 1
             part, parts = kernels.fuse_horizontally(parts[:count], target), parts[count:]
             values = [buffer.value for buffer in part.buffers]
+            written = [buffer.value for buffer in part.buffers if buffer.is_written]
+            shared = {y: donated[y] for y in written if y in donated}
+            self.has_overwritten |= bool(shared)
             positions = {x: i for i, y in enumerate(values) for x in (self.overwrites.get(y, y), y)}
             launch = Launch(
-                kernels.assemble(part, target),
+                kernels.assemble(donation.with_dry_run(part) if self.has_overwritten else part, target),
                 arguments=tuple(argument.value for argument in part.buffers + part.scalars),
                 items=int(part.config.items),
                 work=int(part.config.work),
                 origin=", ".join(filter(None, dict.fromkeys(part.origins))),
-                bytes_moved=_bytes_moved(part, self.fusion.overwrites),
+                bytes_moved=_bytes_moved(part, self.fusion.overwrites, shared.values()),
                 meaning=Meaning(part.graphs, positions, self.per_step) if target.options.checks else None,
-                recipe=only_group and retiling.recipe(only_group, target, self.per_step, values),
+                recipe=only_group
+                and retiling.recipe(only_group, target, self.per_step, values, shared, self.has_overwritten),
             )
-            yield _Draft(launch, values, [buffer.value for buffer in part.buffers if buffer.is_written])
+            yield _Draft(launch, values, written)
 
     def _control(self, node: Node) -> Iterator[_Draft]:
         target, inputs, params = self.target, list(map(without_reshapes, node.inputs)), dict(node.params)
@@ -151,6 +188,7 @@ class _Planner:
         body = _Planner(
             params.pop("body"), self.target, carries, params.pop("sequences") if is_scan else None
         )
+        body.has_overwritten = self.has_overwritten
         plans, in_place = [body.plan()], body.fusion.in_place
         if not is_scan:
             copied = [Value((0,), y.dtype) if i in in_place else y for i, y in enumerate(node.outputs)]
@@ -164,6 +202,9 @@ class _Planner:
 
     def _copy_into(self, destination: Value, x: Value) -> Iterator[_Draft]:
         self.aliases[copy := ir.apply("store", x)] = destination
+        return self._copy(copy, x)
+
+    def _copy(self, copy: Value, x: Value) -> Iterator[_Draft]:
         group = Group([x], [copy], [copy], {x, copy}, None, {copy: 0}, flat=True, cost=1)
         return self._launches([kernels.generate(group, self.target, self.per_step)])
 
@@ -184,7 +225,7 @@ def _copy_plan(values: Sequence[Value], target: Target) -> Plan:
     return plan(Graph(inputs, inputs), target)
 
 
-def _bytes_moved(part: Part, in_place: Collection[Value]) -> int:
+def _bytes_moved(part: Part, in_place: Collection[Value], donated: Collection[Value]) -> int:
     """A slice or a gather touches only as many elements as are read from it, and not its whole operand."""
     touched: dict[Value, int] = defaultdict(int)
     for graph in part.graphs:
@@ -194,7 +235,7 @@ def _bytes_moved(part: Part, in_place: Collection[Value]) -> int:
             for x in set(node.inputs):
                 count = x.size if node.kind in (Kind.HEAVY, Kind.CONTROL) else touched[node.outputs[0]]
                 touched[x] = min(int(touched[x]) + int(count), int(x.size))
-    values = [buffer.value for buffer in part.buffers]
+    values = [*(buffer.value for buffer in part.buffers), *(x for x in donated if x in touched)]
     return sum(int(x.nbytes) * int(touched.get(x, x.size)) // (int(x.size) or 1) for x in values)
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from keras_gpubackend.codegen import kernels
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
+from keras_gpubackend.compiler.planning import donation
 from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.dim import size_classes
 from keras_gpubackend.target import Target
@@ -25,24 +26,31 @@ class Recipe(NamedTuple):
     target: Target
     per_step: Collection[Value]
     buffers: list[Value]
+    donations: Mapping[Value, Value]  # The outputs that it writes in place, with their inputs.
+    allows_dry_run: bool
 
 
-def recipe(group: Group, target: Target, per_step: Collection[Value], buffers: list[Value]) -> Recipe | None:
+def recipe(group: Group, target: Target, *fields: Any) -> Recipe | None:
     is_gemm = group.anchor and group.anchor.primitive.gemm
-    return Recipe(group, target, per_step, buffers) if is_gemm and target.options.recipes else None
+    return Recipe(group, target, *fields) if is_gemm and target.options.recipes else None
 
 
 def alternatives(launch: Launch) -> dict[str, Any]:
     """Return the tilings that may replace a launch's own, the most promising first, by their `repr`."""
-    group, target, per_step, _ = launch.recipe
+    group, target, per_step, *_ = launch.recipe
     with size_classes(fine=target.policy.fine_size_classes):
         found = target.gemm(group.anchor.params["format"]).alternatives(Body(target, group, per_step))
     return {repr(tiling): tiling for tiling in found if tiling != group.anchor.params["tiling"]}
 
 
 def standalone(launch: Launch, tiling: Any = None) -> tuple[Executable, list[Value], list[Value]]:
-    """Return a launch, with `tiling` if given, as a whole executable; and its inputs and outputs."""
-    group, _, _, buffers = launch.recipe
+    """Return a launch, with `tiling` if given, as a whole executable; and its inputs and outputs.
+
+    It writes nothing in place, so that it can run again and again on the same inputs.
+    """
+    recipe = launch.recipe
+    group, launch = recipe.group, launch._replace(recipe=recipe._replace(donations={}))
+    buffers = [*recipe.buffers, *(x for x in recipe.donations.values() if x in group.inputs)]
     inputs, outputs = ([x for x in buffers if (x in group.outputs) == flag] for flag in (False, True))
     step = _variant(launch, tiling, inputs + outputs)
     step = step._replace(arguments=tuple(0 if x is STEP else x for x in step.arguments), meaning=None)
@@ -53,12 +61,13 @@ def standalone(launch: Launch, tiling: Any = None) -> tuple[Executable, list[Val
 
 def _variant(launch: Launch, tiling: Any, buffers: list[Value]) -> Launch:
     """Return a launch with another tiling, whose slots are positions in `buffers`."""
-    group, target, per_step, _ = launch.recipe
+    group, target, per_step, _, donations, allows_dry_run = launch.recipe
     anchor = copy.copy(group.anchor)
     anchor.params = anchor.params | {"tiling": tiling or anchor.params["tiling"]}
     with size_classes(fine=target.policy.fine_size_classes):
         part = kernels.generate(dataclasses.replace(group, anchor=anchor), target, per_step)
-        part = kernels.fuse_horizontally([part], target)
+        part = kernels.fuse_horizontally([donation.with_shared_pointers(part, donations, target)], target)
+        part = donation.with_dry_run(part) if allows_dry_run else part
     slots = [buffers.index(buffer.value) for buffer in part.buffers]
     scalars = [int(x.value) if isinstance(x.value, int) else x.value for x in part.scalars]
     return launch._replace(

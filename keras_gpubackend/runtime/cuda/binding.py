@@ -74,6 +74,9 @@ class Card(ABC):
     def download(self, memory: int, data: np.ndarray, stream: Any) -> None: ...
 
     @abstractmethod
+    def copy(self, destination: int, source: int, nbytes: int, stream: Any) -> None: ...
+
+    @abstractmethod
     def stream(self) -> Any: ...
 
     @abstractmethod

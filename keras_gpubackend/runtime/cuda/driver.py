@@ -265,6 +265,9 @@ class CudaDriver(Driver):
         finally:  # If Ctrl-C left a copy in flight, the stream finishes it before the buffer's next one.
             self._read_staging += stages
 
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        self.card.copy(destination, source, nbytes, self._stream)
+
     def mark(self) -> Handle:
         event = self._spare_events.pop() if self._spare_events else self.card.event()
         handle = Handle(event, self._spare_events)

@@ -79,6 +79,9 @@ class NvidiaCard(Card):
     def download(self, memory: int, data: np.ndarray, stream: Any) -> None:
         _call(cuda.cuMemcpyDtoHAsync, data.ctypes.data, memory, data.size, stream)
 
+    def copy(self, destination: int, source: int, nbytes: int, stream: Any) -> None:
+        _call(cuda.cuMemcpyDtoDAsync, destination, source, nbytes, stream)
+
     def stream(self) -> Any:
         return _call(cuda.cuStreamCreate, NON_BLOCKING)
 

@@ -120,6 +120,10 @@ class PycudaCard(Card):
     def download(self, memory: int, data: np.ndarray, stream: Any) -> None:
         cuda.memcpy_dtoh_async(data, memory, stream)
 
+    @_translated
+    def copy(self, destination: int, source: int, nbytes: int, stream: Any) -> None:
+        cuda.memcpy_dtod_async(destination, source, nbytes, stream)
+
     def stream(self) -> Any:
         return self._make(cuda.Stream, NON_BLOCKING)
 

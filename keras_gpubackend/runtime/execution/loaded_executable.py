@@ -1,6 +1,5 @@
 """An executable on one device."""
 
-import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -8,18 +7,16 @@ from typing import Any
 from keras_gpubackend.runtime.device import Buffer, Device
 from keras_gpubackend.runtime.execution.plan_runner import PlanRunner
 from keras_gpubackend.runtime.execution.replay import Replayer
+from keras_gpubackend.runtime.execution.run import Run
 from keras_gpubackend.target.executable import Executable
 
 
 class _InvariantResults:
-    """The results of a `before` plan and the buffers they came from. Executables of all shapes share them."""
+    """A `before` plan's results and its inputs' versions. Executables of all shapes share them."""
 
     def __init__(self) -> None:
-        self.sources: list[weakref.ref[Buffer]] | None = None
+        self.sources: list[int] | None = None
         self.results: list[Buffer] = []
-
-    def is_from(self, sources: list[Buffer]) -> bool:
-        return self.sources is not None and list(map(operator.call, self.sources)) == sources
 
 
 _SHARED_RESULTS: weakref.WeakValueDictionary[Any, _InvariantResults] = weakref.WeakValueDictionary()
@@ -43,30 +40,43 @@ class LoadedExecutable:
         self._before, self._main = PlanRunner(before, device), PlanRunner(main, device, replays=replays)
         self._invariant_results = _InvariantResults()
         self._replayer = Replayer(self._main) if resident else None
+        self._own_outputs, self._needs_dry_run = main.own_outputs(), bool(main.donations)
         read = before.slots_used()
         self._used = [position for slot, position in enumerate(executable.invariant) if slot in read]
 
     def run(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         """Enqueue the executable. No argument is written to."""
+        return self.start(arguments).results_on_copies(arguments)
+
+    def start(self, arguments: Sequence[Buffer]) -> Run:
+        """Allocate all that a run needs, and enqueue it up to its first write in place."""
         inputs = [*arguments, *self._invariants(arguments)] if self._before.plan.steps else list(arguments)
-        buffers = inputs + (self._replayer.run(inputs) if self._replayer else self._call(self._main, inputs))
-        return [buffers[place] for place in self.executable.outputs]
+        plan, allocate = self._main.plan, self.device.allocate
+        if self._replayer:
+            runner, outputs, scratch = self._replayer.next_run()
+        else:
+            runner, outputs = self._main, list(map(allocate, self._own_outputs.values()))
+            scratch = list(map(allocate, plan.scratch))
+        if plan.donations:
+            by_slot = dict(zip(self._own_outputs, outputs)) | {y: inputs[x] for x, y in plan.donations}
+            outputs = list(map(by_slot.__getitem__, range(plan.inputs, plan.inputs + len(plan.outputs))))
+        if self._needs_dry_run:
+            self._main.dry_run(inputs + outputs + scratch)
+            self._needs_dry_run = False
+        runner.call(inputs, outputs, scratch)
+        if self._replayer:
+            self._replayer.count_run()
+        return Run(runner, self._main, inputs + outputs + scratch, self.executable.outputs)
 
     def _invariants(self, arguments: Sequence[Buffer]) -> list[Buffer]:
-        sources, plan = [arguments[position] for position in self._used], self._before.plan
-        if not self._invariant_results.is_from(sources):
+        sources, plan = [arguments[position].version for position in self._used], self._before.plan
+        if self._invariant_results.sources != sources:
             steps = [(launch.kernel.name, launch.arguments, launch.items) for launch in plan.launches()]
-            key = self.device, repr((plan.inputs, plan.outputs, steps)), *plan.constants, *map(id, sources)
+            key = self.device, repr((plan.inputs, plan.outputs, steps)), *plan.constants, *sources
             kept = self._invariant_results = _SHARED_RESULTS.setdefault(key, _InvariantResults())
-            if not kept.is_from(sources):
-                kept.sources, kept.results = None, []
+            if kept.sources is None:
                 inputs = [arguments[position] for position in self.executable.invariant]
-                kept.results = self._call(self._before, inputs)
-                kept.sources = list(map(weakref.ref, sources))
+                outputs = list(map(self.device.allocate, plan.outputs))
+                self._before.call(inputs, outputs, list(map(self.device.allocate, plan.scratch)))
+                kept.results, kept.sources = outputs, sources
         return self._invariant_results.results
-
-    def _call(self, runner: PlanRunner, inputs: list[Buffer]) -> list[Buffer]:
-        """Run a plan with scratch of its own, and return its outputs."""
-        outputs = list(map(self.device.allocate, runner.plan.outputs))
-        runner.call(inputs, outputs, list(map(self.device.allocate, runner.plan.scratch)))
-        return outputs

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ class PlanRunner:
 
     The runners of one plan share the buffers of its constants through `tables`. With `replays`, consecutive
     launches are enqueued by one call, so nothing can watch, check or wait for them one by one.
+
+    `call` runs the steps before the first write in place, if there is one, and `finish` runs the rest.
     """
 
     def __init__(
@@ -45,10 +47,9 @@ class PlanRunner:
         self._uses: list[list[tuple[Callable[[int, Any], None], int]]] = [[] for _ in self._slots]
         self._iteration = 0  # Of the enclosing scan.
         self._step_uses: list[tuple[BoundKernel, int]] = []
-        self._steps: list[Callable[[PlanRunner], None]] = []
-        for kind, group in itertools.groupby(plan.steps, type):
-            steps: list[Any] = list(group)
-            self._steps += map(self._control, steps) if kind is Control else self._launches(steps)
+        self._bound: list[BoundKernel | list[PlanRunner]] = []  # For each step, its kernel or its runners.
+        self._split = plan.first_write_in_place()
+        self._head, self._tail = map(self._prepare, (plan.steps[: self._split], plan.steps[self._split :]))
         for table in set(plan.constants) - set(self.tables):
             self.tables[table] = device.upload(np.frombuffer(table, np.uint8))
         self.bind([self.tables[table] for table in plan.constants], first_constant)
@@ -69,14 +70,24 @@ class PlanRunner:
         self._slots[: self._first_constant] = [None] * self._first_constant
 
     def run(self) -> None:
+        self._run(self._head, 0)
+
+    def _run(self, steps: list[Callable[[PlanRunner], None]], first: int) -> None:
         watch = watcher.get()
         if watch is None:
-            for step in self._steps:
+            for step in steps:
                 step(self)
             return
-        for step, planned in zip(self._steps, self.plan.steps):
+        for step, planned in zip(steps, self.plan.steps[first:]):
             with watch(self.plan, planned) if isinstance(planned, Launch) else nullcontext():
                 step(self)
+
+    def _prepare(self, steps: list[Any]) -> list[Callable[[PlanRunner], None]]:
+        prepared: list[Callable[[PlanRunner], None]] = []
+        for kind, group in itertools.groupby(steps, type):
+            alike = list(group)
+            prepared += map(self._control, alike) if kind is Control else self._launches(alike)
+        return prepared
 
     def _launches(self, steps: Iterable[Launch]) -> list[Callable[[PlanRunner], None]]:
         if not self._replays:
@@ -99,6 +110,7 @@ class PlanRunner:
                 self._step_uses.append((bound, position))
             else:
                 bound.set(position, argument)
+        self._bound.append(bound)
         return bound
 
     def _checked(self, bound: BoundKernel, step: Launch) -> None:
@@ -126,18 +138,21 @@ class PlanRunner:
     def _control(self, step: Control) -> Callable[[PlanRunner], None]:
         replays = self._replays and step.op != "scan"  # A scan's body has new arguments in each iteration.
         runners = [PlanRunner(plan, self.device, self.tables, replays) for plan in step.plans]
-        slots = step.inputs, step.outputs, step.temporaries
+        self._bound.append(runners)
 
         # The parent is an argument, since a closure over it would be a cycle that keeps buffers alive.
         def control(parent: PlanRunner) -> None:
             try:
-                inputs, outputs, temporaries = ([parent._slots[slot] for slot in each] for each in slots)
-                _CONTROL[step.op](_Call(parent.device, runners, inputs, outputs, temporaries), **step.params)
+                _CONTROL[step.op](parent._call_of(step, runners), **step.params)
             finally:
                 for runner in runners:
                     runner.release()
 
         return control
+
+    def _call_of(self, step: Control, runners: list[PlanRunner]) -> _Call:
+        slots = step.inputs, step.outputs, step.temporaries
+        return _Call(self.device, runners, *([self._slots[slot] for slot in each] for each in slots))
 
     def call(self, inputs: list[Buffer], outputs: list[Buffer], scratch: list[Buffer]) -> None:
         try:
@@ -145,6 +160,48 @@ class PlanRunner:
             self.run()
         finally:
             self.release()
+
+    def finish(self, buffers: list[Buffer]) -> None:
+        """Run the steps from the first write in place on. `buffers` are the inputs, outputs and scratch."""
+        with self._bound_to(buffers):
+            self._run(self._tail, self._split)
+
+    def dry_run(self, buffers: list[Buffer]) -> None:
+        """Have the driver accept each launch of `finish`, without computing anything."""
+        tried: set[BoundKernel] = set()
+        with self._bound_to(buffers):
+            for bound in self._each_launch(self._split):
+                if bound not in tried:
+                    tried.add(bound)
+                    bound.dry_run()
+
+    def resume(self, buffers: list[Buffer], items_done: int) -> None:
+        """Go on with a `finish` that failed after it had enqueued this many work-items."""
+        with self._bound_to(buffers):
+            for bound in self._each_launch(self._split):
+                bound.launch_in_chunks(None, first=max(items_done, 0))
+                items_done -= bound.items
+
+    @contextmanager
+    def _bound_to(self, buffers: list[Buffer]) -> Iterator[None]:
+        try:
+            self.bind(buffers)
+            yield
+        finally:
+            self.release()
+
+    def _each_launch(self, first: int) -> Iterator[BoundKernel]:
+        """Yield the kernel of each launch from the step `first` on, with its arguments set."""
+        for step, bound in zip(self.plan.steps[first:], self._bound[first:]):
+            if isinstance(bound, BoundKernel):
+                yield bound
+                continue
+            assert isinstance(step, Control) and step.op == "scan"
+            try:
+                for body in _iterations(self._call_of(step, bound), **step.params):
+                    yield from body._each_launch(0)
+            finally:
+                bound[0].release()
 
     def set_iteration(self, iteration: int) -> None:
         self._iteration = iteration
@@ -166,8 +223,13 @@ class _Call(NamedTuple):
     temporaries: list[Buffer]
 
 
-def _scan(call: _Call, length: int, carries: int, reverse: bool) -> None:
-    """The carries alternate between two sets of buffers, and end in the outputs."""
+def _scan(call: _Call, **params: Any) -> None:
+    for body in _iterations(call, **params):
+        body.run()
+
+
+def _iterations(call: _Call, length: int, carries: int, reverse: bool) -> Iterator[PlanRunner]:
+    """Yield a scan's body, bound for each iteration. The carries alternate between two sets of buffers."""
     _, [body], inputs, outputs, temporaries = call
     state, buffer_sets = inputs[:carries], (outputs[:carries], temporaries[:carries])
     body.bind(inputs + outputs + temporaries[carries:])
@@ -175,7 +237,7 @@ def _scan(call: _Call, length: int, carries: int, reverse: bool) -> None:
         body.bind(state)
         body.bind(state := buffer_sets[left % 2], len(inputs))
         body.set_iteration(left if reverse else length - 1 - left)
-        body.run()
+        yield body
 
 
 def _while(call: _Call) -> None:

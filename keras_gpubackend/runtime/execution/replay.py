@@ -38,22 +38,26 @@ class Replayer:
 
     def __init__(self, runner: PlanRunner) -> None:
         self._direct, self._device = runner, runner.device
-        self._scratch = runner.device.scratch(runner.plan.scratch)
+        self._output_sizes = list(runner.plan.own_outputs().values())
         self._buffer_sets = [_BufferSet(), _BufferSet()]  # The most recently used set comes first.
         self._is_checked = any(launch.meaning for launch in runner.plan.launches())
         self._runs, self._runs_before_replay, self._last_run = 0, RUNS_BEFORE_REPLAY, 0
 
-    def run(self, inputs: list[Buffer]) -> list[Buffer]:
+    def next_run(self) -> tuple[PlanRunner, list[Buffer], list[Buffer]]:
+        """Return the runner for the next run, the outputs that need buffers of their own, and the scratch."""
         device, buffer_sets = self._device, self._buffer_sets
         device.pool.collect()
+        if (scratch := device.queue.scratch.get(self)) is None:
+            scratch = device.queue.scratch[self] = device.scratch(self._direct.plan.scratch)
         # Another plan, such as that of an epoch's last batch, may have changed which set is free.
         if buffer_sets[1].count_in_use() <= buffer_sets[0].count_in_use():
             buffer_sets.reverse()
-        outputs = device.allocate_again(self._direct.plan.outputs, buffer_sets[0].blocks)
+        outputs = device.allocate_again(self._output_sizes, buffer_sets[0].blocks)
         buffer_sets[0].blocks = list(map(_block, outputs))
-        self._runner(buffer_sets[0]).call(inputs, outputs, self._scratch)
-        self._runs, self._last_run = self._runs + 1, device.timeline.clock
-        return outputs
+        return self._runner(buffer_sets[0]), outputs, scratch
+
+    def count_run(self) -> None:
+        self._runs, self._last_run = self._runs + 1, self._device.timeline.clock
 
     def _runner(self, buffer_set: _BufferSet) -> PlanRunner:
         if self._runs < self._runs_before_replay or self._is_checked or settings.sync() or watcher.get():

@@ -62,7 +62,7 @@ def _count(step: Launch | Control) -> int:
 
 
 def _iterations(scan: Control) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """Yield each iteration's number and the body's slots in it, as `plan_runner._scan` binds them."""
+    """Yield each iteration's number and the body's slots in it, as `plan_runner._iterations` binds them."""
     length, carries = int(scan.params["length"]), scan.params["carries"]
     state, buffer_sets = scan.inputs[:carries], (scan.outputs[:carries], scan.temporaries[:carries])
     for left in range(length - 1, -1, -1):

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from keras_gpubackend.errors import DeviceLostError, OutOfMemoryError, in_bytes
-from keras_gpubackend.process import deferring_handlers, never_free, register_at_fork
+from keras_gpubackend.process import deferring_handlers, never_free, register_at_fork, uninterrupted
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.counters import collectors
 from keras_gpubackend.runtime.driver import AllocationFailed, Driver, DriverError
-from keras_gpubackend.runtime.memory.pool import Pool
+from keras_gpubackend.runtime.memory.pool import Buffer, Pool
 from keras_gpubackend.runtime.timeline import BATCH_COMMANDS, COPY, Timeline
 from keras_gpubackend.target.profile import DeviceProfile
 
@@ -30,8 +30,13 @@ class CommandQueue:
         self.pool = Pool(driver, profile, self.timeline)
         self.lock = threading.RLock()
         self.owners: weakref.WeakSet[Any] = weakref.WeakSet()  # These hold the driver's other objects.
+        # Each plan's scratch. It holds nothing between runs, so it is given up when memory runs out.
+        self.scratch: weakref.WeakKeyDictionary[Any, list[Buffer]] = weakref.WeakKeyDictionary()
         self.unusable = ""  # The reason, if the device can no longer be used.
         self._is_running = False
+        self.is_writing_in_place = False
+        # If a run has failed after its first write in place, this function enqueues the rest of it.
+        self.unfinished: Callable[[], None] | None = None
         collectors.append(self._collect)
         atexit.register(self._close)
         register_at_fork(after_in_child=self._forked)
@@ -42,6 +47,7 @@ class CommandQueue:
         with deferring_handlers(), self.lock:
             self.check()
             if self._is_running:
+                self._finish_failed_run()
                 yield
                 return
             try:
@@ -49,6 +55,7 @@ class CommandQueue:
                 self.timeline.batch_commands = 1 if settings.sync() else BATCH_COMMANDS
                 self.driver.activate()
                 self.pool.collect()
+                self._finish_failed_run()
                 yield
                 self.submit()
                 self.pool.age()
@@ -59,6 +66,22 @@ class CommandQueue:
                 raise
             finally:
                 self._is_running = False
+
+    @contextmanager
+    def writing_in_place(self) -> Iterator[None]:
+        """Hold back Ctrl-C, all other signals, and other threads' downloads. Use this under `running`."""
+        with uninterrupted():
+            try:
+                self.is_writing_in_place = True
+                yield
+            finally:
+                self.is_writing_in_place = False
+
+    def _finish_failed_run(self) -> None:
+        if self.unfinished and not self.is_writing_in_place:
+            with self.writing_in_place():
+                self.unfinished()
+                self.unfinished = None
 
     def submit(self, wait: bool | None = None) -> None:
         """Start the enqueued work. Call this under the lock. `wait` defaults to GPUBACKEND_SYNC."""
@@ -83,6 +106,7 @@ class CommandQueue:
     def free_spare_memory(self) -> None:
         """Give the driver back all the memory that can be spared."""
         with self.lock:
+            self.scratch.clear()
             gc.collect()
             self.synchronize()
             self.pool.collect()

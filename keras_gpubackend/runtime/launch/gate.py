@@ -123,13 +123,25 @@ class BoundKernel:
             except DriverError as error:
                 self.launch_in_chunks(error)
             else:
-                self._note()
+                self._note(self.items)
         elif self.items:
             self.launch_in_chunks(None)
 
-    def _note(self) -> None:
-        counters.launches += 1
+    def dry_run(self) -> None:
+        """Launch the kernel on an empty range, so that the driver refuses it now if it ever will.
+
+        A driver that allocates lazily also allocates the arguments now. If this raises, call it again.
+        """
+        if self.items:
+            self._set_scalar(1, _pack_int(0))
+            self._launch_chunk(0, None)
+            self._timeline.note_launches([self.label])
+            self._set_scalar(1, _pack_int(self.items))
+
+    def _note(self, items: int) -> None:
         timeline = self._timeline
+        timeline.items += items
+        counters.launches += 1
         timeline.commands.append(self.label)
         timeline.last_launch = timeline.clock = timeline.clock + 1
         if len(timeline.commands) >= timeline.batch_commands:
@@ -178,26 +190,32 @@ class BoundKernel:
             self._chunk_groups = min(self._chunk_groups, timely)
         self._single_call_groups = groups if groups <= self._chunk_groups else 0
 
-    def launch_in_chunks(self, error: DriverError | None) -> None:
-        """Launch chunk by chunk, and recover from refusals. `error` is that of a first attempt, if any."""
-        # Work-groups only shrink, so a split launch stays split, and its argument `first` needs no reset.
-        first, has_freed = 0, False
+    def launch_in_chunks(self, error: DriverError | None, first: int = 0) -> None:
+        """Launch chunk by chunk from the work-item `first`. `error` is that of a first attempt, if any."""
+        while first < self.items:
+            items, error = self._launch_chunk(first, error), None
+            first += items
+            self._note(items)
+
+    def _launch_chunk(self, first: int, error: DriverError | None) -> int:
+        """Enqueue one chunk, recovering from refusals, and return the number of its work-items."""
+        has_freed = False
         try:
-            while first < self.items:
+            while True:
                 if error:
                     has_freed = self._recover(error, has_freed)
                 groups = min(self._chunk_groups, -(-(self.items - first) // self.group))
+                items = min(groups * self.group, self.items - first)
                 if self.work_limit:
-                    items = min(groups * self.group, self.items - first)
                     self._timeline.note_work(self.work * items // self.items, self.work_limit)
+                if first:  # From now on each launch must set this argument.
+                    self._single_call_groups = 0
                 try:
                     self._set_scalar(0, _pack_int(first))
                     self._entry.launch(groups, self.group)
+                    return items
                 except DriverError as again:
                     error = again
-                    continue
-                first, error = first + groups * self.group, None
-                self._note()
         except DriverError as fatal:
             raise self._queue.mark_lost(fatal, self.label) from None
 

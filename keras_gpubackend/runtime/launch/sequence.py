@@ -1,5 +1,6 @@
 """Consecutive launches that reach the driver in one call, and are recorded in the timeline together."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 from keras_gpubackend.runtime.counters import counters
@@ -15,6 +16,7 @@ class LaunchSequence:
     def __init__(self, bound_kernels: list[BoundKernel], queue: CommandQueue) -> None:
         self._bound_kernels, self._queue = bound_kernels, queue
         self._labels = [bound.label for bound in bound_kernels]
+        self._items = list(itertools.accumulate((bound.items for bound in bound_kernels), initial=0))
         self._work = sum(bound.work for bound in bound_kernels)
         self._work_limit = max(bound.work_limit for bound in bound_kernels)
         self._replay: Replay | None = queue.driver.replay(
@@ -32,6 +34,7 @@ class LaunchSequence:
             timeline.note_work(self._work, self._work_limit)
         count, error = replay()
         if count:
+            timeline.items += self._items[count]
             counters.launches += count
             timeline.note_launches(self._labels[:count])
         if count < len(self._bound_kernels):

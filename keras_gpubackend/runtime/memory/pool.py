@@ -1,6 +1,5 @@
 """A caching allocator for device memory, which reuses blocks by size class."""
 
-import functools
 import itertools
 import weakref
 from collections import defaultdict, deque
@@ -10,13 +9,15 @@ from typing import Any
 from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.driver import AllocationFailed, Driver
 from keras_gpubackend.runtime.timeline import Timeline
+from keras_gpubackend.target.executable import size_class
 from keras_gpubackend.target.profile import DeviceProfile
 
-SMALLEST_BYTES = 256
 SPARE_BYTES = 2**25  # This much may stay idle for any length of time.
 SWEEP_RUNS = 512  # Any more goes back to the driver once it has been idle for this many runs.
 SPARE_BATCHES = 8  # Idle blocks of one size, so that uploads can overlap with a step.
 CANDIDATES = 32  # Blocks tried for a batch. Trying all would be quadratic in a model's inputs and targets.
+
+_versions = itertools.count()
 
 
 @dataclass(slots=True, eq=False)
@@ -32,18 +33,15 @@ class Block:
 class Buffer:
     """Device memory. It returns to the device's pool when the last reference to it goes."""
 
-    __slots__ = ("__weakref__", "block", "handle", "nbytes")
+    __slots__ = ("__weakref__", "block", "handle", "nbytes", "version")
 
     block: Block
     nbytes: int  # At least what was asked for.
     handle: Any  # The driver's object.
+    version: int  # It identifies the contents, among those of all buffers.
 
-
-@functools.lru_cache(4096)
-def size_class(nbytes: int) -> int:
-    """Round up to one of eight sizes for each power of two, which wastes an eighth at most."""
-    step = max(SMALLEST_BYTES, (1 << nbytes.bit_length()) // 16)
-    return max(step, -(-nbytes // step) * step)
+    def mark_changed(self) -> None:
+        self.version = next(_versions)
 
 
 class Pool:
@@ -151,6 +149,7 @@ class Pool:
         buffer, size = Buffer(), block.size_bin[0]
         self._lent[weakref.ref(buffer, self._release)] = block
         buffer.block, buffer.handle, buffer.nbytes, block.is_lent = block, block.handle, size, True
+        buffer.version = next(_versions)
         self.live_bytes += size
         counters.device_bytes += size
         if counters.device_bytes > counters.peak_device_bytes:

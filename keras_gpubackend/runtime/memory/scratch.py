@@ -3,7 +3,8 @@
 import weakref
 from collections.abc import Callable, Sequence
 
-from keras_gpubackend.runtime.memory.pool import Buffer, Pool, size_class
+from keras_gpubackend.runtime.memory.pool import Buffer, Pool
+from keras_gpubackend.target.executable import size_class
 
 # A buffer is shared only within this factor of its size, so a small plan keeps no large one's memory alive.
 MAX_SIZE_RATIO = 8

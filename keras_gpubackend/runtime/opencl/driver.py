@@ -266,6 +266,10 @@ class OpenCL(Driver):
     def start_read(self, memory: Any, data: np.ndarray) -> None:
         self.events.append(private.enqueue_read(self.queue, memory, data, is_blocking=False))
 
+    @_translating(NO_ROOM)
+    def copy(self, destination: Any, source: Any, nbytes: int) -> None:
+        self.events.append(cl.enqueue_copy(self.queue, destination, source, byte_count=nbytes))
+
     @_translating(())
     def mark(self) -> int:
         self.queue.flush()
