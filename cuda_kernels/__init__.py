@@ -22,11 +22,7 @@ def attention_tilings(profile: DeviceProfile, dtype: str) -> flash.Candidates:
 
 SKELETONS = (
     SHARED
-    | cases.gemm_skeleton(
-        # The first split has more iterations than there are stages, so that each stage is refilled.
-        cases.gemm_case("matmul_mma", 136, 296, 72, chunk=256, both_layouts=True, height=128, span=64),
-        cases.gemm_case("matmul", 72, 104, 72, chunk=64, height=64, span=64),
-    )
+    | cases.gemm_skeleton(cases.MMA_GEMM, cases.TILED_GEMM)
     | cases.tested_by(
         cases.attention_cases("attention_mma", queries=200) | cases.ATTENTION,
         flash.skeletons(attention_tilings),

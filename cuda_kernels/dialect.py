@@ -82,6 +82,7 @@ DIALECT = Dialect(
     load="",
     store="",
     aligned="(*({type}{width} *)({pointer}))",
+    pointer_cast="({type} *)",
     lanewise=True,
     instructions=CONVERSIONS | FUNCTIONS,
     multiply="__fmul_rn({0}, {1})",

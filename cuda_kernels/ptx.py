@@ -30,11 +30,11 @@ def registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"%{number}" for number in range(first, first + count)) + "}"
 
 
-def dynamic_shared(body: Body, nbytes: int) -> Memory:
+def dynamic_shared(body: Body, nbytes: int, element: str = "float") -> Memory:
     """Return an array in dynamic shared memory, which may exceed 48 KB."""
     start, body.helpers[DYNAMIC_SHARED] = body.local_bytes, None
     body.local_bytes += nbytes
-    return Memory(f"((float *)(dynamic_shared + {start}))", "float", body.dialect.local_memory, ALIGNMENT)
+    return Memory(f"(({element} *)(dynamic_shared + {start}))", element, body.dialect.local_memory, ALIGNMENT)
 
 
 def shared_address(body: Body, memory: Memory) -> Expr:
@@ -66,6 +66,13 @@ def load_matrices(body: Body, address: str, transposed: bool) -> list[Expr]:
     return words
 
 
+def to_tf32(body: Body, word: Expr) -> Expr:
+    """Round the float32 whose bits are `word`."""
+    rounded = body.mutable(literal(0, "uint32"))
+    body.line(f'asm("cvt.rna.tf32.f32 %0, %1;" : "=r"({rounded}) : "f"(as_float({word})));')
+    return rounded
+
+
 def _mma(dtype: str, m: int, k: int) -> MatrixInstruction:
     """Describe `mma.sync` with 8 columns, by "Matrix Fragments for mma.m16n8k16" and so on in the PTX ISA.
 
@@ -95,16 +102,15 @@ def _mma(dtype: str, m: int, k: int) -> MatrixInstruction:
 
 # By the first compute capability that has them. float32 goes as TF32.
 INSTRUCTIONS = {
-    (7, 5): [_mma("float16", 16, 8)],
-    (8, 0): [_mma("float16", 16, 16), _mma("bfloat16", 16, 16), _mma("float32", 16, 8)],
+    (7, 5): [_mma("float16", 16, 8), _mma("int8", 8, 16)],
+    (8, 0): [_mma("float16", 16, 16), _mma("bfloat16", 16, 16), _mma("float32", 16, 8), _mma("int8", 16, 32)],
 }
 
 
 def instructions(profile: DeviceProfile) -> dict[str, MatrixInstruction]:
     """Return the card's best matrix instruction for each dtype that it has one for."""
-    return {
-        x.dtype: x for first, row in INSTRUCTIONS.items() if first <= profile.compute_capability for x in row
-    }
+    rows = (row for first, row in INSTRUCTIONS.items() if first <= profile.compute_capability)
+    return {x.dtype: x for row in rows for x in row} if profile.peak.matrix_flops else {}
 
 
 def mma(body: Body, dtype: str, sums: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None:

@@ -188,7 +188,7 @@ def assemble(part: Part, target: Target) -> Kernel:
     entry = dialect.workgroup_kernel.format(workgroup=group) if declared else dialect.kernel
     name = f"{part.config.kind}_{_digest(*helpers, text, entry if declared else str(group))}"
     parameters = tuple(argument.parameter for argument in part.buffers + part.scalars)
-    source, uses = f"{entry} {name}{text}", tuple(sorted(part.uses))
+    source, uses = f"{part.config.attributes}{entry} {name}{text}", tuple(sorted(part.uses))
     return Kernel(name, source, helpers, parameters, group, workgroup > 0, part.local_bytes, declared, uses)
 
 

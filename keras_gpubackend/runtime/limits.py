@@ -21,6 +21,9 @@ UNIFIED_SHARE = 0.75
 CUDA_ARGUMENT_BYTES = 3072  # CUDA allows 4096. The rest is for padding between scalars and pointers.
 WARP = 32
 INTEL_SUBGROUP = 8  # The narrowest that Intel's compiler may choose for a kernel.
+INTEL_MATRIX = "cl_intel_subgroup_matrix_multiply_accumulate"
+RDNA = {r"gfx11\d\d": "rdna3", r"gfx120\d": "rdna4"}
+FIRST_WMMA_DRIVER = 3513  # That of ROCm 5.4.
 CUDA_HALF_ARITHMETIC = (5, 3)  # The first compute capability that has it.
 CUDA_ASYNC_COPIES = (8, 0)
 # By compute capability, the KiB of shared memory that a block may ask for. A row applies up to the next.
@@ -106,6 +109,23 @@ def _capability(report: Report) -> tuple[int, int]:
     return major, minor
 
 
+def _has_amd_builtins(report: Report) -> bool:
+    """AMD's own driver names its compiler in its version, as in "3513.0 (HSA1.1,LC)". LC is LLVM."""
+    return bool(re.match(r"\d+\.\d+ \(\w[\w.]*,LC\)", report.get("driver_version", "")))
+
+
+def _matrix_unit(report: Report) -> Any:
+    """Return the matrix instructions that the driver can build. Mesa has neither AMD's nor Intel's."""
+    if INTEL_MATRIX in report.get("extensions", "").split():
+        return {8: "xmx8", 16: "xmx16"}.get(min(report.get("sub_group_sizes", ()), default=0), "")
+    if _has_amd_builtins(report) and report.get("wavefront_width") == WARP:
+        is_recent = int(report["driver_version"].partition(".")[0]) >= FIRST_WMMA_DRIVER
+        return next(
+            (x for name, x in RDNA.items() if is_recent and re.match(name, report.get("name", ""))), ""
+        )
+    return ""
+
+
 def _peak(report: Report, is_desktop: bool) -> Rates:
     """An embedded GPU's clock and lanes cannot be queried, so only a device in profiles.json has rates."""
     name, units = report.get("name", SAFE.name), report.get("compute_units", SAFE.compute_units)
@@ -117,8 +137,9 @@ def _peak(report: Report, is_desktop: bool) -> Rates:
         return peaks.of_nvidia(name, _capability(report), units, megahertz, bandwidth)
     if not is_desktop:
         return SAFE.peak
-    rates = peaks.of_desktop(f"{report.get('vendor')} {name}", units, megahertz, bandwidth)
-    return dataclasses.replace(rates, matrix_flops=1e9 * report.get("matrix_gflops", 0))
+    return peaks.of_desktop(
+        f"{report.get('vendor')} {name}", units, megahertz, bandwidth, _matrix_unit(report)
+    )
 
 
 def profile_of(report: Report) -> DeviceProfile:
@@ -144,6 +165,7 @@ def profile_of(report: Report) -> DeviceProfile:
     native_width = max(SAFE.vector_width, report.get("native_vector_width_float", 0))
     argument_bytes = report.get("max_parameter_size", SAFE.argument_bytes)
     extensions = report.get("extensions", "").split()
+    is_amds = is_desktop and _has_amd_builtins(report)
     # CUDA has both by default.
     floats = report.get(
         "single_fp_config", DENORMALS | EXACT_DIVISION if "compute_capability" in report else 0
@@ -166,7 +188,9 @@ def profile_of(report: Report) -> DeviceProfile:
         unified_memory=unified,
         exact_division=bool(floats & EXACT_DIVISION),
         denormals=bool(floats & DENORMALS),
-        subgroup=INTEL_SUBGROUP if "cl_intel_subgroups" in extensions else 1,
+        subgroup=INTEL_SUBGROUP if "cl_intel_subgroups" in extensions else WARP if is_amds else 1,
+        amd_builtins=is_amds,
+        matrix_unit=_matrix_unit(report) if is_desktop else "",
         missing_types=_missing_types(report),
         half_arithmetic="cl_khr_fp16" in extensions,
         watchdog_seconds=DESKTOP_WATCHDOG_SECONDS if is_desktop else _watchdog_seconds(report),
@@ -245,6 +269,9 @@ def imitate(real: DeviceProfile, key: str) -> DeviceProfile:
     # A CPU's profile shows no local memory because it is no faster, but OpenCL promises 32 KiB.
     local_bytes = real.local_bytes or (2**15 if real.family == "cpu" else 0)
     report["local_mem_size"] = min(wanted.local_bytes, local_bytes)
+    shuffles = real.amd_builtins == wanted.amd_builtins  # AMD and Intel spell them differently.
+    is_native = real.matrix_unit == wanted.matrix_unit
+    emulates = not is_native and real.family == "cpu"
     return dataclasses.replace(
         profile_of(report),
         name=f"{real.name} as {key}",
@@ -260,7 +287,14 @@ def imitate(real: DeviceProfile, key: str) -> DeviceProfile:
         max_buffer_bytes=min(wanted.max_buffer_bytes, real.max_buffer_bytes),
         exact_division=wanted.exact_division and real.exact_division,
         denormals=wanted.denormals and real.denormals,
-        subgroup=real.subgroup if real.api == "cuda" else min(wanted.subgroup, real.subgroup),
+        subgroup=real.subgroup
+        if real.api == "cuda"
+        else min(wanted.subgroup, real.subgroup)
+        if shuffles
+        else 1,
+        amd_builtins=wanted.amd_builtins and real.amd_builtins,
+        matrix_unit=wanted.matrix_unit if is_native or emulates else "",
+        emulates_matrix_unit=emulates,
         half_arithmetic=wanted.half_arithmetic,  # Kernels that need the type ask for it by `#ifdef`.
         missing_types=tuple(sorted({*wanted.missing_types, *real.missing_types})),
         compute_capability=min(wanted.compute_capability, real.compute_capability),

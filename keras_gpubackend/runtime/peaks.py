@@ -33,6 +33,10 @@ NVIDIA_LANES = {
     (10, 0): (128, 4096),
     (12, 0): (128, 512),
 }
+# These have Turing's instructions, but no tensor cores to run them on.
+WITHOUT_TENSOR_CORES = re.compile(r"GTX 16|\bMX[45]\d0|\bT(400|500|550|600|1000|1200|2000)\b")
+# How many times faster AMD's and Intel's matrix units multiply halves than their lanes do float32.
+MATRIX_SPEEDUPS = {"rdna3": 2, "rdna4": 4, "xmx8": 8, "xmx16": 8}
 # OpenCL has no query for bandwidth. Desktop GPUs do 10 to 60 operations for each byte that they move.
 FLOPS_PER_BYTE = 30
 # These are typical times of back-to-back launches. No vendor publishes them.
@@ -45,14 +49,23 @@ def of_nvidia(
 ) -> Rates:
     """Return the rates of an NVIDIA card under CUDA. `bandwidth` is in bytes a second, or 0 if unknown."""
     lanes, matrix_lanes = NVIDIA_LANES[max(first for first in NVIDIA_LANES if first <= capability)]
-    if "GeForce" in name:  # Its tensor cores run at half their rate when they sum in float32.
+    if WITHOUT_TENSOR_CORES.search(name):
+        matrix_lanes = 0
+    elif "GeForce" in name:  # Its tensor cores run at half their rate when they sum in float32.
         matrix_lanes //= 2
     flops, matrix_flops = (2e6 * megahertz * units * count for count in (lanes, matrix_lanes))
     return Rates(flops, bandwidth or flops / FLOPS_PER_BYTE, CUDA_LAUNCH_SECONDS, matrix_flops)
 
 
-def of_desktop(vendor_and_name: str, units: int, megahertz: float, bandwidth: float = 0) -> Rates:
+def of_desktop(
+    vendor_and_name: str, units: int, megahertz: float, bandwidth: float = 0, matrix_unit: str = ""
+) -> Rates:
     """Return the rates of a desktop GPU under OpenCL."""
     lanes = next((count for pattern, count in LANES.items() if re.search(pattern, vendor_and_name, re.I)), 32)
     flops = 2e6 * megahertz * units * lanes
-    return Rates(flops, bandwidth or flops / FLOPS_PER_BYTE, DESKTOP_LAUNCH_SECONDS)
+    return Rates(
+        flops,
+        bandwidth or flops / FLOPS_PER_BYTE,
+        DESKTOP_LAUNCH_SECONDS,
+        flops * MATRIX_SPEEDUPS.get(matrix_unit, 0),
+    )

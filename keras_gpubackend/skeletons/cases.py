@@ -243,4 +243,7 @@ ATTENTION = attention_cases("attention", queries=45) | {
 }
 
 
+# The first split has more iterations than there are stages, so that each stage is refilled.
+MMA_GEMM = gemm_case("matmul_mma", 136, 296, 72, chunk=256, both_layouts=True, height=128, span=64)
+TILED_GEMM = gemm_case("matmul", 72, 104, 72, chunk=64, height=64, span=64)
 REGISTER_GEMM = gemm_skeleton(gemm_case("matmul", 37, 168, 40, chunk=128))

@@ -16,6 +16,9 @@ from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory
 from keras_gpubackend.ir import dtypes
 
+CHUNK = 16  # The bytes of the widest load.
+MOVES = {16: "uint4", 8: "uint2", 4: "uint", 2: "ushort", 1: "uchar"}  # The C type that copies so many bytes.
+
 Fragment = Sequence[Expr]
 
 
@@ -64,6 +67,38 @@ class MatrixInstruction:
     @property
     def itemsize(self) -> int:
         return dtypes.NUMPY[self.dtype].itemsize
+
+    def read(
+        self,
+        body: Body,
+        layout: Layout,
+        lane: Index,
+        element: Callable[[str, Index, Index], str],
+        k_major: bool,
+        interleaved: int = 1,
+    ) -> Fragment:
+        """Load a fragment of a or b from a matrix in memory, whose lines are aligned to `CHUNK` bytes.
+
+        `element(ctype, mn, k)` is C for the `ctype` that starts at that element. Unless the matrix is
+        `k_major`, its lines run along mn, and each has that many `interleaved` values of k.
+        """
+        positions, bits = [layout.at(lane, i) for i in range(layout.elements)], 8 * self.itemsize
+
+        def are_adjacent(run: list[tuple[Index, Index]]) -> bool:
+            (mn, k), depth = run[0], len(run) if k_major else min(len(run), interleaved)
+            is_aligned = k.is_multiple_of(depth) and mn.is_multiple_of(len(run) // depth)
+            return is_aligned and run == [(mn + i // depth, k + i % depth) for i in range(len(run))]
+
+        count = min(CHUNK // self.itemsize, layout.elements)  # The elements that each load brings.
+        while not all(are_adjacent(positions[i : i + count]) for i in range(0, layout.elements, count)):
+            count //= 2
+        texts = [element(MOVES[count * self.itemsize], *at) for at in positions[::count]]
+        if (width := count * bits // 32) == 0:  # Each word is put together from narrower loads.
+            shifted = [f"(uint){text} << {i * count * bits % 32}" for i, text in enumerate(texts)]
+            step = 32 // (count * bits)
+            texts, width = [" | ".join(shifted[i : i + step]) for i in range(0, len(texts), step)], 1
+        vectors = [body.snapshot(Expr(text, "uint32", width)) for text in texts]
+        return [word for vector in vectors for word in body.lanes(vector, width)]
 
     def multiply(
         self,

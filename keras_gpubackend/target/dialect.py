@@ -25,6 +25,7 @@ class Dialect:
     load: str = "vload{width}(0, {pointer})"  # If this and `store` are empty, each lane is moved separately.
     store: str = "vstore{width}({value}, 0, {pointer})"
     aligned: str = ""  # An lvalue for a vector that is known to be aligned as a whole.
+    pointer_cast: str = "({space} {type} *)"
     convert: str = "convert_{type}{width}({value})"
     lanewise: bool = False  # Vectors only move data, and each lane's arithmetic is written out.
     # A multiplication that is never contracted into an FMA, so that a recomputed value has the same bits.

@@ -49,8 +49,9 @@ class DeviceProfile:
     half_arithmetic: bool = False  # The hardware has float16 as a type. In OpenCL, that is cl_khr_fp16.
     missing_types: tuple[str, ...] = ()  # The 64-bit types that it lacks.
     integer_dot: bool = False  # One instruction sums four products of int8.
+    amd_builtins: bool = False  # Its compiler has the functions __builtin_amdgcn_*.
     # The matrix instructions that an OpenCL driver can build. Intel's come in subgroups of 8 or of 16.
-    matrix_unit: Literal["", "rdna3", "xmx8", "xmx16"] = ""
+    matrix_unit: Literal["", "rdna3", "rdna4", "xmx8", "xmx16"] = ""
     emulates_matrix_unit: bool = False  # A CPU imitates the device, and runs those instructions as OpenCL C.
     compute_capability: tuple[int, int] = (0, 0)  # CUDA only.
     async_copies: bool = False  # It has `cp.async`, which fills local memory without using registers.

@@ -44,11 +44,7 @@ GEMM = GemmSkeleton(
 )
 # Of Intel's 128 registers, half may hold accumulators.
 ATTENTION = flash.skeletons(lambda profile, dtype: [(fma_tiles.TILINGS, 64)])
-SKELETONS = (
-    SHARED
-    | cases.gemm_skeleton(cases.gemm_case("matmul", 72, 104, 72, chunk=64, height=64, span=64))
-    | cases.tested_by(cases.ATTENTION, ATTENTION)
-)
+SKELETONS = SHARED | cases.gemm_skeleton(cases.TILED_GEMM) | cases.tested_by(cases.ATTENTION, ATTENTION)
 
 
 def target(profile: DeviceProfile) -> Target:

@@ -12,18 +12,19 @@ import pytest
 from keras_gpubackend import ir
 from keras_gpubackend.compiler import compile
 from keras_gpubackend.compiler.targets import cuda_kernels
-from keras_gpubackend.compiler.targets.cuda_kernels import attention_mma, gemm_mma, operands
+from keras_gpubackend.compiler.targets.cuda_kernels import attention_mma, gemm_mma
 from keras_gpubackend.core import lax
 from keras_gpubackend.engine.program import Program
 from keras_gpubackend.errors import DeviceLostError, DeviceWarning
 from keras_gpubackend.ir import dtypes
-from keras_gpubackend.runtime import limits, selection
+from keras_gpubackend.runtime import limits, peaks, selection
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.skeletons.gemm import tiled
+from keras_gpubackend.skeletons.gemm import operands, tiled
 from keras_gpubackend.target import Options
 from tests.standin.harness import on_standin
 from tests.support import attention, skeletons
 from tests.support.graphs import TOLERANCES, check, random, run, trace
+from tests.support.matrix_units import check_tiling, formats, matmuls_of, uses_matrix_units
 
 
 def card(**fields):
@@ -32,29 +33,10 @@ def card(**fields):
     return skeletons.trusted(Device("cuda:0", driver, dataclasses.replace(driver.profile, **fields)))
 
 
-def uses_tensor_cores(program):
-    return any("mma" in kernel.name for kernel in matmuls_of(program))
-
-
-def matmuls_of(program):
-    return [kernel for kernel in program.executable.kernels() if kernel.name.startswith("matmul")]
-
-
 def multiply(device, dtype):
-    return uses_tensor_cores(
+    return uses_matrix_units(
         check(device, lax.matmul, random(9, 24, dtype=dtype), random(24, 7, dtype=dtype))
     )
-
-
-def check_tiling(device, tiling, dtype, steps=2):
-    """Span several tiles along M, N and K: once aligned, and once ragged with both operands transposed."""
-
-    def function(a, b, c, d):
-        return [lax.matmul(a, b), lax.matmul(lax.transpose(c, (1, 0)), lax.transpose(d, (1, 0)))]
-
-    m, k, n = tiling.block_m + 8, steps * tiling.block_k + 8, tiling.block_n + 8
-    shapes = (m, k), (k, n), (k - 2, m - 1), (n - 3, k - 2)
-    return check(device, function, *(random(*shape, dtype=dtype) for shape in shapes))
 
 
 @on_standin()
@@ -69,11 +51,11 @@ def test_each_tiling_and_convolutions_on_tensor_cores_are_right():
     device = card()
     for tiling, dtype in zip(cuda_kernels.gemm.MMA_TILINGS, itertools.cycle(["float16", "bfloat16"])):
         with mock.patch.object(cuda_kernels.gemm, "MMA_TILINGS", [tiling]):
-            assert uses_tensor_cores(check_tiling(device, tiling, dtype, tiling.stages))
+            assert uses_matrix_units(check_tiling(device, tiling, dtype, tiling.stages))
     for channels, stride in ((8, 1), (3, 2)):
         program = skeletons.convolve(device, (2, 7, 6, channels), (3, 3, channels, 12), stride, "float16")
         assert [kernel.name[:10] for kernel in matmuls_of(program)] == 3 * ["matmul_mma"]
-    assert uses_tensor_cores(skeletons.column_statistics(device, 70, 40, "bfloat16"))
+    assert uses_matrix_units(skeletons.column_statistics(device, 70, 40, "bfloat16"))
     assert len(matmuls_of(skeletons.gated_loops(device, 35, 24, 4, "float16"))) == 3
 
 
@@ -95,22 +77,40 @@ def test_fast_math_multiplies_float32_as_tf32():
         assert multiply(selection.current_device(), "float32")  # After its self-test.
         for tiling in (cuda_kernels.gemm.MMA_TILINGS[i] for i in (0, 4, 7)):
             with mock.patch.object(cuda_kernels.gemm, "MMA_TILINGS", [tiling]):
-                assert uses_tensor_cores(check_tiling(device, tiling, "float32"))
+                assert uses_matrix_units(check_tiling(device, tiling, "float32"))
 
 
 @on_standin(STANDIN_CARDS="7.5")
 def test_turing_multiplies_float16_on_its_tensor_cores_and_bfloat16_without():
-    assert uses_tensor_cores(check_tiling(card(), cuda_kernels.gemm.MMA_TILINGS[2], "float16"))
+    assert uses_matrix_units(check_tiling(card(), cuda_kernels.gemm.MMA_TILINGS[2], "float16"))
     assert not multiply(card(), "bfloat16")
+
+
+def check_int8():
+    for tiling in cuda_kernels.gemm.MMA_TILINGS[-3::2]:
+        with mock.patch.object(cuda_kernels.gemm, "MMA_TILINGS", [tiling]):
+            assert formats(check_tiling(card(), tiling, "int8")) == {"int8"}
+
+
+@on_standin()
+def test_int8_is_multiplied_on_tensor_cores():
+    check_int8()
+
+
+@on_standin(STANDIN_CARDS="7.5")
+def test_int8_is_multiplied_on_the_tensor_cores_of_turing():
+    check_int8()
+
+
+def test_a_turing_card_without_tensor_cores_has_no_matrix_instructions():
+    t4 = limits.published("tesla-t4")
+    for name, has_them in (("NVIDIA GeForce GTX 1660 Ti", False), ("NVIDIA T600", False), ("Tesla T4", True)):
+        profile = dataclasses.replace(t4, peak=peaks.of_nvidia(name, (7, 5), 24, 1500))
+        assert bool(cuda_kernels.ptx.instructions(profile)) == has_them
 
 
 def always_splitting():
     return mock.patch.object(operands, "_splitting_pays", lambda *_: True)
-
-
-def formats(program):
-    uses = (use for kernel in matmuls_of(program) for use in kernel.uses)
-    return {use.partition(":")[2] for use in uses if use.startswith("matmul")}
 
 
 @on_standin()
@@ -175,8 +175,10 @@ def test_rows_of_odd_length_are_copied_to_an_aligned_pitch_and_read_in_vectors()
 @pytest.mark.exhaustive
 @on_standin()
 def test_the_self_test_disables_wrong_kernel_variants_one_by_one():
-    fragment, packed = gemm_mma.TileLoader.fragment, attention_mma.Tiles._packed
-    reversed_ = mock.patch.object(gemm_mma.TileLoader, "fragment", lambda *a, **k: fragment(*a, **k)[::-1])
+    fragment, packed = gemm_mma.TileLoader._load_matrices, attention_mma.Tiles._packed
+    reversed_ = mock.patch.object(
+        gemm_mma.TileLoader, "_load_matrices", lambda *a, **k: fragment(*a, **k)[::-1]
+    )
     swapped = mock.patch.object(attention_mma.Tiles, "_packed", lambda self, a, b: packed(self, b, a))
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"], reversed_, swapped:
         device = selection.open_device("cuda:0")

@@ -375,6 +375,22 @@ void standin_mma_tf32(float* sums, unsigned a0, unsigned a1, unsigned a2, unsign
             sums[i] += element(lane / 4, k, i / 2 + k / 4 * 2) * element(lane % 4 * 2 + i % 2, k, 4 + k / 4);
 }
 
+// mma.sync.aligned.m16n8k32.row.col.s32.s8. With group and pair as below, and four elements to a register,
+//     A (16 x 32)  register r: row group + 8 * (r % 2), four columns from 4 * pair + 16 * (r / 2)
+//     B (32 x 8)   register r: column group, four rows from 4 * pair + 16 * r
+void standin_mma_s8(int* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+    const Thread* warp = exchange(~0u, {a0, a1, a2, a3, b0, b1});
+    if (threads[current].partners != ~0u)
+        fault(CUDA_ERROR_ILLEGAL_INSTRUCTION, "runs mma without its whole warp");
+    auto element = [&](int group, int k, int word) {
+        return static_cast<signed char>(warp[4 * group + k % 16 / 4].published[word] >> k % 4 * 8);
+    };
+    int lane = current % WARP;
+    for (int i = 0; i < 4; i++)
+        for (int k = 0; k < 32; k++)
+            sums[i] += unsigned(element(lane / 4, k, i / 2 + k / 16 * 2) * element(lane % 4 * 2 + i % 2, k, 4 + k / 16));
+}
+
 // ldmatrix.sync.aligned.m8n8.x4.b16. Lane l comes with row l % 8 of matrix l / 8 in `words`. It leaves with
 // a word from each matrix: row l / 4, columns l % 4 * 2 and the next; or the same of the transpose.
 void standin_ldmatrix(bool transposed, unsigned* words) {

@@ -26,6 +26,7 @@ float standin_half_to_float(unsigned short half);
 unsigned short standin_float_to_half(float value);
 void standin_mma(bool bfloat, float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
                  unsigned b1);
+void standin_mma_s8(int* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1);
 void standin_mma_tf32(float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1);
 void standin_copy_async(char* to, char* from, int bytes, int given);
 void standin_commit_copies();

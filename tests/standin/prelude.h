@@ -141,6 +141,18 @@ inline void ptx_mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32(  // The first 
     float c3) {
     ptx_mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(d0, d1, d2, d3, a0, a1, 0, 0, b0, 0, c0, c1, c2, c3);
 }
+inline void ptx_mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32(
+    int& d0, int& d1, int& d2, int& d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1,
+    int c0, int c1, int c2, int c3) {
+    int sums[] = {c0, c1, c2, c3};
+    standin_mma_s8(sums, a0, a1, a2, a3, b0, b1);
+    d0 = sums[0], d1 = sums[1], d2 = sums[2], d3 = sums[3];
+}
+inline void ptx_mma_sync_aligned_m8n8k16_row_col_s32_s8_s8_s32(  // The first quarter of m16n8k32.
+    int& d0, int& d1, unsigned a0, unsigned b0, int c0, int c1) {
+    int unused;
+    ptx_mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32(d0, d1, unused, unused, a0, 0, 0, 0, b0, 0, c0, c1, 0, 0);
+}
 inline size_t __cvta_generic_to_shared(const void* pointer) { return (const char*)pointer - standin_shared_window(); }
 inline size_t __cvta_generic_to_global(const void* pointer) { return (size_t)pointer; }
 inline void ptx_cvt_rna_tf32_f32(unsigned& out, float value) {  // Ties go away from zero.

@@ -9,6 +9,7 @@ from keras_gpubackend.runtime.limits import Report
 # pyopencl knows neither. The first gives domain, bus, device and function; the second six flags, of which the
 # first says whether the dot product of signed bytes is accelerated.
 PCI_BUS_INFO, PACKED_DOT_ACCELERATION = 0x410F, 0x1075
+SUB_GROUP_SIZES = 0x4108  # Intel's list of them.
 LEAST_MEGAHERTZ, MOST_MEGAHERTZ = 100, 10_000  # Some drivers answer 1 or 5.
 
 
@@ -26,9 +27,14 @@ def ask(cl: Any, loader: str, device: Any, extensions: list[str]) -> Report:
     if "cl_amd_device_attribute_query" in extensions:
         with failure:
             report["known_as"] = device.board_name_amd.strip()
+        with failure:
+            report["wavefront_width"] = device.wavefront_width_amd
         with failure:  # It gives no domain, and its bytes are signed.
             topology = device.topology_amd
             report["pci_address"] = 0, topology.bus % 256, topology.device % 256
+    if "cl_intel_required_subgroup_size" in extensions:
+        sizes = _words(loader, device, SUB_GROUP_SIZES, 16)  # They are size_t, so the other words are 0.
+        report["sub_group_sizes"] = [size for size in sizes if size]
     if "cl_khr_pci_bus_info" in extensions and (address := _words(loader, device, PCI_BUS_INFO, 4)):
         report["pci_address"] = address[:3]
     if "cl_khr_integer_dot_product" in extensions:

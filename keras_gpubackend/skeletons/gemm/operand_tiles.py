@@ -54,7 +54,11 @@ class TileLoader:
         while self.width > 1 and not self._is_aligned():
             self.width //= 2
         self.vectors = span.size * self.block_k // self.width
-        self.in_flight = [self.registers() for _ in range(ceil_div(self.vectors, self.workgroup))]
+        self.in_flight = self.allocate_registers()
+
+    def allocate_registers(self) -> list[list[Expr]]:
+        """Declare the registers of each vector that this work-item copies."""
+        return [self.registers() for _ in range(ceil_div(self.vectors, self.workgroup))]
 
     def _locate(self, position: Index) -> tuple[Value, Index, list[tuple[Index, int]]]:
         """Look through views and zero padding. Return the buffer, the offset in it, and bounds to check.

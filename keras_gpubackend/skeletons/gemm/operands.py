@@ -1,4 +1,4 @@
-"""Rewriting a matmul's operands into the types and the alignment that tensor cores read fastest.
+"""Rewriting a matmul's operands into the types and the alignment that matrix units read fastest.
 
 An operand is a view of a buffer, its *base*. Only the base is rewritten, by elementwise ops that can be fused
 into the kernel which computes it, and which a layer's forward and backward matmuls share.
@@ -26,8 +26,7 @@ from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import GemmProblem
 from keras_gpubackend.target.profile import DeviceProfile, Rates
 
-from .ptx import HALVES
-
+HALVES = ("float16", "bfloat16")
 VECTOR = 8  # The halves in one 128-bit load.
 WORTH_ALIGNING = 2**30  # From this many multiply-adds on, a copy with padded rows pays.
 
@@ -37,36 +36,36 @@ _UPPER_16_BITS, _UPPER_24_BITS = np.asarray(0xFFFF0000, "uint32"), np.asarray(0x
 _INFINITY_TO_ONE = np.asarray(0xBFFF0000, "uint32")  # Without the exponent's top bit, an infinity is a 1.
 
 Rewrite = Callable[[Lowering, Value], Value]
+# Given a format, returns the tilings for matrix units and those for multiply-adds, each the largest first.
+Tilings = Callable[[DeviceProfile, str], tuple[Sequence[Tiling], Sequence[Tiling]]]
 
 
-def for_tensor_cores(
-    build: Lowering,
-    a: Value,
-    b: Value,
-    problem: GemmProblem,
-    tilings: Callable[[DeviceProfile, str], Sequence[Tiling]],
-    fallback: Tiling,
+def for_matrix_units(
+    build: Lowering, a: Value, b: Value, problem: GemmProblem, tilings: Tilings
 ) -> tuple[list[Value], str]:
-    """Return the operands of `contract` and their format. Without tensor cores it would use `fallback`."""
+    """Return the operands of `contract` and their format."""
     bases = [matmul_source(x, pads=True) for x in (a, b)]
     left, right = (_narrowest(base).dtype for base in bases)
+    profile, multiply_adds = build.target.profile, math.prod(map(nominal, problem[:5]))
     planes: list[Rewrite]
     if problem.dtype not in HALVES and (problem.dtype != "float32" or problem.math == "exact"):
         return [a, b], problem.dtype
     if left == right != "float32":  # Products of halves are exact in float32.
         format, planes = left, [_whole, _whole]
-    elif problem.math == "fast":
+    elif problem.math == "fast" and tilings(profile, "float32")[0]:  # TF32 takes the operands as they are.
         return [a, b], problem.dtype
     elif left == "bfloat16":
-        format, planes = TWO_PRODUCTS, [_whole, _high, _high, _low]
+        format, planes = TWO_PRODUCTS, [_whole, high_part, high_part, low_part]
     elif right == "bfloat16":
-        format, planes = TWO_PRODUCTS, [_high, _whole, _low, _high]
+        format, planes = TWO_PRODUCTS, [high_part, _whole, low_part, high_part]
     else:
-        format, planes = THREE_PRODUCTS, [_high, _high, _low, _low]
-    profile, multiply_adds = build.target.profile, math.prod(map(nominal, problem[:5]))
-    if not (tiling := next(iter(tilings(profile, format)), None)):
+        format, planes = THREE_PRODUCTS, [high_part, high_part, low_part, low_part]
+    on_units, plain = tilings(profile, format)
+    if not on_units:
         return [a, b], problem.dtype
-    saved = 1 / fallback.flops(profile.peak) - len(ARITHMETIC[format].planes) / tiling.flops(profile.peak)
+    saved = 1 / plain[0].flops(profile.peak) - len(ARITHMETIC[format].planes) / on_units[0].flops(
+        profile.peak
+    )
     if len(planes) > 2 and not _splitting_pays(profile.peak, 2 * multiply_adds * saved, bases):
         return [a, b], problem.dtype
 
@@ -110,16 +109,16 @@ def _whole(build: Lowering, x: Value) -> Value:
     return x
 
 
-def _high(build: Lowering, x: Value) -> Value:
+def high_part(build: Lowering, x: Value) -> Value:
     x = build.widened(x)
     is_infinite = build("eq", build("abs", x), build.full((), np.inf, "float32"))
     mask = build("select", is_infinite, build.constant(_INFINITY_TO_ONE), build.constant(_UPPER_16_BITS))
     return build.cast(_truncated_if_huge(build, x, mask), "bfloat16")
 
 
-def _low(build: Lowering, x: Value) -> Value:
+def low_part(build: Lowering, x: Value) -> Value:
     whole = _truncated_if_huge(build, build.widened(x), build.constant(_UPPER_24_BITS))
-    return build.cast(build("sub", whole, build.widened(_high(build, x))), "bfloat16")
+    return build.cast(build("sub", whole, build.widened(high_part(build, x))), "bfloat16")
 
 
 def _truncated_if_huge(build: Lowering, x: Value, mask: Value) -> Value:

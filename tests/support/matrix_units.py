@@ -1,0 +1,30 @@
+"""What the tests of the GEMM on NVIDIA's, AMD's and Intel's matrix units share."""
+
+from keras_gpubackend.core import lax
+from tests.support.graphs import check, random
+
+
+def matmuls_of(program):
+    return [kernel for kernel in program.executable.kernels() if kernel.name.startswith("matmul")]
+
+
+def uses_matrix_units(program):
+    return any("mma" in kernel.name for kernel in matmuls_of(program))
+
+
+def formats(program):
+    """Return the formats that the program multiplies on matrix units."""
+    uses = (use.partition(":") for kernel in matmuls_of(program) for use in kernel.uses)
+    return {format for kind, _, format in uses if kind == "matmul_mma"}
+
+
+def check_tiling(device, tiling, dtype, steps=2):
+    """Span several tiles along M, N and K: once aligned, and once ragged with both operands transposed."""
+
+    def function(a, b, c, d):
+        return [lax.matmul(a, b), lax.matmul(lax.transpose(c, (1, 0)), lax.transpose(d, (1, 0)))]
+
+    per_half = 2 if dtype == "int8" else 1
+    m, k, n = tiling.block_m + 8, (steps * tiling.block_k + 8) * per_half, tiling.block_n + 8
+    shapes = (m, k), (k, n), (k - 2, m - 1), (n - 3, k - 2)
+    return check(device, function, *(random(*shape, dtype=dtype) for shape in shapes))
