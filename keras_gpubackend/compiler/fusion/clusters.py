@@ -20,6 +20,7 @@ from keras_gpubackend.skeletons.gemm.matvec import MAX_ROWS
 from keras_gpubackend.target import Target
 
 MAX_SIBLINGS = 8  # A new reader of a value tries to fuse with this many of its latest readers.
+LARGE_BYTES = 2**20  # A temporary of this size is not kept for longer just to save a launch.
 
 # How a node reads each materialized value: n means at position // n (1 is elementwise), None any other way.
 Reads = dict[Value, set[int | None]]
@@ -160,6 +161,8 @@ class Fusion:
             return reason
         if reason := self._excess(nodes, a.cost + b.cost):
             return reason
+        if self._reduces_other_data(a, b) and self._reduces_other_data(b, a):
+            return "both of their operands would have to be in memory at once"
         a.nodes, a.cost = nodes, a.cost + b.cost
         self.cluster_of.update((x, a) for node in b.nodes for x in node.outputs)
         for source in b.needs:
@@ -175,6 +178,14 @@ class Fusion:
                 reader.ancestors |= bits
                 waiting += reader.needed_by
         return None
+
+    def _reduces_other_data(self, cluster: Cluster, other: Cluster) -> bool:
+        """Say whether `cluster` reduces a large temporary that `other` has nothing to do with."""
+        operands = (x for node in cluster.nodes if node.primitive.reduces for x in self.reads[node])
+        largest = max(operands, key=lambda x: nominal(x.nbytes), default=None)
+        if not largest or not largest.node or nominal(largest.nbytes) < LARGE_BYTES:
+            return False
+        return not any(largest in self.reads[node] or largest in node.outputs for node in other.nodes)
 
     def _gate_width(self, nodes: list[Node]) -> int:
         """Return the width of a gate, if `nodes` are a recurrent step's GEMM and its epilogue."""

@@ -3,10 +3,12 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from keras_gpubackend.codegen.views import is_plain_view
 from keras_gpubackend.compiler.lowering import matmul, recurrence, reductions, sorting
 from keras_gpubackend.compiler.lowering.carries import split_carries
 from keras_gpubackend.compiler.lowering.conv import convolution
 from keras_gpubackend.compiler.lowering.hoisting import split_invariant
+from keras_gpubackend.compiler.lowering.row_blocks import split_wide_matmuls
 from keras_gpubackend.ir import Graph, Kind, Node, Shape, Value
 from keras_gpubackend.skeletons import user_kernel
 from keras_gpubackend.skeletons.lowering import Lowering
@@ -23,7 +25,7 @@ def lower(
     in_loop: bool = False,
 ) -> Graph:
     """`invariant` is as in `compile`. `predicts` is false if an outer graph differentiates a convolution."""
-    graph = split_carries(graph)
+    graph = split_wide_matmuls(split_carries(graph))
     inputs = [Value(x.shape, x.dtype) for x in graph.inputs]
     predicts = predicts and not any(x.primitive.convolves and x.op != "conv" for x in graph.walk())
     build = Lowering(target, _EXPANSIONS, {inputs[position] for position in invariant}, predicts, in_loop)
@@ -42,6 +44,13 @@ def _concatenate(build: Lowering, *parts: Value, axis: int) -> Value | None:
 def _fold(build: Lowering, windows: Value, *, sizes: Shape, **geometry: Shape) -> Value:
     taps = build("spread", windows, sizes=sizes, **geometry)
     return build.sum(taps, range(1 + len(sizes), 1 + 2 * len(sizes)))
+
+
+def _unrounded(build: Lowering, x: Value) -> Value:
+    """Undo the cast that ends a lowered matmul or convolution."""
+    if x.node and is_plain_view(x):
+        return build(x.op, _unrounded(build, x.node.inputs[0]), **x.node.params)
+    return build.cast(x.node.inputs[0] if x.node and x.op == "cast" else x, "float32")
 
 
 def _cond(build: Lowering, index: Value, *operands: Value, branches: tuple[Graph, ...]) -> list[Value] | None:
@@ -102,6 +111,7 @@ _EXPANSIONS: dict[str, Any] = {
     "scatter": sorting.scatter,
     "concatenate": _concatenate,
     "fold": _fold,
+    "unrounded": _unrounded,
     "user_kernel": user_kernel.lower,
     "cond": _cond,
     "scan": _scan,

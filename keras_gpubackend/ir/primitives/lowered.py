@@ -62,6 +62,12 @@ def store(x: Typed) -> Type:
     return Type(x.shape, x.dtype)
 
 
+@_lowered(Kind.ELEMENTWISE, reference=widened)
+def unrounded(x: Typed) -> Type:
+    """A narrow float as float32. If `x` is a matmul's result, this is its sums before they were rounded."""
+    return Type(x.shape, "float32")
+
+
 def count_taps(window: int, stride: int, dilation: int) -> int:
     """Return the most windows that can cover one position."""
     return ceil_div(window, stride) if dilation == 1 else window

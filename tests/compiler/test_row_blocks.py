@@ -1,0 +1,136 @@
+"""Computing a wide matmul with its loss, or any large temporary, in blocks of rows."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+from keras_gpubackend import reference
+from keras_gpubackend.compiler import compile
+from keras_gpubackend.compiler.lowering import row_blocks
+from keras_gpubackend.core import lax
+from keras_gpubackend.engine.program import Program
+from keras_gpubackend.ir import Kind
+from keras_gpubackend.runtime import limits, selection
+from keras_gpubackend.src.variable import without_values
+from tests.support.graphs import assert_same, random, run, trace
+
+H100 = limits.published("h100")
+CROSSENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+@pytest.fixture
+def small_is_wide(monkeypatch):
+    monkeypatch.setattr(row_blocks, "WIDE_SIZE", 1)
+    monkeypatch.setattr(row_blocks, "MIN_BLOCK_ROWS", 1)
+
+
+def largest(graph):
+    return max(y.nbytes for x in graph.nodes if x.kind in (Kind.HEAVY, Kind.ELEMENTWISE) for y in x.outputs)
+
+
+def language_model(batch, length, vocabulary, width, head="tied", dtype=None, **options):
+    """Return the graph of a training step, and a function that gives its arguments."""
+    keras.utils.set_random_seed(0)
+    tokens = keras.Input((length if length % 2 == 0 else None,), dtype="int32")
+    table = layers.ReversibleEmbedding(vocabulary, width, mask_zero=head == "masked", dtype=dtype)
+    x = layers.Dense(width, activation="tanh", dtype=dtype)(table(tokens))
+    activation = "softmax" if head == "softmax" else None
+    y = table(x, reverse=True) if head == "tied" else layers.Dense(vocabulary, activation, dtype=dtype)(x)
+    model = keras.Model(tokens, y)
+    model.compile(**{"optimizer": keras.optimizers.SGD(1.0), "loss": CROSSENTROPY} | options)
+    x, y = np.random.default_rng(0).integers(0, 9, (2, batch, length), "int32")
+    compiled, arguments, _ = model._trace_on_batch(x, y)
+    return compiled.program.graph, lambda: [array.numpy() for array in compiled.inputs(arguments)]
+
+
+def shifted(labels, logits):
+    return keras.losses.sparse_categorical_crossentropy(labels[:, 1:], logits[:, :-1], from_logits=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"head": "masked", "metrics": ["sparse_categorical_accuracy"]},
+        {"head": "softmax", "loss": "sparse_categorical_crossentropy"},
+        {"head": "dense", "dtype": "mixed_float16"},
+        {"head": "dense", "loss": shifted},
+    ],
+    ids=["tied", "mask and accuracy", "probabilities", "loss scaling", "shifted labels"],
+)
+@pytest.mark.parametrize("length", [12, 11], ids=["static", "dynamic"])
+def test_a_loss_in_blocks_gives_the_same_step(small_is_wide, options, length):
+    with selection.use_device(selection.REFERENCE):
+        graph, arguments = language_model(5, length, 50, 4, **options)
+        arrays = arguments()
+
+    split = row_blocks.split_wide_matmuls(graph)
+
+    assert largest(split) <= 0.4 * largest(graph)
+    tolerance = 1e-3 if "dtype" in options else 1e-6
+    for actual, expected in zip(reference.run(split, arrays), reference.run(graph, arrays), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_the_kernels_of_a_loss_in_blocks_are_right(small_is_wide, device):
+    with selection.use_device(selection.REFERENCE):
+        graph, arguments = language_model(3, 11, 50, 4, head="dense", metrics=["accuracy"])
+        arrays = arguments()
+
+    assert row_blocks.split_wide_matmuls(graph) is not graph
+    for actual, expected in zip(run(Program(graph, device), arrays), reference.run(graph, arrays)):
+        assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("lengths", [(1024, 1024), (1023, 777)], ids=["static", "dynamic"])
+def test_wide_logits_never_exist_whole_and_another_batch_builds_no_kernels(lengths):
+    def executable(batch, length):
+        with selection.use_device(selection.REFERENCE), without_values():
+            graph, _ = language_model(batch, length, 50_000, 64, "dense", metrics=["accuracy"])
+        return compile(graph, H100)
+
+    first, second = executable(8, lengths[0]), executable(3, lengths[1])
+
+    logits = 8 * 1024 * 50_000 * 4
+    assert max(first.main.scratch) <= logits / 4 and sum(first.main.scratch) < logits
+    assert {x.name for x in first.kernels()} == {x.name for x in second.kernels()}
+
+
+def test_a_result_that_is_needed_whole_is_not_split(small_is_wide):
+    def normalized(x, w):
+        return (logits := ops.matmul(x, w)) / ops.sum(logits * logits)
+
+    for function in (ops.matmul, normalized, lambda x, w: ops.max(normalized(x, w), 1)):
+        graph, _ = trace(function, random(16, 2), random(2, 40))
+        assert row_blocks.split_wide_matmuls(graph) is graph
+
+
+@pytest.mark.parametrize("max_bytes", [20_000, 7_000])
+def test_a_prediction_is_split_until_its_temporaries_are_within_the_limit(device, max_bytes):
+    def predict(x, first, second):
+        hidden = ops.relu(ops.conv(x, first, padding="same"))
+        return ops.mean(ops.conv(ops.max_pool(hidden, 2), second), (1, 2))
+
+    graph, arrays = trace(predict, random(7, 10, 10, 1), random(3, 3, 1, 16), random(3, 3, 16, 4), tags=["b"])
+
+    split = row_blocks.split_rows(graph, max_bytes)
+
+    assert largest(split) <= max_bytes < largest(graph)
+    assert_same(*run(Program(split, device), arrays), *reference.run(graph, arrays))
+
+
+def test_the_blocks_of_a_half_precision_sum_are_added_before_they_are_rounded(device):
+    def gram(x):
+        wide = lax.broadcast(x, (8, 64)) + lax.full((8, 64), 0, "bfloat16")
+        return ops.matmul(ops.ones((1, 8), "bfloat16"), wide)
+
+    # The first block's sum is 257, which bfloat16 cannot hold.
+    graph, arrays = trace(
+        gram, np.array([[256, 1, 0, 0, -256, 0, 0, 0]]).T.astype(random(1, dtype="bfloat16").dtype)
+    )
+
+    split = row_blocks.split_rows(graph, 8 * 64)
+
+    assert split is not graph
+    np.testing.assert_array_equal(run(Program(split, device), arrays)[0].astype("float32"), 1)
