@@ -440,6 +440,15 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
     return copy(context, stream, to, (void*)from, bytes, false);
 }
 
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    IN_CONTEXT;
+    OWNED(stream);
+    if (!bytes) return CUDA_SUCCESS;
+    for (CUdeviceptr address : {to, from}) REQUIRE(find(context->memory, (void*)address, bytes).start, INVALID_VALUE);
+    stream->queue->tasks.push_back({[=] { return memcpy((void*)to, (void*)from, bytes), 0; }});
+    return CUDA_SUCCESS;
+}
+
 // Streams and events. There is no default stream: the runtime must not use it, since it orders all the
 // others.
 
@@ -753,7 +762,7 @@ CUresult cuGetProcAddress(const char* name, void** address, int version, cuuint6
         NAMED(cuStreamSynchronize), NAMED(cuStreamWaitEvent), NAMED(cuEventCreate), NAMED(cuEventDestroy),
         NAMED(cuEventRecord), NAMED(cuEventSynchronize), NAMED(cuEventQuery), NAMED(cuEventElapsedTime),
         NAMED(cuModuleLoadData), NAMED(cuModuleLoadDataEx), NAMED(cuModuleUnload), NAMED(cuModuleGetFunction),
-        NAMED(cuFuncGetAttribute), NAMED(cuFuncSetAttribute),
+        NAMED(cuFuncGetAttribute), NAMED(cuFuncSetAttribute), NAMED(cuMemcpyDtoDAsync),
         NAMED(cuLaunchKernel), NAMED(cuGraphCreate), NAMED(cuGraphDestroy),
         NAMED(cuGraphAddKernelNode), NAMED(cuGraphInstantiateWithFlags), NAMED(cuGraphExecDestroy),
         NAMED(cuGraphExecKernelNodeSetParams), NAMED(cuGraphLaunch), NAMED(cuGetProcAddress)};
