@@ -86,7 +86,7 @@ def emulated(instruction: MatrixInstruction, registers: Registers) -> MatrixInst
 
 
 def target(
-    profile: DeviceProfile, instructions: Mapping[str, MatrixInstruction], table: Sequence[mma.Tiling]
+    profile: DeviceProfile, instructions: Mapping[str, MatrixInstruction], table: Sequence[mma.Tiling], writer: type[mma.Writer] = mma.Writer
 ) -> Target:
     """Return the desktop target, with a GEMM on these `instructions` in the tilings of `table`."""
 
@@ -96,5 +96,5 @@ def target(
     base = desktop.target(profile)
     contract = cases.gemm_skeleton(cases.MMA_GEMM, cases.TILED_GEMM)
     return dataclasses.replace(
-        base, skeletons={**base.skeletons, **contract}, gemms={"": mma.skeleton(tilings)}
+        base, skeletons={**base.skeletons, **contract}, gemms={"": mma.skeleton(tilings, writer)}
     )

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.index import Index
-from keras_gpubackend.codegen.source import Expr, Memory
+from keras_gpubackend.codegen.source import Expr, Memory, literal
 from keras_gpubackend.ir import dtypes
 
 CHUNK = 16  # The bytes of the widest load.
@@ -67,6 +67,13 @@ class MatrixInstruction:
     @property
     def itemsize(self) -> int:
         return dtypes.NUMPY[self.dtype].itemsize
+
+    def zeros(self, body: Body) -> Fragment:
+        """Declare a fragment of c. As one vector, it stays in the adjacent registers that the unit needs."""
+        dtype, count = "int32" if self.dtype == "int8" else "float32", self.c.elements
+        if count <= 4:
+            return [body.mutable(literal(0, dtype)) for _ in range(count)]
+        return body.lanes(body.mutable(literal(0, dtype, count)), count)
 
     def read(
         self,

@@ -102,22 +102,15 @@ class Writer(tiled.Writer):
         y, x = divmod(local_id // instruction.lanes, self.tiling.block_n // width)
         return y * instruction.shape[0], x * width
 
-    @functools.cached_property
-    def _sums(self) -> dict[int, dict[int, Fragment]]:
-        """The accumulators as fragments, by their row and their column relative to the subgroup's first."""
-        tiling, (rows, columns) = self.tiling, self.tiling.instruction.sums_shape
-        return {
-            i * tiling.threads_m: {
-                j // columns * tiling.instruction.shape[1]: [
-                    x for row in self.accumulators[i : i + rows] for x in row[j : j + columns]
-                ]
-                for j in range(0, tiling.thread_n, columns)
-            }
-            for i in range(0, tiling.thread_m, rows)
-        }
+    def declare_accumulators(self) -> None:
+        """`sums` has the fragments by their row and their column, relative to the subgroup's first."""
+        tiling, instruction = self.tiling, self.tiling.instruction
+        rows = range(0, tiling.block_m, tiling.FRAGMENT * tiling.threads_m)
+        columns = range(0, tiling.subgroup_tile[1], instruction.shape[1])
+        self.sums = {row: {column: instruction.zeros(self.body) for column in columns} for row in rows}
 
     def multiply(self, stage: Index) -> None:
-        tiling, instruction, sums = self.tiling, self.tiling.instruction, self._sums
+        tiling, instruction, sums = self.tiling, self.tiling.instruction, self.sums
         step, slice_k = STEP_BYTES // tiling.itemsize, tiling.block_k // tiling.slices
         for start in range(0, slice_k, step):
             depths = [self.slice * slice_k + start + k for k in range(0, step, instruction.shape[2])]
@@ -143,8 +136,8 @@ class Writer(tiled.Writer):
 
         for start in range(0, tiling.block_m, count):
             with body.when(f"{body.text(first)} == {start}"):
-                for row in (row for row in self._sums if start <= row < start + count):
-                    for column, sums in self._sums[row].items():
+                for row in (row for row in self.sums if start <= row < start + count):
+                    for column, sums in self.sums[row].items():
                         stage(self.slice * count + self.y + (row - start), self.x + column, sums)
 
 

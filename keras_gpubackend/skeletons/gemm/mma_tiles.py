@@ -12,7 +12,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from keras_gpubackend.codegen.index import Index
-from keras_gpubackend.codegen.source import Expr, literal
+from keras_gpubackend.codegen.source import Expr, Memory, literal
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.skeletons.gemm import operand_tiles
@@ -35,16 +35,22 @@ class TileLoader(operand_tiles.TileLoader):
     def max_width(self) -> int:
         return CHUNK // (self.itemsize * self.interleaved)
 
+    def panel(self, length: int) -> tuple[int, int]:
+        """For lines of `length` elements, return the bytes in a panel's line and in a part that is swizzled."""
+        # One chunk of each of eight lines is read at once; where words lie along mn, two of each of four.
+        has_words_along_mn = not self.k_major and self.interleaved * self.itemsize == 4
+        return min(length * self.itemsize, BANKS), 2 * CHUNK if has_words_along_mn else CHUNK
+
     def offset(self, stage: Index, mn: Index, k: Index) -> str:
         """Return C for an element's offset in shared memory, in bytes."""
         size, text, count = self.span.size, self.body.text, self.interleaved
         line, along = (mn, k) if self.k_major else (k // count, mn * count + k % count)
         lines, length = (size, self.block_k) if self.k_major else (self.block_k // count, size * count)
-        pitch = min(length * self.itemsize, BANKS)
+        pitch, unit = self.panel(length)
         panel, along = divmod(along * self.itemsize, pitch)
         start = stage * (lines * length * self.itemsize) + (panel * lines + line) * pitch + 4 * self.base
-        # One chunk of each of eight lines is read at once; where words lie along mn, two of each of four.
-        unit = 2 * CHUNK if not self.k_major and count * self.itemsize == 4 else CHUNK
+        if unit == pitch:
+            return text(start + along)
         return f"{text(start)} + ({text(along)} ^ {text(line // (BANKS // pitch) % (pitch // unit) * unit)})"
 
     def _element(self, ctype: str, stage: Index, mn: Index, k: Index) -> str:
@@ -54,9 +60,9 @@ class TileLoader(operand_tiles.TileLoader):
     def allocate_registers(self) -> list[list[Expr]]:
         """Each vector takes one variable of up to four words, which holds its raw bits."""
         count = self.interleaved * ceil_div(self.vectors, self.interleaved * self.workgroup)
-        return [[] if self.is_async else [self.body.mutable(self._zeros())] for _ in range(count)]
+        return [[] if self.is_async else [self.body.mutable(self.zeros())] for _ in range(count)]
 
-    def _zeros(self) -> Expr:
+    def zeros(self) -> Expr:
         return self._words([literal(0, "uint32")] * ceil_div(self.width * self.itemsize, 4))
 
     def _words(self, words: Sequence[object]) -> Expr:
@@ -78,17 +84,25 @@ class TileLoader(operand_tiles.TileLoader):
                     yield registers, along * self.width, line * count + j
 
     def load(self, registers: list[Expr], load: operand_tiles.Load, destination: tuple[Index, ...]) -> None:
-        body, ctype = self.body, MOVES[self.width * self.itemsize]
-        cast = body.dialect.pointer_cast.format(space=load.memory.space, type=f"const {ctype}")
-        address = f"{load.memory.pointer} + {body.text(load.offset.first_lane)}"
-        body.assign(registers[0], self._zeros())
+        body, offset = self.body, self.body.text(load.offset.first_lane)
+        body.assign(registers[0], self.zeros())
         with body.when(load.guard):
-            body.assign(registers[0], f"*{cast}({address})")
+            body.assign(registers[0], self.vector_in(load.memory, offset))
+
+    def vector_in(self, memory: Memory, offset: str) -> str:
+        """Return C for the bits of the vector at `offset` of the operand's buffer."""
+        ctype = f"const {MOVES[self.width * self.itemsize]}"
+        cast = self.body.dialect.pointer_cast.format(space=memory.space, type=ctype)
+        return f"*{cast}({memory.pointer} + {offset})"
+
+    def loaded(self, registers: list[Expr]) -> Expr:
+        """Return the vector that `load` has left in `registers`."""
+        return registers[0]
 
     def store_tile(self, stage: Index) -> None:
         vectors: list[tuple[Expr, Index, Index]] = []
         for registers, mn, k in () if self.is_async else self._own_vectors():
-            vectors.append((registers[0], mn, k))
+            vectors.append((self.loaded(registers), mn, k))
             if len(vectors) == self.interleaved:
                 element = self._element(
                     MOVES[self.width * self.itemsize * len(vectors)], stage, *vectors[0][1:]

@@ -108,8 +108,7 @@ class Writer(GemmKernel):
             base += tiling.stages * tiling.tile_words(span.size) // (len(node.inputs) // 2)
         self.slice, local_id = divmod(body.local_id(tiling.workgroup), tiling.workgroup // tiling.slices)
         self.y, self.x = self.thread_coordinates(local_id)
-        zeros = [literal(0, self.out.dtype)] * tiling.thread_n
-        self.accumulators = [list(map(body.mutable, zeros)) for _ in range(tiling.thread_m)]
+        self.declare_accumulators()
 
     def _swizzled(self, group_id: Index) -> Index:
         """Return the row-major number of a work-group's tile. A last, partial band goes row by row."""
@@ -157,6 +156,10 @@ class Writer(GemmKernel):
 
     def allocate(self) -> Memory:
         return self.body.local_array(ctype(self.out.dtype), self.tiling.local_bytes // 4)
+
+    def declare_accumulators(self) -> None:
+        zeros = [literal(0, self.out.dtype)] * self.tiling.thread_n
+        self.accumulators = [list(map(self.body.mutable, zeros)) for _ in range(self.tiling.thread_m)]
 
     def start_loads(self, stage: Index, k: Index, stop: str) -> None:
         for loader in self.loaders:

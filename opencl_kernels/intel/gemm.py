@@ -1,0 +1,67 @@
+"""The GEMM of `skeletons/gemm/mma.py`, with tiles that Intel's subgroups read in blocks.
+
+A tile's panels are one fragment wide and are not swizzled, so each fragment's matrix is contiguous. Where its
+lines run across the lanes, one block read loads it. Otherwise each lane's own elements are adjacent.
+"""
+
+from keras_gpubackend.codegen.index import Index
+from keras_gpubackend.codegen.source import Expr, literal
+from keras_gpubackend.skeletons.gemm import mma, mma_tiles
+from keras_gpubackend.skeletons.gemm.operand_tiles import Load
+from keras_gpubackend.skeletons.matrix_instruction import Fragment, Layout
+
+# A fragment of c is 8 x 1 accumulators. Of a work-item's 128 registers, 64 accumulators would spill.
+TILINGS = (
+    mma.Tiling(block_m=128, block_n=128, block_k=32, thread_m=16, thread_n=2),
+    mma.Tiling(block_m=128, block_n=64, block_k=32, thread_m=16, thread_n=2),
+    mma.Tiling(block_m=64, block_n=64, block_k=32, thread_m=16, thread_n=2),
+    mma.Tiling(block_m=32, block_n=32, block_k=32, thread_m=8, thread_n=1),
+    mma.Tiling(block_m=64, block_n=16, block_k=32, thread_m=8, thread_n=1),
+    mma.Tiling(block_m=16, block_n=64, block_k=32, thread_m=8, thread_n=1),
+    mma.Tiling(block_m=32, block_n=32, block_k=64, thread_m=8, thread_n=2, slices=4),
+)
+
+
+class TileLoader(mma_tiles.TileLoader):
+    def panel(self, length: int) -> tuple[int, int]:
+        pitch = mma.STEP_BYTES if self.k_major else 4 * self.gemm.tiling.instruction.lanes
+        return pitch, pitch
+
+    def allocate_registers(self) -> list[list[Expr]]:
+        """A second variable says whether the vector is inside the operand."""
+        return [[*vector, self.body.mutable(literal(0, "bool"))] for vector in super().allocate_registers()]
+
+    def load(self, registers: list[Expr], load: Load, destination: tuple[Index, ...]) -> None:
+        """Intel's compiler waits for a load in its branch. So a masked one reads the first vector instead."""
+        vector, inside = registers
+        self.body.assign(inside, load.guard)
+        offset = f"({inside} ? {self.body.text(load.offset.first_lane)} : 0)"
+        self.body.assign(vector, self.vector_in(load.memory, offset))
+
+    def loaded(self, registers: list[Expr]) -> Expr:
+        vector, inside = registers
+        return self.body.snapshot(vector._replace(text=f"{inside} ? {vector} : {self.zeros()}"))
+
+    def fragments(self, stage: Index, layout: Layout, corners: list[tuple[Index, Index]]) -> list[Fragment]:
+        if self.k_major != (layout is self.gemm.tiling.instruction.a):
+            return super().fragments(stage, layout, corners)
+        words = layout.elements * self.itemsize // 4
+        element = "uint" if words == 8 else "ushort"
+        blocks = (self._read_block(element, f"&{self._element(element, stage, *at)}") for at in corners)
+        vectors = [self.body.snapshot(Expr(f"as_uint{words}({block})", "uint32", words)) for block in blocks]
+        return [self.body.lanes(vector, words) for vector in vectors]
+
+    def _read_block(self, element: str, pointer: str) -> str:
+        """Return C for eight elements, of which the ith is `pointer[i * lanes + lane]`."""
+        instruction = self.gemm.tiling.instruction
+        if not instruction.is_emulated:
+            name = f"intel_sub_group_block_read{'_us' * (element == 'ushort')}8"
+            self.body.helpers[f"{element}8 __attribute__((overloadable)) {name}(const __local {element} *p);"] = None
+            return f"{name}({pointer})"
+        lanes = instruction.lanes
+        elements = [f"({pointer})[{i * lanes} + get_local_id(0) % {lanes}]" for i in range(8)]
+        return self.body.vector(element, elements)
+
+
+class Writer(mma.Writer):
+    loader = TileLoader
