@@ -86,7 +86,10 @@ def emulated(instruction: MatrixInstruction, registers: Registers) -> MatrixInst
 
 
 def target(
-    profile: DeviceProfile, instructions: Mapping[str, MatrixInstruction], table: Sequence[mma.Tiling], writer: type[mma.Writer] = mma.Writer
+    profile: DeviceProfile,
+    instructions: Mapping[str, MatrixInstruction],
+    table: Sequence[mma.Tiling],
+    writer: type[mma.Writer] = mma.Writer,
 ) -> Target:
     """Return the desktop target, with a GEMM on these `instructions` in the tilings of `table`."""
 

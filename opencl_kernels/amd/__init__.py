@@ -19,7 +19,7 @@ SHUFFLE_MACRO = """
 # A fragment of c is 8 x 1 accumulators. RDNA gives each work-item up to 256 registers.
 TILINGS = (
     mma.Tiling(block_m=128, block_n=128, block_k=32, thread_m=32, thread_n=2),
-    mma.Tiling(block_m=128, block_n=64, block_k=32, thread_m=32, thread_n=2),
+    mma.Tiling(block_m=128, block_n=64, block_k=32, thread_m=16, thread_n=2),
     mma.Tiling(block_m=64, block_n=64, block_k=32, thread_m=16, thread_n=2),
     mma.Tiling(block_m=32, block_n=32, block_k=32, thread_m=8, thread_n=1),
     mma.Tiling(block_m=64, block_n=16, block_k=32, thread_m=8, thread_n=1),

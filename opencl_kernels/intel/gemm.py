@@ -56,7 +56,9 @@ class TileLoader(mma_tiles.TileLoader):
         instruction = self.gemm.tiling.instruction
         if not instruction.is_emulated:
             name = f"intel_sub_group_block_read{'_us' * (element == 'ushort')}8"
-            self.body.helpers[f"{element}8 __attribute__((overloadable)) {name}(const __local {element} *p);"] = None
+            self.body.helpers[
+                f"{element}8 __attribute__((overloadable)) {name}(const __local {element} *p);"
+            ] = None
             return f"{name}({pointer})"
         lanes = instruction.lanes
         elements = [f"({pointer})[{i * lanes} + get_local_id(0) % {lanes}]" for i in range(8)]

@@ -71,7 +71,9 @@ def on_intel(source, card):
 
 def _ocloc(source, card, folder, **variables):
     Path(folder, "kernels.cl").write_text(source)
-    return _run(["ocloc", "compile", "-file", "kernels.cl", "-device", card], cwd=folder, env=os.environ | variables)
+    return _run(
+        ["ocloc", "compile", "-file", "kernels.cl", "-device", card], cwd=folder, env=os.environ | variables
+    )
 
 
 def _run(command, **options):
