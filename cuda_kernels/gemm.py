@@ -14,10 +14,14 @@ TILINGS = (
     *heuristics.SMALL_TILINGS,
     *heuristics.SLICED_TILINGS,
 )
-# For tensor cores and 16-bit operands. Two blocks of 128 threads fit an SM however many registers they use.
+# For tensor cores and 16-bit operands. The largest tiles have 256 threads and an SM to themselves, so nothing
+# hides their epilogues, but they read a quarter less from L2 than 128 x 128 does.
 MMA_TILINGS = (
+    mma.Tiling(block_m=128, block_n=256, block_k=32, thread_m=8, thread_n=16, stages=4),
+    mma.Tiling(block_m=256, block_n=128, block_k=32, thread_m=8, thread_n=16, stages=4),
     mma.Tiling(block_m=128, block_n=128, block_k=32, thread_m=8, thread_n=16, stages=4),
     mma.Tiling(block_m=128, block_n=64, block_k=32, thread_m=8, thread_n=8, stages=4),
+    mma.Tiling(block_m=64, block_n=128, block_k=32, thread_m=8, thread_n=8, stages=4),
     mma.Tiling(block_m=64, block_n=64, block_k=32, thread_m=4, thread_n=8, stages=4),
     mma.Tiling(block_m=32, block_n=32, block_k=32, thread_m=2, thread_n=4, stages=4),
     mma.Tiling(block_m=64, block_n=16, block_k=32, thread_m=2, thread_n=4, stages=4),

@@ -30,10 +30,9 @@ class TileLoader(mma_tiles.TileLoader):
         if not self.is_async:
             return super().load(registers, load, destination)
         body, size, first = self.body, self.width * self.itemsize, self.body.text(load.offset.first_lane)
-        inside = body.let(load.guard, "bool")
-        source = f"{load.memory.pointer} + ({inside} ? {first} : 0)"
-        given = f"{inside} ? {load.length} * {self.itemsize} : 0"
-        ptx.copy_async(body, self._address(*destination), source, size, given)
+        # A copy that is given no bytes reads nothing, so its source may lie outside the buffer.
+        given = f"{body.let(load.guard, 'bool')} ? {load.length} * {self.itemsize} : 0"
+        ptx.copy_async(body, self._address(*destination), f"{load.memory.pointer} + {first}", size, given)
 
     def fragments(self, stage: Index, layout: Layout, corners: list[tuple[Index, Index]]) -> list[Fragment]:
         # Across the warp, each word is one of `ldmatrix`'s matrices, which starts at lane 0's element.
@@ -65,13 +64,13 @@ class Writer(mma.Writer):
     def allocate(self) -> Memory:
         return ptx.dynamic_shared(self.body, self.tiling.local_bytes, ctype(self.out.dtype))
 
-    def start_loads(self, stage: Index, k: Index, stop: str) -> None:
-        """No asynchronous copy may start beyond K, because it could land on what the epilogue has staged."""
-        with self.body.when(any(x.is_async for x in self.loaders) and f"{self.body.text(k)} < {stop}"):
-            super().start_loads(stage, k, stop)
-
     def wait(self) -> None:
         if any(x.is_async for x in self.loaders):
             ptx.commit_copies(self.body)
             ptx.wait_for_copies(self.body, self.tiling.stages - 2)
         super().wait()
+
+    def drain(self) -> None:
+        if any(x.is_async for x in self.loaders) and self.tiling.stages > 2:
+            ptx.wait_for_copies(self.body, 0)
+            self.body.barrier()

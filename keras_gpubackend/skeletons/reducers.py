@@ -61,6 +61,10 @@ class Reduction:
         old, new = list(map(body.snapshot, state)), [body.splat(x, width) for x in new]
         if not self.finds_index:
             return [elementwise.emit(body, COMBINE[self.op], dtype, old[0], new[0])]
+        if width > 1 and body.dialect.lanewise:
+            lanes = zip(*(body.lanes(x, width) for x in (*old, *new)))
+            combined = (self._combine([*lane[:2]], [*lane[2:]], in_order) for lane in lanes)
+            return [body.packed(list(each)) for each in zip(*combined)]
 
         def beats(a: Expr, b: Expr) -> str:
             less = self._emit("lt", *((b, a) if self.op == "argmax" else (a, b)))

@@ -43,9 +43,9 @@ class LoopNest:
         self.per_result = [x for x in members if x not in self.per_element]
 
     def width(self, size: int, row: int) -> int:
-        """Return the vector width. A vectorized argmax needs OpenCL's arithmetic on vectors."""
-        is_scalar = self.body.dialect.lanewise and any(r.finds_index for r in self.reductions)
-        return 1 if is_scalar else self.body.target.width(size, row)
+        """Return the vector width. An argmax along the vectors needs OpenCL's arithmetic on them."""
+        counts_lanes = self.domain.reduced[-1] and any(r.finds_index for r in self.reductions)
+        return 1 if counts_lanes and self.body.dialect.lanewise else self.body.target.width(size, row)
 
     def position(self, kept: Index, r: Index) -> Index:
         axes = [iter(unflatten(i, self.domain.extents(flag))) for flag, i in ((False, kept), (True, r))]
@@ -171,7 +171,9 @@ def _masked_vectors(
 def _reduce_columns(body: Body, nest: LoopNest) -> LaunchConfig:
     length = nominal(nest.domain.chunk or nest.length)
     columns = nest.domain.shape[-1] if nest.group.flat else shortest_row([nest.shape])
-    tiles = Tiles.over(body, nest.kept, columns, length, nest.width(nest.results, columns))
+    # A work-item that loops has several loads in flight, so half as many of them keep the device busy.
+    width = nest.width(nest.results * (2 if length > UNROLLED else 1), columns)
+    tiles = Tiles.over(body, nest.kept, columns, length, width)
     register_rows = REGISTER_ROWS if nominal(tiles.columns) < 2 * tiles.width else UNROLLED
     tiles, chunks = tiles.for_views(body, nest.dry_run, length), nest.results // nest.kept
     in_registers = not body.target.policy.cheap_private_arrays or length <= register_rows or tiles.period > 1

@@ -61,7 +61,7 @@ def test_each_tiling_and_convolutions_on_tensor_cores_are_right():
 
 @on_standin()
 def test_tiles_are_copied_asynchronously_where_the_card_can_and_a_missing_wait_shows():
-    tiling = cuda_kernels.gemm.MMA_TILINGS[3]
+    tiling = cuda_kernels.gemm.MMA_TILINGS[6]
     for can in (True, False):
         program = check_tiling(card(async_copies=can), tiling, "float16")
         assert any("cp.async.cg" in kernel.source for kernel in matmuls_of(program)) == can
@@ -75,14 +75,14 @@ def test_fast_math_multiplies_float32_as_tf32():
     device = card()
     with mock.patch.dict(TOLERANCES, float32=1e-3):
         assert multiply(selection.current_device(), "float32")  # After its self-test.
-        for tiling in (cuda_kernels.gemm.MMA_TILINGS[i] for i in (0, 4, 7)):
+        for tiling in (cuda_kernels.gemm.MMA_TILINGS[i] for i in (0, 7, 10)):
             with mock.patch.object(cuda_kernels.gemm, "MMA_TILINGS", [tiling]):
                 assert uses_matrix_units(check_tiling(device, tiling, "float32"))
 
 
 @on_standin(STANDIN_CARDS="7.5")
 def test_turing_multiplies_float16_on_its_tensor_cores_and_bfloat16_without():
-    assert uses_matrix_units(check_tiling(card(), cuda_kernels.gemm.MMA_TILINGS[2], "float16"))
+    assert uses_matrix_units(check_tiling(card(), cuda_kernels.gemm.MMA_TILINGS[5], "float16"))
     assert not multiply(card(), "bfloat16")
 
 

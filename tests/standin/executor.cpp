@@ -342,7 +342,7 @@ void standin_copy_async(char* to, char* from, int bytes, int given) {
         fault(CUDA_ERROR_ILLEGAL_ADDRESS, "copies to memory that is not shared");
     char* instruction = static_cast<char*>(__builtin_return_address(0));
     check(to, bytes, bytes, "writes", instruction);
-    check(from, given, bytes, "reads", instruction + 4);
+    if (given) check(from, given, bytes, "reads", instruction + 4);  // With no bytes to read, the source is ignored.
     poison({to, to + bytes});
     threads[current].copies.push_back({to, from, bytes, given, threads[current].groups});
 }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from keras_gpubackend.codegen.body import Body
+from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.ir import Dim, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.ir.primitives import WORD_BITS
@@ -15,11 +16,13 @@ from keras_gpubackend.target import GemmProblem, GemmSchedule
 from keras_gpubackend.target.profile import DeviceProfile
 
 MIN_SPLIT_K = 128  # The fewest terms in a split.
+HALF_TERMS = 4  # A sum of halves may be this many times as long as others before accuracy calls for a split.
 SPLIT_MARGIN = 1.25  # Split-K costs memory and the fused column sums, so where optional it must clearly pay.
 SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 44, 64, 88, 128, 256, 512)
 # These are estimates for one SM of a recent GPU. None has been measured.
 SM_FLOPS, SM_REGISTERS, SM_THREADS = 5e11, 2**16, 2048
-SM_BANDWIDTH = 4e10  # From L2, in bytes per second.
+SM_BANDWIDTH = 1e11  # The bytes per second that it can take from L2,
+SHARED_BANDWIDTH = 4e10  # and those that L2 can give it while every SM is reading.
 LOAD_SECONDS = 5e-7  # The latency of loading one stage from global memory.
 TILE_SECONDS = 2e-6  # The latency of starting a tile and of finishing it.
 RESULT_SECONDS = 1e-10  # The epilogue's time for each result.
@@ -41,7 +44,7 @@ SLICED_TILINGS = (
 LAST_RESORTS = tuple(Tiling(block_m=n, block_n=n, block_k=8, thread_m=4, thread_n=4) for n in (16, 4))
 
 # tuning.json stores these names. "height" is block_m, "span" is block_n, and a "unit" is an SM.
-_SIDES: tuple[int, ...] = (16, 32, 64, 128)
+_SIDES: tuple[int, ...] = (16, 32, 64, 128, 256)
 CHOICES = {"height": _SIDES, "span": _SIDES, "groups_per_unit": (1, 2, 4, 8)}
 
 
@@ -58,17 +61,18 @@ def choose(
     if problem.dtype == BITS and nominal(problem.columns) % WORD_BITS == 0:  # The epilogue may pack bits.
         usable = [t for t in usable if t.block_n % WORD_BITS == 0] or usable
     typical, actual = _with_sizes(problem, nominal), _with_sizes(problem, int)
+    slack = HALF_TERMS if problem.dtype in NARROW_FLOATS else 1
 
     def fastest(t: Tiling, sizes: GemmProblem) -> tuple[float, int]:
         """Return the least time with this tiling, and the number of splits that gives it."""
         k, actual_k = sizes.runs * sizes.run, actual.runs * actual.run
         # The actual K decides whether a sum must be split, because accuracy is worth another build.
-        least = max(min_splits(k, t.slices), min(min_splits(actual_k, t.slices), 2))
+        least = max(min_splits(k, t.slices * slack), min(min_splits(actual_k, t.slices * slack), 2))
         # Once the work-groups fill the device a few times over, more splits only add work.
         most = min(k // MIN_SPLIT_K, 4 * groups_per_unit * _sm_count(profile) // _tiles(t, sizes))
         is_nominal = sizes is typical and is_dynamic(problem.batch, problem.rows, problem.columns)
         counts = [least, *(count for count in SPLITS if least < count <= most)]
-        margin = SPLIT_MARGIN if min_splits(actual_k) == 1 else 1
+        margin = SPLIT_MARGIN if min_splits(actual_k, slack) == 1 else 1
         return min((_seconds(t, n, profile, sizes, is_nominal) * margin ** (n > 1), n) for n in counts)
 
     best = min(usable, key=lambda t: ((t.block_m != height) + (t.block_n != span), fastest(t, typical)))
@@ -101,6 +105,11 @@ def alternatives(tilings: Sequence[Tiling], body: Body) -> list[Tiling]:
     return sorted(found, key=lambda t: _seconds(t, splits, profile, problem, is_nominal=True))
 
 
+def groups_by_registers(t: Tiling) -> int:
+    """Estimate how many work-groups the registers of an SM can hold."""
+    return max(SM_REGISTERS // (t.workgroup * (t.thread_m * t.thread_n + 64)), 1)
+
+
 def _fitting(tilings: Sequence[Tiling], profile: DeviceProfile) -> list[Tiling]:
     return [t for t in tilings if t.fits(profile)]
 
@@ -128,8 +137,7 @@ def _seconds(t: Tiling, splits: int, profile: DeviceProfile, problem: GemmProble
     # One tile keeps an SM `busy` for this long, and takes `latency` if no other work-group hides its waits.
     busy = steps * step + t.block_m * t.block_n * t.slices * RESULT_SECONDS
     latency = TILE_SECONDS + busy + steps * max(LOAD_SECONDS / (t.stages - 1) - step, 0)
-    registers = t.workgroup * (t.thread_m * t.thread_n + 64)
-    limits = SM_REGISTERS // registers, SM_THREADS // t.workgroup, profile.usable_local_bytes // t.local_bytes
+    limits = groups_by_registers(t), SM_THREADS // t.workgroup, profile.usable_local_bytes // t.local_bytes
     occupancy = max(min(limits), 1)
 
     def waves(width: int) -> float:
@@ -137,4 +145,7 @@ def _seconds(t: Tiling, splits: int, profile: DeviceProfile, problem: GemmProble
 
     # In a loop, split-K also keeps the step's elementwise ops out of the epilogue.
     reduction = peak.launch_seconds * (16 if problem.in_loop else 2) + 8 * splits * results / peak.bandwidth
-    return max(waves(sms) * busy, waves(sms * occupancy) * latency) + (splits > 1) * reduction
+    in_sms = max(waves(sms) * busy, waves(sms * occupancy) * latency)
+    in_l2 = groups * steps * t.step_bytes / (sms * SHARED_BANDWIDTH)
+    # The two never overlap perfectly, so this is a smooth maximum.
+    return (in_sms**4 + in_l2**4) ** (1 / 4) + (splits > 1) * reduction

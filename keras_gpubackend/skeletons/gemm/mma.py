@@ -80,8 +80,9 @@ def tilings(
         if is_split:
             least = min(tiling.block_k, 32) if profile.async_copies else 0  # `cp.async` needs no registers.
             tiling = replace(tiling, block_k=max(tiling.block_k // 2, least, 16 * tiling.slices), planes=2)
-        # More than two stages need asynchronous copies, and must leave room for a second block.
-        room = profile.usable_local_bytes // 2 if profile.async_copies else 0
+        # More than two stages need asynchronous copies, and must leave room for a second block if one fits.
+        blocks = min(heuristics.groups_by_registers(tiling), 2)
+        room = profile.usable_local_bytes // blocks if profile.async_copies else 0
         while tiling.stages > 2 and tiling.local_bytes > room:
             tiling = replace(tiling, stages=tiling.stages - 1)
         if tiling.fits(profile):

@@ -15,6 +15,7 @@ from keras_gpubackend.ir.dim import are_same, ceil_div, divides
 from keras_gpubackend.skeletons.gemm.common import GemmKernel, round_up
 
 QUAD = 4  # The floats in 128 bits. A tile's rows are also padded by this many, to avoid bank conflicts.
+LINE_VECTORS = 8  # The 128-bit vectors in a line of the L1 cache.
 
 
 class Span(NamedTuple):
@@ -117,13 +118,20 @@ class TileLoader:
         )
 
     def _own_vectors(self) -> Iterator[tuple[list[Expr], Index, Index]]:
-        """Yield the registers and the (mn, k) in the tile of each vector that this work-item copies."""
+        """Yield the registers and the (mn, k) in the tile of each vector that this work-item copies.
+
+        Neighbours copy a cache line between them. Beyond that a work-item's vectors have as few different k
+        as possible, because a convolution needs divisions for each.
+        """
         body, per_line = self.body, (self.block_k if self.k_major else self.span.size) // self.width
+        lines = self.vectors // per_line
+        neighbours = min(max(LINE_VECTORS * self.max_width // self.width, self.workgroup // lines), per_line)
         for i, registers in enumerate(self.in_flight):
-            number = body.local_id(self.workgroup) + i * self.workgroup  # This order coalesces the loads.
+            number = body.local_id(self.workgroup) + i * self.workgroup
             is_partial = (i + 1) * self.workgroup > self.vectors
             with body.when(is_partial and f"{body.text(number)} < {self.vectors}"):
-                slow, fast = divmod(number, per_line)
+                panel, slow = divmod(number // neighbours, lines)
+                fast = panel * neighbours + number % neighbours
                 mn, k = (slow, fast * self.width) if self.k_major else (fast * self.width, slow)
                 yield registers, mn, k
 

@@ -10,7 +10,9 @@ Edges     Rows beyond M and columns beyond N repeat the last ones, and are not s
           loaded, and the tiles hold zeros. Every work-item reaches every barrier.
 """
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -128,17 +130,31 @@ class Writer(GemmKernel):
         start, stop = self.split * split_k, body.text(total)
         if split_k:
             stop = body.minimum(start + split_k, stop).text
-        stage, last = body.mutable(literal(0, "int32")), tiling.stages - 1
-        lead = last * tiling.block_k  # The first iterations only fill the pipeline, and the last drain it.
-        with body.loop(start, f"{stop} + {lead}", total + lead, tiling.block_k) as k:
+        last, lead = tiling.stages - 1, (tiling.stages - 1) * tiling.block_k
+
+        @contextlib.contextmanager
+        def loading(stage: Index, k: Index) -> Iterator[None]:
+            """Fill `stage` with the tiles at `k`. The block runs while the loads are in flight."""
+            for loader in self.loaders:
+                loader.start_loads(stage, k, stop)
+            yield
+            for loader in self.loaders:
+                loader.store_tile(stage)
+            self.wait()
+
+        # The pipeline is filled by a loop of its own, and loads beyond K are masked instead of skipped. That
+        # leaves no branch in the main loop, so the compiler hoists the addresses and interleaves the loads.
+        body.line("#pragma unroll 1")
+        with body.loop(0, last, last - 1) as first, loading(first, start + first * tiling.block_k):
+            pass
+        stage = body.mutable(literal(last, "int32"))
+        body.line("#pragma unroll 1")
+        with body.loop(start, stop, total, tiling.block_k) as k:
             newest = body.named(body.snapshot(stage), last)
             body.assign(stage, f"{stage} == {last} ? 0 : {stage} + 1")
-            self.start_loads(newest, k, stop)
-            with body.when(f"{body.text(k)} >= {body.text(start + lead)}"):
+            with loading(newest, k + lead):
                 self.multiply(body.named(body.snapshot(stage), last))
-            for loader in self.loaders:
-                loader.store_tile(newest)
-            self.wait()
+        self.drain()
         Epilogue(self, self.memory, self.rows, self.columns).write(self._stage_accumulators)
         return self.launch_config(tiling.workgroup)._replace(kind=self.kind)
 
@@ -161,13 +177,12 @@ class Writer(GemmKernel):
         zeros = [literal(0, self.out.dtype)] * self.tiling.thread_n
         self.accumulators = [list(map(self.body.mutable, zeros)) for _ in range(self.tiling.thread_m)]
 
-    def start_loads(self, stage: Index, k: Index, stop: str) -> None:
-        for loader in self.loaders:
-            loader.start_loads(stage, k, stop)
-
     def wait(self) -> None:
         """Wait until the oldest stage is complete."""
         self.body.barrier()
+
+    def drain(self) -> None:
+        """Wait for any asynchronous copies, since the epilogue reuses the stages' memory."""
 
     def thread_coordinates(self, local_id: Index) -> tuple[Index, Index]:
         """Return a work-item's (y, x). Four neighbours form a square, so pairs read the same shared words."""

@@ -10,12 +10,14 @@ from typing import Any
 from keras_gpubackend.compiler.lowering.conv import depthwise, few_filters, small_groups, winograd
 from keras_gpubackend.compiler.lowering.conv.problem import ConvProblem
 from keras_gpubackend.compiler.lowering.matmul import contract, narrowed, wide_contract
-from keras_gpubackend.ir import Shape, Value, nominal
+from keras_gpubackend.ir import Shape, Value, dtypes, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.ir.primitives.contractions import matmul_dtype
 from keras_gpubackend.skeletons.lowering import Lowering
 
 MAX_OVERLAP = 4  # With this many windows over each position, storing them would take far too much memory.
+MATRIX_CHANNELS = 4  # With matrix units, a convolution's channels are padded to a multiple of this,
+WORTH_PADDING = 2**28  # if it has this many multiply-adds.
 
 
 def forward(build: Lowering, x: Value, kernel: Value, **params: Any) -> Value:
@@ -27,7 +29,7 @@ def forward(build: Lowering, x: Value, kernel: Value, **params: Any) -> Value:
     if rewrite := small_groups.choose(build, conv, x) or few_filters.choose(build, conv, x):
         return narrowed(build, rewrite.forward(kernel), x)
     if channels := _aligned_channels(build, conv):
-        x = _pad_axis(build, x, -1, channels)
+        x, params = _with_channels(build, conv, x, channels, params)
         kernel = build.stored(_pad_axis(build, kernel, -2, channels))  # An invariant kernel is padded once.
         conv = ConvProblem(x.dtype, x.shape, kernel.shape, **params)
     windows = conv.im2col(build, x)
@@ -73,7 +75,8 @@ def kernel_gradient(build: Lowering, x: Value, upstream: Value, *, shape: Shape,
             gradient = _ungrouped(build, repaired, shape)
         return narrowed(build, gradient, x)
     if channels := _aligned_channels(build, conv):
-        x, wider = _pad_axis(build, x, -1, channels), (*conv.window, channels, conv.filters)
+        x, params = _with_channels(build, conv, x, channels, params)
+        wider = (*conv.window, channels, conv.filters)
         return build.slice(
             kernel_gradient(build, x, upstream, shape=wider, **params), [0] * len(shape), shape
         )
@@ -204,9 +207,23 @@ def _multiply_and_sum(build: Lowering, windows: Value, other: Value, shape: Shap
 def _aligned_channels(build: Lowering, conv: ConvProblem) -> int:
     """Return the channels to pad to, so that the GEMM loads whole vectors, or 0 if that does not pay."""
     alignment, channels = build.target.gemm(conv.dtype).alignment, conv.input_shape[-1]
+    is_large = nominal(conv.positions * conv.taps * channels * conv.filters) >= WORTH_PADDING
+    if build.target.profile.peak.matrix_flops and conv.dtype in dtypes.FLOATS and is_large:
+        alignment = MATRIX_CHANNELS  # Matrix units multiply the zeros in less time than narrow loads take.
     # Padding must not double the work. A 1 x 1 convolution is a plain matmul, which pads by its own rule.
     pays = conv.groups == 1 and 2 * nominal(channels) > alignment and conv.taps > 1
     return ceil_div(channels, alignment) * alignment if pays and not divides(alignment, channels) else 0
+
+
+def _with_channels(
+    build: Lowering, conv: ConvProblem, x: Value, channels: int, params: dict[str, Any]
+) -> tuple[Value, dict[str, Any]]:
+    """Return `x` padded to `channels`, and the parameters with which to convolve that."""
+    if not build.target.gemm(conv.dtype).is_tiled:
+        return _pad_axis(build, x, -1, channels), params
+    # This GEMM would read through the padding, one element at a time. The copy gets the window's padding too.
+    padded = build.pad(x, conv.pad_starts, (*conv.padded_shape[:-1], channels))
+    return build.stored(padded), params | {"padding": ((0, 0),) * len(conv.window)}
 
 
 def _pad_axis(build: Lowering, x: Value, axis: int, size: int) -> Value:
