@@ -4,6 +4,8 @@ Copies     With `async_copies`, `cp.async` brings tiles straight to shared memor
 Fragments  One `ldmatrix` loads four words of fragments. It can transpose halves, so they are not interleaved.
 """
 
+import functools
+
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, ctype
 from keras_gpubackend.skeletons.gemm import mma, mma_tiles, operand_tiles
@@ -35,27 +37,11 @@ class TileLoader(mma_tiles.TileLoader):
         ptx.copy_async(body, self._address(*destination), f"{load.memory.pointer} + {first}", size, given)
 
     def fragments(self, stage: Index, layout: Layout, corners: list[tuple[Index, Index]]) -> list[Fragment]:
-        # Across the warp, each word is one of `ldmatrix`'s matrices, which starts at lane 0's element.
-        firsts = [layout.position(0, i) for i in range(0, layout.elements, 4 // self.itemsize)]
-        matrices = [(top + mn, start + k) for top, start in corners for mn, k in firsts]
-        if (self.k_major or self.itemsize == 2) and len(matrices) % 4 == 0:
-            fours = (matrices[i : i + 4] for i in range(0, len(matrices), 4))
-            words = [word for four in fours for word in self._load_matrices(stage, four)]
-        else:
-            words = [word for fragment in super().fragments(stage, layout, corners) for word in fragment]
-        if self.itemsize == 4:
-            words = [ptx.to_tf32(self.body, word) for word in words]
-        return [words[i : i + len(firsts)] for i in range(0, len(words), len(firsts))]
-
-    def _load_matrices(self, stage: Index, corners: list[tuple[Index, Index]]) -> list[Expr]:
-        """Load four matrices, whose (mn, k) `corners` form a parallelogram."""
-        matrix, line = divmod(self.body.local_id(self.workgroup) % ptx.WARP, 8)
-        top, start = (
-            first + matrix % 2 * (second - first).constant + matrix // 2 * (third - first).constant
-            for first, second, third in zip(*corners[:3])
-        )
-        address = self._address(stage, *((top + line, start) if self.k_major else (top, start + line)))
-        return ptx.load_matrices(self.body, address, transposed=not self.k_major)
+        body, address = self.body, functools.partial(self._address, stage)
+        lane = body.local_id(self.workgroup) % ptx.WARP
+        found = ptx.load_fragments(body, lane, layout, self.itemsize, corners, address, self.k_major)
+        found = found or super().fragments(stage, layout, corners)
+        return [[ptx.to_tf32(body, word) for word in x] for x in found] if self.itemsize == 4 else found
 
 
 class Writer(mma.Writer):

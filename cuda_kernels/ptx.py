@@ -1,18 +1,17 @@
 """The PTX instructions that the tensor-core kernels share, and the shared memory that they work on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras_gpubackend.codegen.body import Body
+from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import ALIGNMENT, Expr, Memory, literal
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.skeletons.matrix_instruction import Fragment, Layout, MatrixInstruction
 from keras_gpubackend.target.kernel import DYNAMIC_SHARED
 from keras_gpubackend.target.profile import DeviceProfile
 
-HALVES = ("float16", "bfloat16")
 TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", "int8": "s8"}
-MOVES = {16: "uint4", 8: "uint2", 4: "uint", 2: "ushort"}  # The C type for a copy of so many bytes.
 WARP = 32
 
 
@@ -66,6 +65,35 @@ def load_matrices(body: Body, address: str, transposed: bool) -> list[Expr]:
     return words
 
 
+def load_fragments(
+    body: Body,
+    lane: Index,
+    layout: Layout,
+    itemsize: int,
+    corners: Sequence[tuple[Index, Index]],
+    address: Callable[[Index, Index], str],
+    k_major: bool,
+) -> list[Fragment] | None:
+    """Load the fragments that start at each (mn, k) of `corners` by `ldmatrix`, or return None if it cannot.
+
+    `address(mn, k)` is C for an element's address. Each four matrices must form a parallelogram.
+    """
+    # Across the warp, each word is one of `ldmatrix`'s matrices, which starts at lane 0's element.
+    firsts = [layout.position(0, i) for i in range(0, layout.elements, 4 // itemsize)]
+    matrices = [(top + mn, start + k) for top, start in corners for mn, k in firsts]
+    if len(matrices) % 4 or not (k_major or itemsize == 2):
+        return None
+    (matrix, line), words = divmod(lane, 8), []
+    for i in range(0, len(matrices), 4):
+        top, start = (
+            first + matrix % 2 * (second - first).constant + matrix // 2 * (third - first).constant
+            for first, second, third in zip(*matrices[i : i + 3])
+        )
+        at = (top + line, start) if k_major else (top, start + line)
+        words += load_matrices(body, address(*at), transposed=not k_major)
+    return [words[i : i + len(firsts)] for i in range(0, len(words), len(firsts))]
+
+
 def to_tf32(body: Body, word: Expr) -> Expr:
     """Round the float32 whose bits are `word`."""
     rounded = body.mutable(literal(0, "uint32"))
@@ -111,15 +139,3 @@ def instructions(profile: DeviceProfile) -> dict[str, MatrixInstruction]:
     """Return the card's best matrix instruction for each dtype that it has one for."""
     rows = (row for first, row in INSTRUCTIONS.items() if first <= profile.compute_capability)
     return {x.dtype: x for row in rows for x in row} if profile.peak.matrix_flops else {}
-
-
-def mma(body: Body, dtype: str, sums: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None:
-    """Add the product of a 16-row fragment and an 8-column one, each 32 bytes along k, to four `sums`."""
-    kind, depth = TYPES[dtype], 8 if dtype == "float32" else 16
-    fragments = [(a, b)]
-    if body.target.profile.compute_capability < (8, 0):  # Turing's instruction takes half the k.
-        depth, fragments = 8, [(a[:2], b[:1]), (a[2:], b[1:])]
-    for left, right in fragments:
-        c, in_a, in_b = registers(0, 4), registers(4, len(left)), registers(4 + len(left), len(right))
-        text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {c}, {in_a}, {in_b}, {c}"
-        body.line(f'asm volatile("{text};" : {operands("+f", sums)} : {operands("r", [*left, *right])});')

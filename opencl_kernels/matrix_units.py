@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from keras_gpubackend.skeletons import cases
+from keras_gpubackend.skeletons.attention import flash, mma_tiles
 from keras_gpubackend.skeletons.gemm import mma, tiled
 from keras_gpubackend.skeletons.matrix_instruction import Fragment, MatrixInstruction
 from keras_gpubackend.target import Target
@@ -31,6 +32,14 @@ class Registers(NamedTuple):
     a: tuple[str, str]
     b: tuple[str, str]
     c: tuple[str, str]
+
+
+class AttentionTable(NamedTuple):
+    """Tilings for attention, the largest first. A later table serves heads that are too wide for these."""
+
+    sizes: Sequence[tuple[int, int, int, int]]  # Each is (block_m, block_n, thread_m, thread_n).
+    registers: int  # The most that a work-item may spend on its parts of matrices.
+    prefetches: bool = False
 
 
 def sums_type(dtype: str) -> str:
@@ -89,15 +98,25 @@ def target(
     profile: DeviceProfile,
     instructions: Mapping[str, MatrixInstruction],
     table: Sequence[mma.Tiling],
+    attention: Sequence[AttentionTable],
     writer: type[mma.Writer] = mma.Writer,
 ) -> Target:
-    """Return the desktop target, with a GEMM on these `instructions` in the tilings of `table`."""
+    """Return the desktop target, with these `instructions` in the GEMMs of `table` and in `attention`."""
 
     def tilings(profile: DeviceProfile, format: str) -> list[tiled.Tiling]:
         return [*mma.tilings(table, instructions, profile, format), *desktop.TILINGS]
 
-    base = desktop.target(profile)
+    def candidates(target: Target, dtype: str) -> flash.Candidates:
+        found: flash.Candidates = []
+        if fields := mma_tiles.adapted(target, instructions, dtype):
+            for sizes, registers, prefetches in attention:
+                found.append(
+                    ([mma_tiles.Tiling(*x, **fields, prefetches=prefetches) for x in sizes], registers)
+                )
+        return [*found, desktop.ATTENTION_TILINGS]
+
+    base, fused = desktop.target(profile), cases.tested_by(cases.MMA_ATTENTION, flash.skeletons(candidates))
     contract = cases.gemm_skeleton(cases.MMA_GEMM, cases.TILED_GEMM)
     return dataclasses.replace(
-        base, skeletons={**base.skeletons, **contract}, gemms={"": mma.skeleton(tilings, writer)}
+        base, skeletons={**base.skeletons, **contract, **fused}, gemms={"": mma.skeleton(tilings, writer)}
     )

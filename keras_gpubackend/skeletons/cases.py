@@ -241,6 +241,7 @@ def attention_cases(variant: str, queries: int) -> dict[str, Case]:
 ATTENTION = attention_cases("attention", queries=45) | {
     "attention_row": Case(functools.partial(attention, queries=1), "attention", by_dtype=True)
 }
+MMA_ATTENTION = attention_cases("attention_mma", queries=200) | ATTENTION
 
 
 # The first split has more iterations than there are stages, so that each stage is refilled.

@@ -26,6 +26,13 @@ TILINGS = (
     mma.Tiling(block_m=16, block_n=64, block_k=32, thread_m=8, thread_n=1),
     mma.Tiling(block_m=32, block_n=32, block_k=64, thread_m=16, thread_n=2, slices=4),
 )
+# Two lanes share a row. Where more work-items do, they are in several waves.
+ATTENTION = (
+    matrix_units.AttentionTable(
+        [(128, 32, 2, 16), (64, 32, 1, 16), (64, 32, 1, 8), (32, 32, 1, 8)], 128, prefetches=True
+    ),
+    matrix_units.AttentionTable([(16, 32, 1, 8), (16, 16, 1, 8)], 144),
+)
 
 
 def serves(profile: DeviceProfile) -> bool:
@@ -33,7 +40,7 @@ def serves(profile: DeviceProfile) -> bool:
 
 
 def target(profile: DeviceProfile) -> Target:
-    base = matrix_units.target(profile, instructions(profile), TILINGS)
+    base = matrix_units.target(profile, instructions(profile), TILINGS, ATTENTION)
     preamble = desktop.DIALECT.preamble + SHUFFLE_MACRO
     return dataclasses.replace(
         base, dialect=dataclasses.replace(base.dialect, preamble=preamble, shuffle=SHUFFLE)

@@ -43,7 +43,8 @@ GEMM = GemmSkeleton(
     alternatives=functools.partial(heuristics.alternatives, TILINGS),
 )
 # Of Intel's 128 registers, half may hold accumulators.
-ATTENTION = flash.skeletons(lambda profile, dtype: [(fma_tiles.TILINGS, 64)])
+ATTENTION_TILINGS = fma_tiles.TILINGS, 64
+ATTENTION = flash.skeletons(lambda target, dtype: [ATTENTION_TILINGS])
 SKELETONS = SHARED | cases.gemm_skeleton(cases.TILED_GEMM) | cases.tested_by(cases.ATTENTION, ATTENTION)
 
 

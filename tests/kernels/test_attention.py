@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from keras_gpubackend import GradientTape
+from keras_gpubackend import GradientTape, reference
 from keras_gpubackend.compiler.pipeline import compile
 from keras_gpubackend.core import bind_many, lax
 from keras_gpubackend.engine.program import Program
@@ -17,6 +17,7 @@ from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.cuda.nvrtc import Nvrtc
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.skeletons.attention import fma_tiles
+from keras_gpubackend.target import Options
 from keras_gpubackend.target.kernel import program_source
 from keras_gpubackend.transforms.gradient import vjp
 from tests.standin import build, harness
@@ -27,7 +28,7 @@ from tests.support.graphs import random, run, trace
 from tests.support.oclgrind import simulated
 
 FUSED = ["attention", "attention_dq", "attention_dkdv"]
-ON_TENSOR_CORES = [kind.replace("attention", "attention_mma") for kind in FUSED]
+ON_MATRIX_UNITS = [kind.replace("attention", "attention_mma") for kind in FUSED]
 
 
 def causal(dtype="float32", depth=64):
@@ -144,21 +145,93 @@ def test_the_kernels_have_no_bad_access_race_or_uninitialised_read(oclgrind, nam
     [
         ("padded", "bfloat16"),
         *(slow(name, "float16") for name in ("causal", "biased", "dropped")),
-        *(slow(name, "float32") for name in ("padded", "dropped")),
+        *(slow(name, "float32") for name in ("padded", "biased", "dropped")),
     ],
 )
-@on_standin()
-def test_the_cuda_kernels_agree_with_the_reference_and_use_tensor_cores_for_halves(name, dtype):
-    program = check(card(), *globals()[name](dtype))
-    assert kinds(program.executable) == (FUSED if dtype == "float32" else ON_TENSOR_CORES)
+@on_standin(STANDIN_CARDS="9.0")
+def test_the_cuda_kernels_agree_with_the_reference_and_use_tensor_cores(name, dtype):
+    assert kinds(check(card(), *globals()[name](dtype)).executable) == ON_MATRIX_UNITS
 
 
 @pytest.mark.exhaustive
-@on_standin()
-def test_large_head_dimensions_take_smaller_tiles_and_finally_leave_the_tensor_cores():
-    for depth, expected in [(128, ON_TENSOR_CORES), (264, ON_TENSOR_CORES[:1] + FUSED[1:])]:
-        program = check(card(), *case(35, 37, (depth, depth), (1, 1), dtype="bfloat16"))
-        assert kinds(program.executable) == expected
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@on_standin(STANDIN_CARDS="7.5")
+def test_turing_has_tensor_cores_only_for_float16(dtype):
+    program = check(card(), *padded(dtype))
+    assert kinds(program.executable) == (ON_MATRIX_UNITS if dtype == "float16" else FUSED)
+
+
+@pytest.mark.exhaustive
+@on_standin(STANDIN_CARDS="9.0")
+def test_warps_share_the_rows_of_a_wide_head():
+    program = check(card(), *case(35, 37, (264, 264), (1, 1), dtype="bfloat16"))
+    assert kinds(program.executable) == ON_MATRIX_UNITS
+
+
+@on_standin(STANDIN_CARDS="9.0")
+def test_float32_on_tensor_cores_is_accurate_and_keeps_its_special_values():
+    """There is no mask, so there is no slow path that could mend a wrong NaN."""
+    graph, arrays = trace(*case(19, 21, (12, 8), (1, 1)))
+    program, largest = Program(graph, card()), np.finfo("float32").max
+
+    def compare(query, key, value, d_output):
+        inputs = [query, key, value, d_output, *arrays[4:]]
+        for actual, expected in zip(run(program, inputs), reference.run(graph, inputs), strict=True):
+            is_finite = np.isfinite(expected)
+            np.testing.assert_array_equal(actual[~is_finite], expected[~is_finite])
+            actual, expected = (x[is_finite].astype("float64") for x in (actual, expected))
+            assert np.linalg.norm(actual - expected) <= 2e-5 * np.linalg.norm(expected)
+
+    def with_element(x, number):
+        return np.where(np.arange(x.size).reshape(x.shape) == 27, np.float32(number), x)
+
+    query, key, value, d_output = arrays[:4]
+    compare(query, key, value, d_output)
+    compare(query * 1e-30, key * 1e30, value * 1e-25, d_output * 1e25)
+    compare(query, key, with_element(value, largest), d_output * 1e-9)
+    compare(np.abs(query), with_element(key, -np.inf), value, d_output)  # That key gets no weight.
+    compare(query, key, with_element(value, np.inf), d_output)
+    compare(with_element(query, np.nan), key, value, d_output)
+    assert kinds(program.executable) == ON_MATRIX_UNITS
+
+
+@pytest.mark.parametrize(
+    ("profile", "dtype", "math", "expected"),
+    [
+        ("a100", "float32", "default", ON_MATRIX_UNITS),
+        ("a100", "float32", "exact", FUSED),
+        ("a100", "bfloat16", "exact", ON_MATRIX_UNITS),
+        ("tesla-t4", "float16", "default", ON_MATRIX_UNITS),
+        ("tesla-t4", "bfloat16", "default", FUSED),
+        ("rx-7900xtx", "float16", "default", ON_MATRIX_UNITS),
+        ("rx-7900xtx", "float32", "default", FUSED),  # Its units are only twice as fast as multiply-adds.
+        ("arc-a770", "float32", "default", ON_MATRIX_UNITS),
+    ],
+)
+def test_matrix_units_are_used_where_they_are_allowed_and_faster(profile, dtype, math, expected):
+    graph, _ = trace(*case(9, 9, dtype=dtype))
+    assert kinds(compile(graph, limits.published(profile), (), Options(math))) == expected
+
+
+def aligned(dtype):
+    return case(37, 41, (24, 8), (1, 1), dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("profile", "unit", "make", "dtype"),
+    [
+        ("rx-7900xtx", "rdna3", aligned, "float16"),
+        slow("rx-7900xtx", "rdna3", padded, "bfloat16"),
+        slow("rx-7900xtx", "rdna4", dropped, "float16"),
+        slow("arc-a770", "xmx8", padded, "float16"),
+        slow("arc-a770", "xmx8", biased, "float32"),
+        slow("arc-a770", "xmx16", aligned, "bfloat16"),
+    ],
+)
+def test_the_kernels_for_amd_and_intel_agree_with_the_reference_when_emulated(profile, unit, make, dtype):
+    device = skeletons.imitating(profile)
+    device.profile = dataclasses.replace(device.profile, compute_units=1, matrix_unit=unit)
+    assert kinds(check(device, *make(dtype)).executable) == ON_MATRIX_UNITS
 
 
 @pytest.mark.parametrize(

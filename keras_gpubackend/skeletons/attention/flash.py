@@ -30,12 +30,11 @@ from keras_gpubackend.skeletons.attention.common import MASKED_SCORE, ONE, ZERO,
 from keras_gpubackend.skeletons.attention.fma_tiles import Tiling
 from keras_gpubackend.skeletons.attention.tile_loop import TileLoop
 from keras_gpubackend.skeletons.lowering import Lowering
-from keras_gpubackend.target import LaunchConfig, Skeleton
-from keras_gpubackend.target.profile import DeviceProfile
+from keras_gpubackend.target import LaunchConfig, Skeleton, Target
 
-# The tilings of each kernel variant, best first, with the registers that a work-item has for accumulators.
+# The tilings of each kernel variant, best first, with the registers that a work-item has for matrices.
 Candidates = list[tuple[Sequence[Tiling], int]]
-Tilings = Callable[[DeviceProfile, str], Candidates]
+Tilings = Callable[[Target, str], Candidates]
 MIN_QUERIES = 8  # With fewer, a tile is mostly empty, and the matrix of scores is no larger than the keys.
 
 
@@ -60,13 +59,13 @@ def _choose(
     def fills(t: Tiling) -> bool:
         return t.block_m < 2 * length and batch * heads * ceil_div(length, t.block_m) >= profile.compute_units
 
-    for candidates, registers in tilings(profile, x.dtype):
+    for candidates, registers in tilings(build.target, x.dtype):
         if fitting := [
             t
             for t in candidates
             if t.workgroup <= profile.max_group
             and t.shared_bytes(owned, streamed) + 4 * t.workgroup <= t.shared_limit(profile)
-            and t.thread_m * (sum(map(t.accumulators, results)) + len(owned) * t.thread_n) <= registers
+            and t.registers(owned, streamed, results) <= registers
         ]:
             return next(filter(fills, fitting), min(fitting, key=lambda t: t.block_m))
     return None
@@ -129,7 +128,7 @@ def _forward(body: Body, group: Group) -> LaunchConfig:
                 weight = tiles.exp(f"{scores[i][j]} - {row_max[i]}")
                 body.accumulate(row_sum[i], weight)
                 body.assign(scores[i][j], loop.score_mod(pair).dropout(weight)[0])
-            tiles.accumulate(acc, scores, values)
+            tiles.accumulate(acc, scores, values, are_small=True)
         if loop.may_need_skipped_tiles:
             all_attend = body.mutable(Expr(" && ".join(f"{x} > {MASKED_SCORE}" for x in row_max), "int32"))
             loop.reduce_min(all_attend)
@@ -194,7 +193,7 @@ def _backward(body: Body, group: Group) -> LaunchConfig:
                 body.assign(d_scores[i][j], mod.cap_gradient(d_scores[i][j], tanh[i, j]))
         # dQ += d_scores @ K, or else dK += d_scores.T @ Q and dV += weights.T @ dO.
         for acc, left, right in zip(accs, (d_scores, weights), blocks):
-            tiles.accumulate(acc, left, right)
+            tiles.accumulate(acc, left, right, are_small=left is weights)
     factors, bad_rows = (loop.scale, ONE), list(map(loop.non_finite_rows, results, accs))
     for y, acc, factor in zip(results, accs, factors):
         loop.store(y, tiles.rows, acc, [factor] * len(acc))

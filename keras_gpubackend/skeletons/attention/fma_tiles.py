@@ -10,6 +10,7 @@ Edges    Beyond the last row and the head dimension, tiles hold zeros. Every wor
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from keras_gpubackend.codegen.body import Body
@@ -42,7 +43,8 @@ class Block(NamedTuple):
         return flatten([self.batch, time, self.head, d], self.x.shape)
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True)
+class Tiling:
     block_m: int
     block_n: int
     thread_m: int
@@ -50,7 +52,6 @@ class Tiling(NamedTuple):
 
     @property
     def threads_per_row(self) -> int:
-        """The work-items that share a row have consecutive ids."""
         return self.block_n // self.thread_n
 
     @property
@@ -66,26 +67,38 @@ class Tiling(NamedTuple):
         width = self.vector_width(head_dim)
         return ceil_div(head_dim, width * self.threads_per_row) * width
 
+    def registers(self, owned: Sequence[int], streamed: Sequence[int], results: Sequence[int]) -> int:
+        """Return the registers for a work-item's parts of matrices, given the matrices' head dimensions."""
+        return self.thread_m * (sum(map(self.accumulators, results)) + len(owned) * self.thread_n)
+
+    @property
+    def partials_bytes(self) -> int:
+        """The shared memory in which the work-items of a row combine their values, if they cannot shuffle."""
+        return 4 * self.block_m * (self.threads_per_row + 1)
+
     def shared_bytes(self, owned: Sequence[int], streamed: Sequence[int]) -> int:
         """Return the most shared memory that a work-group uses, given its operands' head dimensions."""
-        tiles = (self.block_m + self.block_n) * (self.block_n + QUAD)
-        return 4 * (tiles + self.block_m * (self.threads_per_row + 1))
+        return 4 * (self.block_m + self.block_n) * (self.block_n + QUAD) + self.partials_bytes
 
     def shared_limit(self, profile: DeviceProfile) -> int:
         return profile.local_bytes
 
-    def tiles(self, body: Body, owned: Sequence[Block]) -> "Tiles":
-        return Tiles(body, self, owned)
+    def tiles(self, body: Body, owned: Sequence[Block], transposed: bool) -> "Tiles":
+        """If the tiles are `transposed`, the keys are `owned`."""
+        return Tiles(body, self, owned, transposed)
 
 
 class Tiles:
     """Writes the matmuls. A subclass that multiplies in another way overrides the methods from `allocate`."""
 
-    kernel_name = "attention"
+    kernel_name, attributes = "attention", ""  # As in `LaunchConfig`.
 
-    def __init__(self, body: Body, tiling: Tiling, owned: Sequence[Block]) -> None:
+    def __init__(self, body: Body, tiling: Tiling, owned: Sequence[Block], transposed: bool) -> None:
         self.body, self.tiling, self.local_id = body, tiling, body.local_id(tiling.workgroup)
         self.y, self.x = divmod(self.local_id, tiling.threads_per_row)
+        # The ids of the work-items that share a row differ in these bits.
+        self.row_distances = [1 << bit for bit in range(tiling.threads_per_row.bit_length() - 1)]
+        self.transposed = transposed
         self._partials: Memory | None = None
         self.allocate(owned)
 
@@ -95,10 +108,10 @@ class Tiles:
     def reduce_rows(self, combine: str, values: list[Expr]) -> None:
         """Reduce each of `values` over the work-items of its row. Two calls need a barrier between them."""
         body, threads = self.body, self.tiling.threads_per_row
-        if body.dialect.subgroup >= threads:
+        if all(distance < body.dialect.subgroup for distance in self.row_distances):
             for x in values:
-                for bit in range(threads.bit_length() - 1):
-                    body.assign(x, combine.format(x, body.dialect.shuffle.format(value=x, distance=1 << bit)))
+                for distance in self.row_distances:
+                    body.assign(x, combine.format(x, body.dialect.shuffle.format(value=x, distance=distance)))
             return
         pitch = threads + 1
         self._partials = partials = self._partials or body.local_array("float", self.tiling.block_m * pitch)
@@ -136,7 +149,9 @@ class Tiles:
         self.rows = [self.y + i * (tiling.block_m // tiling.thread_m) for i in range(tiling.thread_m)]
         self.columns = [self.x + j * tiling.threads_per_row for j in range(tiling.thread_n)]
         self.pitch = tiling.block_n + QUAD
-        self.left, self.right = (self.body.local_array("float", n * self.pitch) for n in tiling[:2])
+        self.left, self.right = (
+            self.body.local_array("float", n * self.pitch) for n in (tiling.block_m, tiling.block_n)
+        )
 
     def dims(self, head_dim: int) -> list[Index]:
         """Return where along the head dimension each of a work-item's accumulators belongs."""
@@ -169,8 +184,8 @@ class Tiles:
                             body.accumulate(totals[j], a, b)
         return result
 
-    def accumulate(self, acc: Fragment, weights: Fragment, streamed: Block) -> None:
-        """Write acc += weights @ streamed."""
+    def accumulate(self, acc: Fragment, weights: Fragment, streamed: Block, are_small: bool) -> None:
+        """Write acc += weights @ streamed. Weights that `are_small` cannot be infinite, or nearly so."""
         body, tiling, width = self.body, self.tiling, self.tiling.vector_width(streamed.head_dim)
         threads = tiling.threads_per_row
         for j in range(0, len(acc[0]), width):

@@ -31,8 +31,8 @@ class RowTiling(Tiling):
     def vector_width(self, head_dim: int) -> int:
         return QUAD
 
-    def tiles(self, body: Body, owned: Sequence[Block]) -> Tiles:
-        return _Row(body, self, owned)
+    def tiles(self, body: Body, owned: Sequence[Block], transposed: bool) -> Tiles:
+        return _Row(body, self, owned, transposed)
 
 
 class _Row(Tiles):
@@ -57,7 +57,7 @@ class _Row(Tiles):
                     body.accumulate(total, a, b)
         return [[total]]
 
-    def accumulate(self, acc: Fragment, weights: Fragment, streamed: Block) -> None:
+    def accumulate(self, acc: Fragment, weights: Fragment, streamed: Block, are_small: bool) -> None:
         body, self.vectors = self.body, streamed.head_dim // QUAD
         (split, vector), splits = divmod(self.local_id, self.vectors), WORKGROUP // self.vectors
         first_key = body.let(f"{body.text(split)} < {splits} ? {body.text(split)} : {WORKGROUP}")

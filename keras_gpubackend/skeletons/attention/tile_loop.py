@@ -23,17 +23,20 @@ class TileLoop(AttentionWriter):
     def __init__(self, body: Body, node: Node, owned: list[Value], streamed: list[Value]) -> None:
         super().__init__(body, node)
         self.streamed, self.transposed = streamed, node.op == "attention_dkdv"
-        block_m = self.tiling.block_m
+        block_m, workgroup = self.tiling.block_m, self.tiling.workgroup
         (batch, self.m, heads, _), self.n = owned[0].shape, streamed[0].shape[1]
         blocks = ceil_div(self.m, block_m)
-        self.items = batch * heads * blocks * self.tiling.workgroup
-        at = unflatten(body.global_id(self.items) // self.tiling.workgroup, (batch, heads, blocks))
+        self.items = batch * heads * blocks * workgroup
+        # Without the local id, a compiler can see that the whole work-group takes the same branches.
+        first = body.text(body.global_id(self.items) - body.local_id(workgroup))
+        group = body.named(body.divided(first, "/", workgroup), batch * heads * blocks - 1)
+        at = unflatten(group, (batch, heads, blocks))
         self.batch, self.head = body.named(at[0], batch - 1), body.named(at[1], heads - 1)
         # The longest causal loops start first.
         block = at[2] if self.transposed else at[2] * -1 + (blocks - 1)
         self.m_start = body.named(block * block_m, (blocks - 1) * block_m, block_m)
         self.owned = [Block(x, self.batch, self.head, self.m_start) for x in owned]
-        self.tiles = self.tiling.tiles(body, self.owned)
+        self.tiles = self.tiling.tiles(body, self.owned, self.transposed)
         self.rows = [self._clamped(self.m_start + row, self.m, block_m) for row in self.tiles.rows]
 
     def _clamped(self, i: Index, size: int, block: int) -> Index:
@@ -118,7 +121,8 @@ class TileLoop(AttentionWriter):
 
     def launch_config(self, suffix: str, head_dims: int) -> LaunchConfig:
         flops = self.flops(head_dims, skips_half=self.pattern.is_causal)
-        return LaunchConfig(self.tiles.kernel_name + suffix, self.items, flops, self.tiling.workgroup)
+        kind = self.tiles.kernel_name + suffix
+        return LaunchConfig(kind, self.items, flops, self.tiling.workgroup, self.tiles.attributes)
 
     # The slow path, which keeps a NaN or an infinity from passing through a masked pair.
 
