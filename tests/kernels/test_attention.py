@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from keras_gpubackend import GradientTape, reference
+from keras_gpubackend import GradientTape
 from keras_gpubackend.compiler.pipeline import compile
 from keras_gpubackend.core import bind_many, lax
 from keras_gpubackend.engine.program import Program
@@ -23,11 +23,11 @@ from keras_gpubackend.transforms.gradient import vjp
 from tests.standin import build, harness
 from tests.standin.harness import on_standin
 from tests.support import skeletons
-from tests.support.attention import case, check, kinds, padding
+from tests.support.attention import case, check, compare, kinds, padding
 from tests.support.graphs import random, run, trace
 from tests.support.oclgrind import simulated
 
-FUSED = ["attention", "attention_dq", "attention_dkdv"]
+FUSED = ["attention", "attention_dkdv", "attention_dq"]
 ON_MATRIX_UNITS = [kind.replace("attention", "attention_mma") for kind in FUSED]
 
 
@@ -174,24 +174,19 @@ def test_float32_on_tensor_cores_is_accurate_and_keeps_its_special_values():
     graph, arrays = trace(*case(19, 21, (12, 8), (1, 1)))
     program, largest = Program(graph, card()), np.finfo("float32").max
 
-    def compare(query, key, value, d_output):
-        inputs = [query, key, value, d_output, *arrays[4:]]
-        for actual, expected in zip(run(program, inputs), reference.run(graph, inputs), strict=True):
-            is_finite = np.isfinite(expected)
-            np.testing.assert_array_equal(actual[~is_finite], expected[~is_finite])
-            actual, expected = (x[is_finite].astype("float64") for x in (actual, expected))
-            assert np.linalg.norm(actual - expected) <= 2e-5 * np.linalg.norm(expected)
+    def compare_at(*operands):
+        compare(program, graph, [*operands, *arrays[4:]])
 
     def with_element(x, number):
         return np.where(np.arange(x.size).reshape(x.shape) == 27, np.float32(number), x)
 
     query, key, value, d_output = arrays[:4]
-    compare(query, key, value, d_output)
-    compare(query * 1e-30, key * 1e30, value * 1e-25, d_output * 1e25)
-    compare(query, key, with_element(value, largest), d_output * 1e-9)
-    compare(np.abs(query), with_element(key, -np.inf), value, d_output)  # That key gets no weight.
-    compare(query, key, with_element(value, np.inf), d_output)
-    compare(with_element(query, np.nan), key, value, d_output)
+    compare_at(query, key, value, d_output)
+    compare_at(query * 1e-30, key * 1e30, value * 1e-25, d_output * 1e25)
+    compare_at(query, key, with_element(value, largest), d_output * 1e-9)
+    compare_at(np.abs(query), with_element(key, -np.inf), value, d_output)  # That key gets no weight.
+    compare_at(query, key, with_element(value, np.inf), d_output)
+    compare_at(with_element(query, np.nan), key, value, d_output)
     assert kinds(program.executable) == ON_MATRIX_UNITS
 
 
@@ -270,7 +265,7 @@ def test_a_layer_with_padding_a_causal_mask_and_dropout_writes_no_scores_to_memo
         return [*results, *pull_back(results)]
 
     executable = planned(profile, step, x, mask)
-    assert kinds(executable) == FUSED
+    assert kinds(executable) == (ON_MATRIX_UNITS if profile == "h100" else FUSED)
     assert sum(launch.bytes_moved for launch in executable.main.launches()) < 2 * length**2
 
 
@@ -281,7 +276,7 @@ def test_a_new_length_or_batch_of_the_same_size_class_builds_no_kernel():
             return [*results, *pull_back(results)]
 
         executable = planned("h100", function, random(batch, length, 2, 8), tags=["batch", "time"])
-        assert kinds(executable) == FUSED
+        assert kinds(executable) == ON_MATRIX_UNITS
         return [kernel.name for kernel in executable.kernels()]
 
     assert names(1, 129) == names(3, 301) == names(5, 1000)
@@ -302,7 +297,7 @@ def test_vectorized_map_stays_fused_and_second_derivatives_are_right():
         return [penalty, outer.gradient(penalty, xs)]
 
     xs, step = 0.5 * random(2, 1, 9, 1, 4), 2e-3 * random(2, 1, 9, 1, 4, seed=1)
-    assert kinds(planned("h100", function, xs))[:3] == FUSED
+    assert set(kinds(planned("h100", function, xs))) == set(ON_MATRIX_UNITS)
     with selection.use_device("reference"):
         (above, _), (below, _), (_, gradient) = (function(ops.array(xs + n * step)) for n in (1, -1, 0))
         np.testing.assert_allclose(above - below, 2 * np.sum(gradient.numpy() * step), rtol=1e-2)

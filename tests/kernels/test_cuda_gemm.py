@@ -175,11 +175,11 @@ def test_rows_of_odd_length_are_copied_to_an_aligned_pitch_and_read_in_vectors()
 @pytest.mark.exhaustive
 @on_standin()
 def test_the_self_test_disables_wrong_kernel_variants_one_by_one():
-    fragment, packed = gemm_mma.TileLoader._load_matrices, attention_mma.Tiles._packed
+    fragments, packed = gemm_mma.TileLoader.fragments, attention_mma.Loader.packed
     reversed_ = mock.patch.object(
-        gemm_mma.TileLoader, "_load_matrices", lambda *a, **k: fragment(*a, **k)[::-1]
+        gemm_mma.TileLoader, "fragments", lambda *a: [words[::-1] for words in fragments(*a)]
     )
-    swapped = mock.patch.object(attention_mma.Tiles, "_packed", lambda self, a, b: packed(self, b, a))
+    swapped = mock.patch.object(attention_mma.Loader, "packed", lambda self, a, b: packed(self, b, a))
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"], reversed_, swapped:
         device = selection.open_device("cuda:0")
         with pytest.warns(DeviceWarning, match=r"matmul_mma \(float16\) gave wrong results"):

@@ -14,6 +14,7 @@ from tests.support.graphs import random
 
 # The reference rounds the weights and their gradients to a half type too, but in other places.
 TOLERANCES = {"float32": 1e-5, "float16": 2**-9, "bfloat16": 2**-6}
+SPLIT_TOLERANCE = 2e-5  # The relative L2 error of float32 that matrix units multiply as bfloat16 planes.
 
 
 def case(
@@ -47,20 +48,29 @@ def case(
 def check(device, function, *arrays, tags=()):
     """Assert that `function` agrees with the reference, and return the program."""
     graph, arrays = graphs.trace(function, *arrays, tags=tags)
-    program, tolerance = Program(graph, device), TOLERANCES[graph.inputs[0].dtype]
-    for number, pair in enumerate(
-        zip(graphs.run(program, arrays), reference.run(graph, arrays), strict=True)
-    ):
-        actual, expected = (x.astype("float64") for x in pair)
-        scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        np.testing.assert_allclose(actual, expected, tolerance, tolerance * scale, err_msg=f"output {number}")
+    compare(program := Program(graph, device), graph, arrays)
     return program
 
 
+def compare(program, graph, arrays):
+    results, dtype = graphs.run(program, arrays), graph.inputs[0].dtype
+    is_split = dtype == "float32" and "attention_mma" in kinds(program.executable)
+    for number, pair in enumerate(zip(results, reference.run(graph, arrays), strict=True)):
+        actual, expected = (x.astype("float64") for x in pair)
+        is_finite, label = np.isfinite(expected), f"output {number}"
+        if is_split:
+            np.testing.assert_array_equal(actual[~is_finite], expected[~is_finite], err_msg=label)
+            error = np.linalg.norm(actual[is_finite] - expected[is_finite])
+            assert error <= SPLIT_TOLERANCE * np.linalg.norm(expected[is_finite]), label
+        else:
+            tolerance, scale = TOLERANCES[dtype], np.abs(expected[is_finite]).max(initial=0)
+            np.testing.assert_allclose(actual, expected, tolerance, tolerance * scale, err_msg=label)
+
+
 def kinds(executable):
-    """Return the names of its attention kernels without their hashes, in launch order."""
+    """Return the names of its attention kernels without their hashes, sorted."""
     names = [launch.kernel.name for launch in executable.main.launches()]
-    return [name.rsplit("_", 1)[0] for name in names if name.startswith("attention")]
+    return sorted(name.rsplit("_", 1)[0] for name in names if name.startswith("attention"))
 
 
 def padding(batch, queries, keys):

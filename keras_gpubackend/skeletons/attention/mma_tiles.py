@@ -182,6 +182,13 @@ class Tiles(fma_tiles.Tiles):
             self.owned[block] = self.loader.new_planes(tiling.block_m, tiling.padded(block.head_dim))
             self.loader.copy(self.owned[block], block, tiling.block_m)
 
+    def zeros(self, columns: int) -> Fragment:
+        (lane_m, lane_n), result = self.tiling.lane_shape, []
+        for _ in self.tops:
+            fragments = [self.tiling.instruction.zeros(self.body) for _ in range(columns // lane_n)]
+            result += [[x for c in fragments for x in c[i * lane_n :][:lane_n]] for i in range(lane_m)]
+        return result
+
     def dims(self, head_dim: int) -> list[Index]:
         return self._columns(self.tiling.padded(head_dim))
 
