@@ -7,6 +7,7 @@ import functools
 import keras
 import pytest
 
+from keras_gpubackend import ir
 from keras_gpubackend.cli import models, plan
 from keras_gpubackend.compiler import compile
 from keras_gpubackend.runtime import limits, selection
@@ -18,13 +19,22 @@ from tests.support import ROOT, spills
 pytestmark = pytest.mark.exhaustive
 
 WORKLOADS = ["gpt2_train", "resnet50_train", "lstm512_train", "recommender_train", "small_convnet_train"]
-INTEL = dataclasses.replace(limits.published("intel-hd630"), subgroup=limits.INTEL_SUBGROUP)
-# A T4, an H100, an RX 6800 and an Arc A770: the profile that each is planned with, and its compiler.
+RX_7900, A770 = limits.published("rx-7900xtx"), limits.published("arc-a770")
+# A T4, an H100, an RTX 50, an RX 6800, an RX 7900 and an Arc A770: the profile for each, and its compiler.
 CARDS = {
     "sm_75": (limits.published("tesla-t4"), spills.on_nvidia),
     "sm_90": (limits.published("h100"), spills.on_nvidia),
+    "sm_120": (dataclasses.replace(limits.published("rtx-4060"), compute_capability=(12, 0)), spills.on_nvidia),
     "gfx1030": (dataclasses.replace(limits.published("amd-rx5500xt"), compute_units=60), spills.on_amd),
-    "acm-g10": (dataclasses.replace(INTEL, compute_units=512), spills.on_intel),
+    "gfx1100": (RX_7900, spills.on_amd),
+    "acm-g10": (A770, spills.on_intel),
+}
+# For each generation of matrix unit: a profile, what lists a card's machine code, and the instruction in it.
+UNITS = {
+    "gfx1100": (RX_7900, spills.amd_listing, "v_wmma_"),
+    "gfx1200": (dataclasses.replace(RX_7900, matrix_unit="rdna4"), spills.amd_listing, "v_wmma_"),
+    "acm-g10": (A770, spills.intel_listing, " dpas.8x8"),
+    "pvc": (dataclasses.replace(A770, matrix_unit="xmx16"), spills.intel_listing, " dpas.8x8"),
 }
 
 
@@ -56,6 +66,21 @@ def test_no_kernel_spills(name, card):
     kernels = compile(program.graph, roomy, program.invariant).kernels()
     found = spilled(program_source(kernels), card)
     assert not {kernel.name: found[kernel.name] for kernel in kernels if found[kernel.name]}
+
+
+@pytest.mark.parametrize("card", UNITS, indirect=True)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])
+def test_a_matmul_compiles_to_matrix_instructions(dtype, card):
+    (profile, listing, instruction), pair = UNITS[card], [ir.Value((2048, 2048), dtype) for _ in range(2)]
+    kernels = compile(ir.Graph(pair, [ir.apply("matmul", *pair)]), profile).kernels()
+    assert instruction in listing(program_source(kernels), card)
+
+
+@pytest.mark.parametrize("card", ["gfx1100"], indirect=True)
+def test_a_reduction_compiles_to_amds_shuffles(card):
+    x = ir.Value((64, 4096), "float32")
+    kernels = compile(ir.Graph([x], [ir.apply("reduce", x, op="argmax", axes=(1,))]), RX_7900).kernels()
+    assert "swizzle(SWAP,16)" in spills.amd_listing(program_source(kernels), card)
 
 
 @pytest.mark.parametrize("card", ["gfx1030", "acm-g10"], indirect=True)

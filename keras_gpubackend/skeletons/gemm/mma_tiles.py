@@ -36,7 +36,7 @@ class TileLoader(operand_tiles.TileLoader):
         return CHUNK // (self.itemsize * self.interleaved)
 
     def panel(self, length: int) -> tuple[int, int]:
-        """For lines of `length` elements, return the bytes in a panel's line and in a part that is swizzled."""
+        """For lines of `length` elements, return the bytes of a panel's line and of a swizzled part."""
         # One chunk of each of eight lines is read at once; where words lie along mn, two of each of four.
         has_words_along_mn = not self.k_major and self.interleaved * self.itemsize == 4
         return min(length * self.itemsize, BANKS), 2 * CHUNK if has_words_along_mn else CHUNK
