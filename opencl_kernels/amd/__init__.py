@@ -24,7 +24,7 @@ TILINGS = (
     mma.Tiling(block_m=32, block_n=32, block_k=32, thread_m=8, thread_n=1),
     mma.Tiling(block_m=64, block_n=16, block_k=32, thread_m=8, thread_n=1),
     mma.Tiling(block_m=16, block_n=64, block_k=32, thread_m=8, thread_n=1),
-    mma.Tiling(block_m=32, block_n=32, block_k=64, thread_m=16, thread_n=2, slices=4),
+    mma.Tiling(block_m=32, block_n=32, block_k=64, thread_m=8, thread_n=1, slices=2),
 )
 # Two lanes share a row. Where more work-items do, they are in several waves.
 ATTENTION = (

@@ -19,6 +19,12 @@ TILINGS = (
     mma.Tiling(block_m=64, block_n=16, block_k=32, thread_m=8, thread_n=1),
     mma.Tiling(block_m=16, block_n=64, block_k=32, thread_m=8, thread_n=1),
     mma.Tiling(block_m=32, block_n=32, block_k=64, thread_m=8, thread_n=2, slices=4),
+    # Split float32 holds two planes of b in registers, so there is room for only one column of fragments.
+    mma.Tiling(block_m=128, block_n=128, block_k=32, thread_m=32, thread_n=1, planes=2),
+    mma.Tiling(block_m=128, block_n=64, block_k=32, thread_m=32, thread_n=1, planes=2),
+    mma.Tiling(block_m=64, block_n=64, block_k=32, thread_m=16, thread_n=1, planes=2),
+    mma.Tiling(block_m=32, block_n=32, block_k=32, thread_m=8, thread_n=1, planes=2),
+    mma.Tiling(block_m=32, block_n=32, block_k=64, thread_m=8, thread_n=2, slices=4, planes=2),
 )
 
 

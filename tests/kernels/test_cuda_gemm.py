@@ -24,7 +24,7 @@ from keras_gpubackend.target import Options
 from tests.standin.harness import on_standin
 from tests.support import attention, skeletons
 from tests.support.graphs import TOLERANCES, check, random, run, trace
-from tests.support.matrix_units import check_tiling, formats, matmuls_of, uses_matrix_units
+from tests.support.matrix_units import always_splitting, check_tiling, formats, matmuls_of, uses_matrix_units
 
 
 def card(**fields):
@@ -107,10 +107,6 @@ def test_a_turing_card_without_tensor_cores_has_no_matrix_instructions():
     for name, has_them in (("NVIDIA GeForce GTX 1660 Ti", False), ("NVIDIA T600", False), ("Tesla T4", True)):
         profile = dataclasses.replace(t4, peak=peaks.of_nvidia(name, (7, 5), 24, 1500))
         assert bool(cuda_kernels.ptx.instructions(profile)) == has_them
-
-
-def always_splitting():
-    return mock.patch.object(operands, "_splitting_pays", lambda *_: True)
 
 
 @on_standin()

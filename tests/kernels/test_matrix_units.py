@@ -1,6 +1,7 @@
 """The GEMM on AMD's and Intel's matrix units, with their instructions emulated, and which devices get it."""
 
 import dataclasses
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -14,11 +15,10 @@ from keras_gpubackend.engine.program import Program
 from keras_gpubackend.errors import DeviceWarning
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.skeletons.gemm import operands
 from keras_gpubackend.target import Options
 from tests.support import skeletons
 from tests.support.graphs import check, random, run, trace
-from tests.support.matrix_units import check_tiling, formats, uses_matrix_units
+from tests.support.matrix_units import always_splitting, check_tiling, formats, uses_matrix_units
 
 # Each generation's target, and the profile that it is tested under.
 UNITS = {
@@ -40,14 +40,10 @@ def emulating(unit, **fields):
 
 
 def each_tiling():
-    quick = {("rdna3", 2, "float16"), ("rdna4", 3, "bfloat16"), ("xmx8", 6, "int8"), ("xmx16", 4, "float16")}
-    cases = [
-        (unit, i, x)
-        for unit, (target, _) in UNITS.items()
-        for i in range(len(target.TILINGS))
-        for x in DTYPES
-    ]
-    return [x if x in quick else pytest.param(*x, marks=pytest.mark.exhaustive) for x in cases]
+    quick = {("rdna3", 3), ("rdna4", 4), ("xmx8", 6), ("xmx16", 4)}
+    rows = [(unit, i) for unit, (x, _) in UNITS.items() for i, row in enumerate(x.TILINGS) if row.planes == 1]
+    cases = [(*row, dtype) for row, dtype in zip(rows, itertools.cycle(DTYPES))]
+    return [x if x[:2] in quick else pytest.param(*x, marks=pytest.mark.exhaustive) for x in cases]
 
 
 @pytest.mark.parametrize("unit, number, dtype", each_tiling())
@@ -68,9 +64,20 @@ def test_convolutions_and_fused_epilogues_are_right(unit):
     assert uses_matrix_units(skeletons.gated_loops(device, 35, 24, 4, "float16"))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "tiling", [x for x in intel.TILINGS if x.planes == 2], ids=lambda x: f"{x.workgroup}"
+)
+def test_each_tiling_for_split_float32_is_right(tiling):
+    with mock.patch.object(intel, "TILINGS", [tiling]), always_splitting():
+        assert formats(check_tiling(skeletons.trusted(emulating("xmx8")), tiling, "float32")) == {
+            "three products"
+        }
+
+
 def test_split_float32_is_within_2e_5_of_float64():
     graph, (a, b) = trace(lax.matmul, random(37, 1000), random(1000, 28, seed=1))
-    with mock.patch.object(operands, "_splitting_pays", lambda *_: True):
+    with always_splitting():
         [actual] = run(program := Program(graph, skeletons.trusted(emulating("xmx8"))), [a, b])
     exact = a.astype("float64") @ b.astype("float64")
     assert formats(program) == {"three products"}

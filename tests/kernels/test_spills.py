@@ -19,12 +19,16 @@ from tests.support import ROOT, spills
 pytestmark = pytest.mark.exhaustive
 
 WORKLOADS = ["gpt2_train", "resnet50_train", "lstm512_train", "recommender_train", "small_convnet_train"]
+WORKLOADS += ["resnet50_float16"]
 RX_7900, A770 = limits.published("rx-7900xtx"), limits.published("arc-a770")
 # A T4, an H100, an RTX 50, an RX 6800, an RX 7900 and an Arc A770: the profile for each, and its compiler.
 CARDS = {
     "sm_75": (limits.published("tesla-t4"), spills.on_nvidia),
     "sm_90": (limits.published("h100"), spills.on_nvidia),
-    "sm_120": (dataclasses.replace(limits.published("rtx-4060"), compute_capability=(12, 0)), spills.on_nvidia),
+    "sm_120": (
+        dataclasses.replace(limits.published("rtx-4060"), compute_capability=(12, 0)),
+        spills.on_nvidia,
+    ),
     "gfx1030": (dataclasses.replace(limits.published("amd-rx5500xt"), compute_units=60), spills.on_amd),
     "gfx1100": (RX_7900, spills.on_amd),
     "acm-g10": (A770, spills.on_intel),

@@ -1,7 +1,14 @@
 """What the tests of the GEMM on NVIDIA's, AMD's and Intel's matrix units share."""
 
+from unittest import mock
+
 from keras_gpubackend.core import lax
+from keras_gpubackend.skeletons.gemm import operands
 from tests.support.graphs import check, random
+
+
+def always_splitting():
+    return mock.patch.object(operands, "_splitting_pays", lambda *_: True)
 
 
 def matmuls_of(program):

@@ -28,7 +28,7 @@ STEP_BYTES = 32  # The fragments that are loaded together reach this far along k
 
 @dataclass(frozen=True)
 class Tiling(tiled.Tiling):
-    """A target's table is written for 16-bit operands. `tilings` adapts it, and sets these fields."""
+    """A target's table is written for 16-bit operands. `tilings` adapts it to each format."""
 
     instruction: MatrixInstruction = field(default=None)  # type: ignore[assignment]
     planes: int = 1  # Each operand's tiles in a stage: two where float32 is split into a high and a low part.
@@ -75,7 +75,9 @@ def tilings(
         instruction := instructions.get("bfloat16" if is_split else format)
     ):
         return
-    for tiling in table:  # A tile has the same number of bytes whatever its type.
+    planes = 2 if is_split else 1  # A table may have rows of its own for two planes.
+    for tiling in [x for x in table if x.planes == planes] or table:
+        # A tile has the same number of bytes whatever its type.
         tiling = replace(tiling, block_k=tiling.block_k * 2 // instruction.itemsize, instruction=instruction)
         if is_split:
             least = min(tiling.block_k, 32) if profile.async_copies else 0  # `cp.async` needs no registers.
