@@ -74,7 +74,7 @@ NAMES = [
         (
             f"layers.attention.{module}",
             "_compute_attention _compute_attention_mask _compute_causal_mask _compute_sliding_window_mask "
-            f"_masked_softmax _softmax _dropout_layer {names}",
+            f"_masked_softmax _flash_attention _softmax _dropout_layer {names}",
             "attention_layers.py",
             "masks stay apart and dropout joins the op, so that no (queries, keys) matrix exists",
         )
