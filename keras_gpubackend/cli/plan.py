@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.dump:
             files[f"{len(files):02}-{name}.txt"] = f"{graph}\n"
 
-    options = current_options(profile)._replace(observe=observe, recipes=True)
+    options = current_options(profile)._replace(observe=observe, recipes=True, donations=program.donations)
     executable = compile(program.graph, profile, program.invariant, options)
     figures = costs(executable, sum(int(x.nbytes) for x in program.graph.inputs), profile)
     if arguments.dump:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from keras_gpubackend.compiler.lowering.hoisting import split_invariant
 from keras_gpubackend.compiler.lowering.lower import lower
+from keras_gpubackend.compiler.planning import donation
 from keras_gpubackend.compiler.planning.planner import plan
 from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.compiler.verify import verified
@@ -35,7 +36,8 @@ def compile(
         outputs = list(map(without_reshapes, main.outputs))
         computed = [y for y in dict.fromkeys(outputs) if y.node]
         slots = {x: slot for slot, x in enumerate([*main.inputs, *computed])}
-        plans = plan(before, target), plan(Graph(main.inputs, computed), target)
+        donations = donation.candidates(main.inputs, outputs, target.options.donations)
+        plans = plan(before, target), plan(Graph(main.inputs, computed), target, donations)
     return Executable(list(invariant), *plans, [slots[y] for y in outputs])
 
 

@@ -12,6 +12,7 @@ from keras_gpubackend.errors import ProfileChanged
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.device import Buffer, Device
 from keras_gpubackend.runtime.execution.loaded_executable import LoadedExecutable
+from keras_gpubackend.runtime.execution.run import Run
 from keras_gpubackend.target import Options
 from keras_gpubackend.target.executable import Executable
 from keras_gpubackend.target.profile import DeviceProfile
@@ -30,9 +31,15 @@ class Program:
     """
 
     def __init__(
-        self, graph: ir.Graph, device: Device | None, invariant: Collection[int] = (), resident: bool = True
+        self,
+        graph: ir.Graph,
+        device: Device | None,
+        invariant: Collection[int] = (),
+        resident: bool = True,
+        donations: Collection[tuple[int, int]] = (),
     ) -> None:
         self.graph, self.device, self.invariant, self._resident = graph, device, list(invariant), resident
+        self.donations = tuple(donations)
         self._loaded: LoadedExecutable | Autotuner | None = None
 
     def compile(self) -> Executable:
@@ -41,21 +48,29 @@ class Program:
         assert device
         with device.running():
             measure.add_rates_to_profile(device)
-            options = current_options(device.profile)._replace(recipes=self._resident)
+            options = current_options(device.profile)._replace(
+                recipes=self._resident, donations=self.donations
+            )
             return compile_tested(self.graph, device, self.invariant, options)
 
     def run(self, arguments: Sequence[Buffer]) -> list[Buffer]:
+        """No argument is written to."""
+        assert self.device
+        with self.device.running():
+            return self.start(arguments).results_on_copies(arguments)
+
+    def start(self, arguments: Sequence[Buffer]) -> Run:
+        """Do all that may fail, which precedes any write in place. Call this under `device.running()`."""
         device = self.device
         assert device
-        with device.running():
-            while True:
-                try:
-                    if self._loaded is None:
-                        self.executable = self.compile()
-                        if self._resident:
-                            self._loaded = Autotuner(self.executable, device)
-                        else:
-                            self._loaded = LoadedExecutable(self.executable, device, resident=False)
-                    return self._loaded.run(arguments)
-                except ProfileChanged:
-                    self._loaded = None
+        while True:
+            try:
+                if self._loaded is None:
+                    self.executable = self.compile()
+                    if self._resident:
+                        self._loaded = Autotuner(self.executable, device)
+                    else:
+                        self._loaded = LoadedExecutable(self.executable, device, resident=False)
+                return self._loaded.start(arguments)
+            except ProfileChanged:
+                self._loaded = None
