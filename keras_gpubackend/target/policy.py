@@ -27,6 +27,7 @@ class Policy:
     smallest_materialized: int = (
         1  # A value must have more elements to be stored just to save memory traffic.
     )
+    longest_recomputation: int = 0  # Up to this many operations are repeated to spare a kept activation.
     gemm_buffers: int = 0  # If not 0, the most buffers in a kernel that holds a tile of accumulators.
     argument_words: int = 0  # If not 0, the most 32-bit words of arguments in a horizontally fused kernel.
     fuses_matvecs: bool = False  # Matrix-vector products of one shape may share a loop.
@@ -69,6 +70,7 @@ def desktop_policy(unified_memory: bool) -> Policy:
         fine_size_classes=True,
         wide_loads=True,
         smallest_materialized=2**12,
+        longest_recomputation=48,
         fuses_matvecs=True,
         small_bytes_per_unit=2**15,
         hoists_small_kernels=True,

@@ -41,6 +41,19 @@ class Cluster:
     temporaries: list[Value] = field(default_factory=list)
 
 
+def run_before(clusters: set[Cluster], later: Cluster) -> None:
+    """Make `later` wait for `clusters`, none of which may depend on it."""
+    later.needs |= clusters
+    bits, waiting = 0, [later]
+    for cluster in clusters:
+        cluster.needed_by.add(later)
+        bits |= cluster.bit | cluster.ancestors
+    while waiting:
+        if bits & ~(cluster := waiting.pop()).ancestors:
+            cluster.ancestors |= bits
+            waiting += cluster.needed_by
+
+
 def _heavy(nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node.kind in (Kind.HEAVY, Kind.CONTROL)]
 
@@ -95,6 +108,23 @@ class Fusion:
         reads = dict.fromkeys(x for node in cluster.nodes for x in self.reads[node])
         cluster.inputs = [x for x in reads if x not in members]
         cluster.temporaries = [y for y in self._outputs(cluster.nodes) if y not in self.results]
+
+    def try_append(self, cluster: Cluster, x: Value, like: Value) -> bool:
+        """After fusion, make `cluster` store the new value `x` too, if it can. `x` costs as much as `like`."""
+        assert x.node
+        self.reads[x.node] = reads = self._reads(x.node)
+        nodes, cost = [*cluster.nodes, x.node], cluster.cost + self.materialized[like].cost
+        self.readers[x] = self.readers[like]
+        if x.node.is_64_bit != nodes[0].is_64_bit or self._conflict(nodes) or self._excess(nodes, cost):
+            return False
+        cluster.nodes, cluster.cost, self.cluster_of[x] = nodes, cost, cluster
+        cluster.inputs += [y for y in reads if y not in cluster.inputs]
+        cluster.temporaries.append(x)
+        self.stored.add(x)
+        for y in reads:
+            self.readers[y].append(x.node)
+        run_before({self.cluster_of[y] for y in reads if y in self.cluster_of} - {cluster}, cluster)
+        return True
 
     def _reads(self, root: Node) -> Reads:
         reads: Reads = defaultdict(set)
@@ -260,7 +290,7 @@ class Fusion:
             levels.update(dict.fromkeys(node.outputs, level))
             flat &= all(divisors == {1} or x.size == 1 for x, divisors in reads.items())
         return Group(
-            cluster.inputs,
+            list(dict.fromkeys(x for node in cluster.nodes for x in self.reads[node] if x not in levels)),
             list(levels),
             self._outputs(cluster.nodes),
             self.stored,

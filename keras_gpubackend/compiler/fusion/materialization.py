@@ -3,19 +3,23 @@
 A materialized value may still never reach memory, since fusion can put it in one kernel with its consumers.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
 from keras_gpubackend.codegen.views import matmul_source
 from keras_gpubackend.ir import Graph, Kind, Node, Value, dtypes, nominal
-from keras_gpubackend.ir.builder import without_reshapes
+from keras_gpubackend.ir.builder import uniform, without_reshapes
+from keras_gpubackend.ir.primitives.elementwise import COMPARISONS
 from keras_gpubackend.target import Target
 
 CHEAP = 6  # This many operations cost less than a load from the last-level cache.
 COSTLY = 16  # This many operations cost more than a store and a load.
 MAX_COST = 400  # The operations in one expression. Device compilers slow down badly on far larger ones.
 MAX_VIEWS = 16  # The depth of nested views in one expression, since code generation recurses through them.
+NEAR = 6  # A value whose reader comes more matmuls later than this is *kept*, as for the backward pass.
+KEPT_SIZE = 2**18  # A kept value of fewer elements is not worth any trouble.
 
 Consumers = dict[Value, set[object]]  # The expressions that read each value.
 
@@ -36,6 +40,7 @@ def choose_materialized(
     required = {*_need_buffers(graph, target), *stored}
     consumers, reread = _consumers(graph, required, target)
     inlined: dict[Value, Expression] = {}
+    kept, masks = _kept_values(graph)
 
     def expression(node: Node) -> Expression:
         parts = [Expression(frozenset([x])) if x in materialized else inlined[x] for x in set(node.inputs)]
@@ -63,9 +68,47 @@ def choose_materialized(
             whole = expression(node)
         for x in node.outputs:
             must = x in required or node.kind in (Kind.HEAVY, Kind.CONTROL)
-            chosen = must or _is_profitable(x, whole, consumers, x in reread, target)
+            # A mask that is stored at once takes a byte for each element, and lets its operand go.
+            must |= x in masks and masks[x] in materialized
+            costly = max(COSTLY, target.policy.longest_recomputation if x in kept else 0)
+            chosen = must or _is_profitable(x, whole, consumers, x in reread, costly, target)
             (materialized if chosen else inlined)[x] = whole
     return materialized
+
+
+def stages(graph: Graph) -> dict[Node, int]:
+    """Return how many matmuls and convolutions precede each node. It measures how long a value must wait."""
+    return dict(
+        zip(graph.nodes, itertools.accumulate(int(node.primitive.multiplies) for node in graph.nodes))
+    )
+
+
+def _kept_values(graph: Graph) -> tuple[set[Value], dict[Value, Value]]:
+    """Return the large elementwise values that are kept, and the masks for which alone one of them is.
+
+    Each mask, such as a ReLU's in the backward pass, is mapped to the value that it compares with a constant.
+    """
+    stage, last_read = stages(graph), dict.fromkeys(graph.outputs, len(graph.nodes))
+    comparisons: dict[Value, list[Node]] = defaultdict(list)
+    kept, masks = set[Value](), dict[Value, Value]()
+    for node in reversed(graph.nodes):
+        y, now = node.outputs[0], stage[node]
+        if node.kind is Kind.VIEW:
+            now = last_read.get(y, now)
+        elif node.kind is Kind.ELEMENTWISE:
+            late = [each for each in comparisons.get(y, ()) if stage[each] > now + NEAR]
+            is_kept = last_read.get(y, now) > now + NEAR
+            if (late or is_kept) and nominal(y.size) >= KEPT_SIZE:
+                kept.add(y)
+                if not is_kept and len(late) < dtypes.NUMPY[y.dtype].itemsize:
+                    masks.update((each.outputs[0], y) for each in late)
+            if node.op in COMPARISONS and len(varying := [x for x in node.inputs if not uniform(x)]) == 1:
+                comparisons[varying[0]].append(node)
+                continue
+        for x in node.inputs:
+            if last_read.get(x, -1) < now:
+                last_read[x] = now
+    return kept, masks
 
 
 def _unbroadcast(x: Value) -> Value:
@@ -75,7 +118,9 @@ def _unbroadcast(x: Value) -> Value:
     return x
 
 
-def _is_profitable(x: Value, whole: Expression, consumers: Consumers, reread: bool, target: Target) -> bool:
+def _is_profitable(
+    x: Value, whole: Expression, consumers: Consumers, reread: bool, costly: int, target: Target
+) -> bool:
     """Say whether materializing `x` costs less than recomputing it."""
     assert x.node
     is_free_view = x.node.kind is Kind.VIEW and not x.primitive.is_gather
@@ -90,7 +135,7 @@ def _is_profitable(x: Value, whole: Expression, consumers: Consumers, reread: bo
         for y in large
     )
     is_index = x.size == 1 and x.dtype == "int32"  # Its consumers hoist it, so it is not worth a launch.
-    if is_epilogue or whole.cost > (CHEAP if reread and not is_index else COSTLY):
+    if is_epilogue or whole.cost > (CHEAP if reread and not is_index else costly):
         return True
     saves_traffic = 2 * sum(nominal(y.nbytes) for y in large) > 3 * nominal(x.nbytes)
     return saves_traffic and nominal(x.size) > target.policy.smallest_materialized

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from keras_gpubackend.codegen.group import Domain
 from keras_gpubackend.codegen.kernels import Part
-from keras_gpubackend.compiler.fusion.clusters import Cluster, Fusion
+from keras_gpubackend.compiler.fusion.clusters import Cluster, Fusion, run_before
 from keras_gpubackend.ir import Kind, Node, Value
 from keras_gpubackend.ir.dim import are_same
 from keras_gpubackend.target import Target
@@ -44,7 +44,7 @@ class Donations:
                 continue
             earlier = barriers | {fusion.cluster_of[node.outputs[0]] for node in fusion.readers[x]} - {writer}
             if self._may_overwrite(writer, y, x) and not _depend_on(earlier, writer):
-                _run_before(earlier, writer)
+                run_before(earlier, writer)
                 self.direct[y] = x
             else:
                 self.copied[y] = earlier | {writer}
@@ -85,18 +85,6 @@ def _involves_host(node: Node) -> bool:
 
 def _depend_on(clusters: set[Cluster], other: Cluster) -> bool:
     return any(cluster.ancestors & other.bit for cluster in clusters)
-
-
-def _run_before(clusters: set[Cluster], later: Cluster) -> None:
-    later.needs |= clusters
-    bits, waiting = 0, [later]
-    for cluster in clusters:
-        cluster.needed_by.add(later)
-        bits |= cluster.bit | cluster.ancestors
-    while waiting:
-        if bits & ~(cluster := waiting.pop()).ancestors:
-            cluster.ancestors |= bits
-            waiting += cluster.needed_by
 
 
 def with_shared_pointers(part: Part, donations: Mapping[Value, Value], target: Target) -> Part:

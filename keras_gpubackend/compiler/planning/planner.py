@@ -11,6 +11,7 @@ from keras_gpubackend.codegen import kernels
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.kernels import Part
 from keras_gpubackend.compiler.fusion.clusters import Cluster, with_own_buffers
+from keras_gpubackend.compiler.fusion.epilogue_recomputation import recompute_in_epilogues
 from keras_gpubackend.compiler.fusion.in_place import LoopFusion
 from keras_gpubackend.compiler.lowering.lower import lower
 from keras_gpubackend.compiler.planning import donation, memory, retiling
@@ -62,6 +63,7 @@ class _Planner:
             graph = Graph(graph.inputs, results[:carries] + [ir.apply("store", y) for y in results[carries:]])
         self.graph = graph = verified("buffered", with_own_buffers(graph), target)
         self.target, self.fusion = target, LoopFusion(graph, target, carries)
+        self.recomputed = {} if carries else recompute_in_epilogues(self.fusion, graph)
         self.per_step = set() if sequences is None else {*sliced, *graph.outputs[carries:]}
         # These start as in `LoopFusion`. The in-place carries of the loops inside this graph are added.
         self.aliases, self.overwrites = dict(self.fusion.aliases), dict(self.fusion.overwrites)
@@ -73,7 +75,11 @@ class _Planner:
         self.has_overwritten = False  # From the first write in place on, each launch must allow a dry run.
 
     def plan(self) -> Plan:
-        graph, target, drafts = self.graph, self.target, list(self._drafts())
+        graph, target, drafts = (
+            self.graph,
+            self.target,
+            list(_reading_copies(self._drafts(), self.recomputed)),
+        )
         if self.copies:
             graph = Graph(graph.inputs, [self.copies.get(y, y) for y in graph.outputs])
         external = [*graph.inputs, *graph.outputs]
@@ -207,6 +213,18 @@ class _Planner:
     def _copy(self, copy: Value, x: Value) -> Iterator[_Draft]:
         group = Group([x], [copy], [copy], {x, copy}, None, {copy: 0}, flat=True, cost=1)
         return self._launches([kernels.generate(group, self.target, self.per_step)])
+
+
+def _reading_copies(drafts: Iterator[_Draft], originals: Mapping[Value, Value]) -> Iterator[_Draft]:
+    """Once a value has been computed again, let launches read the copy, so that the original can be freed."""
+    copies: dict[Value, Value] = {}
+    for draft in drafts:
+        if isinstance(draft.step, Launch) and not copies.keys().isdisjoint(draft.values):
+            arguments = tuple(copies.get(x, x) if isinstance(x, Value) else x for x in draft.step.arguments)
+            values = [copies.get(x, x) for x in draft.values]
+            draft = _Draft(draft.step._replace(arguments=arguments), values, draft.written)
+        copies.update((originals[y], y) for y in draft.written if y in originals)
+        yield draft
 
 
 def _control_draft(
