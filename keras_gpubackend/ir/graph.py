@@ -25,10 +25,11 @@ _serials = itertools.count()
 class Value:
     """An output of a node, or an input of a graph, whose `node` is None. Values compare by identity."""
 
-    __slots__ = ("dtype", "node", "shape")
+    __slots__ = ("_size", "dtype", "node", "shape")
 
     def __init__(self, shape: Shape, dtype: str, node: Node | None = None) -> None:
         self.shape, self.dtype, self.node = shape, dtype, node
+        self._size: int | None = None
 
     @property
     def op(self) -> str:
@@ -45,7 +46,9 @@ class Value:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        if self._size is None:  # Multiplying dynamic dimensions is slow, and every pass asks for sizes.
+            self._size = math.prod(self.shape)
+        return self._size
 
     @property
     def nbytes(self) -> int:

@@ -110,7 +110,7 @@ class Fusion:
         cluster.temporaries = [y for y in self._outputs(cluster.nodes) if y not in self.results]
 
     def try_append(self, cluster: Cluster, x: Value, like: Value) -> bool:
-        """After fusion, make `cluster` store the new value `x` too, if it can. `x` costs as much as `like`."""
+        """After fusion, make `cluster` store the new value `x` too, if it can. `x` is a copy of `like`."""
         assert x.node
         self.reads[x.node] = reads = self._reads(x.node)
         nodes, cost = [*cluster.nodes, x.node], cluster.cost + self.materialized[like].cost

@@ -87,7 +87,7 @@ def _has_time_for(fusion: Fusion, host: Cluster, source: Value, x: Value) -> boo
 
 
 def _copied(x: Value, source: Value, operands: list[Value]) -> Value:
-    """Copy the nodes between `source` and `x`. The others are shared, so constants stay the same arguments."""
+    """Copy the nodes between `source` and `x`. The others, such as constants, are shared."""
     copies = {source: source}
     for node in Graph([source, *operands], [x]).nodes:
         if not copies.keys().isdisjoint(node.inputs):
