@@ -195,7 +195,12 @@ def run(program: Program, arguments: Sequence[Array]) -> list[Array]:
             Array.on_host(y)
             for y in reference.run(program.graph, [x.numpy() for x in arguments], _host_step())
         ]
-    buffers = program.run([x.buffer(device) for x in arguments])
+    return results_of(program, program.run([x.buffer(device) for x in arguments]))
+
+
+def results_of(program: Program, buffers: Sequence[Buffer]) -> list[Array]:
+    device = program.device
+    assert device
     return [Array.on_device(device, b, y.shape, y.dtype) for b, y in zip(buffers, program.graph.outputs)]
 
 

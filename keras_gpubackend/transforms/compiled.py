@@ -1,16 +1,17 @@
 """Compiles a function as one program. The cells that it reads become inputs, and those it writes, outputs."""
 
-import collections
+import gc
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
 
 from keras_gpubackend import ir
-from keras_gpubackend.core import Tensor, Trace
-from keras_gpubackend.core.array import Array, run
+from keras_gpubackend.core import Tensor, Trace, ownership
+from keras_gpubackend.core.array import Array, results_of, run
 from keras_gpubackend.engine.program import Program
 from keras_gpubackend.process import gc_paused
 from keras_gpubackend.runtime.device import Device
+from keras_gpubackend.runtime.execution.run import Assignment, Run, assign_atomically
 from keras_gpubackend.transforms.narrowing import Narrowed, conversions
 from keras_gpubackend.transforms.prune import pruned
 
@@ -33,7 +34,18 @@ class Compiled:
                 graph, captures = trace.graph(y for y in outputs if y.trace)
             invariant = [True] * len(captures) + [cell not in trace.writes for cell in trace.reads]
             self.invariant = list(itertools.compress(itertools.count(len(types)), invariant))
-            self.program = Program(self._rewritten(graph), device, self.invariant) if graph.outputs else None
+            read_at = dict(zip(trace.reads, itertools.count(len(types) + len(captures))))
+            computed = [cell for cell, y in zip([None] * len(results) + [*trace.writes], outputs) if y.trace]
+            # The cells that may be updated in place, by their positions among the graph's outputs.
+            self._donors = {
+                j: cell for j, cell in enumerate(computed) if cell in read_at and ownership.is_worth_donating(cell)
+            }
+            donations = [(read_at[cell], j) for j, cell in self._donors.items()]
+            self.program = (
+                Program(self._rewritten(graph), device, self.invariant, donations=donations)
+                if graph.outputs
+                else None
+            )
         self._inputs = graph.inputs
         self.reads, self.writes = list(trace.reads), list(trace.writes)
         self._captures = [x.array for x in captures]
@@ -63,28 +75,54 @@ class Compiled:
         return [*arguments, *self._captures, *[cell.array for cell in self.reads]]
 
     def __call__(self, arguments: Sequence[Array]) -> list[Tensor]:
-        with nullcontext() if self._has_run else gc_paused():  # The first run compiles.
-            outputs = self._run(arguments)
+        device = self.program and self.program.device
+        # The first run compiles. The lock keeps another thread's step from coming between reads and writes.
+        with nullcontext() if self._has_run else gc_paused(), device.queue.lock if device else nullcontext():
+            if device and self._donors:
+                outputs = self._run_in_place(arguments, device)
+            else:
+                outputs = self._with_known(run(*self._prepared(arguments)) if self.program else [])
+                assign_atomically(self._assignments(outputs))
         self._has_run = True
-        for position, array in self._known:
-            outputs.insert(position, array)
-        # Update all cells in one call into C. Python handles Ctrl-C only between bytecodes, so it is atomic.
-        collections.deque(
-            map(setattr, self.writes, itertools.repeat("array"), outputs[self._result_count :]), maxlen=0
-        )
         return [Tensor(y) for y in outputs[: self._result_count]]
 
-    def _run(self, arguments: Sequence[Array]) -> list[Array]:
-        if self.program is None:
-            return []
+    def _run_in_place(self, arguments: Sequence[Array], device: Device) -> list[Array]:
+        with device.running():
+            program, started = self._start(arguments, device)
+            output_of = dict(program.donations)
+            cells = [self._donors[output_of[position]] for position in started.donated]
+            if not self._has_run and ownership.are_shared(cells):
+                gc.collect()  # Building a model may leave garbage that holds its weights.
+            with device.queue.writing_in_place():
+                buffers = started.results(ownership.take_buffers(cells, device))
+                outputs = self._with_known(results_of(program, buffers))
+                started.finish(self._assignments(outputs))
+        return outputs
+
+    def _start(self, arguments: Sequence[Array], device: Device) -> tuple[Program, Run]:
+        """This is a function of its own so that its references to the inputs end with it."""
+        program, inputs = self._prepared(arguments)
+        return program, program.start([x.buffer(device) for x in inputs])
+
+    def _prepared(self, arguments: Sequence[Array]) -> tuple[Program, list[Array]]:
+        """Return the program to run, and its inputs."""
+        assert self.program
         inputs = self.inputs(arguments)
         on_host = tuple(position for position in self.conversions if inputs[position].is_on_host)
         if not (on_host and self.program.device):
-            return run(self.program, inputs)
+            return self.program, inputs
         if on_host not in self._narrowed:
             chosen = {position: self.conversions[position] for position in on_host}
             self._narrowed[on_host] = Narrowed(self.program, chosen, fixed=self.invariant)
-        return self._narrowed[on_host].run(inputs)
+        return self._narrowed[on_host].program, self._narrowed[on_host].inputs(inputs)
+
+    def _with_known(self, outputs: list[Array]) -> list[Array]:
+        for position, array in self._known:
+            outputs.insert(position, array)
+        return outputs
+
+    def _assignments(self, outputs: list[Array]) -> Iterable[Assignment]:
+        return zip(self.writes, itertools.repeat("array"), outputs[self._result_count :])
 
 
 class DynamicAxes:

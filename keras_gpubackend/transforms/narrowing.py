@@ -7,7 +7,7 @@ needs neither type, which some devices lack, and half as many bytes are uploaded
 from collections.abc import Collection, Mapping, Sequence
 
 from keras_gpubackend import reference
-from keras_gpubackend.core.array import Array, is_conversion, run
+from keras_gpubackend.core.array import Array, is_conversion
 from keras_gpubackend.engine.program import Program
 from keras_gpubackend.ir import Graph, Value, dtypes
 from keras_gpubackend.ir.builder import Builder, number
@@ -34,7 +34,7 @@ def _narrowed(graph: Graph, x: Value) -> list[Value]:
 
 
 class Narrowed:
-    """Runs `program` with its `conversions` on the host. The inputs at the positions `fixed` never change."""
+    """`program` with its `conversions` on the host. The inputs at the positions `fixed` never change."""
 
     def __init__(self, program: Program, conversions: Mapping[int, Graph], fixed: Collection[int]) -> None:
         whole, self._fixed, self._results = program.graph, fixed, dict[int, list[Array]]()
@@ -53,13 +53,15 @@ class Narrowed:
             Graph(new_inputs, whole.outputs).inline(list(new_inputs.values())),
         )
         invariant = [place for place, source in enumerate(sources) if source in program.invariant]
-        self.program = Program(rest, program.device, invariant)
+        donations = [(sources.index(source), output) for source, output in program.donations]
+        self.program = Program(rest, program.device, invariant, donations=donations)
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def inputs(self, inputs: Sequence[Array]) -> list[Array]:
+        """Given the inputs of the whole program, return those of `self.program`."""
         arrays = [inputs[position] for position in self._others]
         for position in self._conversions:
             arrays += self._results.get(position) or self._converted(position, inputs[position])
-        return run(self.program, arrays)
+        return arrays
 
     def _converted(self, position: int, x: Array) -> list[Array]:
         graph, device = self._conversions[position], self.program.device

@@ -1,0 +1,45 @@
+"""Which buffers a step may overwrite: those that nothing holds but the variable that the step replaces.
+
+Python's reference counts tell. Whatever can still read a value, such as a tensor, a tape, a deferred op or
+another variable, holds either its `Array` or, through another `Array`, its `Buffer`.
+"""
+
+import operator
+import sys
+from collections.abc import Sequence
+
+from keras_gpubackend.core.array import HOST_ELEMENTS, Array
+from keras_gpubackend.core.cell import Cell
+from keras_gpubackend.runtime.device import Buffer, Device
+
+ONE_HOLDER = 2  # `sys.getrefcount` counts its own argument too.
+
+_array = operator.attrgetter("array")
+
+
+def is_worth_donating(cell: Cell) -> bool:
+    """A second copy of a small value costs little. It may also be cached on the host, where it would go stale."""
+    return cell.array.size > HOST_ELEMENTS
+
+
+def _with_counts(cells: Sequence[Cell]) -> list[tuple[int, Array]]:
+    """Return each cell's array and its reference count, in one call into C, so no thread can come between."""
+    return list(zip(map(sys.getrefcount, map(_array, cells)), map(_array, cells)))
+
+
+def are_shared(cells: Sequence[Cell]) -> bool:
+    return any(count > ONE_HOLDER for count, _ in _with_counts(cells))
+
+
+def take_buffers(cells: Sequence[Cell], device: Device) -> list[Buffer]:
+    """Return each cell's buffer, or a copy of it if anything else holds it. Use `queue.writing_in_place`.
+
+    Another thread may still read a cell before it is replaced. It cannot look at the value until the step is
+    enqueued, so it gets the new value, which it then holds like any other.
+    """
+    return [
+        x.buffer(device)
+        if count == ONE_HOLDER and sys.getrefcount(x.buffer(device)) == ONE_HOLDER
+        else device.copy(x.buffer(device))
+        for count, x in _with_counts(cells)
+    ]
