@@ -73,7 +73,7 @@ def _finishes_each_position_once(heavy: list[Node], y: Value) -> bool:
         return False
     if all(node.primitive.reduces for node in heavy):
         return not any(Domain.of(node).reduced[-1] for node in heavy)
-    return len(heavy) == 1 and (heavy[0].primitive.gemm or heavy[0].op == "segments")
+    return len(heavy) == 1 and (heavy[0].primitive.gemm or heavy[0].op == "segment_reduce")
 
 
 def _involves_host(node: Node) -> bool:
