@@ -368,3 +368,34 @@ def test_even_the_first_step_fits_beside_one_copy_of_the_state_and_its_peak_is_a
     program = model._trace_on_batch(*[np.zeros((8, 300), FLOAT)] * 2)[0].program
     planned = program.compile().peak_bytes(sum(int(x.nbytes) for x in program.graph.inputs))
     assert state < planned <= peak < 1.05 * planned
+
+
+def convnet():
+    layers = keras.layers
+    blocks = [layers.Conv2D(19, 3), layers.BatchNormalization(), layers.DepthwiseConv2D(3), layers.Dropout(0.2)]
+    return [keras.Input((9, 9, 3)), *blocks, layers.Flatten()]
+
+
+def sequence_model():
+    tokens = keras.Input((70,), dtype="int32")
+    x = keras.layers.Embedding(33, 20)(tokens)
+    x = keras.layers.LayerNormalization()(x + keras.layers.MultiHeadAttention(2, 10)(x, x))
+    return [keras.Model(tokens, keras.layers.LSTM(9)(x))]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("profile", ["cpu-16", "mali-g610", "intel-hd630"])
+@pytest.mark.parametrize("make", [convnet, sequence_model])
+def test_models_train_to_the_same_bits_with_even_their_smallest_variables_in_place(make, profile, monkeypatch):
+    def weights(donates):
+        monkeypatch.setattr(ownership, "is_worth_donating", lambda cell: donates)
+        keras.utils.set_random_seed(0)
+        with selection.use_device(imitating(profile)):
+            model = keras.Sequential([*make(), keras.layers.Dense(21)])
+            model.compile("adam", "sparse_categorical_crossentropy")
+            x = np.random.default_rng(0).integers(0, 33, (8, *model.input_shape[1:]))
+            for _ in range(REPLAYED):
+                model.train_on_batch(x, np.arange(8))
+            return [w.numpy() for w in (*model.weights, *model.optimizer.variables)]
+
+    np.testing.assert_equal(weights(True), weights(False))

@@ -72,7 +72,7 @@ def _finishes_each_position_once(heavy: list[Node], y: Value) -> bool:
     if not all(are_same([node.outputs[0].size], [y.size]) for node in heavy):
         return False
     if all(node.primitive.reduces for node in heavy):
-        return not any(Domain.of(node).reduced[-1] for node in heavy)
+        return all(Domain.of(node).reduced[-1:] == (False,) for node in heavy)
     return len(heavy) == 1 and (heavy[0].primitive.gemm or heavy[0].op == "segment_reduce")
 
 
