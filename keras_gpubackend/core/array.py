@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +34,8 @@ MAX_DEFERRED_OPS = 48
 MAX_REPEATED_OPS = 6
 PROGRAMS_KEPT = 1024
 REGION_PARAMS = ("starts", "shape")  # The parameters of views that tend to vary in Python loops.
+
+_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
 class Deferred(NamedTuple):
@@ -195,13 +199,16 @@ def run(program: Program, arguments: Sequence[Array]) -> list[Array]:
             Array.on_host(y)
             for y in reference.run(program.graph, [x.numpy() for x in arguments], _host_step())
         ]
-    return results_of(program, program.run([x.buffer(device) for x in arguments]))
+    return results_of(program, program.run(buffers_of(arguments, device)))
+
+
+def buffers_of(arrays: Iterable[Array], device: Device) -> list[Buffer]:
+    return list(map(Array.buffer, arrays, itertools.repeat(device)))
 
 
 def results_of(program: Program, buffers: Sequence[Buffer]) -> list[Array]:
-    device = program.device
-    assert device
-    return [Array.on_device(device, b, y.shape, y.dtype) for b, y in zip(buffers, program.graph.outputs)]
+    devices, outputs = itertools.repeat(program.device), program.graph.outputs
+    return list(map(Array.on_device, devices, buffers, map(_shape, outputs), map(_dtype, outputs)))  # type: ignore[arg-type]
 
 
 def _suits_host(

@@ -1,12 +1,19 @@
 """The storage behind a variable, which is the only mutable state."""
 
+import operator
+
 from keras_gpubackend import ir
 from keras_gpubackend.core.tensor import Tensor
 from keras_gpubackend.core.trace import listeners
 
+array_of = operator.attrgetter("array")
+
 
 class Cell:
-    """Holds a tensor. A write replaces the tensor, so one that was read earlier never changes."""
+    """Holds a tensor. A write replaces the tensor, so one that was read earlier never changes.
+
+    A compiled step reuses the old tensor's memory only if nothing else holds it; see `ownership`.
+    """
 
     def __init__(self, tensor: Tensor, trainable: bool = False) -> None:
         self.array = tensor.array

@@ -4,27 +4,24 @@ Python's reference counts tell. Whatever can still read a value, such as a tenso
 another variable, holds either its `Array` or, through another `Array`, its `Buffer`.
 """
 
-import operator
 import sys
 from collections.abc import Sequence
 
 from keras_gpubackend.core.array import HOST_ELEMENTS, Array
-from keras_gpubackend.core.cell import Cell
+from keras_gpubackend.core.cell import Cell, array_of
 from keras_gpubackend.runtime.device import Buffer, Device
 
 ONE_HOLDER = 2  # `sys.getrefcount` counts its own argument too.
 
-_array = operator.attrgetter("array")
-
 
 def is_worth_donating(cell: Cell) -> bool:
-    """A second copy of a small value costs little. It may also be cached on the host, where it would go stale."""
+    """A second copy of a small value costs little, and its array may keep one on the host anyway."""
     return cell.array.size > HOST_ELEMENTS
 
 
 def _with_counts(cells: Sequence[Cell]) -> list[tuple[int, Array]]:
     """Return each cell's array and its reference count, in one call into C, so no thread can come between."""
-    return list(zip(map(sys.getrefcount, map(_array, cells)), map(_array, cells)))
+    return list(zip(map(sys.getrefcount, map(array_of, cells)), map(array_of, cells)))
 
 
 def are_shared(cells: Sequence[Cell]) -> bool:
@@ -39,7 +36,7 @@ def take_buffers(cells: Sequence[Cell], device: Device) -> list[Buffer]:
     """
     return [
         x.buffer(device)
-        if count == ONE_HOLDER and sys.getrefcount(x.buffer(device)) == ONE_HOLDER
+        if count == sys.getrefcount(x.buffer(device)) == ONE_HOLDER
         else device.copy(x.buffer(device))
         for count, x in _with_counts(cells)
     ]

@@ -7,7 +7,8 @@ from contextlib import nullcontext
 
 from keras_gpubackend import ir
 from keras_gpubackend.core import Tensor, Trace, ownership
-from keras_gpubackend.core.array import Array, results_of, run
+from keras_gpubackend.core.array import Array, buffers_of, results_of, run
+from keras_gpubackend.core.cell import array_of
 from keras_gpubackend.engine.program import Program
 from keras_gpubackend.process import gc_paused
 from keras_gpubackend.runtime.device import Device
@@ -72,7 +73,7 @@ class Compiled:
         return ir.Graph(graph.inputs, outputs)
 
     def inputs(self, arguments: Sequence[Array]) -> list[Array]:
-        return [*arguments, *self._captures, *[cell.array for cell in self.reads]]
+        return [*arguments, *self._captures, *map(array_of, self.reads)]
 
     def __call__(self, arguments: Sequence[Array]) -> list[Tensor]:
         device = self.program and self.program.device
@@ -102,7 +103,7 @@ class Compiled:
     def _start(self, arguments: Sequence[Array], device: Device) -> tuple[Program, Run]:
         """This is a function of its own so that its references to the inputs end with it."""
         program, inputs = self._prepared(arguments)
-        return program, program.start([x.buffer(device) for x in inputs])
+        return program, program.start(buffers_of(inputs, device))
 
     def _prepared(self, arguments: Sequence[Array]) -> tuple[Program, list[Array]]:
         """Return the program to run, and its inputs."""

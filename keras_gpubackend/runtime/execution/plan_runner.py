@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -25,6 +26,8 @@ from keras_gpubackend.target.executable import STEP, Control, Launch, Plan
 watcher: ContextVar[Callable[[Plan, Launch], AbstractContextManager[None]] | None] = ContextVar(
     "watcher", default=None
 )
+
+_handle = operator.attrgetter("handle")
 
 
 class PlanRunner:
@@ -56,14 +59,14 @@ class PlanRunner:
 
     def bind(self, buffers: Sequence[Buffer], first: int = 0) -> None:
         """Put `buffers` in the slots from `first` on, and set the kernel arguments that this changes."""
-        self._slots[first : first + len(buffers)] = buffers
-        handles = self._handles
-        for slot, buffer in enumerate(buffers, first):
-            if handles[slot] is not buffer.handle:
-                handles[slot] = None  # In case of Ctrl-C half way.
-                for set_argument, position in self._uses[slot]:
-                    set_argument(position, buffer)
-                handles[slot] = buffer.handle
+        handles, end = self._handles, first + len(buffers)
+        self._slots[first:end] = buffers
+        have_moved = map(operator.is_not, handles[first:end], map(_handle, buffers))
+        for slot, buffer in itertools.compress(enumerate(buffers, first), have_moved):
+            handles[slot] = None  # In case of Ctrl-C half way.
+            for set_argument, position in self._uses[slot]:
+                set_argument(position, buffer)
+            handles[slot] = buffer.handle
 
     def release(self) -> None:
         """Drop the references to the buffers, except for the constants."""
@@ -163,8 +166,11 @@ class PlanRunner:
 
     def finish(self, buffers: list[Buffer]) -> None:
         """Run the steps from the first write in place on. `buffers` are the inputs, outputs and scratch."""
-        with self._bound_to(buffers):
+        try:
+            self.bind(buffers)
             self._run(self._tail, self._split)
+        finally:
+            self.release()
 
     def dry_run(self, buffers: list[Buffer]) -> None:
         """Have the driver accept each launch of `finish`, without computing anything."""

@@ -2,8 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from keras_gpubackend.errors import DeviceError, OutOfMemoryError, ProfileChanged
@@ -31,8 +30,9 @@ class Run:
         self, runner: PlanRunner, direct: PlanRunner, buffers: list[Any], outputs: list[int]
     ) -> None:
         self._runner, self._direct, self._buffers, self._outputs = runner, direct, buffers, outputs
-        self.donated = [source for source, _ in runner.plan.donations]
+        self.donated: list[int] = []
         for source, destination in runner.plan.donations:
+            self.donated.append(source)
             buffers[source] = buffers[destination] = None
 
     def results(self, donated: Sequence[Buffer] = ()) -> list[Buffer]:
@@ -41,13 +41,14 @@ class Run:
         for (source, destination), buffer in zip(self._runner.plan.donations, donated, strict=True):
             buffers[source] = buffers[destination] = buffer
             buffer.mark_changed()
-        return [buffers[place] for place in self._outputs]
+        return list(map(buffers.__getitem__, self._outputs))
 
     def results_on_copies(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         """Finish the run without writing to any of its `arguments`."""
+        if not self.donated:
+            return list(map(self._buffers.__getitem__, self._outputs))
         results = self.results([self._runner.device.copy(arguments[position]) for position in self.donated])
-        if self.donated:
-            self._runner.finish(self._buffers)
+        self._runner.finish(self._buffers)
         return results
 
     def finish(self, commit: Iterable[Assignment]) -> None:
@@ -60,19 +61,16 @@ class Run:
         start = queue.timeline.items
 
         def resume() -> None:
-            with _explaining():
-                self._direct.resume(self._buffers, queue.timeline.items - start)
+            _explained(self._direct.resume, self._buffers, queue.timeline.items - start)
 
         assign_atomically(itertools.chain([(queue, "unfinished", resume)], commit))
-        with _explaining():
-            self._runner.finish(self._buffers)
+        _explained(self._runner.finish, self._buffers)
         queue.unfinished = None
 
 
-@contextmanager
-def _explaining() -> Iterator[None]:
+def _explained(enqueue: Callable[..., None], *arguments: Any) -> None:
     try:
-        yield
+        enqueue(*arguments)
     except ProfileChanged as error:  # It is too late to compile again.
         raise DeviceError(f"{error} The driver accepted it before. {UNFINISHED}") from None
     except OutOfMemoryError as error:
