@@ -1,6 +1,5 @@
 """Compiles a function as one program. The cells that it reads become inputs, and those it writes, outputs."""
 
-import gc
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
@@ -39,7 +38,9 @@ class Compiled:
             computed = [cell for cell, y in zip([None] * len(results) + [*trace.writes], outputs) if y.trace]
             # The cells that may be updated in place, by their positions among the graph's outputs.
             self._donors = {
-                j: cell for j, cell in enumerate(computed) if cell in read_at and ownership.is_worth_donating(cell)
+                j: cell
+                for j, cell in enumerate(computed)
+                if cell in read_at and ownership.is_worth_donating(cell)
             }
             donations = [(read_at[cell], j) for j, cell in self._donors.items()]
             self.program = (
@@ -92,8 +93,8 @@ class Compiled:
             program, started = self._start(arguments, device)
             output_of = dict(program.donations)
             cells = [self._donors[output_of[position]] for position in started.donated]
-            if not self._has_run and ownership.are_shared(cells):
-                gc.collect()  # Building a model may leave garbage that holds its weights.
+            # Building a model may leave garbage that holds its weights.
+            ownership.unshare(cells, device, collects_garbage=not self._has_run)
             with device.queue.writing_in_place():
                 buffers = started.results(ownership.take_buffers(cells, device))
                 outputs = self._with_known(results_of(program, buffers))

@@ -39,7 +39,10 @@ def old_and_new(w, x, g):
 
 def then_a_scan(w, rows):
     new = w * 3
-    return [new, *scan(lambda c, row: ([lax.matmul(c[0], new) + row[0]], []), [lax.sum(rows, 0)], [rows], 3)[0]]
+    return [
+        new,
+        *scan(lambda c, row: ([lax.matmul(c[0], new) + row[0]], []), [lax.sum(rows, 0)], [rows], 3)[0],
+    ]
 
 
 # Each has the function, its operands, and whether it needs a copy. No size is a multiple of a vector.
@@ -93,7 +96,10 @@ def test_so_it_has_on_a_gpu(name, profile):
 
 
 def test_another_tiling_updates_in_place_too_but_its_trial_does_not():
-    device, (graph, arrays) = imitating("mali-g610"), trace(dense, random(19, 37), random(23, 19), random(23, 37))
+    device, (graph, arrays) = (
+        imitating("mali-g610"),
+        trace(dense, random(19, 37), random(23, 19), random(23, 37)),
+    )
     executable = compile(graph, device.profile, (), FIRST)
     writer = executable.main.steps[executable.main.first_write_in_place()]
     label, tiling = next(iter(retiling.alternatives(writer).items()))
@@ -105,7 +111,9 @@ def test_another_tiling_updates_in_place_too_but_its_trial_does_not():
 
 
 def planned(function, *shapes, options=FIRST):
-    return compile(trace(function, *(random(*x) for x in shapes))[0], limits.published("h100"), (), options).main
+    return compile(
+        trace(function, *(random(*x) for x in shapes))[0], limits.published("h100"), (), options
+    ).main
 
 
 def test_no_two_restrict_pointers_of_a_kernel_alias():

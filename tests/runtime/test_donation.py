@@ -18,6 +18,7 @@ from keras import ops
 from keras_gpubackend import GradientTape, ir, jit, stats
 from keras_gpubackend.core import bind_many, ownership
 from keras_gpubackend.errors import DeviceError, OutOfMemoryError
+from keras_gpubackend.process import gc_paused
 from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.device import Device
@@ -56,7 +57,9 @@ class Counter:
         def step():
             if during:
                 one = ops.sum(small) * 0 + 1
-                [one] = bind_many("host", one, function=lambda x: [during() or x], results=(ir.Type((), "float32"),))
+                [one] = bind_many(
+                    "host", one, function=lambda x: [during() or x], results=(ir.Type((), "float32"),)
+                )
             a.assign(ops.transpose(a) + (one if during else 1))
             turned = ops.scan(lambda x, _: (ops.flip(x, 0) + 1, None), a.value, length=3)[0]
             b.assign_add(turned - a - 2)
@@ -127,6 +130,24 @@ def test_a_held_value_never_changes_and_costs_one_copy_and_no_kernel(pooled, hol
     assert set(np.unique(read())) == {REPLAYED} and counter.count() == REPLAYED + 3
 
 
+def test_variables_that_share_a_value_or_whose_holder_is_garbage_need_no_room_for_more_copies(pooled):
+    counter = Counter(REPLAYED)
+    a, b, _ = counter.variables
+    pooled.pool.collect()
+    pooled.pool.capacity = pooled.pool.live_bytes + NBYTES // 2
+    b.assign(a)
+    counter.step()
+    with gc_paused():
+        cycle = [a.value]
+        cycle.append(cycle)
+        del cycle
+        counter.step()
+    held = a.value
+    with pytest.raises(OutOfMemoryError):
+        counter.step()
+    assert counter.count() == REPLAYED + 2 and set(np.unique(held)) == {REPLAYED + 2}
+
+
 def test_a_variables_own_value_may_be_an_argument_and_a_result(pooled):
     w = keras.Variable(np.ones((SIDE, SIDE), FLOAT))
     step = jit(lambda x: (w.assign_add(ops.transpose(x)), w.value)[1])
@@ -154,7 +175,7 @@ def test_a_value_that_a_host_op_takes_in_the_middle_of_a_step_never_changes(pool
 
 def test_a_host_op_that_raises_leaves_the_variables_as_they_were(pooled):
     failures = iter([0, 1, 0])
-    counter = Counter(during=lambda: next(failures) and 1 / 0 or None)
+    counter = Counter(during=lambda: (next(failures) and 1 / 0) or None)
     with pytest.raises(ZeroDivisionError):
         counter.step()
     assert counter.count() == 1
@@ -299,7 +320,10 @@ def test_a_launch_that_is_always_refused_is_found_before_the_first_write():
     with selection.use_device(imitating("cpu-8")) as device:
         counter, launch = Counter(0), OpenCLEntry.launch
         last = counter.step.trace()[0].program.compile().main.steps[-1].kernel.name
-        with mock.patch.object(OpenCLEntry, "launch", refuse_the_last), pytest.raises(DeviceError, match="refused"):
+        with (
+            mock.patch.object(OpenCLEntry, "launch", refuse_the_last),
+            pytest.raises(DeviceError, match="refused"),
+        ):
             counter.step()
         assert not device.queue.unfinished and counter.count() == 0
 
@@ -322,7 +346,9 @@ def test_a_step_is_compiled_again_if_a_work_group_after_the_first_write_is_refus
 def trained(optimizer, width=SIDE, depth=2, callbacks=(), **options):
     keras.utils.set_random_seed(0)
     rng = np.random.default_rng(0)
-    layers = [keras.layers.Dense(width, "tanh", use_bias=False, kernel_initializer="zeros") for _ in range(depth)]
+    layers = [
+        keras.layers.Dense(width, "tanh", use_bias=False, kernel_initializer="zeros") for _ in range(depth)
+    ]
     model = keras.Sequential([keras.Input((width,)), *layers])
     model.set_weights([rng.normal(0, 0.1, w.shape).astype(FLOAT) for w in model.weights])
     model.compile(optimizer, "mse", **options)
@@ -372,7 +398,12 @@ def test_even_the_first_step_fits_beside_one_copy_of_the_state_and_its_peak_is_a
 
 def convnet():
     layers = keras.layers
-    blocks = [layers.Conv2D(19, 3), layers.BatchNormalization(), layers.DepthwiseConv2D(3), layers.Dropout(0.2)]
+    blocks = [
+        layers.Conv2D(19, 3),
+        layers.BatchNormalization(),
+        layers.DepthwiseConv2D(3),
+        layers.Dropout(0.2),
+    ]
     return [keras.Input((9, 9, 3)), *blocks, layers.Flatten()]
 
 
@@ -386,7 +417,9 @@ def sequence_model():
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("profile", ["cpu-16", "mali-g610", "intel-hd630"])
 @pytest.mark.parametrize("make", [convnet, sequence_model])
-def test_models_train_to_the_same_bits_with_even_their_smallest_variables_in_place(make, profile, monkeypatch):
+def test_models_train_to_the_same_bits_with_even_their_smallest_variables_in_place(
+    make, profile, monkeypatch
+):
     def weights(donates):
         monkeypatch.setattr(ownership, "is_worth_donating", lambda cell: donates)
         keras.utils.set_random_seed(0)

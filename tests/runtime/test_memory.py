@@ -6,10 +6,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from keras_gpubackend.core import lax
+from keras_gpubackend.engine.program import Program
 from keras_gpubackend.errors import OutOfMemoryError
 from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.memory import pool
+from tests.support.graphs import trace
 from tests.support.rig import ADD, FLOAT, Growth, fresh_device, in_own_process, launch, small_model
 
 MIB = 2**20
@@ -153,6 +156,17 @@ def test_scratch_that_does_not_fit_leaves_the_other_plans_as_they_were():
     with pytest.raises(OutOfMemoryError):
         device.scratch([6 * MIB, 6 * MIB])
     assert [buffer.nbytes for buffer in held] == [MIB, MIB]
+
+
+def test_an_idle_plan_gives_up_its_scratch_and_its_work_on_frozen_weights_when_memory_runs_out():
+    device, x = fresh_device(memory_bytes=10 * MIB), np.ones((512, 512), FLOAT)
+    graph, _ = trace(lambda x, w: lax.sum(lax.cumulate("sum", x * lax.tanh(w * 100), 1), 0), x, x)
+    program, arguments = Program(graph, device, invariant=[1]), [device.upload(x), device.upload(x)]
+    for _ in range(2):
+        [y] = program.run(arguments)
+        np.testing.assert_array_equal(device.download(y, (512,), FLOAT), 512 * np.arange(1, 513))
+        assert device.pool.live_bytes >= 4 * MIB
+        device.allocate(15 * MIB // 2)
 
 
 def test_scratch_grows_in_place_and_what_it_has_outgrown_is_freed():

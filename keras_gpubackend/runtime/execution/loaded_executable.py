@@ -12,11 +12,10 @@ from keras_gpubackend.target.executable import Executable
 
 
 class _InvariantResults:
-    """A `before` plan's results and its inputs' versions. Executables of all shapes share them."""
+    """Owns a `before` plan's results in `queue.evictable`. Executables of all shapes share them."""
 
-    def __init__(self) -> None:
-        self.sources: list[int] | None = None
-        self.results: list[Buffer] = []
+    def __init__(self, versions: list[int] | None) -> None:
+        self.versions = versions  # Of the buffers that they come from.
 
 
 _SHARED_RESULTS: weakref.WeakValueDictionary[Any, _InvariantResults] = weakref.WeakValueDictionary()
@@ -38,7 +37,7 @@ class LoadedExecutable:
             device.pool.settle()
         before, main = executable.before, executable.main
         self._before, self._main = PlanRunner(before, device), PlanRunner(main, device, replays=replays)
-        self._invariant_results = _InvariantResults()
+        self._invariant_results = _InvariantResults(None)
         self._replayer = Replayer(self._main) if resident else None
         self._own_outputs, self._needs_dry_run = main.own_outputs(), bool(main.donations)
         read = before.slots_used()
@@ -69,14 +68,15 @@ class LoadedExecutable:
         return Run(runner, self._main, inputs + outputs + scratch, self.executable.outputs)
 
     def _invariants(self, arguments: Sequence[Buffer]) -> list[Buffer]:
-        sources, plan = [arguments[position].version for position in self._used], self._before.plan
-        if self._invariant_results.sources != sources:
+        versions, plan = [arguments[position].version for position in self._used], self._before.plan
+        if self._invariant_results.versions != versions:
             steps = [(launch.kernel.name, launch.arguments, launch.items) for launch in plan.launches()]
-            key = self.device, repr((plan.inputs, plan.outputs, steps)), *plan.constants, *sources
-            kept = self._invariant_results = _SHARED_RESULTS.setdefault(key, _InvariantResults())
-            if kept.sources is None:
-                inputs = [arguments[position] for position in self.executable.invariant]
-                outputs = list(map(self.device.allocate, plan.outputs))
-                self._before.call(inputs, outputs, list(map(self.device.allocate, plan.scratch)))
-                kept.results, kept.sources = outputs, sources
-        return self._invariant_results.results
+            key = self.device, repr((plan.inputs, plan.outputs, steps)), *plan.constants, *versions
+            self._invariant_results = _SHARED_RESULTS.setdefault(key, _InvariantResults(versions))
+        evictable, allocate = self.device.queue.evictable, self.device.allocate
+        if (results := evictable.get(self._invariant_results)) is None:
+            inputs = [arguments[position] for position in self.executable.invariant]
+            results = list(map(allocate, plan.outputs))
+            self._before.call(inputs, results, list(map(allocate, plan.scratch)))
+            evictable[self._invariant_results] = results
+        return results

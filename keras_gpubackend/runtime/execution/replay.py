@@ -47,8 +47,8 @@ class Replayer:
         """Return the runner for the next run, the outputs that need buffers of their own, and the scratch."""
         device, buffer_sets = self._device, self._buffer_sets
         device.pool.collect()
-        if (scratch := device.queue.scratch.get(self)) is None:
-            scratch = device.queue.scratch[self] = device.scratch(self._direct.plan.scratch)
+        if (scratch := device.queue.evictable.get(self)) is None:
+            scratch = device.queue.evictable[self] = device.scratch(self._direct.plan.scratch)
         # Another plan, such as that of an epoch's last batch, may have changed which set is free.
         if buffer_sets[1].count_in_use() <= buffer_sets[0].count_in_use():
             buffer_sets.reverse()

@@ -30,8 +30,8 @@ class CommandQueue:
         self.pool = Pool(driver, profile, self.timeline)
         self.lock = threading.RLock()
         self.owners: weakref.WeakSet[Any] = weakref.WeakSet()  # These hold the driver's other objects.
-        # Each plan's scratch. It holds nothing between runs, so it is given up when memory runs out.
-        self.scratch: weakref.WeakKeyDictionary[Any, list[Buffer]] = weakref.WeakKeyDictionary()
+        # By owner, the buffers that it can make again, such as its scratch. They go when memory runs out.
+        self.evictable: weakref.WeakKeyDictionary[Any, list[Buffer]] = weakref.WeakKeyDictionary()
         self.unusable = ""  # The reason, if the device can no longer be used.
         self._is_running = False
         self.is_writing_in_place = False
@@ -106,7 +106,7 @@ class CommandQueue:
     def free_spare_memory(self) -> None:
         """Give the driver back all the memory that can be spared."""
         with self.lock:
-            self.scratch.clear()
+            self.evictable.clear()
             gc.collect()
             self.synchronize()
             self.pool.collect()
