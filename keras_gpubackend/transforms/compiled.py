@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 from keras_gpubackend import ir
 from keras_gpubackend.core import Tensor, Trace, ownership
@@ -35,7 +36,9 @@ class Compiled:
             invariant = [True] * len(captures) + [cell not in trace.writes for cell in trace.reads]
             self.invariant = list(itertools.compress(itertools.count(len(types)), invariant))
             read_at = dict(zip(trace.reads, itertools.count(len(types) + len(captures))))
-            computed = [cell for cell, y in zip([None] * len(results) + [*trace.writes], outputs) if y.trace]
+            computed: list[Any] = [
+                cell for cell, y in zip([None] * len(results) + [*trace.writes], outputs) if y.trace
+            ]
             # The cells that may be updated in place, by their positions among the graph's outputs.
             self._donors = {
                 j: cell

@@ -231,10 +231,12 @@ def test_ctrl_c_at_any_line_of_a_step_arrives_and_leaves_a_whole_step(gpu):
     counter, outcomes = Counter(REPLAYED), set()
     for line in itertools.count():
         before, held = counter.count(), counter.variables[1].value
-        with interrupting(line, lambda: signal.raise_signal(signal.SIGINT)) as reached:
-            with suppress(KeyboardInterrupt):
-                counter.step()
-                assert not reached
+        with (
+            interrupting(line, lambda: signal.raise_signal(signal.SIGINT)) as reached,
+            suppress(KeyboardInterrupt),
+        ):
+            counter.step()
+            assert not reached
         outcomes.add(counter.count() - before)
         assert set(np.unique(held)) == {before}
         if not reached:
@@ -303,9 +305,12 @@ def test_a_failure_in_the_middle_of_a_replay_leaves_a_whole_step(gpu):
     counter.step()
     for number in range(grown.launches):  # noqa: B007 - `enqueue` reads it.
         calls, before = itertools.count(), counter.count()
-        with mock.patch.object(cl, "enqueue_nd_range_kernel", enqueue), mock.patch.object(gc, "collect"):
-            with pytest.raises(OutOfMemoryError) as caught:
-                counter.step()
+        with (
+            mock.patch.object(cl, "enqueue_nd_range_kernel", enqueue),
+            mock.patch.object(gc, "collect"),
+            pytest.raises(OutOfMemoryError) as caught,
+        ):
+            counter.step()
         assert counter.count() - before == ("has begun to update" in str(caught.value))
         del caught
     assert counter.count() > REPLAYED + 4

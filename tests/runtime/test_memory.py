@@ -34,6 +34,7 @@ def test_a_size_class_wastes_at_most_a_thirty_second():
 
 
 def test_a_repeated_step_stops_allocating_and_its_memory_is_counted_back():
+    gc.collect()
     device, start = fresh_device(), Growth()
     bound = device.prepare(ADD, 2**15, 0, "")
     for step in range(2 * pool.SWEEP_RUNS + 9):
