@@ -10,6 +10,7 @@ import ctypes
 import functools
 import gc
 import importlib
+import itertools
 import json
 import os
 import signal
@@ -138,8 +139,9 @@ def deferring_handlers(if_overdue: Context = nullcontext) -> AbstractContextMana
 
 def uninterrupted() -> AbstractContextManager[Any]:
     """Defer every signal handler, Ctrl-C's included, to the end of the block, however long that takes."""
-    handlers = zip(_SIGNALS, map(_signal.getsignal, _SIGNALS))
-    return _Deferral({number: x for number, x in handlers if callable(x)}, None).installed()
+    handlers = list(map(_signal.getsignal, _SIGNALS))
+    own = itertools.compress(zip(_SIGNALS, handlers), map(callable, handlers))
+    return _Deferral(dict(own), None).installed()
 
 
 class _Deferral:

@@ -12,7 +12,7 @@ import pytest
 import keras_gpubackend
 from keras_gpubackend.compiler.planning import retiling
 from keras_gpubackend.core import lax
-from keras_gpubackend.distribution.partition import Shares, partition
+from keras_gpubackend.distribution.partition import BatchShards, partition
 from keras_gpubackend.engine import autotuner, trials, tuning_file
 from keras_gpubackend.engine.program import Program
 from keras_gpubackend.errors import BuildError, DeviceLostError, DeviceWarning
@@ -173,7 +173,7 @@ def test_a_run_under_the_profiler_is_not_tuned(script):
 
 def test_a_step_that_other_ranks_wait_for_is_not_tuned(script):
     step = Step(script, function=lambda x, w: lax.sum(lax.tanh(lax.matmul(x, w)), 0))
-    own, _ = partition(step.graph, Shares((12, 12), (0,)), ThreadWorld(0, 1, {}, threading.Condition()))
+    own, _ = partition(step.graph, BatchShards((12, 12), (0,)), ThreadWorld(0, 1, {}, threading.Condition()))
     step.program, step.arrays[0] = Program(own, step.program.device), step.arrays[0][:12]
     step.repeat()
     assert any(x.recipe for x in step.program.executable.main.launches()) and not tuning_file.path().exists()
