@@ -5,9 +5,8 @@ lines run across the lanes, one block read loads it. Otherwise each lane's own e
 """
 
 from keras_gpubackend.codegen.index import Index
-from keras_gpubackend.codegen.source import Expr, literal
+from keras_gpubackend.codegen.source import Expr
 from keras_gpubackend.skeletons.gemm import mma, mma_tiles
-from keras_gpubackend.skeletons.gemm.operand_tiles import Load
 from keras_gpubackend.skeletons.matrix_instruction import Fragment, Layout
 
 # A fragment of c is 8 x 1 accumulators. Of a work-item's 128 registers, 64 accumulators would spill.
@@ -29,24 +28,11 @@ TILINGS = (
 
 
 class TileLoader(mma_tiles.TileLoader):
+    branches = False  # Intel's compiler would wait for each load within its branch.
+
     def panel(self, length: int) -> tuple[int, int]:
         pitch = mma.STEP_BYTES if self.k_major else 4 * self.gemm.tiling.instruction.lanes
         return pitch, pitch
-
-    def allocate_registers(self) -> list[list[Expr]]:
-        """A second variable says whether the vector is inside the operand."""
-        return [[*vector, self.body.mutable(literal(0, "bool"))] for vector in super().allocate_registers()]
-
-    def load(self, registers: list[Expr], load: Load, destination: tuple[Index, ...]) -> None:
-        """Intel's compiler waits for a load in its branch. So a masked one reads the first vector instead."""
-        vector, inside = registers
-        self.body.assign(inside, load.guard)
-        offset = f"({inside} ? {self.body.text(load.offset.first_lane)} : 0)"
-        self.body.assign(vector, self.vector_in(load.memory, offset))
-
-    def loaded(self, registers: list[Expr]) -> Expr:
-        vector, inside = registers
-        return self.body.snapshot(vector._replace(text=f"{inside} ? {vector} : {self.zeros()}"))
 
     def fragments(self, stage: Index, layout: Layout, corners: list[tuple[Index, Index]]) -> list[Fragment]:
         if self.k_major != (layout is self.gemm.tiling.instruction.a):

@@ -24,7 +24,14 @@ from keras_gpubackend.target import Options
 from tests.standin.harness import on_standin
 from tests.support import attention, skeletons
 from tests.support.graphs import TOLERANCES, check, random, run, trace
-from tests.support.matrix_units import always_splitting, check_tiling, formats, matmuls_of, uses_matrix_units
+from tests.support.matrix_units import (
+    always_splitting,
+    check_ragged_rows,
+    check_tiling,
+    formats,
+    matmuls_of,
+    uses_matrix_units,
+)
 
 
 def card(**fields):
@@ -84,6 +91,12 @@ def test_fast_math_multiplies_float32_as_tf32():
 def test_turing_multiplies_float16_on_its_tensor_cores_and_bfloat16_without():
     assert uses_matrix_units(check_tiling(card(), cuda_kernels.gemm.MMA_TILINGS[5], "float16"))
     assert not multiply(card(), "bfloat16")
+
+
+@on_standin(STANDIN_CARDS="7.5")
+def test_turing_reads_rows_that_end_within_a_vector_in_vectors_and_masks_them():
+    for dtype in ("float16", "int8"):
+        check_ragged_rows(card(), dtype)
 
 
 def check_int8():

@@ -18,7 +18,13 @@ from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.target import Options
 from tests.support import skeletons
 from tests.support.graphs import check, random, run, trace
-from tests.support.matrix_units import always_splitting, check_tiling, formats, uses_matrix_units
+from tests.support.matrix_units import (
+    always_splitting,
+    check_ragged_rows,
+    check_tiling,
+    formats,
+    uses_matrix_units,
+)
 
 # Each generation's target, and the profile that it is tested under.
 UNITS = {
@@ -73,6 +79,10 @@ def test_each_tiling_for_split_float32_is_right(tiling):
         assert formats(check_tiling(skeletons.trusted(emulating("xmx8")), tiling, "float32")) == {
             "three products"
         }
+
+
+def test_rows_that_end_within_a_vector_are_read_in_vectors_and_masked():
+    check_ragged_rows(skeletons.trusted(emulating("xmx8")), "float16")
 
 
 def test_split_float32_is_within_2e_5_of_float64():

@@ -12,7 +12,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from keras_gpubackend.codegen.index import Index
-from keras_gpubackend.codegen.source import Expr, Memory, literal
+from keras_gpubackend.codegen.source import Expr, literal
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.skeletons.gemm import operand_tiles
@@ -22,6 +22,9 @@ BANKS = 128  # The bytes in one word of every bank.
 
 
 class TileLoader(operand_tiles.TileLoader):
+    loads_partial_vectors = True
+    branches = True  # A load outside the operand is skipped. Otherwise it reads the first vector instead.
+
     @functools.cached_property
     def itemsize(self) -> int:
         return dtypes.NUMPY[self.x.dtype].itemsize
@@ -58,11 +61,20 @@ class TileLoader(operand_tiles.TileLoader):
         return f"*{cast(type=ctype)}({cast(type='uchar')}{self.memory.pointer} + {self.offset(stage, mn, k)})"
 
     def allocate_registers(self) -> list[list[Expr]]:
-        """Each vector takes one variable of up to four words, which holds its raw bits."""
+        """Each vector has a variable for its raw bits. If it is masked, another says how many count."""
         count = self.interleaved * ceil_div(self.vectors, self.interleaved * self.workgroup)
-        return [[] if self.is_async else [self.body.mutable(self.zeros())] for _ in range(count)]
+        initial = [] if self.is_async else [self._zeros()] + [literal(0, "int32")] * self._is_masked
+        return [list(map(self.body.mutable, initial)) for _ in range(count)]
 
-    def zeros(self) -> Expr:
+    @property
+    def _is_masked(self) -> bool:
+        return self._ends_within_k or not self.branches
+
+    @property
+    def _ends_within_k(self) -> bool:
+        return self.k_major and self._is_ragged
+
+    def _zeros(self) -> Expr:
         return self._words([literal(0, "uint32")] * ceil_div(self.width * self.itemsize, 4))
 
     def _words(self, words: Sequence[object]) -> Expr:
@@ -84,25 +96,33 @@ class TileLoader(operand_tiles.TileLoader):
                     yield registers, along * self.width, line * count + j
 
     def load(self, registers: list[Expr], load: operand_tiles.Load, destination: tuple[Index, ...]) -> None:
-        body, offset = self.body, self.body.text(load.offset.first_lane)
-        body.assign(registers[0], self.zeros())
-        with body.when(load.guard):
-            body.assign(registers[0], self.vector_in(load.memory, offset))
-
-    def vector_in(self, memory: Memory, offset: str) -> str:
-        """Return C for the bits of the vector at `offset` of the operand's buffer."""
+        body, vector, offset = self.body, registers[0], self.body.text(load.offset.first_lane)
         ctype = f"const {MOVES[self.width * self.itemsize]}"
-        cast = self.body.dialect.pointer_cast.format(space=memory.space, type=ctype)
-        return f"*{cast}({memory.pointer} + {offset})"
+        cast = body.dialect.pointer_cast.format(space=load.memory.space, type=ctype)
+        if self._is_masked:
+            body.assign(registers[1], f"{load.guard} ? {load.length} * {8 * self.itemsize} : 0")
+        if not self.branches:
+            return body.assign(vector, f"*{cast}({load.memory.pointer} + ({registers[1]} ? {offset} : 0))")
+        body.assign(vector, self._zeros())
+        with body.when(load.guard):
+            body.assign(vector, f"*{cast}({load.memory.pointer} + {offset})")
 
-    def loaded(self, registers: list[Expr]) -> Expr:
-        """Return the vector that `load` has left in `registers`."""
-        return registers[0]
+    def _masked(self, vector: Expr, bits: Expr | None = None) -> Expr:
+        """Keep the first `bits` of a vector. That waits for its load, so it is left until the store."""
+        if not bits:
+            return vector
+        if not self._ends_within_k:
+            return self.body.snapshot(vector._replace(text=f"{bits} ? {vector} : {self._zeros()}"))
+        words = []
+        for i, word in enumerate(self.body.lanes(vector, vector.width)):
+            count = f"max({bits} - {32 * i}, 0)"
+            words.append(f"{bits} >= {32 * i + 32} ? {word} : {word} & ((1u << {count}) - 1u)")
+        return self.body.snapshot(self._words(words))
 
     def store_tile(self, stage: Index) -> None:
         vectors: list[tuple[Expr, Index, Index]] = []
         for registers, mn, k in () if self.is_async else self._own_vectors():
-            vectors.append((self.loaded(registers), mn, k))
+            vectors.append((self._masked(*registers), mn, k))
             if len(vectors) == self.interleaved:
                 element = self._element(
                     MOVES[self.width * self.itemsize * len(vectors)], stage, *vectors[0][1:]

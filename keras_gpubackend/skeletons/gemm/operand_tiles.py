@@ -45,6 +45,10 @@ class Load(NamedTuple):
 class TileLoader:
     """Loads `span.size` x `block_k` tiles of `x`. Their stages lie in `memory` from word `base` on."""
 
+    loads_partial_vectors = (
+        False  # Whether `load` obeys `Load.length`, so that rows of any length take vectors.
+    )
+
     def __init__(self, gemm: GemmKernel, x: Value, span: Span, memory: Memory, base: int) -> None:
         self.gemm, self.x, self.span, self.memory, self.base = gemm, x, span, memory, base
         self.body, self.k = gemm.body, gemm.runs * gemm.run
@@ -102,7 +106,7 @@ class TileLoader:
         """Say whether every vector of the current `width` is contiguous, aligned, and clear of padding."""
         (width_mn, width_k), gemm, span = self._vector_shape, self.gemm, self.span
         splits_are_aligned = not gemm.chunk or gemm.runs == 1 or divides(width_k, gemm.run)
-        if self._is_ragged and not (self.is_async and span.gates == 1):
+        if self._is_ragged and not (self.loads_partial_vectors and span.gates == 1):
             return False
         if not (splits_are_aligned and divides(width_mn, span.per_gate)):
             return False
@@ -171,7 +175,7 @@ class TileLoader:
 
     @property
     def is_async(self) -> bool:
-        """Whether loads go straight to shared memory. They can then be partial, so any row takes vectors."""
+        """Whether loads go straight to shared memory."""
         return False
 
     def at(self, stage: Index, mn: Index, k: Index) -> Index:
