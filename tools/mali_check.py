@@ -9,9 +9,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from keras_gpubackend import ir
+from keras_gpubackend import composites, ir  # noqa: F401 - `composites` adds attention to the primitives.
 from keras_gpubackend.cli import models
 from keras_gpubackend.compiler import compile
+from keras_gpubackend.ir.primitives.attention import Pattern
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.target import Options
 from keras_gpubackend.target.kernel import program_source
@@ -25,11 +26,22 @@ class Workload(NamedTuple):
     instructions: float = 1.8  # For each multiply-add, at most;
     loads: float = 0.14  # and likewise.
     math: str = "default"
+    kind: str = ""  # How the main kernel's name starts, so that a fallback cannot pass in its place.
 
 
 def matmul(dtype: str) -> Traced:
     operands = [ir.Value((1024, 1024), dtype) for _ in range(2)]
     return ir.Graph(operands, [ir.apply("matmul", *operands)]), []
+
+
+def attention(head_dim: int, is_masked: bool = False) -> Traced:
+    """The sizes are a small vision transformer's. If masked, it is causal, with a bias and a padding mask."""
+    batch, length = ir.Dim.named("batch", 2), ir.Dim.named("time", 197) if is_masked else 197
+    inputs = [ir.Value((batch, length, 3, head_dim), "float32") for _ in range(3)]
+    if is_masked:
+        inputs += [ir.Value((1, 3, length, length), "float32"), ir.Value((batch, 1, 1, length), "bool")]
+    operands = *inputs[:3], ir.constant(head_dim**-0.5, "float32"), *inputs[3:]
+    return ir.Graph(inputs, [ir.apply("attention", *operands, pattern=Pattern(is_causal=is_masked))]), []
 
 
 def step(model: Callable[[], Any], arguments: argparse.Namespace) -> Traced:
@@ -63,6 +75,8 @@ WORKLOADS = {
     "conv_3x3": Workload(lambda: layer("Conv2D", 64, 3)),
     "conv_1x1": Workload(lambda: layer("Conv2D", 128, 1)),
     "depthwise": Workload(lambda: layer("DepthwiseConv2D", 3), 3.0, 0.3),
+    "attention": Workload(lambda: attention(64), 2.0, kind="attention"),
+    "attention_masked": Workload(lambda: attention(32, is_masked=True), 2.0, kind="attention"),
     "convnet_train": Workload(convnet),
 }
 
@@ -70,9 +84,11 @@ WORKLOADS = {
 def faults(kernels: list[mali_compiler.Kernel], workload: Workload) -> list[str]:
     found = [f"{x.name} fails: {x.failure} ({x.listing})" for x in kernels if x.failure]
     found += [f"{x.name} spills ({x.listing})" for x in kernels if x.spills and not x.failure]
-    loop = main_kernel(kernels).loop
+    main = main_kernel(kernels)
+    if not main.name.startswith(workload.kind):
+        found.append(f"the main kernel is {main.name}, not one for {workload.kind}")
     for what in ("instructions", "loads"):
-        if getattr(loop, what) > (bound := getattr(workload, what)) * max(loop.multiply_adds, 1):
+        if getattr(main.loop, what) > (bound := getattr(workload, what)) * max(main.loop.multiply_adds, 1):
             found.append(f"the main loop has more than {bound} {what} for each multiply-add")
     return found
 

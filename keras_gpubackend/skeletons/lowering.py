@@ -27,6 +27,11 @@ class Lowering(Builder):
         super().__init__()
         self.target, self._expansions, self.invariant, self.predicts = target, expansions, invariant, predicts
         self.in_loop, self._full_target = in_loop, target
+        self.source_ops: set[str] = set()  # Those of the graphs being lowered, so that a rule can look ahead.
+
+    def graph(self, graph: ir.Graph, arguments: Sequence[Value]) -> list[Value]:
+        self.source_ops.update(node.op for node in graph.nodes)
+        return super().graph(graph, arguments)
 
     def node(self, op: str, inputs: Sequence[Value], params: dict[str, Any]) -> Sequence[Value]:
         """While a node with 64-bit operands is expanded, `target` has only the skeletons that take them."""

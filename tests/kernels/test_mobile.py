@@ -1,14 +1,21 @@
 """The skeletons for mobile GPUs, on the OpenCL device that is here."""
 
+import dataclasses
 import re
 
 import numpy as np
 import pytest
 
 from keras_gpubackend import reference
-from keras_gpubackend.core import bind, lax
+from keras_gpubackend.compiler.pipeline import compile
+from keras_gpubackend.core import bind, bind_many, lax
 from keras_gpubackend.engine.program import Program
+from keras_gpubackend.ir.primitives.attention import Pattern
+from keras_gpubackend.runtime import limits
+from keras_gpubackend.runtime.launch.gate import count_chunks
+from tests.support import attention
 from tests.support.graphs import check, check_each, random, run, trace
+from tests.support.oclgrind import simulated
 from tests.support.skeletons import convolve, imitating
 
 OTHER_MALIS = ("mali-t628", "mali-t628-2core", "mali-g71", "mali-g52", "panfrost-g57")
@@ -143,3 +150,102 @@ def test_midgard_takes_fewer_lanes_for_gates_of_a_ragged_width():
         return [new, lax.mul(bind("logistic", o), lax.tanh(new)), lax.neg(cell)]
 
     assert "float4" not in sources(check(imitating("mali-t860"), step, random(5, 280), random(5, 70)))
+
+
+def forward(*sizes, **options):
+    """Return a case of attention without its gradients."""
+    function, *arrays = attention.case(*sizes, **options)
+    return (lambda *xs: function(*xs)[:1]), *arrays
+
+
+def biased():
+    """Some rows of the bias start with -inf, lie far below zero, or have only -inf before the diagonal."""
+    bias = random(1, 2, 37, 55)
+    bias[..., -1, :17], bias[..., 3, :], bias[..., 5, :6] = -np.inf, -1e9, -np.inf
+    return forward(37, 55, (13, 7), batch=2, bias=bias, is_causal=True)
+
+
+ATTENTION_CASES = {
+    "plain": lambda: forward(41, 55, (64, 64), (3, 3)),
+    "causal": lambda: forward(59, 39, (32, 32), (4, 2), dtype="float16", is_causal=True),
+    "padded": lambda: forward(
+        35, 23, (8, 12), (4, 2), 2, "bfloat16", attention.padding(2, 35, 23), is_causal=True
+    ),
+    "biased": biased,
+    "window": lambda: forward(
+        9, 31, batch=2, masks=attention.padding(2, 9, 31), window=20, zero_masked_rows=True
+    ),
+    "few_keys": lambda: forward(9, 3, (1, 1), masks=attention.padding(1, 9, 3), is_causal=True),
+    "one_key": lambda: forward(9, 1, (4, 4), (1, 1)),
+}
+QUICK = {("plain", "mali-g610"), ("biased", "mali-t628"), ("window", "videocore-iv")}
+
+
+@pytest.mark.parametrize(
+    ("name", "profile"),
+    [
+        pytest.param(name, profile, marks=[pytest.mark.exhaustive] * ((name, profile) not in QUICK))
+        for name in ATTENTION_CASES
+        for profile in ("mali-g610", "mali-t628", "videocore-iv")
+    ],
+)
+def test_fused_attention_agrees_with_the_reference_and_uses_no_local_memory(name, profile):
+    program = attention.check(imitating(profile), *ATTENTION_CASES[name]())
+    assert attention.kinds(program.executable) == ["attention"]
+    assert not re.search("__local|barrier", sources(program))
+
+
+def test_only_a_gpu_with_scalar_registers_has_room_for_dropout_and_a_soft_cap():
+    case = forward(9, 23, masks=attention.padding(1, 9, 23), keep=0.7, soft_cap=3.0)
+    assert attention.kinds(attention.check(imitating("mali-g610"), *case).executable) == ["attention"]
+    assert not attention.kinds(planned("mali-t860", *case))
+
+
+@pytest.mark.parametrize("profile", ["mali-g610", pytest.param("mali-t628", marks=pytest.mark.exhaustive)])
+def test_one_attention_kernel_serves_every_length_and_batch_of_a_size_class(profile):
+    def function(x):
+        scale, pattern = lax.full((), 0.3, "float32"), Pattern(is_causal=True)
+        return bind_many("attention", x, lax.neg(x), x, scale, pattern=pattern)
+
+    first, second = (
+        attention.check(imitating(profile), function, random(*sizes, 2, 8), tags=["batch", "time"])
+        for sizes in ((2, 21), (3, 30))
+    )
+    assert attention.kinds(first.executable) == ["attention"] and sources(first) == sources(second)
+
+
+def planned(profile, function, *arrays, **fields):
+    return compile(trace(function, *arrays)[0], dataclasses.replace(limits.published(profile), **fields))
+
+
+@pytest.mark.parametrize(("profile", "launches"), [("mali-g610", 1), ("mali-t860", 2)])
+def test_a_vision_transformers_attention_writes_no_scores_and_can_be_split_for_a_watchdog(profile, launches):
+    executable = planned(profile, *forward(197, 197, (64, 64), (12, 12), batch=8))
+    *_, last = found = list(executable.main.launches())
+    assert len(found) == launches and sum(x.bytes_moved for x in found) < 2 * 4 * 8 * 12 * 197**2
+    assert count_chunks(last.kernel.group, last.items, last.work, limits.published("mali-t860")) > 1
+
+
+def test_attention_stays_unfused_where_that_is_faster_or_the_self_test_has_failed():
+    def is_fused(profile, case, **fields):
+        return bool(attention.kinds(planned(profile, *case, **fields)))
+
+    vision = forward(197, 197, (64, 64), (12, 12))
+    assert is_fused("mali-g610", vision)
+    assert not is_fused("mali-g610", vision, disabled=("attention",))
+    assert not is_fused("adreno-650", vision)  # Its memory is too slow for its arithmetic.
+    assert not is_fused("mali-g610", attention.case(197, 197, (64, 64), (12, 12)))
+    assert not is_fused("mali-g610", forward(197, 197, (128, 128), (12, 12)))
+    assert not is_fused("mali-g610", forward(16, 197, (64, 64), (1, 1)))
+    assert not is_fused("mali-g610", forward(1, 64, (64, 64), (12, 12)))
+
+
+def simulate(profile):
+    function, *arrays = forward(9, 23, masks=attention.padding(1, 9, 23), is_causal=True)
+    arrays[1][0, 5], arrays[2][0, 5] = np.nan, np.nan
+    assert attention.kinds(attention.check(simulated(profile), function, *arrays).executable) == ["attention"]
+
+
+@pytest.mark.parametrize("profile", ["mali-g610", pytest.param("mali-t628", marks=pytest.mark.exhaustive)])
+def test_fused_attention_has_no_bad_access_or_uninitialised_read(oclgrind, profile):
+    assert not oclgrind(simulate, profile)[1][:3000]

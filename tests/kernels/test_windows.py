@@ -139,7 +139,7 @@ PATTERNS = {
 }
 
 
-def check_attention(device, name, dtype="float32"):
+def check_attention(device, name, dtype="float32", gradients=True):
     """Compare the reach of an outlier in each operand with that of the pairs which the masks allow."""
     options, (rows, columns) = PATTERNS[name], np.indices((LENGTH, LENGTH))
     allowed = (abs(rows - columns) < options.get("window", LENGTH)) & options.get("masks", [True])[0]
@@ -148,7 +148,7 @@ def check_attention(device, name, dtype="float32"):
         "zero_masked_rows" not in options
     )  # It averages every value.
     function, *arrays = attention.case(LENGTH, LENGTH, (8, 4), (2, 1), dtype=dtype, **options)
-    graph, arrays = graphs.trace(function, *arrays)
+    graph, arrays = graphs.trace(function if gradients else lambda *xs: function(*xs)[:1], *arrays)
     program, tolerance = Program(graph, device), 4 * attention.TOLERANCES[dtype]
     clean = graphs.run(program, arrays)
     for number in (0, 1, 2, 3 + ("bias" in options)):  # Query, key, value and d_output.
@@ -165,6 +165,7 @@ def check_attention(device, name, dtype="float32"):
                 if np.isnan(value):  # Whether a gradient passes a dropped NaN is not defined.
                     for pair in zip(results[: 1 if "keep" in options else 4], reference.run(graph, planted)):
                         np.testing.assert_array_equal(*map(np.isnan, pair), label)
+    return program
 
 
 @pytest.mark.parametrize(
@@ -177,6 +178,20 @@ def check_attention(device, name, dtype="float32"):
 )
 def test_attention_takes_nothing_from_a_masked_pair(name, profile):
     check_attention(skeletons.imitating(profile), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "profile"),
+    [
+        pytest.param(name, profile, marks=[pytest.mark.exhaustive] * (name != "padded" or i > 0))
+        for name in PATTERNS
+        for i, profile in enumerate(["mali-g610", "mali-t628", "videocore-iv"])
+        if i == 0 or name != "window"  # A vector GPU fuses neither dropout nor a soft cap.
+    ],
+)
+def test_attention_on_a_mobile_gpu_takes_nothing_from_a_masked_pair_when_it_is_fused(name, profile):
+    program = check_attention(skeletons.imitating(profile), name, gradients=False)
+    assert attention.kinds(program.executable) == ["attention"]
 
 
 @pytest.mark.parametrize("name", ["causal", pytest.param("padded", marks=pytest.mark.exhaustive)])
