@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from keras_gpubackend.compiler.fusion.clusters import LARGE_BYTES, Cluster, Fusion, run_before
 from keras_gpubackend.compiler.fusion.materialization import NEAR, stages
-from keras_gpubackend.ir import Graph, Kind, Value, apply_many, nominal, origin
+from keras_gpubackend.ir import Graph, Kind, Value, apply_many, dtypes, nominal, origin
 from keras_gpubackend.ir.dim import are_same
 
 MIN_TERMS = 1024  # With this many terms in each sum, a GEMM is bound by its arithmetic and not by its stores.
@@ -62,6 +62,8 @@ def _sources(fusion: Fusion, x: Value) -> Iterator[tuple[Value, list[Value]]]:
         latest = max(large, key=lambda y: y.node.serial if y.node else -1, default=x)
         if not large or latest.node not in fusion.reads or latest.primitive.kind is not Kind.ELEMENTWISE:
             return
+        if latest.node.is_64_bit or (latest.primitive.divides and latest.dtype in dtypes.INTEGERS):
+            return  # 64-bit values and integer divisions must not be inlined into another kernel.
         large.remove(latest)
         for y, divisors in fusion.reads[latest.node].items():
             is_stored = y not in fusion.cluster_of or y in fusion.cluster_of[y].temporaries

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value, apply, apply_many, dtypes, nominal, origin
-from keras_gpubackend.ir.dim import ceil_div, is_dynamic
+from keras_gpubackend.ir.dim import ceil_div, is_dynamic, is_one
 from keras_gpubackend.ir.sharding import (
     NodeSharding,
     Partial,
@@ -189,7 +189,8 @@ class _Region:
                 wanted = list(zip(self.flow.operands[node], route.operands))
                 for x, place in wanted:
                     if (x, place) not in block:
-                        block[x, place] = self._slice(renamed.get(x, x), place, start, size)
+                        take = self._matmul_operand if node.primitive.multiplies else self._slice
+                        block[x, place] = take(renamed.get(x, x), place, start, size)
                 operands = [block[pair] for pair in wanted]
                 if isinstance(route.results[0], Partial) and node.primitive.reduces:
                     operands = [apply("cast", x, dtype="float32") if _is_half(x) else x for x in operands]
@@ -199,6 +200,21 @@ class _Region:
                     if y in self.exits:
                         parts[y] = _with_part(parts[y], part, self.places[y], size)
         return {y: _joined(parts[y], y, self.places[y]) for y in self.exits}
+
+    def _matmul_operand(self, x: Value, place: Sharding, start: int, size: int) -> Value:
+        """Like `_slice`, but rows with gaps between them are copied, since a GEMM would load them slowly.
+
+        The copy is made under views and widening casts, so that the forward and backward matmuls share it.
+        """
+        if not isinstance(place, Sharded):
+            return x
+        node = x.node
+        is_free = node and (node.primitive.permutes or (node.op == "cast" and _is_half(node.inputs[0])))
+        if node and is_free and (route := propagate_sharding(node, 1, place, self.rows)):
+            inner = self._matmul_operand(_unmarked(node.inputs[0]), route.operands[0], start, size)
+            return apply(node.op, inner, **rescaled_params(node, place, self.rows, size))
+        part = self._slice(x, place, start, size)
+        return part if is_one(_by_rows(x, place, self.rows).shape[0]) else apply("store", part)
 
     def _slice(self, x: Value, place: Sharding, start: int, size: int) -> Value:
         if not isinstance(place, Sharded):
