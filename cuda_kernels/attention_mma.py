@@ -114,7 +114,7 @@ class Tiling(mma_tiles.Tiling):
 # These are (block_m, block_n, thread_m, thread_n). In the last kind, several warps share a row.
 LARGE = (128, 64, 4, 16), (128, 32, 4, 8), (64, 64, 2, 16), (64, 32, 2, 8)
 SMALL = (64, 16, 2, 4), (32, 32, 2, 8), (32, 16, 2, 4)
-FOR_WIDE_HEADS = (32, 32, 2, 4), (32, 16, 2, 2), (16, 16, 2, 2)
+FOR_WIDE_HEADS = (64, 32, 2, 4), (32, 32, 2, 4), (32, 16, 2, 2), (16, 16, 2, 2)
 
 
 def candidates(target: Target, dtype: str) -> flash.Candidates:

@@ -9,8 +9,9 @@ from .gemm import TILINGS, Writer
 
 # A lane has whole rows of a fragment, so four or eight subgroups must share a row to hold its results.
 ATTENTION = (
-    matrix_units.AttentionTable([(64, 32, 2, 8), (32, 32, 1, 8)], 56),
-    matrix_units.AttentionTable([(32, 64, 1, 8), (16, 64, 1, 8), (16, 32, 1, 8)], 56),
+    matrix_units.AttentionTable([(64, 32, 2, 8), (64, 64, 2, 8), (32, 32, 1, 8), (32, 64, 1, 8)], 32),
+    matrix_units.AttentionTable([(32, 64, 1, 8), (16, 64, 1, 8)], 60),
+    matrix_units.AttentionTable([(32, 32, 1, 8), (16, 32, 1, 8)], 48),
 )
 
 

@@ -1,4 +1,4 @@
-"""The fused attention kernels: on a CPU, as for a desktop GPU, under Oclgrind, and on the CUDA stand-in."""
+"""The fused attention kernels: on a CPU, as for desktop GPUs, under Oclgrind, and on the CUDA stand-in."""
 
 import dataclasses
 import re
@@ -22,7 +22,7 @@ from keras_gpubackend.target.kernel import program_source
 from keras_gpubackend.transforms.gradient import vjp
 from tests.standin import build, harness
 from tests.standin.harness import on_standin
-from tests.support import skeletons
+from tests.support import skeletons, spills
 from tests.support.attention import case, check, compare, kinds, padding
 from tests.support.graphs import random, run, trace
 from tests.support.oclgrind import simulated
@@ -208,6 +208,20 @@ def test_matrix_units_are_used_where_they_are_allowed_and_faster(profile, dtype,
     assert kinds(compile(graph, limits.published(profile), (), Options(math))) == expected
 
 
+def test_float32_is_split_in_all_three_kernels_or_in_none():
+    """An Arc has room for the split forward kernel at this size, but not for the split dK/dV kernel."""
+    assert kinds(planned("arc-a770", *case(9, 9, (128, 128)))) == FUSED
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("operand", range(4))
+@on_standin(STANDIN_CARDS="9.0")
+def test_on_tensor_cores_a_nan_in_float32_does_not_pass_the_diagonal(operand):
+    function, *arrays = case(35, 35, (8, 8), (1, 1), is_causal=True)
+    arrays[operand][0, 30 if operand in (1, 2) else 3, 0, 2] = np.nan
+    assert kinds(check(card(), function, *arrays).executable) == ON_MATRIX_UNITS
+
+
 def aligned(dtype):
     return case(37, 41, (24, 8), (1, 1), dtype=dtype)
 
@@ -229,26 +243,47 @@ def test_the_kernels_for_amd_and_intel_agree_with_the_reference_when_emulated(pr
     assert kinds(check(device, *make(dtype)).executable) == ON_MATRIX_UNITS
 
 
+def source_for(profile, make, dtype):
+    """Return the three kernels, with the large tiles that a device of one compute unit takes."""
+    executable = compile(
+        trace(*make(dtype))[0], dataclasses.replace(limits.published(profile), compute_units=1)
+    )
+    assert kinds(executable) == ON_MATRIX_UNITS
+    return program_source([kernel for kernel in executable.kernels() if kernel.name.startswith("attention")])
+
+
+def wide(dtype):
+    return causal(dtype, 128)
+
+
 @pytest.mark.parametrize(
-    ("profile", "architecture", "make"),
+    ("profile", "architecture", "dtype"),
     [
-        ("h100", "sm_90", causal),
-        slow("tesla-t4", "sm_75", causal),
-        *(
-            slow(profile, architecture, make)
-            for profile, architecture in [("h100", "sm_90"), ("tesla-t4", "sm_75")]
-            for make in (padded, biased, dropped, lambda dtype: causal(dtype, 128))
-        ),
+        ("h100", "sm_90", "bfloat16"),
+        slow("h100", "sm_90", "float32"),
+        slow("h100", "sm_120", "float32"),
+        slow("tesla-t4", "sm_75", "float16"),
     ],
 )
-def test_no_kernel_spills(profile, architecture, make):
+@pytest.mark.parametrize("make", [causal, *map(slow, (padded, biased, dropped, wide))])
+def test_no_kernel_spills(profile, architecture, dtype, make):
     harness.require_toolkit()
-    one_unit = dataclasses.replace(limits.published(profile), compute_units=1)
-    kernels = compile(trace(*make("bfloat16"))[0], one_unit).kernels()
-    source = program_source([kernel for kernel in kernels if kernel.name.startswith("attention")])
+    source = source_for(profile, make, dtype)
     log = Nvrtc(build.nvrtc(13)).compile(source, architecture, "--ptxas-options=-v")[1]
     print(re.findall(r"Used (\d+) registers", log))
     assert set(re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)) == {("0", "0")}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not (spills.has_amd() and spills.has_intel()), reason="`make test-spills` installs them.")
+@pytest.mark.parametrize("make", [causal, dropped])
+def test_the_compilers_of_amd_and_intel_use_matrix_instructions_and_spill_nothing(make):
+    for_amd, for_intel = (source_for(profile, make, "float16") for profile in ("rx-7900xtx", "arc-a770"))
+    assert "v_wmma_" in spills.amd_listing(for_amd, "gfx1100")
+    assert " dpas.8x8" in spills.intel_listing(for_intel, "acm-g10")
+    assert {*spills.on_amd(for_amd, "gfx1100").values(), *spills.on_intel(for_intel, "acm-g10").values()} == {
+        0
+    }
 
 
 @pytest.mark.parametrize("profile", ["h100", "amd-rx5500xt"])

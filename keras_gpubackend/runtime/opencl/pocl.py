@@ -18,8 +18,8 @@ STACK_BYTES = 2**23  # Workers get this. It is the usual `ulimit -s`, and the mo
 LEAST_STACK_BYTES = 2**21  # The kernels for CPUs stage up to 1.6 MB of operands there.
 _SCALARS = "float int uint short ushort char uchar"
 _OF_FLOATS = {
-    1: "floor ceil rint trunc sqrt exp expm1 log log1p erfc lgamma sin cos tan asin acos atan sinh cosh "
-    "asinh acosh atanh",
+    1: "floor ceil rint trunc sqrt exp exp2 expm1 log log1p erfc lgamma sin cos tan asin acos atan sinh "
+    "cosh asinh acosh atanh",
     2: "fmax fmod pow atan2",
     3: "fma",
 }

@@ -119,13 +119,16 @@ class AttentionWriter:
         self.body.line("#pragma nounroll")
         return self.body.loop(0, count, count - 1)
 
+    def add_product(self, total: Expr, a: Expr, b: Expr) -> None:
+        self.body.accumulate(total, a, b)
+
     def dot(self, per_query: Value, per_key: Value, pair: Pair) -> Expr:
         """Return the dot product of the pair's row of `per_query` and its row of `per_key`."""
         body, (batch, head, query, key), total = self.body, pair, self.body.mutable(ZERO)
         with self.rolled_loop(per_key.shape[3]) as d:
             left = body.value(per_query, flatten([batch, query, head, d], per_query.shape))
             right = body.value(per_key, flatten([batch, key, head // self.repeats, d], per_key.shape))
-            body.accumulate(total, left, right)
+            self.add_product(total, left, right)
         return total
 
     def dropped_weight(self, pair: Pair, row_max: Expr, inv_sum: Expr) -> Expr:

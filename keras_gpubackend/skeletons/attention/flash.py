@@ -32,7 +32,8 @@ from keras_gpubackend.skeletons.attention.tile_loop import TileLoop
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import LaunchConfig, Skeleton, Target
 
-# The tilings of each kernel variant, best first, with the registers that a work-item has for matrices.
+# Tables of tilings, best first, with the registers that a work-item has for matrices. The last table's
+# tilings use multiply-adds.
 Candidates = list[tuple[Sequence[Tiling], int]]
 Tilings = Callable[[Target, str], Candidates]
 MIN_QUERIES = 8  # With fewer, a tile is mostly empty, and the matrix of scores is no larger than the keys.
@@ -51,47 +52,55 @@ def skeletons(tilings: Tilings) -> dict[str, Skeleton]:
 
 
 def _choose(
-    tilings: Tilings, build: Lowering, x: Value, owned: list[int], streamed: list[int], results: list[int]
-) -> Tiling | None:
-    """Return the largest tiling whose blocks of `x` fill the device. The lists hold head dimensions."""
-    profile, (batch, length, heads) = build.target.profile, map(nominal, x.shape[:3])
-
-    def fills(t: Tiling) -> bool:
-        return t.block_m < 2 * length and batch * heads * ceil_div(length, t.block_m) >= profile.compute_units
-
-    for candidates, registers in tilings(build.target, x.dtype):
-        if fitting := [
-            t
-            for t in candidates
-            if t.workgroup <= profile.max_group
-            and t.shared_bytes(owned, streamed) + 4 * t.workgroup <= t.shared_limit(profile)
-            and t.registers(owned, streamed, results) <= registers
-        ]:
-            return next(filter(fills, fitting), min(fitting, key=lambda t: t.block_m))
-    return None
-
-
-def _forward_tiling(tilings: Tilings, build: Lowering, query: Value, value: Value) -> Tiling | None:
+    tilings: Tilings, target: Target, inputs: Sequence[Value], pattern: Pattern
+) -> list[Tiling | None]:
+    """Return the tilings of the forward, the dQ and the dK/dV kernel, with None where none fits."""
+    (query, key, value, _, *extras), profile = inputs, target.profile
     dims = [query.shape[3], value.shape[3]]
     if is_dynamic(*dims) or nominal(query.shape[1]) < MIN_QUERIES:
+        return [None] * 3
+    mods = sum(x.dtype != "uint32" for x in extras) + (pattern.soft_cap is not None) + (pattern.keep < 1)
+
+    def largest(candidates: Candidates, x: Value, owned: list[int], results: list[int]) -> Tiling | None:
+        """Return the largest tiling whose blocks of `x` fill the device. The lists hold head dimensions."""
+        batch, length, heads = map(nominal, x.shape[:3])
+
+        def fills(t: Tiling) -> bool:
+            groups = batch * heads * ceil_div(length, t.block_m)
+            return t.block_m < 2 * length and groups >= profile.compute_units
+
+        for table, registers in candidates:
+            if fitting := [
+                t
+                for t in table
+                if t.workgroup <= profile.max_group
+                and t.shared_bytes(owned, dims) + 4 * t.workgroup <= t.shared_limit(profile)
+                and t.registers(owned, dims, results, mods) <= registers
+            ]:
+                return next(filter(fills, fitting), min(fitting, key=lambda t: t.block_m))
         return None
-    return _choose(tilings, build, query, dims[:1], dims, dims[1:])
+
+    kernels = (query, dims[:1], dims[1:]), (query, dims, dims[:1]), (key, dims, dims)
+    candidates = tilings(target, query.dtype)
+    chosen = [largest(candidates, *kernel) for kernel in kernels]
+    # The backward kernels must get the very scores of the forward one, so all or none may split float32.
+    if len({t.planes for t in chosen if t}) > 1:
+        return [largest(candidates[-1:], *kernel) for kernel in kernels]
+    return chosen
 
 
 def _lower(tilings: Tilings, build: Lowering, *inputs: Value, pattern: Pattern) -> Value | None:
     query, _, value = inputs[:3]
-    tiling = single_query.choose(build.target, query, value) or _forward_tiling(tilings, build, query, value)
+    tiling = (
+        single_query.choose(build.target, query, value) or _choose(tilings, build.target, inputs, pattern)[0]
+    )
     return build.many("attention_forward", *inputs, pattern=pattern, tiling=tiling)[0] if tiling else None
 
 
 def _backward_nodes(tilings: Tilings, build: Lowering, *inputs: Value, pattern: Pattern) -> Any:
     query, key, value, scale, *extras, d_output = inputs
-    if not (tiling := _forward_tiling(tilings, build, query, value)):
-        return None
-    dims = [key.shape[3], value.shape[3]]
-    dq_tiling = _choose(tilings, build, query, dims, dims, dims[:1])
-    dkdv_tiling = _choose(tilings, build, key, dims, dims, dims)
-    if not (dq_tiling and dkdv_tiling):
+    tiling, dq_tiling, dkdv_tiling = _choose(tilings, build.target, inputs[:-1], pattern)
+    if not (tiling and dq_tiling and dkdv_tiling):
         return None
     output, row_max, inv_sum = build.many("attention_forward", *inputs[:-1], pattern=pattern, tiling=tiling)
     wide = build.widened(d_output)  # Adding dO - dO makes delta NaN if dO is infinite, as in unfused softmax.

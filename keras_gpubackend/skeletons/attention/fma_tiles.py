@@ -10,7 +10,7 @@ Edges    Beyond the last row and the head dimension, tiles hold zeros. Every wor
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from keras_gpubackend.codegen.body import Body
@@ -49,6 +49,8 @@ class Tiling:
     block_n: int
     thread_m: int
     thread_n: int
+    _: KW_ONLY
+    planes: int = 1  # It is 2 if matrix units take each float32 as two bfloat16 numbers.
 
     @property
     def threads_per_row(self) -> int:
@@ -67,8 +69,13 @@ class Tiling:
         width = self.vector_width(head_dim)
         return ceil_div(head_dim, width * self.threads_per_row) * width
 
-    def registers(self, owned: Sequence[int], streamed: Sequence[int], results: Sequence[int]) -> int:
-        """Return the registers for a work-item's parts of matrices, given the matrices' head dimensions."""
+    def registers(
+        self, owned: Sequence[int], streamed: Sequence[int], results: Sequence[int], mods: int
+    ) -> int:
+        """Return the registers for a work-item's parts of matrices, given the matrices' head dimensions.
+
+        `mods` counts the biases, the masks, the soft cap and dropout.
+        """
         return self.thread_m * (sum(map(self.accumulators, results)) + len(owned) * self.thread_n)
 
     @property
@@ -203,6 +210,10 @@ class Tiles:
                     for totals, left in zip(acc, lefts):
                         for total, b in zip(totals[j:], right):
                             body.accumulate(total, left[k], b)
+
+    def add_product(self, total: Expr, a: Expr, b: Expr) -> None:
+        """Add one term of a dot product to `total`, rounding `a` and `b` as `matmul` does."""
+        self.body.accumulate(total, a, b)
 
     def reduce_accumulators(self, acc: Fragment) -> None:
         """Add the partial sums of `acc` that other work-items hold. A barrier must come before this."""

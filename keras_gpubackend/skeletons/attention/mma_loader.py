@@ -44,6 +44,11 @@ class SharedTile(NamedTuple):
 Planes = list[SharedTile]
 
 
+def unpacked(word: Expr) -> tuple[str, str]:
+    """Return C for the two bfloat16 numbers in `word`, as floats."""
+    return f"as_float({word} << 16)", f"as_float({word} & 0xffff0000u)"
+
+
 class Loader:
     unroll_copies = UNROLL_TWICE
 
@@ -179,8 +184,8 @@ class Loader:
         for pair in pairs:
             tops, wholes = (pair, pair) if are_small else zip(*map(self._without_overflow, pair))
             highs.append(high := self.packed(*tops))
-            parts = zip(wholes, (f"{high} << 16", f"{high} & 0xffff0000u"))
-            lows.append(self.packed(*(body.let(f"{x} - as_float({bits})", "float32") for x, bits in parts)))
+            rests = (body.let(f"{x} - {part}", "float32") for x, part in zip(wholes, unpacked(high)))
+            lows.append(self.packed(*rests))
         return [highs, lows]
 
     def _without_overflow(self, x: Expr) -> list[Expr]:

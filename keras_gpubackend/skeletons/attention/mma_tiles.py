@@ -15,7 +15,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.index import Index
@@ -23,7 +23,7 @@ from keras_gpubackend.codegen.source import Expr, literal
 from keras_gpubackend.skeletons import matrix_instruction
 from keras_gpubackend.skeletons.attention import fma_tiles
 from keras_gpubackend.skeletons.attention.fma_tiles import QUAD, Block, Fragment
-from keras_gpubackend.skeletons.attention.mma_loader import OCTET, Loader, Planes
+from keras_gpubackend.skeletons.attention.mma_loader import OCTET, Loader, Planes, unpacked
 from keras_gpubackend.skeletons.gemm.common import round_up
 from keras_gpubackend.skeletons.matrix_instruction import Layout, MatrixInstruction
 from keras_gpubackend.target import Target
@@ -39,10 +39,17 @@ LOG2_E = literal(math.log2(math.e), "float32")
 Operand = list[list[list[matrix_instruction.Fragment]]]
 
 
+class Layouts(NamedTuple):
+    """An instruction's layouts, by the parts that they play in attention."""
+
+    owned: Layout
+    streamed: Layout
+    sums: Layout  # By (row, column) of the scores.
+
+
 @dataclass(frozen=True)
 class Tiling(fma_tiles.Tiling):
     instruction: MatrixInstruction
-    planes: int = 1
     prefetches: bool = False  # The next streamed blocks are loaded into registers.
     stages: int = 1  # The tiles for each streamed operand.
     resident: int = 1  # The work-groups that must fit in a compute unit's shared memory together.
@@ -70,17 +77,14 @@ class Tiling(fma_tiles.Tiling):
         return self.threads_per_row // self.lanes_per_row
 
     @functools.cached_property
-    def layouts(self) -> tuple[Layout, Layout, Layout]:
-        """Those of the owned operand, the streamed operand and the sums, which are by (row, column).
-
-        The streamed operand's lines are reordered so that each lane's columns of the sums are adjacent.
-        """
+    def layouts(self) -> Layouts:
+        """The streamed operand's lines are reordered so that each lane's columns of the sums are adjacent."""
         (owned, streamed), c = self.oriented((self.instruction.a, self.instruction.b)), self.instruction.c
-        columns = {self.oriented(c.position(lane, 0))[1] for lane in range(self.instruction.lanes)}
-        run, lanes, per_lane = min(columns - {0}, default=1), self.lanes_per_row, self.lane_shape[1]
+        is_interleaved = self.oriented(c.position(0, 1))[1] > 1  # The lanes of a row take turns.
+        lanes, per_lane = self.lanes_per_row, self.lane_shape[1]
 
         def reordered(n: Any) -> Any:
-            return n if lanes == 1 or run == per_lane else n % lanes * per_lane + n // lanes
+            return n % lanes * per_lane + n // lanes if is_interleaved else n
 
         def streamed_position(lane: Any, i: int) -> tuple[Any, Any]:
             line, k = streamed.position(lane, i)
@@ -90,7 +94,9 @@ class Tiling(fma_tiles.Tiling):
             row, column = self.oriented(c.position(lane, i))
             return row, reordered(column)
 
-        return owned, Layout(streamed.elements, streamed_position), Layout(c.elements, sums_position)
+        return Layouts(
+            owned, streamed._replace(position=streamed_position), c._replace(position=sums_position)
+        )
 
     @functools.cached_property
     def own_weights(self) -> list[tuple[int, int]] | None:
@@ -118,17 +124,20 @@ class Tiling(fma_tiles.Tiling):
     def accumulators(self, head_dim: int) -> int:
         return self.padded(head_dim) // self.threads_per_row
 
-    def registers(self, owned: Sequence[int], streamed: Sequence[int], results: Sequence[int]) -> int:
+    def registers(
+        self, owned: Sequence[int], streamed: Sequence[int], results: Sequence[int], mods: int
+    ) -> int:
+        """A compiler starts on many scores at once, so each of the `mods` costs a register for every two."""
         words = self.planes * self.block_n * sum(map(self.padded, streamed)) // 2
-        return super().registers(owned, streamed, results) + self.prefetches * words // self.workgroup
+        extra = self.prefetches * words // self.workgroup + mods * self.thread_m * self.thread_n // 2
+        return super().registers(owned, streamed, results, mods) + extra
 
     def shared_bytes(self, owned: Sequence[int], streamed: Sequence[int]) -> int:
         shapes = [(self.block_m, self.padded(n)) for n in owned]
         shapes += [(self.stages * self.block_n, self.padded(n)) for n in streamed]
         shapes += [] if self.own_weights else [(self.block_m, self.block_n)]
-        return (
-            2 * self.planes * sum(rows * (columns + OCTET) for rows, columns in shapes) + self.partials_bytes
-        )
+        halves = self.planes * sum(rows * (columns + OCTET) for rows, columns in shapes)
+        return 2 * halves + self.partials_bytes
 
     def shared_limit(self, profile: DeviceProfile) -> int:
         return profile.usable_local_bytes // self.resident
@@ -159,16 +168,12 @@ class Tiles(fma_tiles.Tiles):
         return Loader(self)
 
     def allocate(self, owned: Sequence[Block]) -> None:
-        tiling, sums = self.tiling, self.tiling.layouts[2]
-        (height, _), (lane_m, lane_n), lanes = (
-            tiling.fragment_shape,
-            tiling.lane_shape,
-            tiling.instruction.lanes,
-        )
+        tiling, sums, lanes = self.tiling, self.tiling.layouts.sums, self.tiling.instruction.lanes
+        height, (lane_m, lane_n) = tiling.fragment_shape[0], tiling.lane_shape
         subgroup, self.lane = divmod(self.local_id, lanes)
         down, self.split = divmod(subgroup, tiling.splits)
         count = tiling.thread_m // lane_m
-        self.tops = [(down * count + i) * height for i in range(count)]
+        self.tops = [(down * count + i) * height for i in range(count)]  # Each fragment's first row.
         self.rows = [top + sums.at(self.lane, i * lane_n)[0] for top in self.tops for i in range(lane_m)]
         self.columns = self._columns(tiling.block_n)
         self.x = self.split * tiling.lanes_per_row + sums.at(self.lane, 0)[1] // lane_n
@@ -198,7 +203,7 @@ class Tiles(fma_tiles.Tiles):
         return [self.split * share + j for j in range(0, share, self.tiling.fragment_shape[1])]
 
     def _columns(self, columns: int) -> list[Index]:
-        first = self.tiling.layouts[2].at(self.lane, 0)[1]
+        first = self.tiling.layouts.sums.at(self.lane, 0)[1]
         return [left + first + j for left in self._lefts(columns) for j in range(self.tiling.lane_shape[1])]
 
     def begin_loop(self, blocks_at: Callable[[Index], list[Block]], start: object, stop: object) -> None:
@@ -224,16 +229,23 @@ class Tiles(fma_tiles.Tiles):
             unrolled = map(Index, range(0, tiling.block_n, STEP))
             for k in unrolled if tiling.own_weights else self._steps(tiling.block_n):
                 self._multiply(sums, operand(k), self.streamed[streamed.x], lefts, k, k_major=False)
-            for total, x in (
-                zip(itertools.chain(*totals), itertools.chain(*sums)) if sums is not totals else ()
-            ):
-                body.accumulate(total, x)
+            if sums is not totals:
+                for total, x in zip(itertools.chain(*totals), itertools.chain(*sums)):
+                    body.accumulate(total, x)
+
+    def add_product(self, total: Expr, a: Expr, b: Expr) -> None:
+        if self.tiling.planes == 1:
+            return super().add_product(total, a, b)
+        lefts, rights = zip(*(unpacked(word) for [word] in self.loader.rounded([a, b])))
+        for i, j in PRODUCTS[2]:
+            self.body.accumulate(total, lefts[i], rights[j])
 
     def exp(self, x: str) -> Expr:
         """The error of rounding the exponent is far below that of the weights' planes."""
         return self.body.snapshot(Expr(f"exp2(({x}) * {LOG2_E})", "float32"))
 
     def _steps(self, depth: int) -> Iterator[Index]:
+        """Write a loop along k. Yields its variable."""
         self.body.line(self.unroll)
         with self.body.loop(0, depth, depth - STEP, STEP) as k:
             yield k
@@ -241,7 +253,7 @@ class Tiles(fma_tiles.Tiles):
     def _batches(self, sums: Fragment, columns: int) -> Iterator[tuple[Fragment, list[Index]]]:
         """Cut `sums` into batches of columns. Yields each, and the first column of each of its fragments."""
         tiling, lefts, lane_n = self.tiling, self._lefts(columns), self.tiling.lane_shape[1]
-        words = tiling.planes * tiling.layouts[1].elements // 2 * STEP // tiling.instruction.shape[2]
+        words = tiling.planes * tiling.layouts.streamed.elements // 2 * STEP // tiling.instruction.shape[2]
         count = max(BATCH_WORDS // words, 1)
         for j in range(0, len(lefts), count):
             yield [row[j * lane_n : (j + count) * lane_n] for row in sums], lefts[j : j + count]
@@ -255,7 +267,7 @@ class Tiles(fma_tiles.Tiles):
         return [[fragments[step :: len(depths)] for step in range(len(depths))] for fragments in loaded]
 
     def _read(self, planes: Planes, k: Index) -> Operand:
-        return self._fragments(planes, self.tiling.layouts[0], self.tops, k)
+        return self._fragments(planes, self.tiling.layouts.owned, self.tops, k)
 
     def _as_operand(self, words: list[list[matrix_instruction.Fragment]]) -> Callable[[Index], Operand]:
         """Given the weights by row and plane, return a function from a k to their fragments."""
@@ -263,10 +275,9 @@ class Tiles(fma_tiles.Tiles):
         if not (sources := tiling.own_weights):
             body.barrier()
             for row, planes in zip(self.rows, words):
-                for (tile, plane), j in itertools.product(
-                    zip(self.weights, planes), range(0, tiling.thread_n, lane_n)
-                ):
-                    self.loader.write(tile, row, self.columns[j], plane[j // 2 : (j + lane_n) // 2])
+                for tile, plane in zip(self.weights, planes):
+                    for j in range(0, tiling.thread_n, lane_n):
+                        self.loader.write(tile, row, self.columns[j], plane[j // 2 : (j + lane_n) // 2])
             body.barrier()
             return functools.partial(self._read, self.weights)
 
@@ -284,14 +295,10 @@ class Tiles(fma_tiles.Tiles):
     ) -> None:
         """Add the product of `owned` and a `STEP` of the streamed `planes` to `sums`."""
         tiling, (lane_m, lane_n) = self.tiling, self.tiling.lane_shape
-        streamed = self._fragments(planes, tiling.layouts[1], lefts, k, k_major)
-        grid = [
-            [
-                [x for row in sums[i : i + lane_m] for x in row[j : j + lane_n]]
-                for j in range(0, len(sums[0]), lane_n)
-            ]
-            for i in range(0, len(sums), lane_m)
-        ]
+        streamed = self._fragments(planes, tiling.layouts.streamed, lefts, k, k_major)
+        bands = [sums[i : i + lane_m] for i in range(0, len(sums), lane_m)]
+        starts = range(0, len(sums[0]), lane_n)
+        grid = [[[x for row in band for x in row[j : j + lane_n]] for j in starts] for band in bands]
         c = tiling.oriented((grid, list(zip(*grid))))[0]
         # All three kernels add a query's and a key's planes in one order, and so get the same scores.
         for own, other in (pair[::-1] if self.transposed else pair for pair in PRODUCTS[tiling.planes]):

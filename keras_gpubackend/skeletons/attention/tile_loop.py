@@ -48,6 +48,9 @@ class TileLoop(AttentionWriter):
     def exp(self, x: str) -> Expr:
         return self.tiles.exp(x)
 
+    def add_product(self, total: Expr, a: Expr, b: Expr) -> None:
+        self.tiles.add_product(total, a, b)
+
     def below(self, a: object, b: object) -> str:
         return f"{self.body.text(a)} < {self.body.text(b)}"
 
