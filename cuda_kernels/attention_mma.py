@@ -126,4 +126,6 @@ def candidates(target: Target, dtype: str) -> flash.Candidates:
     tiling = functools.partial(Tiling, **fields, stages=1 + is_async, prefetches=not is_async)
     best = [tiling(*sizes, resident=2) for sizes in LARGE]  # One work-group runs while the other waits.
     best += [tiling(*sizes) for sizes in LARGE + SMALL]
-    return [(best, 160), ([tiling(*sizes, prefetches=False) for sizes in FOR_WIDE_HEADS], 160), plain]
+    wide = [tiling(*sizes, prefetches=False) for sizes in FOR_WIDE_HEADS]
+    registers = 160 if fields["planes"] == 1 else 144  # Split float32 has twice the fragments.
+    return [(best, registers), (wide, registers), plain]
