@@ -11,7 +11,7 @@ CUDA_EXTRA = $(shell nvidia-smi 2>/dev/null | grep -Eq 'CUDA Version: (9|10|11)\
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: help demo loaders test test-all fuzz lint docs test-arm test-second-compiler test-spills mali-check gpu-report bundle test-tools
+.PHONY: help demo loaders test test-all fuzz lint docs test-arm test-second-compiler test-spills mali-check nvidia-check gpu-report bundle test-tools
 
 help:
 	@echo "make demo                  train a convnet on Fashion-MNIST"
@@ -25,6 +25,7 @@ help:
 	@echo "make test-second-compiler  the kernel tests on Mesa's rusticl"
 	@echo "make test-spills           the large workloads' registers, by NVIDIA's, AMD's and Intel's compilers"
 	@echo "make mali-check            what Mesa's Mali compilers make of the kernels"
+	@echo "make nvidia-check          what NVIDIA's compiler makes of them, and a step's estimated time"
 	@echo "make gpu-report            tests and benchmark on your GPU, in one file"
 	@echo "make bundle                pack that report for a machine without a network"
 
@@ -81,6 +82,9 @@ test-spills: test-tools
 
 mali-check: $(VENV)/with-report
 	@"$(PYTHON)" -m tools.mali_check $(ARGS)
+
+nvidia-check: $(VENV)/with-nvidia-check
+	@"$(PYTHON)" -m tools.nvidia_check $(ARGS)
 
 gpu-report: $(VENV)/with-report
 	@if command -v nvidia-smi >/dev/null; then $(MAKE) $(VENV)/with-$(CUDA_EXTRA) || echo "Going on without CUDA."; fi
