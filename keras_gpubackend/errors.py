@@ -9,6 +9,14 @@ class OutOfMemoryError(DeviceError, MemoryError):
     """A buffer does not fit. The device stays usable."""
 
 
+class TensorTooLarge(OutOfMemoryError):
+    """One tensor of `nbytes` exceeds the device's largest buffer, or the range of a 32-bit index."""
+
+    def __init__(self, message: str, nbytes: int = 0) -> None:
+        super().__init__(message)
+        self.nbytes = nbytes
+
+
 class BuildError(DeviceError):
     """The device's compiler rejected a program."""
 

@@ -10,15 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from keras_gpubackend.cli import models
-from keras_gpubackend.compiler import compile
+from keras_gpubackend.compiler import compile, fitting
 from keras_gpubackend.engine import measure
 from keras_gpubackend.engine.program import current_options
 from keras_gpubackend.errors import DeviceError
 from keras_gpubackend.files import write
+from keras_gpubackend.ir import Graph
 from keras_gpubackend.runtime import limits, selection, settings
 from keras_gpubackend.runtime.build.library import SUFFIXES, program_source
 from keras_gpubackend.runtime.launch.gate import charged_work, count_chunks
-from keras_gpubackend.target.executable import Executable, Launch, Plan
+from keras_gpubackend.target.executable import Executable, Launch, executed
 from keras_gpubackend.target.profile import DeviceProfile
 
 ROWS = 12
@@ -51,19 +52,21 @@ def run(arguments: argparse.Namespace) -> int:
 
     options = current_options(profile)._replace(observe=observe, recipes=True, donations=program.donations)
     executable = compile(program.graph, profile, program.invariant, options)
-    figures = costs(executable, sum(int(x.nbytes) for x in program.graph.inputs), profile)
+    profile = dataclasses.replace(profile, memory_bytes=options.memory)
+    figures = costs(executable, fitting.input_bytes(program.graph), profile)
     if arguments.dump:
         files |= {
             kernel.name + SUFFIXES[profile.api]: program_source([kernel]) for kernel in executable.kernels()
         }
-        each = launches(executable.main)
+        each = executed(executable.main.steps)
         files["launches.txt"] = "".join(map(_line, each))
         files["launches.json"] = json.dumps([_described(*counted) for counted in each])
         _write(arguments.dump, files)
     if arguments.json:
         print(json.dumps({"step": step.kind, "device": profile.title, **figures}, indent=2))
     else:
-        _print(step.kind, figures, launches(executable.main), profile)
+        _print(step.kind, figures, executed(executable.main.steps), profile)
+        _print_memory(program.graph, executable, profile)
     return 0
 
 
@@ -83,39 +86,13 @@ def chosen_profile(name: str | None) -> DeviceProfile:
         return found.driver.profile
 
 
-def launches(plan: Plan) -> list[tuple[Launch, int]]:
-    """Return each launch and how often it runs. A `while` counts once, and a `cond` as its longest branch."""
-    found: list[tuple[Launch, int]] = []
-    for step in plan.steps:
-        if isinstance(step, Launch):
-            found.append((step, 1))
-        else:
-            inner = list(map(launches, step.plans))
-            for each in [max(inner, key=len)] if step.op == "cond" else inner:
-                found += [(launch, times * int(step.params.get("length", 1))) for launch, times in each]
-    return found
-
-
-def uses_matrix_units(launch: Launch) -> bool:
-    return "mma" in launch.kernel.name.split("_")
-
-
-def least_seconds(launch: Launch, profile: DeviceProfile) -> float:
-    """The roofline model: a launch is bound by its arithmetic, its memory traffic, or the launch overhead."""
-    rates = profile.rates
-    flops = max(rates.flops, profile.peak.matrix_flops) if uses_matrix_units(launch) else rates.flops
-    return max(launch.work / flops, launch.bytes_moved / rates.bandwidth, rates.launch_seconds)
-
-
 def costs(executable: Executable, input_bytes: int, profile: DeviceProfile) -> dict[str, Any]:
     """The figures are for steps after the first, which has done what depends only on frozen weights."""
-    before, main, each = executable.before, executable.main, launches(executable.main)
-    held = (
-        input_bytes
-        + sum(before.outputs)
-        + sum(len(table) for plan in (before, main) for table in plan.constants)
+    each = executed(executable.main.steps)
+    peak, rates = (
+        executable.peak_bytes(input_bytes),
+        dataclasses.replace(profile.rates, matrix_flops=profile.peak.matrix_flops),
     )
-    peak = held + max(sum(before.scratch), sum(main.outputs) + sum(main.scratch))
     return {
         "launches": sum(
             times * count_chunks(x.kernel.group, x.items, charged_work(x, profile), profile)
@@ -123,9 +100,9 @@ def costs(executable: Executable, input_bytes: int, profile: DeviceProfile) -> d
         ),
         "kernels": len(executable.kernels()),
         "flops": sum(x.work * times for x, times in each),
-        "matrix_unit_flops": sum(x.work * times for x, times in each if uses_matrix_units(x)),
+        "matrix_unit_flops": sum(x.work * times for x, times in each if x.uses_matrix_units),
         "bytes_moved": sum(x.bytes_moved * times for x, times in each),
-        "floor_ms": 1e3 * sum(least_seconds(x, profile) * times for x, times in each if x.items),
+        "floor_ms": 1e3 * sum(x.least_seconds(rates) * times for x, times in each if x.items),
         "peak_bytes": peak,
         "fits": peak <= profile.memory_bytes,
     }
@@ -134,7 +111,6 @@ def costs(executable: Executable, input_bytes: int, profile: DeviceProfile) -> d
 def _print(
     kind: str, figures: dict[str, Any], each: list[tuple[Launch, int]], profile: DeviceProfile
 ) -> None:
-    verdict = "fits in" if figures["fits"] else "DOES NOT FIT in"
     print(f"One {kind} step for {profile.title}, as planned; nothing was run.")
     print(f"{figures['launches']:,} launches of {figures['kernels']:,} kernels.")
     print(f"{figures['flops'] / 1e9:,.2f} GFLOP, and {figures['bytes_moved'] / 1e6:,.1f} MB moved.")
@@ -142,18 +118,27 @@ def _print(
         print(f"{figures['matrix_unit_flops'] / 1e9:,.2f} GFLOP of them run on matrix units.")
     source = "measured" if profile.measured else "theoretical"
     print(f"It takes at least {figures['floor_ms']:,.2f} ms at the {source} rates: {profile.rates}.")
-    needed, available = figures["peak_bytes"] / 1e6, profile.memory_bytes / 1e6
-    print(f"It needs {needed:,.1f} MB of memory, and {verdict} the device's {available:,.0f} MB.")
-    if not figures["fits"]:
-        print("Try a smaller --batch-size.")
     moved, work = Counter[str](), Counter[str]()
     for launch, times in each:
         layer = launch.origin.split(", ")[0] or "(none)"
         moved[layer] += launch.bytes_moved * times
         work[layer] += launch.work * times
-    print(f"\n{'MB':>10} {'GFLOP':>10}  Layer")
+    print(f"\n{'MB moved':>10} {'GFLOP':>10}  Layer")
     for layer, count in moved.most_common(ROWS):
         print(f"{count / 1e6:10.2f} {work[layer] / 1e9:10.3f}  {layer}")
+
+
+def _print_memory(graph: Graph, executable: Executable, profile: DeviceProfile) -> None:
+    peak, limit = executable.peak_bytes(fitting.input_bytes(graph)), profile.memory_bytes
+    verdict = "fits in" if peak <= limit else "DOES NOT FIT in"
+    print(f"\nIt needs {peak / 1e6:,.1f} MB of memory, and {verdict} the {limit / 1e6:,.0f} MB available.")
+    if peak > limit:
+        print(fitting.too_large(graph, executable, limit, profile.title))
+    elif remedy := fitting.remedy(graph, executable):
+        print(remedy)
+    print(f"\n{'MB held':>10}  Layer, at the peak")
+    for layer, count in fitting.by_layer(graph, executable).most_common(ROWS):
+        print(f"{count / 1e6:10.2f}  {layer}")
 
 
 def _line(counted: tuple[Launch, int]) -> str:

@@ -1,14 +1,16 @@
 """A graph that is compiled for a device when it first runs, with the settings and the tuning of that time."""
 
 import functools
+import logging
 from collections.abc import Collection, Sequence
 
 from keras_gpubackend import ir
+from keras_gpubackend.compiler import fitting
 from keras_gpubackend.compiler.targets import target_for
 from keras_gpubackend.engine import measure, tuning_file
 from keras_gpubackend.engine.autotuner import Autotuner
 from keras_gpubackend.engine.self_test import compile_tested
-from keras_gpubackend.errors import ProfileChanged
+from keras_gpubackend.errors import OutOfMemoryError, ProfileChanged
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.device import Buffer, Device
 from keras_gpubackend.runtime.execution.loaded_executable import LoadedExecutable
@@ -17,10 +19,14 @@ from keras_gpubackend.target import Options
 from keras_gpubackend.target.executable import Executable
 from keras_gpubackend.target.profile import DeviceProfile
 
+# After a failed allocation: the share of the known free memory to plan for, or else of what was asked.
+SLACK, BACK_OFF = 0.95, 0.75
+
 
 def current_options(profile: DeviceProfile) -> Options:
     checks, tuned = bool(settings.check()), functools.partial(tuning_file.choices, target_for(profile))
-    return Options(settings.math(), checks, checks or settings.verify(), tuned)
+    memory = min(settings.memory() or profile.memory_bytes, profile.memory_bytes)
+    return Options(settings.math(), checks, checks or settings.verify(), tuned, memory=memory)
 
 
 class Program:
@@ -39,6 +45,7 @@ class Program:
         donations: Collection[tuple[int, int]] = (),
     ) -> None:
         self.graph, self.device, self.invariant, self._resident = graph, device, list(invariant), resident
+        self._room = 0  # If not 0, the bytes to plan for, since a plan with more has failed to get them.
         self.donations = tuple(donations)
         self._loaded: LoadedExecutable | Autotuner | None = None
 
@@ -51,7 +58,11 @@ class Program:
             options = current_options(device.profile)._replace(
                 recipes=self._resident, donations=self.donations
             )
-            return compile_tested(self.graph, device, self.invariant, options)
+            options = options._replace(memory=min(options.memory, self._room or options.memory))
+            executable = compile_tested(self.graph, device, self.invariant, options)
+        if self._resident and executable.peak_bytes(fitting.input_bytes(self.graph)) > options.memory:
+            raise fitting.too_large(self.graph, executable, options.memory, str(device))
+        return executable
 
     def run(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         """No argument is written to."""
@@ -64,13 +75,35 @@ class Program:
         device = self.device
         assert device
         while True:
+            is_new = self._loaded is None
             try:
                 if self._loaded is None:
-                    self.executable = self.compile()
-                    if self._resident:
-                        self._loaded = Autotuner(self.executable, device)
-                    else:
-                        self._loaded = LoadedExecutable(self.executable, device, resident=False)
-                return self._loaded.start(arguments)
+                    self._loaded = self._load()
+                run = self._loaded.start(arguments)
             except ProfileChanged:
                 self._loaded = None
+            except OutOfMemoryError:
+                if not (self._resident and self._loaded):
+                    self._room = 0  # The memory may be free by the next call.
+                    raise
+                self._loaded = None
+                self._room = self._room_after_failure(device)
+            else:
+                if is_new and self._resident and (remedy := fitting.remedy(self.graph, self.executable)):
+                    logging.getLogger("keras_gpubackend").warning(remedy)
+                return run
+
+    def _load(self) -> LoadedExecutable | Autotuner:
+        assert self.device
+        self.executable = self.compile()
+        if self._resident:
+            return Autotuner(self.executable, self.device)
+        return LoadedExecutable(self.executable, self.device, resident=False)
+
+    def _room_after_failure(self, device: Device) -> int:
+        """Return what our other tensors leave free. If that was enough, another program holds memory."""
+        inputs = fitting.input_bytes(self.graph)
+        device.queue.free_spare_memory()
+        left, wanted = device.pool.capacity - device.pool.live_bytes, self.executable.peak_bytes(0)
+        # The slack is for the next batches, which are uploaded while the step runs.
+        return inputs + int(SLACK * left if left < wanted else BACK_OFF * wanted)

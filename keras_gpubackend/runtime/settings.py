@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +15,7 @@ T = TypeVar("T")
 
 YES = ("1", "true", "yes", "on", "y", "t")
 NO = ("", "0", "false", "no", "off", "n", "f")
+SMALLEST_MEMORY = 2**16  # A smaller bare number was surely meant as megabytes, gigabytes or a fraction.
 
 
 def tidy(text: str) -> str:
@@ -38,6 +40,21 @@ def _one_of(*choices: str, default: str = "") -> Callable[[str, str], str]:
     return parse
 
 
+def _bytes(name: str, text: str) -> int:
+    """Parse a size such as 3GB or 512 MiB. As with `ulimit` and Docker, a lone G stands for GiB."""
+    if text in NO or text in ("none", "unlimited"):
+        return 0
+    found = re.fullmatch(
+        r"(\d*\.?\d+(?:e\d{1,2})?|\d+,\d{1,2})\s*(?:([kmgt])(i?b|i)?|b|bytes)?", text.replace("_", "")
+    )
+    if found:
+        power = " kmgt".index(found[2] or " ")
+        count = int(float(found[1].replace(",", ".")) * (1000 if found[3] == "b" else 1024) ** power)
+        if count >= SMALLEST_MEMORY or found[2]:
+            return max(count, 1)
+    raise ValueError(f"{name} is {text!r}, which is not a size with a unit. Write it as in 3GB or 512 MiB.")
+
+
 def _setting(name: str, parse: Callable[[str, str], T]) -> Callable[[], T]:
     read = process.environment_reader(name)
 
@@ -54,6 +71,7 @@ tune = _setting("GPUBACKEND_TUNE", lambda name, text: _flag(name, text or "1"))
 verify = _setting("_GPUBACKEND_VERIFY", _flag)  # For the tests.
 check = _setting("GPUBACKEND_CHECK", _one_of("reference", "nan"))
 math = _setting("GPUBACKEND_MATH", _one_of("exact", "default", "fast", default="default"))
+memory = _setting("GPUBACKEND_MEMORY", _bytes)  # It is 0 if there is no limit.
 device = _setting("GPUBACKEND_DEVICE", lambda name, text: text)
 profile = _setting("GPUBACKEND_PROFILE", lambda name, text: text)
 

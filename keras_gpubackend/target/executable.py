@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from keras_gpubackend import files
 from keras_gpubackend.ir import PRIMITIVES, Graph, Value
 from keras_gpubackend.target.kernel import Kernel
+from keras_gpubackend.target.profile import Rates
 
 MAX_NESTING = 100  # The limit on the JSON's depth. A loop inside another takes four levels.
 SMALLEST_BYTES = 256  # Of an allocation.
@@ -37,6 +38,15 @@ class Launch(NamedTuple):
     meaning: Meaning | None = None  # Only under GPUBACKEND_CHECK.
     recipe: Any = None  # A `retiling.Recipe`, if this is a GEMM that may be tuned.
 
+    @property
+    def uses_matrix_units(self) -> bool:
+        return "mma" in self.kernel.name.split("_")
+
+    def least_seconds(self, rates: Rates) -> float:
+        """The roofline model: a launch is bound by its arithmetic, its memory traffic or its overhead."""
+        flops = max(rates.flops, rates.matrix_flops * self.uses_matrix_units)
+        return max(self.work / flops, self.bytes_moved / rates.bandwidth, rates.launch_seconds)
+
 
 class Control(NamedTuple):
     """A scan, while, cond, host call or collective. Its plans take their scratch from `temporaries`."""
@@ -48,6 +58,16 @@ class Control(NamedTuple):
     outputs: tuple[int, ...]
     temporaries: tuple[int, ...]  # For a loop, these start with room for the carries between steps.
     origin: str
+
+
+class Footprint(NamedTuple):
+    """How a plan uses memory, and what it would have taken without a limit. This is only for messages."""
+
+    scratch_bytes: int = 0  # Without the limit.
+    work: int = 0  # Without the limit.
+    recomputes: bool = False
+    is_in_blocks: bool = False
+    live: Sequence[tuple[Value, str]] = ()  # The temporaries at the peak, each with its layer.
 
 
 @dataclass
@@ -64,6 +84,7 @@ class Plan:
     steps: list[Launch | Control]
     refusals: list[str]  # Why neighbouring kernels were not fused.
     donations: Sequence[tuple[int, int]] = ()
+    footprint: Footprint = Footprint()  # noqa: RUF009 - It is immutable.
 
     def own_outputs(self) -> dict[int, int]:
         """Return the size of each output that needs a buffer of its own, by its slot."""
@@ -86,6 +107,19 @@ class Plan:
 
     def slots_used(self) -> set[int]:
         return {slot for step in self.steps for slot in _slots_of(step)}
+
+
+def executed(steps: Iterable[Launch | Control]) -> list[tuple[Launch, int]]:
+    """Return each launch and how often it runs. A `while` counts once, and a `cond` as its longest branch."""
+    found: list[tuple[Launch, int]] = []
+    for step in steps:
+        if isinstance(step, Launch):
+            found.append((step, 1))
+        else:
+            inner = [executed(plan.steps) for plan in step.plans]
+            for each in [max(inner, key=len)] if step.op == "cond" else inner:
+                found += [(launch, times * int(step.params.get("length", 1))) for launch, times in each]
+    return found
 
 
 def _slots_of(step: Launch | Control) -> Iterable[int]:
@@ -130,7 +164,9 @@ class Executable(NamedTuple):
                 x = x._replace(kernel=x.kernel.name, meaning=None)  # type: ignore[arg-type]
             if isinstance(x, Plan):
                 assert not x.donations, "A stored plan never writes to its inputs."
-                return {name: value for name, value in vars(x).items() if name != "donations"} | {
+                return {
+                    name: value for name, value in vars(x).items() if name not in ("donations", "footprint")
+                } | {
                     "constants": [base64.b64encode(c).decode() for c in x.constants],
                     "steps": plain(x.steps),
                 }

@@ -2,7 +2,7 @@
 
 import math
 
-from keras_gpubackend.errors import OutOfMemoryError, in_bytes
+from keras_gpubackend.errors import TensorTooLarge, in_bytes
 from keras_gpubackend.ir import Shape, dtypes, to_static
 from keras_gpubackend.target.kernel import MAX_INDEX
 from keras_gpubackend.target.profile import DeviceProfile
@@ -14,9 +14,10 @@ def check_size(profile: DeviceProfile, shape: Shape, dtype: str) -> None:
     if (nbytes := size * dtypes.NUMPY[dtype].itemsize) > profile.max_buffer_bytes:
         raise too_large(profile, f"A {dtype} tensor of shape {shape}", nbytes)
     if size > MAX_INDEX:
-        raise OutOfMemoryError(
+        raise TensorTooLarge(
             f"A tensor of shape {shape} has {size} elements, above the limit of {MAX_INDEX} that 32-bit "
-            "indices set. Lower the batch size, or split the tensor."
+            "indices set. Lower the batch size, or split the tensor.",
+            MAX_INDEX * dtypes.NUMPY[dtype].itemsize,
         )
 
 
@@ -29,8 +30,9 @@ def check_dtype(profile: DeviceProfile, dtype: str, layer: str) -> None:
         )
 
 
-def too_large(profile: DeviceProfile, what: str, nbytes: int) -> OutOfMemoryError:
-    return OutOfMemoryError(
+def too_large(profile: DeviceProfile, what: str, nbytes: int) -> TensorTooLarge:
+    return TensorTooLarge(
         f"{what} needs {in_bytes(nbytes)} of memory, but the largest allocation on {profile.name} is limited "
-        f"to {in_bytes(profile.max_buffer_bytes)}. Lower the batch size, or split the tensor."
+        f"to {in_bytes(profile.max_buffer_bytes)}. Lower the batch size, or split the tensor.",
+        nbytes,
     )

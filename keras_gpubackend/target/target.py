@@ -28,6 +28,7 @@ class Options(NamedTuple):
     observe: Callable[[str, Any], None] = lambda name, graph: None  # It receives each pass's result.
     recipes: bool = False  # GEMM launches keep what their kernels were generated from, for tuning.
     chunk: int = 0  # If not 0, every GEMM uses split-K with this many terms in each split.
+    memory: int = 0  # The most bytes that a run may hold, with its inputs. 0 stands for the profile's memory.
     # Pairs of an input's and an output's position. The output may take the input's buffer.
     donations: tuple[tuple[int, int], ...] = ()
 

@@ -1,10 +1,11 @@
 """From a lowered graph to a plan: fuse, generate the kernels, schedule them and assign their buffers."""
 
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from keras_gpubackend import ir
 from keras_gpubackend.codegen import kernels
@@ -15,30 +16,29 @@ from keras_gpubackend.compiler.fusion.epilogue_recomputation import recompute_in
 from keras_gpubackend.compiler.fusion.in_place import LoopFusion
 from keras_gpubackend.compiler.lowering.lower import lower
 from keras_gpubackend.compiler.planning import donation, memory, retiling
+from keras_gpubackend.compiler.planning.draft import Draft
 from keras_gpubackend.compiler.planning.fused_scan import fuse_scan
 from keras_gpubackend.compiler.planning.launch_order import schedule
+from keras_gpubackend.compiler.planning.rematerialization import Constraints, rematerialize
 from keras_gpubackend.compiler.verify import verified, verify_plan
 from keras_gpubackend.ir import Graph, Kind, Node, Value, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.target import Target
-from keras_gpubackend.target.executable import Control, Launch, Meaning, Plan
+from keras_gpubackend.target.executable import Control, Footprint, Launch, Meaning, Plan, size_class
 from keras_gpubackend.target.sizes import check_size
 
 SMALL_BYTES = 2**18  # A kernel that moves fewer bytes costs about as much to launch as to run.
 
 
-class _Draft(NamedTuple):
-    """A `Launch` or a `Control` before buffer assignment: it holds values where it will hold slot numbers."""
+def plan(
+    graph: Graph, target: Target, donations: Mapping[Value, Value] | None = None, budget: int | None = None
+) -> Plan:
+    """`donations` maps outputs to the inputs whose buffers they may take; see `donation.candidates`.
 
-    step: Any
-    values: list[Value]
-    written: list[Value]
-
-
-def plan(graph: Graph, target: Target, donations: Mapping[Value, Value] | None = None) -> Plan:
-    """`donations` maps outputs to the inputs whose buffers they may take; see `donation.candidates`."""
+    `budget` is the memory for all of the plan's buffers but its inputs. Above it, values are recomputed.
+    """
     # A check may raise after any launch, so the inputs must stay intact.
-    return _Planner(graph, target, donations=None if target.options.checks else donations).plan()
+    return _Planner(graph, target, donations=None if target.options.checks else donations).plan(budget)
 
 
 class _Planner:
@@ -74,16 +74,18 @@ class _Planner:
         self.donated = self.donations.direct | {copy: self.candidates[y] for y, copy in self.copies.items()}
         self.has_overwritten = False  # From the first write in place on, each launch must allow a dry run.
 
-    def plan(self) -> Plan:
-        graph, target, drafts = (
-            self.graph,
-            self.target,
-            list(_reading_copies(self._drafts(), self.recomputed)),
-        )
+    def plan(self, budget: int | None = None) -> Plan:
+        graph, target = self.graph, self.target
+        drafts = list(_reading_copies(self._drafts(), self.recomputed))
         if self.copies:
             graph = Graph(graph.inputs, [self.copies.get(y, y) for y in graph.outputs])
         external = [*graph.inputs, *graph.outputs]
         slots = {x: slot for slot, x in enumerate(external)}
+        for y in (y for draft in drafts for y in draft.written if y.node):
+            check_size(target.profile, y.shape, y.dtype)
+        footprint = Footprint()
+        if budget is not None:
+            drafts, footprint = self._within(budget, drafts, graph)
         used = [[self.aliases.get(x, x) for x in draft.values] for draft in drafts]
         temporaries = [[x for x in values if x not in slots and x.known is None] for values in used]
         buffers, scratch = memory.assign_buffers(temporaries, reuse=not target.profile.exact_buffers)
@@ -91,8 +93,6 @@ class _Planner:
         constants = {x: x.known.tobytes() for values in used for x in values if x.known is not None}
         slots.update(zip(constants, itertools.count(len(external) + len(scratch))))
         slots.update((x, slots[owner]) for x, owner in self.aliases.items())
-        for y in (y for draft in drafts for y in draft.written if y.node):
-            check_size(target.profile, y.shape, y.dtype)
         if target.options.verifies:
             sizes = [*(x.nbytes for x in external), *scratch, *map(len, constants.values())]
             accesses = [(draft.values, draft.written) for draft in drafts]
@@ -101,15 +101,30 @@ class _Planner:
         def resolve(x: Any) -> Any:
             return slots[x] if isinstance(x, Value) else int(x) if isinstance(x, ir.Dim) else x
 
-        steps = []
-        for step, _, _ in drafts:
-            fields = ("arguments",) if isinstance(step, Launch) else ("inputs", "outputs", "temporaries")
-            steps.append(step._replace(**{name: tuple(map(resolve, getattr(step, name))) for name in fields}))
+        steps = [draft.mapped(resolve) for draft in drafts]
         outputs, refusals = [int(y.nbytes) for y in graph.outputs], self.fusion.refusals
         donations = tuple(sorted((slots[x], slots[y]) for y, x in self.donated.items()))
-        return Plan(len(graph.inputs), outputs, scratch, list(constants.values()), steps, refusals, donations)
+        return Plan(
+            len(graph.inputs),
+            outputs,
+            scratch,
+            list(constants.values()),
+            steps,
+            refusals,
+            donations,
+            footprint,
+        )
 
-    def _drafts(self) -> Iterator[_Draft]:
+    def _within(self, budget: int, drafts: list[Draft], graph: Graph) -> tuple[list[Draft], Footprint]:
+        external = {*graph.inputs, *graph.outputs}
+        rules = Constraints(
+            lambda x: x not in external and x.known is None, self.overwrites | self.donated, self.aliases
+        )
+        constants = {x for draft in drafts for x in draft.values if x.known is not None}
+        budget -= sum(size_class(int(x.nbytes)) for x in {*graph.outputs, *constants} - self.donated.keys())
+        return rematerialize(drafts, rules, budget, self.target.profile.peak)
+
+    def _drafts(self) -> Iterator[Draft]:
         fusion, target, generate = self.fusion, self.target, kernels.Generator(self.target, self.per_step)
         groups = {
             cluster: self._group(cluster)
@@ -137,7 +152,7 @@ class _Planner:
         overwrites_input = any(direct.get(y) in group.inputs for y in group.outputs)
         return dataclasses.replace(group, overwrites_input=True) if overwrites_input else group
 
-    def _launches(self, parts: list[Part], only_group: Group | None = None) -> Iterator[_Draft]:
+    def _launches(self, parts: list[Part], only_group: Group | None = None) -> Iterator[Draft]:
         """Fuse `parts` horizontally into as few launches as fit. A single part's group lets it be tuned."""
         target, donated = self.target, self.donated
         parts = [donation.with_shared_pointers(part, donated, target) for part in parts]
@@ -162,9 +177,11 @@ class _Planner:
                 recipe=only_group
                 and retiling.recipe(only_group, target, self.per_step, values, shared, self.has_overwritten),
             )
-            yield _Draft(launch, values, written)
+            lacks_dry_run = self.donated and part.config.workgroup and not self.has_overwritten
+            later = functools.partial(kernels.assemble, donation.with_dry_run(part), target)
+            yield Draft(launch, values, written, later_kernel=later if lacks_dry_run else None)
 
-    def _control(self, node: Node) -> Iterator[_Draft]:
+    def _control(self, node: Node) -> Iterator[Draft]:
         target, inputs, params = self.target, list(map(without_reshapes, node.inputs)), dict(node.params)
         if node.op == "scan" and (fused := fuse_scan(node, target)):
             part, in_place = fused
@@ -184,7 +201,7 @@ class _Planner:
             plans = [_copy_plan(node.outputs, target)] if node.op == "host" else []
             yield _control_draft(node, params, plans, inputs)
 
-    def _loop(self, node: Node, inputs: list[Value]) -> Iterator[_Draft]:
+    def _loop(self, node: Node, inputs: list[Value]) -> Iterator[Draft]:
         """The carries are double-buffered. A scan has one spare buffer for each, and ends in its results.
 
         A `while` cannot know which iteration is its last, so it has two, and a second plan copies them out.
@@ -206,36 +223,34 @@ class _Planner:
                 values[position] = node.outputs[position]
         yield _control_draft(node, params if is_scan else {}, plans, inputs, *itertools.chain(*spares))
 
-    def _copy_into(self, destination: Value, x: Value) -> Iterator[_Draft]:
+    def _copy_into(self, destination: Value, x: Value) -> Iterator[Draft]:
         self.aliases[copy := ir.apply("store", x)] = destination
         return self._copy(copy, x)
 
-    def _copy(self, copy: Value, x: Value) -> Iterator[_Draft]:
+    def _copy(self, copy: Value, x: Value) -> Iterator[Draft]:
         group = Group([x], [copy], [copy], {x, copy}, None, {copy: 0}, flat=True, cost=1)
         return self._launches([kernels.generate(group, self.target, self.per_step)])
 
 
-def _reading_copies(drafts: Iterator[_Draft], originals: Mapping[Value, Value]) -> Iterator[_Draft]:
+def _reading_copies(drafts: Iterator[Draft], originals: Mapping[Value, Value]) -> Iterator[Draft]:
     """Once a value has been computed again, let launches read the copy, so that the original can be freed."""
     copies: dict[Value, Value] = {}
     for draft in drafts:
-        if isinstance(draft.step, Launch) and not copies.keys().isdisjoint(draft.values):
-            arguments = tuple(copies.get(x, x) if isinstance(x, Value) else x for x in draft.step.arguments)
-            values = [copies.get(x, x) for x in draft.values]
-            draft = _Draft(draft.step._replace(arguments=arguments), values, draft.written)
+        if isinstance(draft.step, Launch):
+            draft = draft.renamed(copies, {})
         copies.update((originals[y], y) for y in draft.written if y in originals)
         yield draft
 
 
 def _control_draft(
     node: Node, params: dict[str, Any], plans: list[Plan], inputs: Any, *spares: Value
-) -> _Draft:
+) -> Draft:
     # Only one of the plans runs at a time, so they share their scratch buffers.
     scratch = [max(sizes) for sizes in itertools.zip_longest(*(p.scratch for p in plans), fillvalue=0)]
     outputs: Any = node.outputs
     temporaries: Any = [*spares, *(Value((size,), "uint8") for size in scratch)]
     step = Control(node.op, params, tuple(plans), inputs, outputs, temporaries, node.origin)
-    return _Draft(step, [*inputs, *outputs, *temporaries], [*outputs, *temporaries])
+    return Draft(step, [*inputs, *outputs, *temporaries], [*outputs, *temporaries], is_repeatable=False)
 
 
 def _copy_plan(values: Sequence[Value], target: Target) -> Plan:
