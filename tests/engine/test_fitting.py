@@ -1,4 +1,4 @@
-"""A step that exceeds its memory limit is made to fit, with the same result, or is refused before any work."""
+"""A step that exceeds its memory limit is made to fit, with the same result, or is refused at once."""
 
 import dataclasses
 import re
@@ -53,7 +53,7 @@ def made(build, rows=32):
 
 
 def trained(build, rows=32):
-    """Return the weights after four steps, the most memory that those held, and the figure that was planned."""
+    """Return the weights after four steps, the most memory that those held, and the planned figure."""
     device = skeletons.imitating("cpu-8")
     with selection.use_device(device):
         model, x, y = made(build, rows)
