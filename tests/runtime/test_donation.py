@@ -130,11 +130,13 @@ def test_a_held_value_never_changes_and_costs_one_copy_and_no_kernel(pooled, hol
     assert set(np.unique(read())) == {REPLAYED} and counter.count() == REPLAYED + 3
 
 
-def test_variables_that_share_a_value_or_whose_holder_is_garbage_need_no_room_for_more_copies(pooled):
+def test_variables_that_share_a_value_or_whose_holder_is_garbage_need_no_room_for_more_copies(
+    pooled, monkeypatch
+):
     counter = Counter(REPLAYED)
     a, b, _ = counter.variables
     pooled.pool.collect()
-    pooled.pool.capacity = pooled.pool.live_bytes + NBYTES // 2
+    monkeypatch.setattr(pooled.pool, "_memory_bytes", pooled.pool.live_bytes + NBYTES // 2)
     b.assign(a)
     counter.step()
     with gc_paused():
@@ -389,11 +391,13 @@ def test_training_in_place_gives_the_same_bits_and_a_callback_keeps_its_weights(
     np.testing.assert_equal(in_place, weights())
 
 
-def test_even_the_first_step_fits_beside_one_copy_of_the_state_and_its_peak_is_as_planned(pooled):
+def test_even_the_first_step_fits_beside_one_copy_of_the_state_and_its_peak_is_as_planned(
+    pooled, monkeypatch
+):
     gc.collect()
     start = counters.peak_device_bytes = stats()["device_bytes"]
     state = 3 * 4 * 4 * 300 * 300
-    pooled.pool.capacity = int(1.2 * state)
+    monkeypatch.setenv("GPUBACKEND_MEMORY", f"{1.2 * state / 1e6}MB")
     model = trained("adam", width=300, depth=4)
     peak = stats()["peak_device_bytes"] - start
     program = model._trace_on_batch(*[np.zeros((8, 300), FLOAT)] * 2)[0].program

@@ -115,6 +115,18 @@ def test_the_memory_of_a_profile_is_enforced_but_idle_buffers_and_garbage_make_w
     device.allocate(3 * MIB)
 
 
+def test_a_users_limit_holds_for_idle_buffers_too_even_if_it_is_lowered(monkeypatch):
+    device = fresh_device()
+    monkeypatch.setenv("GPUBACKEND_MEMORY", "10 MiB")
+    for size in range(1, 9):
+        device.allocate(size * MIB)
+        assert device.pool.held_bytes <= 10 * MIB
+    monkeypatch.setenv("GPUBACKEND_MEMORY", "4 MiB")
+    with device.running(), pytest.raises(OutOfMemoryError, match="limit of GPUBACKEND_MEMORY"):
+        device.allocate(8 * MIB)
+    assert device.pool.held_bytes <= 4 * MIB
+
+
 def test_a_tensor_beyond_a_limit_is_refused_with_the_limit():
     device = fresh_device(max_buffer_bytes=1000)
     device.check_size((250,), "float32")

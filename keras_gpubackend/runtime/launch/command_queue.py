@@ -55,6 +55,7 @@ class CommandQueue:
                 self.timeline.batch_commands = 1 if settings.sync() else BATCH_COMMANDS
                 self.driver.activate()
                 self.pool.collect()
+                self.pool.keep_to_limit()
                 self._finish_failed_run()
                 yield
                 self.submit()
@@ -132,7 +133,8 @@ class CommandQueue:
             raise self.mark_lost(error) from None
 
     def out_of_memory(self, wanted: str, error: DriverError) -> OutOfMemoryError:
-        used, free = in_bytes(self.pool.live_bytes), in_bytes(self.pool.capacity - self.pool.live_bytes)
+        live = self.pool.live_bytes
+        used, free = in_bytes(live), in_bytes(max(self.pool.capacity - live, 0))
         return OutOfMemoryError(
             f"{self.name} is out of memory ({error}). Wanted: {wanted}. Free: at most {free}, "
             f"with {used} in use by this process. Lower the batch size, or use a smaller model."

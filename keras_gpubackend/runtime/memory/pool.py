@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Any
 
+from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.driver import AllocationFailed, Driver
 from keras_gpubackend.runtime.timeline import Timeline
@@ -54,7 +55,7 @@ class Pool:
     def __init__(self, driver: Driver, profile: DeviceProfile, timeline: Timeline) -> None:
         self._driver, self._timeline = driver, timeline
         self._exact = profile.exact_buffers
-        self.capacity, self._largest = profile.memory_bytes, profile.max_buffer_bytes
+        self._memory_bytes, self._largest = profile.memory_bytes, profile.max_buffer_bytes
         self.live_bytes = 0
         self.held_bytes = 0  # Live and idle.
         self._most_live_bytes = 0
@@ -64,6 +65,16 @@ class Pool:
         # Each bin's idle blocks, oldest first, with the last clock time at which a launch could use each.
         self._idle: defaultdict[tuple[int, bool], dict[Block, int]] = defaultdict(dict)
         self._runs, self._swept_at = 0, 0
+
+    @property
+    def capacity(self) -> int:
+        """The most that live and idle blocks may take together."""
+        return min(self._memory_bytes, settings.memory() or self._memory_bytes)
+
+    def keep_to_limit(self) -> None:
+        """Free the idle blocks beyond GPUBACKEND_MEMORY, which a program may lower at any time."""
+        if 0 < settings.memory() < self.held_bytes:
+            self.trim(max(0, self.capacity - self.live_bytes))
 
     def take(self, nbytes: int) -> Buffer:
         """Return a buffer for kernels to write: the one released last, which is still in the caches."""
@@ -165,7 +176,8 @@ class Pool:
         self._driver.activate()
         self.trim(max(0, limit - needed))
         if needed > self.capacity:
-            raise AllocationFailed("the limit of the device's profile")
+            source = "GPUBACKEND_MEMORY" if self.capacity < self._memory_bytes else "the device's profile"
+            raise AllocationFailed(f"the limit of {source}")
         counters.allocations += 1
         memory = self._driver.allocate(size)
         self.held_bytes += size
