@@ -14,9 +14,10 @@ from keras_gpubackend.target.profile import DeviceProfile
 
 from . import desktop
 
+HALF_OF_BITS = "INLINE float half_of_bits(ushort bits) { return vload_half(0, (half *)&bits); }"
 # C for element {1} of the array at {0}.
 ELEMENTS = {
-    "float16": "vload_half({1}, (__local const half *){0})",
+    "float16": "half_of_bits(((__local const ushort *){0})[{1}])",
     "bfloat16": "as_float((uint)((__local const ushort *){0})[{1}] << 16)",
     "int8": "((__local const char *){0})[{1}]",
 }
@@ -88,7 +89,7 @@ def emulated(instruction: MatrixInstruction, registers: Registers) -> MatrixInst
     return dataclasses.replace(
         instruction,
         text=lambda c, a, b: statement(call, dtype, c, a, b),
-        helpers=(definition,),
+        helpers=(HALF_OF_BITS, definition),
         attributes="",
         is_emulated=True,
     )
