@@ -134,3 +134,18 @@ def test_the_blocks_of_a_half_precision_sum_are_added_before_they_are_rounded(de
 
     assert split is not graph
     np.testing.assert_array_equal(run(Program(split, device), arrays)[0].astype("float32"), 1)
+
+
+def test_a_region_that_mixes_its_rows_is_searched_once_and_left_alone(monkeypatch):
+    def normalized(x, kernel):
+        for _ in range(6):
+            x = ops.conv(x, kernel, padding="same")
+            x = ops.relu(x - ops.mean(x, (0, 1, 2)))
+        return x
+
+    graph, _ = trace(normalized, random(4, 6, 6, 8), random(3, 3, 8, 8))
+    searches, ancestors = [], row_blocks._Dataflow.ancestors
+    monkeypatch.setattr(row_blocks._Dataflow, "ancestors", lambda *x: searches.append(x) or ancestors(*x))
+
+    assert row_blocks.split_rows(graph, 1000) is graph
+    assert len(searches) == 1

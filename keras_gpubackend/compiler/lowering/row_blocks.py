@@ -15,6 +15,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
 from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value, apply, apply_many, dtypes, nominal, origin
 from keras_gpubackend.ir.dim import ceil_div, is_dynamic, is_one
@@ -87,8 +88,14 @@ def split_rows(graph: Graph, max_bytes: int) -> Graph:
             return None
         return region, ceil_div(int(region.rows), max(max_bytes // row_bytes(region), 1))
 
-    computes = (node for node in graph.nodes if node.kind in (Kind.ELEMENTWISE, Kind.HEAVY))
-    return _split_each(graph, [node for node in computes if is_large(node.outputs[0])], choose)
+    def is_seed(node: Node) -> bool:
+        """An elementwise op on a large operand is split only together with that operand."""
+        expands = node.kind is Kind.ELEMENTWISE and all(
+            x.primitive.repeats or x.size < node.outputs[0].size for x in map(_unmarked, node.inputs)
+        )
+        return (expands or node.kind is Kind.HEAVY) and is_large(node.outputs[0])
+
+    return _split_each(graph, list(filter(is_seed, graph.nodes)), choose)
 
 
 def _unmarked(x: Value) -> Value:
@@ -113,6 +120,7 @@ class _Dataflow:
                     self.readers[x].append(node)
                     needed.add(x.node)
         self.nodes = list(reversed(self.operands))
+        self.refused: set[tuple[Value, Sharding, int]] = set()  # The values of regions that mix their rows.
 
     def ancestors(self, nodes: Iterable[Node]) -> set[Node]:
         """Return `nodes` and those that they depend on, back to the first of `nodes` in program order."""
@@ -156,14 +164,14 @@ class _Region:
             waiting.extend((y, each) for y, each in pairs if isinstance(each, Sharded) and is_large(y))
             return True
 
+        if not (seed.node and add(seed.node, seed, place)):
+            return False
         while waiting:
             while waiting:
                 x, place = waiting.pop()
                 for node in (x.node, *flow.readers[x]):
                     if node in flow.operands and node not in self.routes:
                         add(node, x, place)
-            if seed not in self.places:
-                return False
             for node in _in_program_order(flow.ancestors(self.routes) - self.routes.keys()):
                 inner = next((x for x in flow.operands[node] if x in self.places), None)
                 if inner and not (may_span(node) and add(node, inner, self.places[inner])):
@@ -240,9 +248,19 @@ def _regions(
     reshapes = [node.outputs[0] for node in flow.readers[seed] if node.op == "reshape"]
     x = max([seed, *reshapes], key=lambda x: len(x.shape))
     for axis in sorted(range(len(x.shape)), key=lambda axis: -nominal(x.shape[axis])):
-        region = _Region(flow, x.shape[axis])
-        if region.rows >= 2 and region.grow(x, Sharded(axis), is_large, may_span) and seed in region.places:
+        region, place = _Region(flow, x.shape[axis]), Sharded(axis)
+        if region.rows < 2:
+            continue
+        if x is not seed and x.node:
+            if not (route := propagate_sharding(x.node, 1, place, region.rows)):
+                continue
+            place = cast(Sharded, route.operands[0])
+        if (seed, place, region.rows) in flow.refused:
+            continue
+        if region.grow(seed, place, is_large, may_span):
             yield region
+        else:
+            flow.refused.update((*pair, region.rows) for pair in region.places.items())
 
 
 def _split_each(
