@@ -4,9 +4,9 @@ Copies     With `async_copies`, `cp.async` brings the next blocks of halves into
 Fragments  One `ldmatrix` loads four words of fragments, and transposes them where needed.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.index import Index
@@ -123,9 +123,13 @@ def candidates(target: Target, dtype: str) -> flash.Candidates:
     if not (fields := mma_tiles.adapted(target, ptx.instructions(target.profile), dtype)):
         return [plain]
     is_async = target.profile.async_copies and fields["planes"] == 1
-    tiling = functools.partial(Tiling, **fields, stages=1 + is_async, prefetches=not is_async)
-    best = [tiling(*sizes, resident=2) for sizes in LARGE]  # One work-group runs while the other waits.
-    best += [tiling(*sizes) for sizes in LARGE + SMALL]
-    wide = [tiling(*sizes, prefetches=False) for sizes in FOR_WIDE_HEADS]
+    common: dict[str, Any] = fields | {"stages": 1 + is_async, "prefetches": not is_async}
+
+    def tilings(table: Sequence[tuple[int, int, int, int]], **changes: Any) -> list[Tiling]:
+        return [Tiling(*sizes, **common | changes) for sizes in table]
+
+    # Where two work-groups fit, one runs while the other waits.
+    best = tilings(LARGE, resident=2) + tilings(LARGE + SMALL)
+    wide = tilings(FOR_WIDE_HEADS, prefetches=False)
     registers = 160 if fields["planes"] == 1 else 144  # Split float32 has twice the fragments.
     return [(best, registers), (wide, registers), plain]

@@ -213,7 +213,10 @@ class Tiles(fma_tiles.Tiles):
         self.streamed = self.loader.begin_tile(streamed)
 
     def matmul(self, owned: Block, streamed: Block) -> Fragment:
-        result, operand = self.zeros(self.tiling.thread_n), functools.partial(self._read, self.owned[owned])
+        result, operand = (
+            self.zeros(self.tiling.thread_n),
+            functools.partial(self._owned_fragments, self.owned[owned]),
+        )
         for sums, lefts in self._batches(result, self.tiling.block_n):
             for k in self._steps(round_up(owned.head_dim, STEP)):
                 self._multiply(sums, operand(k), self.streamed[streamed.x], lefts, k, k_major=True)
@@ -266,7 +269,7 @@ class Tiles(fma_tiles.Tiles):
         loaded = (self.loader.fragments(tile, layout, corners, k_major) for tile in planes)
         return [[fragments[step :: len(depths)] for step in range(len(depths))] for fragments in loaded]
 
-    def _read(self, planes: Planes, k: Index) -> Operand:
+    def _owned_fragments(self, planes: Planes, k: Index) -> Operand:
         return self._fragments(planes, self.tiling.layouts.owned, self.tops, k)
 
     def _as_operand(self, words: list[list[matrix_instruction.Fragment]]) -> Callable[[Index], Operand]:
@@ -279,7 +282,7 @@ class Tiles(fma_tiles.Tiles):
                     for j in range(0, tiling.thread_n, lane_n):
                         self.loader.write(tile, row, self.columns[j], plane[j // 2 : (j + lane_n) // 2])
             body.barrier()
-            return functools.partial(self._read, self.weights)
+            return functools.partial(self._owned_fragments, self.weights)
 
         def fragments(plane: int, k: int) -> list[matrix_instruction.Fragment]:
             tops, left = range(0, tiling.thread_m, lane_m), k // tiling.lanes_per_row
