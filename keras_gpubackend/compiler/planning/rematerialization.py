@@ -122,8 +122,11 @@ class _Schedule:
         _, sizes = memory.assign_buffers(list(map(self._temporaries, self.drafts)), reuse=True)
         return sum(map(size_class, sizes))
 
-    def _may_recompute(self, x: Value, small: int) -> bool:
-        return self._sizes.get(x, 0) > small and self._is_repeatable[self.uses[x][0]]
+    def _may_recompute(self, x: Value, position: int, small: int) -> bool:
+        """Say whether the launch that makes `x` may run again at `position`, before its weights change."""
+        if self._sizes.get(x, 0) <= small or not self._is_repeatable[first := self.uses[x][0]]:
+            return False
+        return all(self._destroyed_at.get(y, position) >= position for y in self.drafts[first].values)
 
     @functools.cached_property
     def _pressure(self) -> np.ndarray:
@@ -146,8 +149,8 @@ class _Schedule:
         # The results of one launch that are next needed by one step are dropped together, at one price.
         siblings = defaultdict(list)
         for x, uses in self.uses.items():
-            for start, stop in itertools.pairwise(uses) if self._may_recompute(x, small) else ():
-                if self._relief(x, start, stop) > small:
+            for start, stop in itertools.pairwise(uses):
+                if self._relief(x, start, stop) > small and self._may_recompute(x, stop, small):
                     siblings[uses[0], start, stop].append(x)
         gaps = []
         for (_, start, stop), values in siblings.items():
@@ -170,11 +173,11 @@ class _Schedule:
         for step in repeated:
             for operand in self.drafts[step].operands:
                 owner = self._rules.aliases.get(operand, operand)
-                if self._destroyed_at.get(operand, stop) < stop or len(repeated) > MAX_CHAIN:
+                if len(repeated) > MAX_CHAIN:
                     return math.inf, math.inf
                 if owner not in self.uses or self.uses[owner][-1] >= stop:
                     continue
-                if not self._may_recompute(operand, small):
+                if not self._may_recompute(operand, stop, small):
                     extended.add(owner)
                 elif self.uses[operand][0] not in repeated:
                     repeated.append(self.uses[operand][0])
@@ -198,7 +201,8 @@ class _Schedule:
         copies: dict[Value, Value] = {}
 
         def is_missing(x: Value, position: int) -> bool:
-            is_gone = x in forgotten or (self._may_recompute(x, small) and self.uses[x][-1] < position)
+            is_dead = x in self.uses and self.uses[x][-1] < position
+            is_gone = x in forgotten or (is_dead and self._may_recompute(x, position, small))
             return is_gone and x not in copies
 
         def append(draft: Draft, position: int, is_repeat: bool) -> None:
