@@ -5,7 +5,11 @@ import dataclasses
 import functools
 import traceback
 from random import Random
+from unittest import mock
 
+from keras_gpubackend.compiler import compile
+from keras_gpubackend.compiler.fitting import input_bytes
+from keras_gpubackend.engine import self_test
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.selection import open_device, use_device
 from tests.fuzz import functions, large, models, prelude, worker
@@ -18,8 +22,9 @@ FAMILIES += ("cpu-8", "videocore-iv", "amd-rx5500xt")
 # A model has several times a function's kernels, and an eager run builds a program for each op and shape.
 MODELS, EAGER_FUNCTIONS, EAGER_MODELS = 0.06, 0.07, 0.03
 LARGE_MODELS = 0.15
-# Kernels and memory as users have them; those kernels among poison; kernels that also assert their promises.
-GUARDS = ("bare", "poison", "poison", "asserts", "asserts")
+# Kernels and memory as users have them; those kernels among poison; kernels that also assert their promises;
+# and kernels among poison, in plans that must fit less memory.
+GUARDS = ("bare", "poison", "asserts", "asserts", "tight", "tight")
 BUDGET = 2**27  # For the reference's run of a whole program, as in `large.budget`.
 
 
@@ -55,10 +60,29 @@ def _is_affordable(source):
     return True
 
 
+@contextlib.contextmanager
+def _short_of_memory(source):
+    """Plan each graph for a part of the scratch memory that it wants. If it cannot fit, it still runs."""
+    share = Random(source).uniform(0.3, 0.9)
+
+    def tightly(graph, profile, invariant, options):
+        roomy = compile(graph, profile, invariant, options)
+        limit = roomy.peak_bytes(input_bytes(graph)) - int((1 - share) * sum(roomy.main.scratch))
+        return (
+            compile(graph, profile, invariant, options._replace(memory=limit))
+            if roomy.main.scratch
+            else roomy
+        )
+
+    with mock.patch.object(self_test, "compile", tightly):
+        yield
+
+
 def judge(program):
     """Return the verdict and its reason."""
     device = _device(program.family, program.guard)
-    with promises.asserting() if program.guard == "asserts" else contextlib.nullcontext([]) as broken:
+    guards = {"asserts": promises.asserting, "tight": functools.partial(_short_of_memory, program.source)}
+    with guards.get(program.guard, contextlib.nullcontext)() as broken:
         verdict = _compare(program, device)
     if broken:
         return "broken", "; ".join(broken)
