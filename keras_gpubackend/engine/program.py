@@ -61,7 +61,8 @@ class Program:
             options = options._replace(memory=min(options.memory, self._room or options.memory))
             executable = compile_tested(self.graph, device, self.invariant, options)
         if self._resident and executable.peak_bytes(fitting.input_bytes(self.graph)) > options.memory:
-            raise fitting.too_large(self.graph, executable, options.memory, str(device))
+            place = f"{device}, where other tensors or programs hold the rest" if self._room else str(device)
+            raise fitting.too_large(self.graph, executable, options.memory, place)
         return executable
 
     def run(self, arguments: Sequence[Buffer]) -> list[Buffer]:

@@ -14,7 +14,7 @@ from keras_gpubackend import ir
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Source
 from keras_gpubackend.compiler import compile
-from keras_gpubackend.compiler.planning.batch_sharding import shard_body
+from keras_gpubackend.compiler.lowering.batch_sharding import shard_body
 from keras_gpubackend.core import Tensor, Trace, array, bind, bind_many, lax
 from keras_gpubackend.engine.program import Program
 from keras_gpubackend.runtime.counters import counters

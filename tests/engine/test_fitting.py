@@ -1,6 +1,7 @@
 """A step that exceeds its memory limit is made to fit, with the same result, or is refused at once."""
 
 import dataclasses
+import gc
 import re
 
 import keras
@@ -127,6 +128,8 @@ def test_a_step_that_cannot_fit_is_refused_before_any_work_and_names_a_batch_tha
         assert keras_gpubackend.stats()["launches"] == launches
         assert all(map(np.array_equal, before, model.get_weights()))
         rows = int(re.search(r"from 256 to about (\d+)", str(caught.value))[1])
+        del caught  # Its traceback holds the large batch on the device.
+        gc.collect()
         assert np.isfinite(model.train_on_batch(x[:rows], y[:rows]))
 
 

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import cast
 
+from keras_gpubackend.compiler.lowering.batch_sharding import scan_sharding, shard_body
 from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value, apply, apply_many, dtypes, nominal, origin
 from keras_gpubackend.ir.dim import ceil_div, is_dynamic, is_one
 from keras_gpubackend.ir.sharding import (
@@ -155,7 +156,7 @@ class _Region:
 
         def add(node: Node, x: Value, place: Sharding) -> bool:
             values = [*flow.operands[node], *node.outputs]
-            route = isinstance(place, Sharded) and propagate_sharding(node, values.index(x), place, self.rows)
+            route = isinstance(place, Sharded) and _route(node, values.index(x), place, self.rows)
             if not route or any(isinstance(each, Partial) for each in route.operands):
                 return False
             self.routes[node] = route
@@ -203,6 +204,8 @@ class _Region:
                 if isinstance(route.results[0], Partial) and node.primitive.reduces:
                     operands = [apply("cast", x, dtype="float32") if _is_half(x) else x for x in operands]
                 params = rescaled_params(node, route.results[0], self.rows, size)
+                if node.op == "scan":
+                    params["body"] = shard_body(params["body"], self.rows, size, params["carries"])
                 for y, part in zip(node.outputs, apply_many(node.op, *operands, **params)):
                     block[y, self.places[y]] = part
                     if y in self.exits:
@@ -231,6 +234,13 @@ class _Region:
         shape = (whole.shape[0], size, whole.shape[2])
         part = apply("slice", whole, starts=(0, start, 0), steps=(1, 1, 1), shape=shape)
         return apply("reshape", part, shape=rescaled(x.shape, place, self.rows, size))
+
+
+def _route(node: Node, position: int, place: Sharded, rows: int) -> NodeSharding | None:
+    if node.op != "scan":
+        return propagate_sharding(node, position, place, rows)
+    route = scan_sharding(node, rows)
+    return route if route and (route.operands + route.results)[position] == place else None
 
 
 def _in_program_order(nodes: Iterable[Node]) -> list[Node]:

@@ -7,7 +7,7 @@ from keras_gpubackend.codegen import kernels
 from keras_gpubackend.codegen.kernels import Call, Part
 from keras_gpubackend.compiler.fusion.clusters import with_own_buffers
 from keras_gpubackend.compiler.fusion.in_place import LoopFusion
-from keras_gpubackend.compiler.planning.batch_sharding import shard_body
+from keras_gpubackend.compiler.lowering.batch_sharding import shard_body
 from keras_gpubackend.compiler.planning.launch_order import in_lean_order
 from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value, nominal
 from keras_gpubackend.ir.builder import without_reshapes

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
-from keras_gpubackend.ir import Graph, Value, apply_many, origin
+from keras_gpubackend.ir import Graph, Node, Value, apply_many, origin
 from keras_gpubackend.ir.sharding import (
     REPLICATED,
+    NodeSharding,
     Sharded,
     Sharding,
     propagate_sharding,
@@ -53,6 +54,26 @@ def shard_body(body: Graph, rows: int, shard_rows: int, carries: int) -> Graph |
         shards.update(zip(zip(node.outputs, route.results), apply_many(node.op, *operands, **params)))
         origin.reset(token)
     return Graph(inputs, [shards[y, _outermost(y, rows)] for y in body.outputs])
+
+
+def scan_sharding(node: Node, rows: int) -> NodeSharding | None:
+    """Return where a scan's operands and results have the rows, if its body keeps those apart."""
+    body, carries, sequences = (node.params[name] for name in ("body", "carries", "sequences"))
+    if not (doubled := shard_body(body, rows, 2 * rows, carries)):
+        return None
+
+    def place(x: Value, other: Value, is_stacked: bool) -> Sharding:
+        found = _outermost(x, rows) if x.shape != other.shape else REPLICATED
+        return found and found._replace(axis=found.axis + is_stacked)
+
+    inputs, outputs = (
+        enumerate(zip(body.inputs, doubled.inputs)),
+        enumerate(zip(body.outputs, doubled.outputs)),
+    )
+    return NodeSharding(
+        tuple(place(*pair, carries <= i < carries + sequences) for i, pair in inputs),
+        tuple(place(*pair, i >= carries) for i, pair in outputs),
+    )
 
 
 def _outermost(x: Value, rows: int) -> Sharded | None:
