@@ -35,11 +35,11 @@ def matmul(dtype: str) -> Traced:
 
 
 def attention(head_dim: int, is_masked: bool = False) -> Traced:
-    """The sizes are a small vision transformer's. If masked, it is causal, with a bias and a padding mask."""
+    """The sizes are a small vision transformer's. If masked, it is causal, with two padding masks."""
     batch, length = ir.Dim.named("batch", 2), ir.Dim.named("time", 197) if is_masked else 197
     inputs = [ir.Value((batch, length, 3, head_dim), "float32") for _ in range(3)]
     if is_masked:
-        inputs += [ir.Value((1, 3, length, length), "float32"), ir.Value((batch, 1, 1, length), "bool")]
+        inputs += [ir.Value((batch, 1, length, 1), "bool"), ir.Value((batch, 1, 1, length), "bool")]
     operands = *inputs[:3], ir.constant(head_dim**-0.5, "float32"), *inputs[3:]
     return ir.Graph(inputs, [ir.apply("attention", *operands, pattern=Pattern(is_causal=is_masked))]), []
 

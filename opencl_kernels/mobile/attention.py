@@ -23,7 +23,7 @@ from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal
 from keras_gpubackend.ir import Node, Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div
-from keras_gpubackend.ir.primitives.attention import LOWEST, Pattern
+from keras_gpubackend.ir.primitives.attention import LOWEST, Pattern, of_kind
 from keras_gpubackend.skeletons.attention.common import MASKED_SCORE, ONE, ZERO, AttentionWriter, Pair
 from keras_gpubackend.skeletons.gemm.common import round_up
 from keras_gpubackend.skeletons.lowering import Lowering
@@ -35,7 +35,7 @@ from .registers import WIDTH
 
 MIN_QUERIES = 8  # With fewer, the matrix of scores is no larger than the keys.
 MAX_HEAD_DIMS = 128  # Those of a key and a value together, for which a work-item's arrays take 1 KiB.
-MAX_VECTOR_EXTRAS = 2  # The biases and masks on a vector GPU. Dropout counts as three.
+MAX_VECTOR_EXTRAS = 2  # The masks on a vector GPU. A bias counts as two, and dropout as three.
 FEW_KEYS = 128  # With so few, the launches that fusion saves matter more than idle cores.
 MAX_KEYS = 2**14  # A launch is split only between work-items, and each must end well before a watchdog acts.
 # Unfused attention on a Mali: its extra launches, instructions per multiply-add, and bytes per score.
@@ -56,7 +56,8 @@ SCALAR_TILING, VECTOR_TILING = Tiling(2, 16, 1), Tiling(2, 8, WIDTH)
 
 def _lower(build: Lowering, *inputs: Value, pattern: Pattern) -> Value | None:
     tiling = SCALAR_TILING if registers.is_scalar(build.target.profile) else VECTOR_TILING
-    if tiling.width > 1 and (pattern.soft_cap or len(inputs[4:]) > MAX_VECTOR_EXTRAS):
+    extras = len(inputs[4:]) + len(of_kind(inputs[4:], "float"))
+    if tiling.width > 1 and (pattern.soft_cap or extras > MAX_VECTOR_EXTRAS):
         return None  # These would spill from Midgard's 16 vector registers.
     if not _is_faster_fused(build, inputs[0], inputs[2], tiling):
         return None

@@ -186,7 +186,7 @@ def test_attention_takes_nothing_from_a_masked_pair(name, profile):
         pytest.param(name, profile, marks=[pytest.mark.exhaustive] * (name != "padded" or i > 0))
         for name in PATTERNS
         for i, profile in enumerate(["mali-g610", "mali-t628", "videocore-iv"])
-        if i == 0 or name != "window"  # A vector GPU fuses neither dropout nor a soft cap.
+        if i == 0 or name == "causal"  # The other patterns do not fit in the registers of a vector GPU.
     ],
 )
 def test_attention_on_a_mobile_gpu_takes_nothing_from_a_masked_pair_when_it_is_fused(name, profile):
