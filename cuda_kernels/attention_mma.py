@@ -95,7 +95,7 @@ class Tiles(mma_tiles.Tiles):
         return AsyncLoader(self) if self.tiling.stages > 1 else Loader(self)
 
     def exp(self, x: str) -> Expr:
-        """For halves, save the instructions that keep a subnormal result."""
+        """For 16-bit operands, flush a subnormal result to zero, which takes fewer instructions."""
         if self.tiling.planes > 1:
             return super().exp(x)
         power = self.body.mutable(literal(0, "float32"))
@@ -111,7 +111,7 @@ class Tiling(mma_tiles.Tiling):
         return Tiles(body, self, owned, transposed)
 
 
-# These are (block_m, block_n, thread_m, thread_n). In the last kind, several warps share a row.
+# These are (block_m, block_n, thread_m, thread_n). In `FOR_WIDE_HEADS`, several warps share a row.
 LARGE = (128, 64, 4, 16), (128, 32, 4, 8), (64, 64, 2, 16), (64, 32, 2, 8)
 SMALL = (64, 16, 2, 4), (32, 32, 2, 8), (32, 16, 2, 4)
 FOR_WIDE_HEADS = (64, 32, 2, 4), (32, 32, 2, 4), (32, 16, 2, 2), (16, 16, 2, 2)

@@ -76,7 +76,8 @@ def load_fragments(
 ) -> list[Fragment] | None:
     """Load the fragments that start at each (mn, k) of `corners` by `ldmatrix`, or return None if it cannot.
 
-    `address(mn, k)` is C for an element's address. Each four matrices must form a parallelogram.
+    `address(mn, k)` is C for an element's address. One `ldmatrix` loads four 8 x 8 matrices, whose starts
+    must form a parallelogram: fourth = second + third - first.
     """
     # Across the warp, each word is one of `ldmatrix`'s matrices, which starts at lane 0's element.
     firsts = [layout.position(0, i) for i in range(0, layout.elements, 4 // itemsize)]

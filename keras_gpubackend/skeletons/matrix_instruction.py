@@ -2,7 +2,7 @@
 
 The `lanes` work-items of a subgroup together compute c[m, n] += sum over k of a[m, k] * b[n, k]. Each holds a
 *fragment* of each matrix. A fragment of a or b is a list of 32-bit words, which are filled with elements from
-the low bits up. A fragment of c is a list of mutable variables of 32 bits.
+the low bits up. A fragment of c is a list of mutable variables of 32 bits, which are called the *sums*.
 """
 
 import functools

@@ -15,7 +15,8 @@ from keras_gpubackend.ir import Node, Shape, Value
 from keras_gpubackend.ir.primitives.attention import MASKED, ScoreMod, of_kind
 from keras_gpubackend.skeletons.lowering import Lowering
 
-# A bias's gradient passes through a matrix of d_scores. That may be this large, or a bias for each example.
+# A bias's gradient needs all of d_scores in memory. The fused kernels allow it this many bytes, or the
+# bias's bytes times the batch size if that is more.
 MAX_D_SCORES_BYTES = 2**28
 ZERO, ONE, MASKED_SCORE = (literal(x, "float32") for x in (0, 1, MASKED))
 Pair = Sequence[Index]  # The (batch, head, query, key) of a score.
@@ -28,7 +29,7 @@ def scores_shape(query: Value, key: Value) -> Shape:
 def lower_gradient(
     backward: Callable[..., Any], build: Lowering, *inputs: Value, wanted: Sequence[bool], **params: Any
 ) -> list[Value] | None:
-    """Return the `wanted` gradients, or None. The kernels have none for the scale, or a very large d_scores.
+    """Return the `wanted` gradients, or None. It is None if the scale wants one or d_scores is too large.
 
     `backward` takes attention's inputs and d_output. It returns dQ, dK, dV and, given a bias, d_scores; or
     None. It asks for the forward kernel again, which the builder merges with an equal node in this graph.
@@ -76,6 +77,7 @@ class AttentionWriter:
         self.repeats = self.query.shape[2] // self.key.shape[2]  # The query heads that share a key head.
         self.has_masks = bool(of_kind(self.extras, "bool")) or self.pattern.masks_by_position
         # A fully masked query averages all the values, even those beyond the diagonal.
+        # Any bias or mask may cause that. The extras of uint32 are dropout's, which masks no score.
         may_mask_a_row = any(x.dtype != "uint32" for x in self.extras) or self.pattern.window is not None
         self.may_need_skipped_tiles = (
             self.pattern.is_causal and may_mask_a_row and not self.pattern.zero_masked_rows

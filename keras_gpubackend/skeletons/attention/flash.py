@@ -10,7 +10,8 @@ Causal   Tiles beyond the diagonal are skipped, unless a query is fully masked: 
 Masks    A masked pair has a weight of zero, but zero times NaN is NaN. So after the main loop, a work-item
          recomputes its rows that are not finite, without the masked pairs. The main loop pays nothing.
 
-`tile_loop.py` has the main loop, and a `Tiling` supplies its matmuls.
+`tile_loop.py` has the main loop, and a `Tiling` supplies its matmuls. The *weights* are FlashAttention's
+P, the softmax of the scores S, so d_weights is dP and d_scores is dS. `inv_sum` is 1 / `row_sum`.
 """
 
 import contextlib
@@ -62,7 +63,10 @@ def _choose(
     mods = sum(x.dtype != "uint32" for x in extras) + (pattern.soft_cap is not None) + (pattern.keep < 1)
 
     def largest(candidates: Candidates, x: Value, owned: list[int], results: list[int]) -> Tiling | None:
-        """Return the largest tiling whose blocks of `x` fill the device. The lists hold head dimensions."""
+        """Return the largest tiling whose blocks of `x` fill the device.
+
+        The lists hold the head dimensions of the operands that a work-group owns, and of its results.
+        """
         batch, length, heads = map(nominal, x.shape[:3])
 
         def fills(t: Tiling) -> bool:
@@ -80,7 +84,7 @@ def _choose(
                 return next(filter(fills, fitting), min(fitting, key=lambda t: t.block_m))
         return None
 
-    kernels = (query, dims[:1], dims[1:]), (query, dims, dims[:1]), (key, dims, dims)
+    kernels = (query, dims[:1], dims[1:]), (query, dims, dims[:1]), (key, dims, dims)  # Forward, dQ, dK/dV.
     candidates = tilings(target, query.dtype)
     chosen = [largest(candidates, *kernel) for kernel in kernels]
     # The backward kernels must get the very scores of the forward one, so all or none may split float32.
@@ -141,6 +145,7 @@ def _forward(body: Body, group: Group) -> LaunchConfig:
         if loop.may_need_skipped_tiles:
             all_attend = body.mutable(Expr(" && ".join(f"{x} > {MASKED_SCORE}" for x in row_max), "int32"))
             loop.reduce_min(all_attend)
+            # The second pass starts at the next tile, and is empty if every query has found a key.
             body.assign(start, f"({stop} + {block_n - 1}) & -{block_n}")
             body.assign(stop, f"{all_attend} ? 0 : {body.text(loop.n)}")
     body.barrier()

@@ -192,7 +192,7 @@ class Tiles:
         return result
 
     def accumulate(self, acc: Fragment, weights: Fragment, streamed: Block, are_small: bool) -> None:
-        """Write acc += weights @ streamed. Weights that `are_small` cannot be infinite, or nearly so."""
+        """Write acc += weights @ streamed. `are_small` promises that no weight overflows bfloat16."""
         body, tiling, width = self.body, self.tiling, self.tiling.vector_width(streamed.head_dim)
         threads = tiling.threads_per_row
         for j in range(0, len(acc[0]), width):

@@ -176,7 +176,7 @@ class Loader:
     # From floats to halves.
 
     def rounded(self, floats: Sequence[Expr], are_small: bool = False) -> list[Fragment]:
-        """Return the words of each plane of `floats`. If they `are_small`, none is infinite or nearly so."""
+        """Return the words of each plane of `floats`. `are_small` promises that none overflows bfloat16."""
         body, pairs = self.body, list(zip(floats[::2], floats[1::2]))
         if self.tiling.planes == 1:
             return [[self.packed(*pair) for pair in pairs]]

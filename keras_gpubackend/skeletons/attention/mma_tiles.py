@@ -1,8 +1,9 @@
 """The matmuls inside the kernels of `flash.py` on matrix units, generated from a `MatrixInstruction`.
 
-Sides    The owned rows are the instruction's m. But where a lane's sums all lie in one column, as on AMD's
-         and Intel's units, the transposed product is computed. Then a lane has few rows, with many scores of
-         each, so the softmax has little to keep and to exchange.
+Sides    The rows that a work-group owns (see `tile_loop.py`) lie along the instruction's m. But where a
+         lane's accumulators, or *sums*, all lie in one column, as on AMD's and Intel's units, the transposed
+         product is computed. Then a lane has few rows, with many scores of each, so the softmax has little to
+         keep and to exchange.
 Tile     A subgroup owns whole fragments of rows. Where registers are short, several subgroups (`splits`)
          share those rows, and each takes a part of the scores' columns and of the result's head dimension.
 Weights  They stay in registers if each lane holds the very elements that it needs for the second matmul.
@@ -55,7 +56,7 @@ class Tiling(fma_tiles.Tiling):
     resident: int = 1  # The work-groups that must fit in a compute unit's shared memory together.
 
     def oriented(self, pair: Sequence[Any]) -> Sequence[Any]:
-        """Turn something of the instruction's m and n into that of the owned and the streamed side."""
+        """Reorder a pair from (m, n) to (owned, streamed). That swaps it if the product is transposed."""
         return pair[::-1] if self.instruction.sums_shape[1] == 1 else pair
 
     @property
@@ -100,7 +101,10 @@ class Tiling(fma_tiles.Tiling):
 
     @functools.cached_property
     def own_weights(self) -> list[tuple[int, int]] | None:
-        """Where among a lane's weights each element of its operand is, or None if another lane has one."""
+        """For each element of the second matmul's weight fragment, its (row, column) in the lane's scores.
+
+        It is None if a lane needs another lane's weights, which must then pass through shared memory.
+        """
         (owned, _, sums), (_, width), per_lane = self.layouts, self.fragment_shape, self.lane_shape[1]
 
         def sources(lane: int) -> list[tuple[int, int] | None]:

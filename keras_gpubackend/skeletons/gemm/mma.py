@@ -5,6 +5,7 @@ The main loop, the epilogue and the edges are those of `tiled.py`. `mma_tiles.py
 
 Tile  A work-item's `thread_m` x `thread_n` accumulators are a grid of the instruction's fragments of c. A
       subgroup's fragments are neighbours along N. Along M the subgroups alternate, one fragment at a time.
+      With `mma.m16n8k16` a lane holds 2 x 2 of each fragment, so 8 x 16 accumulators are a 64 x 64 warp tile.
 """
 
 import functools
@@ -36,6 +37,7 @@ class Tiling(tiled.Tiling):
 
     @property
     def FRAGMENT(self) -> int:  # type: ignore[override]
+        """The number of rows that a lane holds of one fragment of c."""
         return self.instruction.sums_shape[0]
 
     @property

@@ -1,6 +1,7 @@
 """The tiles of a GEMM's operand in shared memory, laid out for matrix instructions.
 
-A tile keeps its operand's type and contiguous axis. It is cut into panels whose lines have at most 128 bytes.
+A tile keeps its operand's type and contiguous axis. A *line* is a row of the tile along that axis. Lines
+longer than 128 bytes are cut, and the pieces at the same place in every line are stored as one *panel*.
 Instead of being padded, the lines have their 16-byte chunks XOR-swizzled, so that those which are read
 together are in different banks.
 
@@ -18,12 +19,13 @@ from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.skeletons.gemm import operand_tiles
 from keras_gpubackend.skeletons.matrix_instruction import CHUNK, MOVES, Fragment, Layout
 
-BANKS = 128  # The bytes in one word of every bank.
+BANKS = 128  # Shared memory's 32 banks of four bytes repeat after this many bytes.
 
 
 class TileLoader(operand_tiles.TileLoader):
     loads_partial_vectors = True
-    branches = True  # A load outside the operand is skipped. Otherwise it reads the first vector instead.
+    # If true, an `if` skips a load outside the operand. If false, it reads the first vector and discards it.
+    branches = True
 
     @functools.cached_property
     def itemsize(self) -> int:
@@ -61,7 +63,7 @@ class TileLoader(operand_tiles.TileLoader):
         return f"*{cast(type=ctype)}({cast(type='uchar')}{self.memory.pointer} + {self.offset(stage, mn, k)})"
 
     def allocate_registers(self) -> list[list[Expr]]:
-        """Each vector has a variable for its raw bits. If it is masked, another says how many count."""
+        """Each vector has a variable for its raw bits. If it is masked, another counts the valid bits."""
         count = self.interleaved * ceil_div(self.vectors, self.interleaved * self.workgroup)
         initial = [] if self.is_async else [self._zeros()] + [literal(0, "int32")] * self._is_masked
         return [list(map(self.body.mutable, initial)) for _ in range(count)]

@@ -45,9 +45,8 @@ class Load(NamedTuple):
 class TileLoader:
     """Loads `span.size` x `block_k` tiles of `x`. Their stages lie in `memory` from word `base` on."""
 
-    loads_partial_vectors = (
-        False  # Whether `load` obeys `Load.length`, so that rows of any length take vectors.
-    )
+    # This is true if `load` obeys `Load.length`, so that rows of any length can be loaded in vectors.
+    loads_partial_vectors = False
 
     def __init__(self, gemm: GemmKernel, x: Value, span: Span, memory: Memory, base: int) -> None:
         self.gemm, self.x, self.span, self.memory, self.base = gemm, x, span, memory, base

@@ -55,6 +55,7 @@ def for_matrix_units(
     elif problem.math == "fast" and tilings(profile, "float32")[0]:  # TF32 takes the operands as they are.
         return [a, b], problem.dtype
     elif left == "bfloat16":
+        # A list has the rewrites of (a, b, a, b). `ARITHMETIC[format].planes` says which are multiplied.
         format, planes = TWO_PRODUCTS, [_whole, high_part, high_part, low_part]
     elif right == "bfloat16":
         format, planes = TWO_PRODUCTS, [high_part, _whole, low_part, high_part]

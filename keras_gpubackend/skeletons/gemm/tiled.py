@@ -39,7 +39,7 @@ class Tiling:
     thread_n: int
     slices: int = 1
     stages: int = 2
-    # A work-item's accumulators are square fragments of this side, interleaved with those of the others.
+    # A work-item's accumulators are FRAGMENT x FRAGMENT squares, interleaved with those of the others.
     FRAGMENT: ClassVar[int] = QUAD
     PADDING: ClassVar[int] = QUAD  # The epilogue pads its rows by this many words, to avoid bank conflicts.
 
@@ -67,6 +67,7 @@ class Tiling:
         )
 
     def tile_words(self, size: int) -> int:
+        """Return the 32-bit words in one stage of an operand, whose `size` is `block_m` or `block_n`."""
         return self.block_k * (size + QUAD)
 
     def staged_words(self, rows: int) -> int:
@@ -105,7 +106,8 @@ class Writer(GemmKernel):
         self.rows = Span(in_a, self.m, top, block_m, block_m)
         self.columns = Span(in_b, self.gate_width, left, tiling.block_n, per_gate, gates)
         self.memory, self.loaders, base = self.allocate(), [], 0
-        for x, span in zip(node.inputs, itertools.cycle([self.rows, self.columns])):  # a and b of each plane.
+        # The inputs are a and b. Where `operands.py` has split float32, a second a and b follow them.
+        for x, span in zip(node.inputs, itertools.cycle([self.rows, self.columns])):
             self.loaders.append(self.loader(self, x, span, self.memory, base))
             base += tiling.stages * tiling.tile_words(span.size) // (len(node.inputs) // 2)
         self.slice, local_id = divmod(body.local_id(tiling.workgroup), tiling.workgroup // tiling.slices)
@@ -126,7 +128,7 @@ class Writer(GemmKernel):
 
     def write(self) -> LaunchConfig:
         body, tiling, total = self.body, self.tiling, self.runs * self.run
-        split_k = self.chunk * (self.run if self.runs != 1 else 1)
+        split_k = self.chunk * (self.run if self.runs != 1 else 1)  # The terms in each split, or 0 for all.
         start, stop = self.split * split_k, body.text(total)
         if split_k:
             stop = body.minimum(start + split_k, stop).text
@@ -134,7 +136,7 @@ class Writer(GemmKernel):
 
         @contextlib.contextmanager
         def loading(stage: Index, k: Index) -> Iterator[None]:
-            """Fill `stage` with the tiles at `k`. The block runs while the loads are in flight."""
+            """Fill `stage` with the tiles at `k`. The `with` block runs while the loads are in flight."""
             for loader in self.loaders:
                 loader.start_loads(stage, k, stop)
             yield
@@ -191,7 +193,7 @@ class Writer(GemmKernel):
         return y * 2 + odd, x
 
     def row(self, y: Index, i: Index) -> Index:
-        """Return the tile's row for a work-item's `i`th. Interleaved fragments avoid bank conflicts."""
+        """Return where a work-item's row `i` is in the tile. Interleaved fragments avoid bank conflicts."""
         return i // QUAD * (self.tiling.threads_m * QUAD) + y * QUAD + i % QUAD
 
     def column(self, j: Index) -> Index:
