@@ -75,6 +75,7 @@ class Program:
         """Do all that may fail, which precedes any write in place. Call this under `device.running()`."""
         device = self.device
         assert device
+        first_failed: tuple[LoadedExecutable | Autotuner, Executable, int] | None = None
         while True:
             is_new = self._loaded is None
             try:
@@ -85,8 +86,10 @@ class Program:
                 self._loaded = None
             except OutOfMemoryError:
                 if not (self._resident and self._loaded):
-                    self._room = 0  # The memory may be free by the next call.
+                    if first_failed:  # The memory may be free by the next call.
+                        self._loaded, self.executable, self._room = first_failed
                     raise
+                first_failed = first_failed or (self._loaded, self.executable, self._room)
                 self._loaded = None
                 self._room = self._room_after_failure(device)
             else:

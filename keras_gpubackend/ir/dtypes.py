@@ -31,6 +31,9 @@ def _name(dtype: np.dtype) -> str:
     return dtype.name  # NumPy recomputes this in Python on every access.
 
 
+LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
+
+
 def finfo(dtype: str) -> np.finfo:
     return importlib.import_module("ml_dtypes").finfo(NUMPY[dtype])
 

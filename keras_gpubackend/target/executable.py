@@ -84,7 +84,7 @@ class Plan:
     steps: list[Launch | Control]
     refusals: list[str]  # Why neighbouring kernels were not fused.
     donations: Sequence[tuple[int, int]] = ()
-    footprint: Footprint = Footprint()  # noqa: RUF009 - It is immutable.
+    footprint: Footprint = dataclasses.field(default=Footprint(), compare=False)
 
     def own_outputs(self) -> dict[int, int]:
         """Return the size of each output that needs a buffer of its own, by its slot."""

@@ -10,6 +10,7 @@ from keras import layers
 
 import keras_gpubackend
 from keras_gpubackend import cli
+from keras_gpubackend.target.executable import size_class
 from tests.support import ROOT
 
 WORKLOADS = ROOT / "benchmarks" / "workloads.py"
@@ -38,9 +39,10 @@ def planned(capsys, *arguments):
 def test_a_matmuls_figures_are_those_on_paper_and_nothing_runs(capsys):
     before = keras_gpubackend.stats()
     figures = planned(capsys, f"{__file__}:dense", "--profile", "H100", "--batch-size", 100)
-    memory = 4 * (100 * 300 + 300 * 200 + 100 * 200)
+    sizes = [4 * 100 * 300, 4 * 300 * 200, 4 * 100 * 200]
     assert [figures[key] for key in ("launches", "kernels", "flops")] == [1, 1, 2 * 100 * 300 * 200]
-    assert figures["bytes_moved"] == figures["peak_bytes"] == memory
+    assert figures["bytes_moved"] == sum(sizes)
+    assert figures["peak_bytes"] == sum(map(size_class, sizes))  # The allocator rounds each size up.
     after = keras_gpubackend.stats()
     assert all(after[key] == before[key] for key in ("launches", "kernels_compiled", "allocations"))
 

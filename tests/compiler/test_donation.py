@@ -137,6 +137,6 @@ def test_an_input_that_is_returned_or_checked_is_not_donated():
 
 def test_the_verifier_finds_a_read_of_a_donated_input_after_its_update(monkeypatch):
     monkeypatch.setattr(donation, "_depend_on", lambda clusters, other: False)
-    monkeypatch.setattr(donation, "_run_before", lambda clusters, later: None)
+    monkeypatch.setattr(donation, "run_before", lambda clusters, later: None)
     with pytest.raises(InvariantError, match="read after it is updated in place"):
         planned(old_and_new, (19, 37), (23, 19), (23, 37))

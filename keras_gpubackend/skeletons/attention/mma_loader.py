@@ -12,11 +12,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-import ml_dtypes
-
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, literal
-from keras_gpubackend.ir import Value
+from keras_gpubackend.ir import Value, dtypes
 from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.skeletons.attention.common import ZERO
 from keras_gpubackend.skeletons.attention.fma_tiles import QUAD, UNROLL_TWICE, Block
@@ -26,7 +24,7 @@ if TYPE_CHECKING:
     from keras_gpubackend.skeletons.attention.mma_tiles import Tiles
 
 OCTET = 8  # The halves in 128 bits. A tile's rows are also padded by this much.
-LARGEST_BFLOAT16 = literal(float(ml_dtypes.finfo(ml_dtypes.bfloat16).max), "float32")
+LARGEST_BFLOAT16 = literal(dtypes.LARGEST_BFLOAT16, "float32")
 Corner = tuple[Index, Index]  # Where a fragment's matrix starts: along m or n, and along k.
 
 

@@ -13,11 +13,10 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import ml_dtypes
 import numpy as np
 
 from keras_gpubackend.codegen.views import is_plain_view, matmul_source
-from keras_gpubackend.ir import Value, nominal
+from keras_gpubackend.ir import Value, dtypes, nominal
 from keras_gpubackend.ir.dim import are_same, divides
 from keras_gpubackend.ir.primitives.lowered import ARITHMETIC, THREE_PRODUCTS, TWO_PRODUCTS
 from keras_gpubackend.skeletons.gemm.common import round_up
@@ -31,7 +30,7 @@ VECTOR = 8  # The halves in one 128-bit load.
 WORTH_ALIGNING = 2**30  # From this many multiply-adds on, a copy with padded rows pays.
 
 # These are shared, because the builder merges only scalars that are one object.
-_LARGEST_BFLOAT16 = np.asarray(ml_dtypes.finfo(ml_dtypes.bfloat16).max, "float32")
+_LARGEST_BFLOAT16 = np.asarray(dtypes.LARGEST_BFLOAT16, "float32")
 _UPPER_16_BITS, _UPPER_24_BITS = np.asarray(0xFFFF0000, "uint32"), np.asarray(0xFFFFFF00, "uint32")
 _INFINITY_TO_ONE = np.asarray(0xBFFF0000, "uint32")  # Without the exponent's top bit, an infinity is a 1.
 
