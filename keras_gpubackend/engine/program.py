@@ -1,5 +1,6 @@
 """A graph that is compiled for a device when it first runs, with the settings and the tuning of that time."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Collection, Sequence
@@ -61,8 +62,7 @@ class Program:
             options = options._replace(memory=min(options.memory, self._room or options.memory))
             executable = compile_tested(self.graph, device, self.invariant, options)
         if self._resident and executable.peak_bytes(fitting.input_bytes(self.graph)) > options.memory:
-            place = f"{device}, where other tensors or programs hold the rest" if self._room else str(device)
-            raise fitting.too_large(self.graph, executable, options.memory, place)
+            raise fitting.too_large(self.graph, executable, options.memory, str(device))
         return executable
 
     def run(self, arguments: Sequence[Buffer]) -> list[Buffer]:
@@ -75,23 +75,28 @@ class Program:
         """Do all that may fail, which precedes any write in place. Call this under `device.running()`."""
         device = self.device
         assert device
-        first_failed: tuple[LoadedExecutable | Autotuner, Executable, int] | None = None
+        try:
+            return self._start(arguments)
+        except OutOfMemoryError as error:
+            if not (self._resident and self._loaded):
+                raise
+            message, before = str(error), (self._loaded, self.executable, self._room)
+        # The exception is gone by now, and with it the buffers that its traceback held.
+        while self._loaded:
+            self._loaded, self._room = None, self._room_after_failure(device)
+            with contextlib.suppress(OutOfMemoryError):
+                return self._start(arguments)
+        self._loaded, self.executable, self._room = before  # The memory may be free by the next call.
+        raise OutOfMemoryError(message)
+
+    def _start(self, arguments: Sequence[Buffer]) -> Run:
         while True:
             is_new = self._loaded is None
             try:
-                if self._loaded is None:
-                    self._loaded = self._load()
+                self._loaded = self._loaded or self._load()
                 run = self._loaded.start(arguments)
             except ProfileChanged:
                 self._loaded = None
-            except OutOfMemoryError:
-                if not (self._resident and self._loaded):
-                    if first_failed:  # The memory may be free by the next call.
-                        self._loaded, self.executable, self._room = first_failed
-                    raise
-                first_failed = first_failed or (self._loaded, self.executable, self._room)
-                self._loaded = None
-                self._room = self._room_after_failure(device)
             else:
                 if is_new and self._resident and (remedy := fitting.remedy(self.graph, self.executable)):
                     logging.getLogger("keras_gpubackend").warning(remedy)
@@ -110,4 +115,5 @@ class Program:
         device.queue.free_spare_memory()
         left, wanted = device.pool.capacity - device.pool.live_bytes, self.executable.peak_bytes(0)
         # The slack is for the next batches, which are uploaded while the step runs.
-        return inputs + int(SLACK * left if left < wanted else BACK_OFF * wanted)
+        room = inputs + int(SLACK * left if left < wanted else BACK_OFF * wanted)
+        return max(room - 1, 1)  # It is always below the plan that failed, so the attempts end.
