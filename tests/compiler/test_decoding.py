@@ -9,12 +9,12 @@ import pytest
 from keras import layers, ops
 
 import keras_gpubackend
-from keras_gpubackend.cli.plan import launches
 from keras_gpubackend.codegen import kernels
 from keras_gpubackend.compiler import compile
 from keras_gpubackend.core import lax
 from keras_gpubackend.runtime import limits
 from keras_gpubackend.runtime.selection import use_device
+from keras_gpubackend.target.executable import executed
 from tests.support import skeletons
 from tests.support.graphs import check, random, trace
 
@@ -63,7 +63,7 @@ def test_a_token_moves_little_more_than_the_stored_weights_and_keeps_no_copy_of_
     for name in ("h100", "mali-g610"):
         executable = executable_for(model, limits.published(limits.known_device(name)))
         [loop] = [step for step in executable.main.steps if hasattr(step, "plans")]
-        assert sum(x.bytes_moved for x, _ in launches(loop.plans[0])) < 1.3 * stored + 1.5 * cache
+        assert sum(x.bytes_moved for x, _ in executed(loop.plans[0].steps)) < 1.3 * stored + 1.5 * cache
         assert not executable.before.outputs and sum(executable.main.scratch) < stored / 4 + 3 * cache
 
 

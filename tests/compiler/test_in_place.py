@@ -7,9 +7,9 @@ from keras import ops
 
 import keras_gpubackend
 from keras_gpubackend import ir
-from keras_gpubackend.cli.plan import launches
 from keras_gpubackend.compiler import compile
 from keras_gpubackend.runtime import limits
+from keras_gpubackend.target.executable import executed
 from tests.support import skeletons
 from tests.support.graphs import check, random, trace
 
@@ -74,7 +74,7 @@ def test_a_step_moves_the_same_bytes_whatever_the_tables_size(loop, write):
             for step in compile(graph, limits.published("mali-g610")).main.steps
             if hasattr(step, "plans")
         ]
-        return sum(launch.bytes_moved for launch, _ in launches(body))
+        return sum(launch.bytes_moved for launch, _ in executed(body.steps))
 
     assert moved(1000) == moved(100_000) < 3000
 

@@ -7,7 +7,7 @@ import pytest
 
 from keras_gpubackend import ir
 from keras_gpubackend.ir import dtypes
-from keras_gpubackend.ir.primitives import products
+from keras_gpubackend.ir.primitives import contractions
 from keras_gpubackend.reference import evaluate
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -117,7 +117,7 @@ def test_indices_out_of_range_read_nan_and_write_nothing():
 
 @pytest.mark.parametrize("chunk", [1, 150, 2**18])
 def test_a_grouped_convolution_and_its_adjoints_follow_the_definition(chunk, monkeypatch):
-    monkeypatch.setattr(products, "CHUNK_ELEMENTS", chunk)
+    monkeypatch.setattr(contractions, "CHUNK_ELEMENTS", chunk)
     rng = np.random.default_rng(0)
     x, kernel, upstream = (rng.random(s, "float32") for s in [(3, 7, 5, 4), (3, 2, 2, 6), (3, 3, 6, 6)])
     geometry = {"strides": (2, 1), "padding": ((1, 0), (2, 1)), "dilations": (1, 2)}
