@@ -122,7 +122,7 @@ def execute(op: str, operands: Sequence[Array], params: dict[str, Any]) -> list[
     if (
         device is None
         or primitive.calls_host
-        or (not primitive.opaque and _suits_host(op, operands, types, params))
+        or (not primitive.opaque and suits_host(op, operands, types, params))
     ):
         counters.host_ops += 1
         return evaluate_on_host(op, operands, params)
@@ -211,14 +211,14 @@ def results_of(program: Program, buffers: Sequence[Buffer]) -> list[Array]:
     return list(map(Array.on_device, devices, buffers, map(_shape, outputs), map(_dtype, outputs)))  # type: ignore[arg-type]
 
 
-def _suits_host(
+def suits_host(
     op: str, operands: Sequence[ir.Typed], results: Sequence[ir.Typed], params: dict[str, Any]
 ) -> bool:
     """Say whether the op is small enough for NumPy. A while loop may be, which saves a sync at every step."""
     if op == "scan" or any(math.prod(x.shape) > HOST_ELEMENTS for x in (*operands, *results)):
         return False
     nodes = (node for graph in graphs_of(ir.PRIMITIVES[op], operands, params) for node in graph.nodes)
-    return not settings.strict() and all(_suits_host(x.op, x.inputs, x.outputs, x.params) for x in nodes)
+    return not settings.strict() and all(suits_host(x.op, x.inputs, x.outputs, x.params) for x in nodes)
 
 
 def _may_fuse_into(x: Array, consumer: str) -> bool:

@@ -112,6 +112,8 @@ class Read(NamedTuple):
 class GuardedDict(dict[str, Any]):
     """A layer's `__dict__`. It counts the writes through `vars(layer)`, which bypass `__setattr__`."""
 
+    calls: Any = None  # `plain_calls.py` keeps its state here, where Keras neither tracks nor saves it.
+
 
 def _counted(method: Callable[..., Any]) -> Callable[..., Any]:
     def write(*args: Any, **kwargs: Any) -> Any:

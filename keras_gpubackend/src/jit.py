@@ -95,6 +95,29 @@ def outline_of(leaves: list[Any], tree: Any, placeholder: Callable[[int], Any]) 
     return tree.spec.unflatten([placeholder(n) if type(x) is _Slot else x for x, n in zip(leaves, places)])
 
 
+def settings_key() -> tuple[Any, ...]:
+    """Return the global settings that a trace or its compilation may depend on."""
+    autocast = get_autocast_scope()
+    return (
+        current_device(),
+        settings.strict(),
+        settings.math(),
+        settings.check(),
+        config.floatx(),
+        config.x64_mode(),
+        config.epsilon(),
+        config.image_data_format(),
+        autocast and autocast.dtype,
+    )
+
+
+def open_axes(model: Any) -> set[ArgumentAxis]:
+    """Return the axes that the model's `Input`s leave as None. They are compiled as dynamic dimensions."""
+    inputs: Any = getattr(getattr(model, "_functional", model), "_inputs", None)
+    shapes = [x.shape for x in optree.tree_leaves(inputs, namespace="keras") if isinstance(x, KerasTensor)]
+    return {(i, axis) for i, shape in enumerate(shapes) for axis, n in enumerate(shape) if n is None}
+
+
 class Jit:
     """A function that is traced and compiled for each new kind of arguments. See `api.jit`."""
 
@@ -137,20 +160,12 @@ class Jit:
 
     @filter_traceback
     def _entry(self, tensors: list[Tensor], leaves: list[Any], tree: Any) -> Entry | None:
-        autocast = get_autocast_scope()
         key = (
             *[(x.shape, x.dtype) for x in tensors],
             *[x if type(x) is _Slot else key_of(x) for x in leaves],
             tree,
             self.context,
-            current_device(),
-            settings.strict(),
-            settings.math(),
-            settings.check(),
-            config.floatx(),
-            config.epsilon(),
-            config.image_data_format(),
-            autocast and autocast.dtype,
+            settings_key(),
             getattr(global_state.get_global_attribute("current_call_ctx"), "training", None),
         )
         if entry := self._entries.find(key):

@@ -22,6 +22,7 @@ from keras_gpubackend.core import Tensor
 from keras_gpubackend.src import attention_layers, export
 from keras_gpubackend.src.convert import no_ragged
 from keras_gpubackend.src.ops.image import patches as image_patches
+from keras_gpubackend.src.supervision import RepeatableWarnings
 
 _reads_lock, _read_observers = threading.RLock(), 0  # The count is of running traces, in all threads.
 
@@ -75,11 +76,16 @@ def _interruptible(warn: Callable[..., None]) -> Callable[..., None]:
 def patch_layer(cls: Any) -> None:
     """Patch a layer class as it is defined, since Keras imports its layers after its backend."""
     if cls.__module__ == "keras.src.layers.layer":  # Keras has imported its ops by now.
+        from keras_gpubackend.src import plain_calls  # It imports this module, by way of `jit`.
+
+        cls.__call__ = plain_calls.compiling(cls.__call__)
         # Keras's versions convolve with an identity kernel, which spreads a NaN.
         image: Any = sys.modules["keras.src.ops.image"]
         image._extract_patches_2d = functools.partial(image_patches.extract, 2)
         image._extract_patches_3d = functools.partial(image_patches.extract, 3)
         image._reconstruct_overlapping_patches = image_patches.reconstruct_overlapping
+    if cls.__module__ in ("keras.src.layers.layer", "keras.src.models.functional"):
+        vars(sys.modules[cls.__module__])["warnings"] = RepeatableWarnings()
     if cls.__module__ == "keras.src.models.model":
         cls.export = export.refuse  # For most formats, Keras's own error names no alternative.
     if warn := vars(cls).get("_maybe_warn_inputs_struct_mismatch"):

@@ -83,7 +83,7 @@ def backward(
             if all(cotangent is None for cotangent in incoming) or sums.add_slice(record, incoming[0]):
                 continue
             wanted = [id(x) in active for x in record.inputs]
-            gradients = RULES[record.op](record, incoming, wanted)
+            gradients = (record.params.get("vjp") or RULES[record.op])(record, incoming, wanted)
             for x, is_wanted, gradient in zip(record.inputs, wanted, gradients, strict=True):
                 if is_wanted and gradient is not None:
                     sums.add(x, gradient)

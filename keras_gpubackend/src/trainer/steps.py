@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import optree
 from keras.src import tree
-from keras.src.backend.common import KerasTensor
 from keras.src.trainers.compile_utils import CompileMetrics
 from keras.src.trainers.data_adapters.data_adapter_utils import unpack_x_y_sample_weight
 
 from keras_gpubackend.core import Tensor, TracedValueError, current_trace
 from keras_gpubackend.src.distribution_lib import active_world
 from keras_gpubackend.src.foreign import foreign_call
-from keras_gpubackend.src.jit import Jit
+from keras_gpubackend.src.jit import Jit, open_axes
+from keras_gpubackend.src.plain_calls import eagerly
 from keras_gpubackend.src.symbolic import compute_output_spec
 from keras_gpubackend.src.tape import GradientTape
 from keras_gpubackend.src.trainer import logs
@@ -44,14 +45,7 @@ class Step:
         return not self._model.run_eagerly and self._compiled.is_traceable
 
     def refresh(self) -> None:
-        """Note which axes of the model's inputs are None, so that they are compiled as dynamic dimensions."""
-        inputs: Any = getattr(getattr(self._model, "_functional", self._model), "_inputs", None)
-        shapes = [
-            x.shape for x in optree.tree_leaves(inputs, namespace="keras") if isinstance(x, KerasTensor)
-        ]
-        self._compiled.open_axes = {
-            (i, axis) for i, shape in enumerate(shapes) for axis, n in enumerate(shape) if n is None
-        }
+        self._compiled.open_axes = open_axes(self._model)
 
     def __call__(self, batch: Any) -> Any:
         """Return the outputs of a prediction, or else the logs."""
@@ -70,10 +64,11 @@ class Step:
 
     def _run(self, batch: Any) -> Any:
         try:
-            if self._is_stateless:
-                results = run_with_state(self._model, self._name, batch)
-            else:
-                results = getattr(self._model, self._name)(batch)
+            with eagerly() if self._model.run_eagerly else nullcontext():
+                if self._is_stateless:
+                    results = run_with_state(self._model, self._name, batch)
+                else:
+                    results = getattr(self._model, self._name)(batch)
         except Exception as error:
             better = foreign_call(error)
             # A step that only hands values to another framework can still run op by op.
