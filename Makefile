@@ -11,7 +11,7 @@ CUDA_EXTRA = $(shell nvidia-smi 2>/dev/null | grep -Eq 'CUDA Version: (9|10|11)\
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: help demo loaders test test-all fuzz lint docs test-arm test-second-compiler test-spills mali-check nvidia-check gpu-report bundle test-tools
+.PHONY: help demo loaders hub test test-all fuzz lint docs test-arm test-second-compiler test-spills mali-check nvidia-check gpu-report bundle test-tools
 
 help:
 	@echo "make demo                  train a convnet on Fashion-MNIST"
@@ -19,6 +19,7 @@ help:
 	@echo "make test-all              the same, with the exhaustive ones"
 	@echo "make fuzz                  random programs against the reference, for MINUTES=10 from SEED="
 	@echo "make loaders               install TensorFlow and PyTorch, for the tests of their data loaders"
+	@echo "make hub                   install KerasHub, for the tests of language models"
 	@echo "make lint                  ruff, mypy and the import layers"
 	@echo "make docs                  build the manual, with warnings as errors"
 	@echo "make test-arm              aarch64 and armhf, under qemu"
@@ -45,6 +46,9 @@ test-tools: $(VENV)/with-test
 	@tools/system.sh fashion-mnist || [ -z "$$CI" ]
 
 loaders: $(VENV)/with-loaders
+
+hub: $(VENV)/with-test
+	"$(PYTHON)" -m keras_gpubackend install-hub
 
 test: test-tools
 	$(PYTEST) $(ARGS)

@@ -4,6 +4,8 @@ Keras imports this package while it is half loaded, so nothing here imports Kera
 """
 
 import importlib
+import numbers
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from keras_gpubackend import process
@@ -22,6 +24,7 @@ __all__ = [
     "layers",
     "load",
     "stats",
+    "stream",
     "value_and_grad",
 ]
 
@@ -32,6 +35,31 @@ def stats() -> dict[str, int]:
     from keras_gpubackend.runtime.counters import snapshot
 
     return snapshot()
+
+
+def stream(model: Any, prompt: str, max_length: int | None = None) -> Iterator[str]:
+    """Yield the pieces of `model.generate(prompt, max_length, strip_prompt=True)` as they are made.
+
+    `model` is a KerasHub causal language model, or a loaded file of one. The model keeps its cache, so a
+    prompt that starts as the last one did reads only what is new.
+    """
+    from keras_gpubackend.exported.language_model import LanguageModel
+
+    if not isinstance(prompt, str):
+        raise TypeError(f"stream takes one prompt as a str, not a {type(prompt).__name__}. Call it for each.")
+    if not (max_length is None or (isinstance(max_length, numbers.Integral) and max_length > 0)):
+        raise ValueError(f"max_length must be a positive number of tokens or None, not {max_length!r}.")
+    max_length = max_length and int(max_length)
+    if isinstance(model, LanguageModel):
+        return model.stream(prompt, max_length)
+    if not hasattr(getattr(model, "preprocessor", None), "generate_preprocess"):
+        raise TypeError(
+            "stream needs a KerasHub causal language model with its preprocessor, or a loaded file of one. "
+            f"Got {model!r}. Make the model with keras_hub.models.CausalLM.from_preset."
+        )
+    return importlib.import_module("keras_gpubackend.src.generation.generator").stream(
+        model, prompt, max_length
+    )
 
 
 def __getattr__(name: str) -> Any:

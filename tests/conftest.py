@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+from tests.support.libraries import need
+
 os.environ.update(KERAS_BACKEND="gpubackend", _GPUBACKEND_VERIFY="1", GPUBACKEND_TUNE="0")
 
 import keras_gpubackend  # noqa: F401 - It must come before Keras.
@@ -68,3 +70,8 @@ def on_reference(request, monkeypatch):
     if "device" not in request.fixturenames:
         monkeypatch.setenv("GPUBACKEND_DEVICE", "reference")
         monkeypatch.delenv("GPUBACKEND_STRICT", raising=False)
+
+
+@pytest.fixture
+def with_hub():
+    need("keras_hub")

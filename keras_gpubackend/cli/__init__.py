@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from keras_gpubackend import __version__
-from keras_gpubackend.cli import check, devices, doctor, export, plan, profile, tune
+from keras_gpubackend.cli import check, devices, doctor, export, install_hub, plan, profile, tune
 from keras_gpubackend.errors import DeviceError
 
 COMMANDS = {
@@ -21,6 +21,7 @@ COMMANDS = {
     "profile": profile,
     "tune": tune,
     "export": export,
+    "install-hub": install_hub,
 }
 
 

@@ -48,6 +48,7 @@ class Program:
         self.graph, self.device, self.invariant, self._resident = graph, device, list(invariant), resident
         self._room = 0  # If not 0, the bytes to plan for, since a plan with more has failed to get them.
         self.donations = tuple(donations)
+        self.executable: Executable
         self._loaded: LoadedExecutable | Autotuner | None = None
 
     def compile(self) -> Executable:

@@ -17,7 +17,7 @@ import numpy as np
 from keras_gpubackend import files
 
 MAGIC = b"\x89KGPUB\r\n"  # As in PNG, a transfer in text mode visibly corrupts it.
-FORMAT = 1
+FORMAT = 2  # A file without a generator is still written as format 1, which earlier releases read.
 # The magic, the format, a CRC-32 of the rest, and the bytes of the header and of the blobs.
 PREFIX = struct.Struct("<8sIIQQ")
 ALIGNMENT = 64
@@ -35,7 +35,7 @@ def write(path: str | os.PathLike[str], header: dict[str, Any], blobs: Sequence[
     checksum = 0
     for part in parts:
         checksum = zlib.crc32(part, checksum)
-    path = Path(path).expanduser()
+    path, version = Path(path).expanduser(), FORMAT if "generator" in header else 1
     try:
         _parsed(text)
     except ValueError as error:
@@ -43,7 +43,7 @@ def write(path: str | os.PathLike[str], header: dict[str, Any], blobs: Sequence[
             f"Cannot write {path}: {error}. Use fewer or flatter arguments and results."
         ) from None
     try:
-        files.write(path, [PREFIX.pack(MAGIC, FORMAT, checksum, len(text), starts[-1]), *parts])
+        files.write(path, [PREFIX.pack(MAGIC, version, checksum, len(text), starts[-1]), *parts])
     except OSError as error:
         raise type(error)(
             f"Cannot write {path}: {error.strerror}. Choose a file in a writable folder that has room."
@@ -105,16 +105,19 @@ def read(path: Path) -> tuple[dict[str, Any], Blobs]:
         _, version, expected, text_bytes, blob_bytes = PREFIX.unpack(prefix.ljust(PREFIX.size, b"\0"))
         if version > FORMAT:
             raise ValueError(
-                f"{path} has format {version}, and this release reads {FORMAT}. Upgrade keras-gpubackend."
+                f"{path} has format {version}, and this release reads 1 to {FORMAT}. "
+                "Upgrade keras-gpubackend."
             )
         if size != (whole := PREFIX.size + text_bytes + blob_bytes):
             raise damaged(path, f"it has {size} bytes of {whole}")
         blobs = Blobs(path, file.fileno())
-    if (blobs.checksum, version) != (expected, FORMAT):
+    if blobs.checksum != expected or not version:
         raise damaged(path, "its checksum is wrong")
     text = blobs.read(0, min(text_bytes, MAX_HEADER_BYTES + 1)).tobytes()
     with checking(path):
         header = _parsed(text)
+        if ("generator" in header) != (version == FORMAT):  # The checksum does not cover the prefix.
+            raise ValueError(f"its header is not of format {version}")
         places = [(operator.index(start), operator.index(size)) for start, size in header.pop("blobs")]
         if not all(0 <= start <= start + size <= blob_bytes for start, size in places):
             raise ValueError("its header names bytes beyond its end")

@@ -31,13 +31,6 @@ class Variant(NamedTuple):
     writes: list[int]  # For each output after the results, the blob that it replaces.
 
 
-def load(path: str | os.PathLike[str]) -> "Function":
-    """Return the function in a file from `export`, on the device in use. Load only a file that you trust."""
-    path = Path(path).expanduser()
-    header, blobs = container.read(path)
-    return Function(path, header, blobs)
-
-
 class Function:
     def __init__(self, path: Path, header: dict[str, Any], blobs: container.Blobs) -> None:
         self._path, self._header, self._blobs = path, header, blobs

@@ -258,3 +258,8 @@ def _no_strings() -> TypeError:
         "The gpubackend backend has no tensors of strings. Turn text into integers before the model, for "
         "example with TextVectorization or StringLookup in the data pipeline."
     )
+
+
+def virtual_zeros(shape: tuple[int, ...], dtype: str) -> Tensor:
+    """Return zeros that take no memory."""
+    return Tensor(Array.on_host(np.broadcast_to(np.zeros((), dtypes.NUMPY[dtypes.canonical(dtype)]), shape)))

@@ -4,7 +4,8 @@ import functools
 import hashlib
 import os
 import types
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +25,8 @@ from keras_gpubackend.exported.structure import Position, describe
 from keras_gpubackend.ir import Graph, dtypes
 from keras_gpubackend.runtime import limits, selection, settings
 from keras_gpubackend.runtime.device import Device
-from keras_gpubackend.src.convert import convert_to_tensor
+from keras_gpubackend.src.convert import convert_to_tensor, virtual_zeros
+from keras_gpubackend.src.generation import exporting as generation
 from keras_gpubackend.src.jit import Jit, outline, outline_of
 from keras_gpubackend.src.row_independence import result_shapes_of_a_row
 from keras_gpubackend.src.trainer import Trainer
@@ -40,7 +42,8 @@ def export(what: Any, path: str | os.PathLike[str], *examples: Any, profile: str
     """Write a model's prediction, or a `jit` function with its variables, to a file that `load` runs.
 
     Args:
-        what: A Keras model, or a function of tensors.
+        what: A Keras model, or a function of tensors. A KerasHub causal language model without examples
+            is written as a generator, for `stream`.
         path: The file to write.
         examples: Arguments of the shapes and dtypes that it is to take. A model whose inputs have known
             shapes needs none, and takes any number of rows, unless a row's result may depend on its batch.
@@ -56,11 +59,34 @@ def export(what: Any, path: str | os.PathLike[str], *examples: Any, profile: str
     writer = _Writer(device.profile if device else target, device)
     try:
         with selection.use_device(None):
-            (_add_model if isinstance(what, Trainer) else _add_function)(writer, what, examples)
+            if hasattr(what, "generate_step") and not examples:
+                _add_generator(writer, what)
+            else:
+                (_add_model if isinstance(what, Trainer) else _add_function)(writer, what, examples)
     except TracedValueError as error:
         raise ValueError(f"This cannot be exported, because Python needs a tensor's value. {error}") from None
     writer.add_self_test()
     container.write(path, writer.header, writer.blobs)
+
+
+def _add_generator(writer: "_Writer", model: Any) -> None:
+    stages, about = generation.describe(model)
+    for stage in about["stages"]:
+        compiled, graph, arguments, donations, *_ = stages.traced(stage)
+        try:  # No weight is folded, since each stage would then have a copy of its own.
+            writer.add_variant(None, graph, arguments, compiled, [], donations)
+        except OutOfMemoryError:
+            if stage.capacity == stages.capacities[0]:
+                raise
+            break
+    done = len(writer.header["variants"])
+    missing = {stage.capacity for stage in about["stages"][done:]}
+    about |= {
+        "stages": about["stages"][:done],
+        "cache_bytes": [x for x in about["cache_bytes"] if x[0] not in missing],
+    }
+    about["tokenizer"]["data"] = writer.compressed(about["tokenizer"]["data"])
+    writer.header |= {"generator": about, "arguments": describe(None), "results": describe(None)}
 
 
 def _add_function(writer: "_Writer", function: Callable[..., Any], examples: tuple[Any, ...]) -> None:
@@ -105,7 +131,7 @@ def _add_model(writer: "_Writer", model: Any, examples: tuple[Any, ...]) -> None
     def traced(rows: int | None) -> tuple[Any, ...]:
         """Trace a batch of `rows` rows. None keeps the shapes of the inputs."""
         batch = tree.map_structure(
-            lambda y: _virtual_zeros((rows, *y.shape[1:]) if rows else y.shape, y.dtype), x
+            lambda y: virtual_zeros((rows, *y.shape[1:]) if rows else y.shape, y.dtype), x
         )
         return batch, *model._trace_on_batch(batch)
 
@@ -144,11 +170,6 @@ def _can_split(traced: Callable[[int], tuple[Any, ...]], arguments: int, batches
     return False
 
 
-def _virtual_zeros(shape: ir.Shape, dtype: str) -> Tensor:
-    """Return zeros that take no memory."""
-    return Tensor(Array.on_host(np.broadcast_to(np.zeros((), dtypes.NUMPY[dtypes.canonical(dtype)]), shape)))
-
-
 class _Writer:
     def __init__(self, profile: DeviceProfile, device: Device | None) -> None:
         self.profile, self.device = profile, device
@@ -156,6 +177,7 @@ class _Writer:
         self.header: dict[str, Any] = about | {"variants": []}
         self.blobs: list[np.ndarray] = []
         self._numbers: dict[Cell | bytes, int] = {}
+        self._digests: dict[int, bytes] = {}
         self._uses: set[str] = set()
 
     def add(
@@ -168,8 +190,22 @@ class _Writer:
     ) -> None:
         graph, count = compiled.graph(), len(arguments)
         graph = _with_numpy_types(graph, count, len(graph.outputs) - len(compiled.writes))
-        arrays = [x.numpy() for x in compiled.inputs(arguments)[count:]]
-        executable, folded = self._compile(graph, compiled.invariant, dict(enumerate(arrays, count)))
+        self.add_variant(rows, graph, count, compiled, compiled.invariant)
+        self.header["arguments"] = describe(outline(examples, Position))
+        self.header["results"] = describe(outline_of(*results, placeholder=Position))
+
+    def add_variant(
+        self,
+        rows: int | None,
+        graph: Graph,
+        count: int,
+        compiled: Compiled,
+        invariant: list[int],
+        donations: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        """The inputs of `graph` are `count` arguments, and then the other inputs of `compiled`."""
+        arrays = [x.numpy() for x in compiled.inputs([])]
+        executable, folded = self._compile(graph, invariant, dict(enumerate(arrays, count)), donations)
         cells: list[Cell | None] = [cell if cell in compiled.writes else None for cell in compiled.reads]
         cells = [None] * (len(arrays) - len(cells)) + cells + [None] * len(folded)
         read = {*executable.main.slots_used(), *executable.outputs}
@@ -187,7 +223,7 @@ class _Writer:
                 f"This needs {needs['memory_bytes']:,} bytes of memory, and {self.profile.title} has "
                 f"{self.profile.memory_bytes:,}. Use a smaller batch or a smaller model."
             )
-        text = self._compressed(executable.to_json().encode())
+        text = self.compressed(executable.to_json().encode())
         self._uses |= self_test.uses_of(executable.kernels())
         input_types, output_types = (
             [ir.Type(ir.to_static(x.shape), x.dtype) for x in xs] for xs in (graph.inputs, graph.outputs)
@@ -195,22 +231,26 @@ class _Writer:
         result_types = output_types[: len(output_types) - len(writes)]
         variant = Variant(rows, needs, text, input_types[:count], inputs, result_types, writes)
         self.header["variants"].append(variant._asdict())
-        self.header["arguments"] = describe(outline(examples, Position))
-        self.header["results"] = describe(outline_of(*results, placeholder=Position))
 
     def add_self_test(self) -> None:
         """A loaded file has no compiler to make its self-test, so a file for a GPU carries it."""
         if self.profile.family != "cpu":
             tests = self_test.known_answers(self._uses, self.profile, settings.math())
-            self.header["self_test"] = [self._compressed(test.to_bytes()) for test in tests]
+            self.header["self_test"] = [self.compressed(test.to_bytes()) for test in tests]
 
     def _compile(
-        self, graph: Graph, invariant: list[int], arrays: dict[int, np.ndarray]
+        self,
+        graph: Graph,
+        invariant: list[int],
+        arrays: dict[int, np.ndarray],
+        donations: Sequence[tuple[int, int]],
     ) -> tuple[Executable, list[np.ndarray]]:
         """Return the executable, and the values that depend only on frozen weights, which are folded here."""
         _refuse_host_ops(graph)
         passes: dict[str, Graph] = {}
-        options = current_options(self.profile)._replace(checks=False, observe=passes.__setitem__)
+        options = current_options(self.profile)._replace(
+            checks=False, observe=passes.__setitem__, donations=tuple(donations)
+        )
         if self.device:
             with self.device.running():
                 executable = self_test.compile_tested(graph, self.device, invariant, options)
@@ -220,13 +260,16 @@ class _Writer:
         folded = reference.run(passes["invariant"], [arrays[position] for position in executable.invariant])
         return executable._replace(invariant=[], before=Plan(0, [], [], [], [], [])), folded
 
-    def _compressed(self, data: bytes) -> int:
+    def compressed(self, data: bytes) -> int:
         return self._blob(np.frombuffer(files.compressed(data), np.uint8))
 
     def _blob(self, array: np.ndarray, variable: Cell | None = None) -> int:
         """Store `array` and return its index. Equal arrays share one blob, unless the program writes them."""
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        number = self._numbers.setdefault(variable or hashlib.sha256(data.data).digest(), len(self.blobs))
+        if id(array) not in self._digests:  # Every variant has the same weights, which are slow to hash.
+            self._digests[id(array)] = hashlib.sha256(data.data).digest()
+            weakref.finalize(array, self._digests.pop, id(array))
+        number = self._numbers.setdefault(variable or self._digests[id(array)], len(self.blobs))
         if number == len(self.blobs):
             self.blobs.append(data)
         return number
@@ -256,7 +299,7 @@ def _with_numpy_types(graph: Graph, arguments: int, results: int) -> Graph:
 
 def _needs(executable: Executable, inputs: list[int], profile: DeviceProfile) -> dict[str, Any]:
     kernels, main = executable.kernels(), executable.main
-    buffers = [*inputs, *main.outputs, *main.scratch, *map(len, main.constants)]
+    buffers = [*inputs, *main.own_outputs().values(), *main.scratch, *map(len, main.constants)]
     needs: dict[str, Any] = {
         "memory_bytes": sum(buffers),
         "max_buffer_bytes": max(buffers, default=0),

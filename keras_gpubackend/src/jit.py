@@ -158,8 +158,17 @@ class Jit:
         entry = self._compile(tensors, leaves, tree)
         return entry.compiled, [x.array for x in tensors], entry.results
 
+    def compiled_for(self, /, *args: Any) -> tuple[Compiled, Any]:
+        """Like `trace`, but from the cache if possible. Only the types of the tensors matter."""
+        with deferring_handlers(outside_traces), self._lock:
+            entry = self._entry(*_flatten((args, {}), convert_to_tensor), is_strict=True)
+        assert entry
+        return entry.compiled, entry.results
+
     @filter_traceback
-    def _entry(self, tensors: list[Tensor], leaves: list[Any], tree: Any) -> Entry | None:
+    def _entry(
+        self, tensors: list[Tensor], leaves: list[Any], tree: Any, is_strict: bool = False
+    ) -> Entry | None:
         key = (
             *[(x.shape, x.dtype) for x in tensors],
             *[x if type(x) is _Slot else key_of(x) for x in leaves],
@@ -174,7 +183,7 @@ class Jit:
             self._count_change(key)
             entry = self._compile(tensors, leaves, tree)
         except TracedValueError as error:
-            if settings.strict():
+            if is_strict or settings.strict():
                 raise
             self.is_traceable = False
             _warn_of_fallback(error, getattr(self, "__name__", "The function"))

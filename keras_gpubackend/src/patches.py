@@ -14,7 +14,7 @@ from typing import Any
 
 from keras.src import tree
 from keras.src.backend import config
-from keras.src.backend.common import standardization
+from keras.src.backend.common import KerasVariable, standardization
 from keras.src.utils import jax_utils, traceback_utils
 from keras.src.utils.module_utils import tensorflow
 
@@ -73,12 +73,24 @@ def _interruptible(warn: Callable[..., None]) -> Callable[..., None]:
     return warn_of_mismatch
 
 
+def _without_collection(cls: Any) -> Callable[[Any, str], None]:
+    """Keras collects all garbage when a layer drops a variable, so quantizing a model takes minutes."""
+
+    def delete(layer: Any, name: str) -> None:
+        if isinstance(x := getattr(layer, name), KerasVariable):
+            layer._untrack_variable(x)
+        super(cls, layer).__delattr__(name)
+
+    return delete
+
+
 def patch_layer(cls: Any) -> None:
     """Patch a layer class as it is defined, since Keras imports its layers after its backend."""
     if cls.__module__ == "keras.src.layers.layer":  # Keras has imported its ops by now.
         from keras_gpubackend.src import plain_calls  # It imports this module, by way of `jit`.
 
         cls.__call__ = plain_calls.compiling(cls.__call__)
+        cls.__delattr__ = _without_collection(cls)
         # Keras's versions convolve with an identity kernel, which spreads a NaN.
         image: Any = sys.modules["keras.src.ops.image"]
         image._extract_patches_2d = functools.partial(image_patches.extract, 2)
@@ -97,10 +109,31 @@ def patch_layer(cls: Any) -> None:
         cls.call = attention_layers.wrap_attention_call(cls, cls.call)
     if cls.__module__.startswith("keras.src.") and cls.__name__ in ("InputLayer", "Discretization"):
         cls.__init__ = _as_dense(cls.__init__)
-    if cls.__module__ == "keras_hub.src.models.causal_lm":
-        from keras_gpubackend.src import generation  # It imports this module, by way of `jit`.
+    if cls.__module__.startswith("keras_hub."):
+        _patch_hub(cls, vars(sys.modules[cls.__module__]))
 
-        cls.make_generate_function = generation.compiling(cls.make_generate_function)
+
+def _has_no_weights(layer: Any, *args: Any, **kwargs: Any) -> None:
+    """`Model.quantize` skips a layer that raises this. It would fail at a preprocessor that is not built."""
+    raise NotImplementedError(f"{layer.name} has no weights to quantize.")
+
+
+def _patch_hub(cls: Any, names: dict[str, Any]) -> None:
+    """`names` are the globals of the module that defines the class."""
+    from keras_gpubackend.src.generation import generator, hooks, top_p  # They import this module.
+
+    if "fused_attention_op_available" in names:  # KerasHub says so only of the backends that it knows.
+        names["fused_attention_op_available"] = lambda: True
+    if cls.__module__ == "keras_hub.src.layers.preprocessing.preprocessing_layer":
+        cls.quantize = _has_no_weights
+    if "call_with_cache" in vars(cls):
+        cls.call_with_cache = hooks.wrap_call_with_cache(cls.call_with_cache)
+    if cls.__module__ == "keras_hub.src.models.causal_lm":
+        cls.make_generate_function = generator.compiling(cls.make_generate_function)
+        sampler = sys.modules[hooks.SAMPLER].Sampler
+        sampler.run_loop = hooks.wrap_run_loop(sampler.run_loop)
+        sampler = sys.modules["keras_hub.src.samplers.top_p_sampler"].TopPSampler
+        sampler.get_next_token = top_p.wrap_get_next_token(sampler.get_next_token)
 
 
 def observe_assignments(base: type, observer: Callable[..., None]) -> None:

@@ -163,10 +163,8 @@ class Executable(NamedTuple):
             if isinstance(x, Launch):
                 x = x._replace(kernel=x.kernel.name, meaning=None)  # type: ignore[arg-type]
             if isinstance(x, Plan):
-                assert not x.donations, "A stored plan never writes to its inputs."
-                return {
-                    name: value for name, value in vars(x).items() if name not in ("donations", "footprint")
-                } | {
+                omitted = ("footprint",) if x.donations else ("footprint", "donations")  # As in format 1.
+                return {name: value for name, value in vars(x).items() if name not in omitted} | {
                     "constants": [base64.b64encode(c).decode() for c in x.constants],
                     "steps": plain(x.steps),
                 }
@@ -189,6 +187,7 @@ class Executable(NamedTuple):
         def plan(fields: dict[str, Any]) -> Plan:
             fields["constants"] = list(map(base64.b64decode, fields["constants"]))
             fields["steps"] = [step(frozen(each)) for each in fields["steps"]]
+            fields["donations"] = tuple(map(tuple, fields.get("donations", ())))
             return Plan(**fields)
 
         whole = files.parsed(text.encode() if isinstance(text, str) else text, MAX_NESTING)

@@ -61,6 +61,7 @@ DIALECT = dataclasses.replace(
 )
 ATTENTION_CASES = {
     "attention": cases.ATTENTION["attention"],
+    "attention_row": cases.ATTENTION["attention_row"],
     "attention_dqkv": cases.ATTENTION["attention_dkdv"],
 }
 SKELETONS = (

@@ -7,7 +7,8 @@ Tile     A work-item takes one split of the blocks of `block_m` queries that sha
 Backward The softmax weights are recomputed. A work-item adds to a dK and a dV that it alone owns. There are
          several splits, whose partial sums are added afterwards, only if the heads are too few for the cores.
 Causal   The loop ends at the diagonal, unless a query is fully masked and so takes the mean of all values.
-Masks    A masked pair's weight and d_score are `SKIP`. If an operand holds a NaN, an infinity or a huge
+Masks    The forward kernel skips blocks of keys that are wholly masked, such as the empty part of a cache.
+         A masked pair's weight and d_score are `SKIP`. If an operand holds a NaN, an infinity or a huge
          value, its matmul takes a slower loop that omits those pairs.
 Edges    A block's rows beyond the end repeat the last row. They are never summed over or stored.
 """
@@ -24,16 +25,17 @@ from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal
 from keras_gpubackend.ir import Dim, Node, Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import ceil_div, factors, is_one
-from keras_gpubackend.ir.primitives.attention import LOWEST, Pattern, ScoreMod
+from keras_gpubackend.ir.primitives.attention import LOWEST, Pattern, ScoreMod, of_kind
 from keras_gpubackend.skeletons.attention import common
 from keras_gpubackend.skeletons.attention.common import MASKED_SCORE, ZERO, Pair
 from keras_gpubackend.skeletons.gemm.common import round_up
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import LaunchConfig, Skeleton, Target
 
-from .blocks import ROWS, SKIP, Block
+from . import few_queries
+from .blocks import ROWS, SKIP, Block, folded
 
-MIN_QUERIES = 4  # With fewer, most lanes are idle.
+MIN_QUERIES = 4  # With fewer, most lanes are idle, so `few_queries.py` has the forward kernel.
 MAX_HEAD_DIM = 512  # The blocks then take up to 1.1 MB of a thread's stack.
 BLOCK_N = 64
 MIN_UTILIZATION = 0.85  # The fraction of the cores' time that the work-items should fill.
@@ -50,6 +52,8 @@ def _block_m(build: Lowering, query: Value, value: Value) -> int | None:
 
 
 def _lower(build: Lowering, *inputs: Value, pattern: Pattern) -> Value | None:
+    if nominal(inputs[0].shape[1]) < MIN_QUERIES:
+        return few_queries.lower(build, inputs, pattern)
     block_m = _block_m(build, inputs[0], inputs[2])
     return build.many("attention_forward", *inputs, pattern=pattern, tiling=block_m)[0] if block_m else None
 
@@ -154,7 +158,7 @@ class _Loops(common.AttentionWriter):
         with body.loop(start, stop, x.shape[1] - 1) as time, body.loop(0, dim, dim - width, width) as d:
             vector = body.value(x, self.row(x, time, head) + d + Index.lanes(width))
             body.accumulate(total, vector, vector)
-        return body.snapshot(Expr(f"!({_sum_lanes(body, total)} < {literal(math.inf, 'float32')})", "bool"))
+        return body.snapshot(Expr(f"!({folded(body, total)} < {literal(math.inf, 'float32')})", "bool"))
 
     @contextlib.contextmanager
     def query_blocks(self) -> Iterator[None]:
@@ -174,10 +178,11 @@ class _Loops(common.AttentionWriter):
             yield
 
     @contextlib.contextmanager
-    def key_blocks(self, may_stop: object) -> Iterator[Expr]:
+    def key_blocks(self, may_stop: object, row_max: Block | None = None) -> Iterator[Expr]:
         """Loop over the keys, to the diagonal if it `may_stop`, with K @ Q.T in `scores`.
 
-        Yields the variable that holds the end of the loop, which the body may increase.
+        Yields the variable that holds the end of the loop, which the body may increase. Given each
+        query's `row_max` so far, a block that a mask hides from all the queries is skipped.
         """
         body, name, keys = self.body, self.body.name("i"), self.body.text(self.shape[3])
         to_diagonal = f"{may_stop} ? min({body.text(self.m_start + self.block_m)}, {keys}) : {keys}"
@@ -186,6 +191,8 @@ class _Loops(common.AttentionWriter):
         self.n_count = count = body.mutable(literal(0, "int32"))
         with body.block(f"for (int {name} = 0; {name} < {stop}; {name} += {count})"):
             body.assign(count, body.minimum(self.block_n, f"{stop} - {name}"))
+            if row_max and not self.stops_at_diagonal:
+                self._skip_if_masked(row_max)
             self.load(self.k, self.key, per_key=True)
             self.load(self.v, self.value, per_key=True)
             self.scores.matmul(self.k, self.q_transposed, (count, self.key.shape[3], self.m_count))
@@ -200,6 +207,24 @@ class _Loops(common.AttentionWriter):
                             by_query.set(i, key - self.n_start, self.read(x, self.pair(query, key)))
                     self.copies[x].transpose(by_query, self.block_m, count)
             yield stop
+
+    def _skip_if_masked(self, row_max: Block) -> None:
+        """The search ends at the first pair that is needed, so it costs little where nothing is masked."""
+        body, masks = self.body, [x for x in of_kind(self.extras, "bool") if self._varies(x, 3)]
+        if not masks:
+            return
+        is_needed, stop = body.mutable(literal(0, "int32")), f"({body.text(self.n_start)} + {self.n_count})"
+        for i, query in self.each_query():
+            body.assign(is_needed, f"!({row_max.get(0, i)} > {MASKED_SCORE})")
+            for keys in body.vector_loop(self.n_start, stop, self.shape[3], ROWS):
+                allowed = functools.reduce(
+                    getattr(self.ops, "and"), [self.read(x, self.pair(query, keys)) for x in masks]
+                )
+                body.assign(is_needed, f"{is_needed} | {folded(body, allowed, '{} | {}')}")
+            with body.when(is_needed):
+                body.line("break;")
+        with body.when(f"!{is_needed}"):
+            body.line("continue;")
 
     def key_vectors(self, block: Block) -> Iterator[Index]:
         stop = f"({self.body.text(self.n_start)} + {self.n_count})"
@@ -242,23 +267,22 @@ def _rounded_up(count: Expr, multiple: int) -> object:
     return count if multiple == 1 else f"({count} + {multiple - 1}) / {multiple} * {multiple}"
 
 
-def _sum_lanes(body: Body, x: Expr) -> Expr:
-    while x.width > 1:
-        x = body.snapshot(Expr(f"{x}.lo + {x}.hi", x.dtype, x.width // 2))
-    return x
-
-
 def _forward(body: Body, group: Group) -> LaunchConfig:
     assert group.anchor
+    if group.anchor.params["tiling"] == few_queries.TILING:
+        return few_queries.emit(body, group)
     loops, (output, *statistics) = _Loops(body, group.anchor), group.anchor.outputs
     ops, key, value, scores = loops.ops, loops.key, loops.value, loops.scores
     row_max, row_sum, rescales = (loops.per_query(name) for name in ("row_max", "row_sum", "rescale"))
     acc = Block.of(body, "acc", loops.block_m, value.shape[3])
-    has_outliers = loops.has_outliers(value, loops.key_head, 0, key.shape[1])
     with loops.query_blocks():
         for block, initial in ((row_max, LOWEST), (row_sum, 0), (rescales, 0), (acc, 0)):
             block.fill(initial)
-        with loops.key_blocks(may_stop=1) as stop:
+        has_outliers = body.mutable(literal(0, "bool"))
+        with loops.key_blocks(may_stop=1, row_max=row_max) as stop:
+            n_end = f"{body.text(loops.n_start)} + {loops.n_count}"
+            if outliers := loops.has_outliers(value, loops.key_head, loops.n_start, n_end):
+                body.assign(has_outliers, f"{has_outliers} | {outliers}")  # Earlier ones are still in `acc`.
             with loops.vectors() as j:
                 old_max, block_sum = row_max.get(0, j), body.mutable(literal(0, "float32", j.width))
                 new_max = body.mutable(old_max)
@@ -276,7 +300,9 @@ def _forward(body: Body, group: Group) -> LaunchConfig:
                 row_sum.set(0, j, ops.add(ops.mul(row_sum.get(0, j), rescale), block_sum))
                 row_max.set(0, j, new_max)
             mkn = loops.m_count, loops.n_count, acc.pitch
-            acc.matmul(scores, loops.v, mkn, transpose_a=True, beta=rescales, slow_if=has_outliers)
+            acc.matmul(
+                scores, loops.v, mkn, transpose_a=True, beta=rescales, slow_if=outliers and has_outliers
+            )
             if loops.stops_at_diagonal:  # A fully masked query needs the remaining keys too.
                 with body.when(f"{body.text(loops.n_start)} + {loops.n_count} == {stop}"):
                     for i, _ in loops.each_query():
@@ -379,7 +405,7 @@ def _delta(do: Block, i: Index, output: Value, row: Index) -> Expr:
     with body.loop(0, output.shape[3], output.shape[3] - width, width) as d:
         x, y = do.get(i, d + Index.lanes(width)), body.value(output, row + d + Index.lanes(width))
         body.accumulate(total, f"{x} * {y} + ({x} - {x})")
-    return _sum_lanes(body, total)
+    return folded(body, total)
 
 
 SKELETONS = {

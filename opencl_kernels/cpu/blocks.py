@@ -119,3 +119,10 @@ class Block(NamedTuple):
             if self.pitch % (vectors * self.width) == 0 and (rows + 1) * vectors < registers
         ]
         return max(tiles, key=lambda tile: math.prod(tile) / sum(tile))
+
+
+def folded(body: Body, x: Expr, combine: str = "{} + {}") -> Expr:
+    """Combine the lanes of `x` in a tree."""
+    while x.width > 1:
+        x = body.snapshot(Expr(combine.format(f"{x}.lo", f"{x}.hi"), x.dtype, x.width // 2))
+    return x

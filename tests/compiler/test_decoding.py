@@ -1,8 +1,5 @@
 """One token of a language model reads each weight once, as it is stored, and updates its cache in place."""
 
-import itertools
-import types
-
 import keras
 import numpy as np
 import pytest
@@ -123,32 +120,6 @@ def test_repeated_blocks_are_generated_once(monkeypatch):
         compile(graph, limits.published(limits.known_device("h100")))
         counts.append(len(generated))
     assert counts[1] == 2 * counts[0]
-
-
-def test_kerashubs_generate_is_compiled_for_any_length_and_follows_its_sampler(kernel_device):
-    """`tests/models/test_hub.py` has the real class, of which this has the part that we wrap."""
-
-    class CausalLM(keras.Model):
-        __module__ = "keras_hub.src.models.causal_lm"
-        generate_function, sampler, traces = None, types.SimpleNamespace(temperature=2.0), itertools.count()
-
-        def make_generate_function(self):
-            self.generate_function = self.generate_function or self.generate_step
-            return self.generate_function
-
-        def generate_step(self, x):
-            next(self.traces)
-            return ops.cumsum(x, axis=1) / self.sampler.temperature
-
-    def last(length):
-        return float(model.make_generate_function()(np.ones((1, length), "float32"))[0, -1])
-
-    model = CausalLM()
-    assert [last(8), last(8)] == [4, 4] and next(model.traces) == 1
-    before = keras_gpubackend.stats()["kernels_compiled"]
-    assert last(10) == 5 and keras_gpubackend.stats()["kernels_compiled"] == before
-    model.sampler.temperature = 4.0
-    assert last(8) == 2
 
 
 def test_idle_memory_from_the_set_up_is_freed_when_a_step_is_first_run():

@@ -16,4 +16,6 @@ if __name__ == "__main__":
     for path in sorted(Path(sys.argv[1]).glob("*.kgpu")):
         function = keras_gpubackend.load(path)
         calls = pickle.loads(path.with_suffix(".pkl").read_bytes())
-        path.with_suffix(".out").write_bytes(pickle.dumps([function(*arguments) for arguments in calls]))
+        is_text = type(function).__name__ == "LanguageModel"
+        results = [list(keras_gpubackend.stream(function, *xs)) if is_text else function(*xs) for xs in calls]
+        path.with_suffix(".out").write_bytes(pickle.dumps(results))

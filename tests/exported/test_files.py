@@ -59,7 +59,7 @@ def test_a_file_cut_short_or_with_any_byte_changed_is_refused(tmp_path):
     ("spoil", "message"),
     [
         (lambda data: b"PK\3\4" + data, "is not a file from keras_gpubackend.export"),
-        (lambda data: data[:8] + struct.pack("<I", 2) + data[12:], "has format 2.*Upgrade"),
+        (lambda data: data[:8] + struct.pack("<I", 3) + data[12:], "has format 3.*Upgrade"),
         (lambda data: data[:16] + struct.pack("<Q", 2**60) + data[24:], "truncated or damaged"),
     ],
     ids=["foreign", "newer", "huge"],

@@ -1,6 +1,5 @@
-"""KerasHub's pretrained models give what they give on JAX. These tests download 0.8 GB from Hugging Face."""
+"""KerasHub's pretrained models give what they give on JAX. These tests download 1.1 GB from Hugging Face."""
 
-import importlib.util
 import runpy
 import sys
 from pathlib import Path
@@ -11,28 +10,16 @@ import pytest
 
 import keras_gpubackend
 from tests.support.jax_process import on_jax
+from tests.support.language_models import hub
 
-pytestmark = [
-    pytest.mark.exhaustive,
-    pytest.mark.skipif(
-        not importlib.util.find_spec("keras_hub"), reason="docs/recipes.rst says how to install KerasHub"
-    ),
-]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.usefixtures("with_hub")]
 
 GPT2 = "hf://openai-community/gpt2"
+SMOLLM2 = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILBERT = "hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PROMPT = "The history of the telescope begins"  # Six tokens.
 REVIEWS = ["A wonderful, moving film.", "Dull from start to end.", "I loved it.", "What a waste of time."]
 LIKED = np.int32([1, 0, 1, 0])
-
-
-def hub():
-    if keras.backend.backend() == "jax":  # KerasHub 0.32 looks for these where Keras 3.15 had them.
-        from keras.src.backend.common import masking
-
-        keras.src.backend.get_keras_mask = masking.get_keras_mask
-        keras.src.backend.set_keras_mask = masking.set_keras_mask
-    return importlib.import_module("keras_hub")
 
 
 def greedy_gpt2():
@@ -143,25 +130,31 @@ def test_the_example_continues_each_prompt(device, monkeypatch, capsys):
     assert f"{PROMPT} with the discovery of the first telescope" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("sampler", ["TopKSampler", "TopPSampler", "BeamSampler"])
-def test_a_sampler_that_is_left_one_choice_is_greedy(device, sampler):
-    keras.utils.set_random_seed(0)
-    sizes = {
-        "num_layers": 1,
-        "num_heads": 2,
-        "hidden_dim": 8,
-        "intermediate_dim": 8,
-        "max_sequence_length": 9,
-    }
-    backbone = hub().models.GPT2Backbone(37, **sizes)
-    rng = np.random.default_rng(0)
-    backbone.set_weights([rng.standard_normal(weight.shape) for weight in backbone.weights])
-    model = hub().models.GPT2CausalLM(backbone)
-    prompts = {"token_ids": rng.integers(0, 37, (2, 9)), "padding_mask": np.arange(9) < [[2], [4]]}
+CHAT = "user\nName three rivers, with an emoji for each.<|im_end|>\n<|im_start|>assistant\n"
 
-    def tokens(sampler):
-        model.compile(sampler=sampler)
-        return model.generate(prompts, stop_token_ids=None)["token_ids"].tolist()
 
-    narrowest = getattr(hub().samplers, sampler)(1e-6 if sampler == "TopPSampler" else 1)
-    assert tokens(narrowest) == tokens("greedy") != prompts["token_ids"].tolist()
+def greedy(preset, format=None):
+    model = hub().models.CausalLM.from_preset(preset)
+    if format:
+        model.quantize(format, verbose=False)
+    model.compile(sampler="greedy")
+    model.preprocessor.sequence_length = 512
+    return model
+
+
+def greedy_text(preset, prompt):
+    return greedy(preset).generate(prompt, 70, strip_prompt=True)
+
+
+@pytest.mark.parametrize("format", [None, "int8"])
+@pytest.mark.parametrize(("preset", "prompt"), [(GPT2, PROMPT), (SMOLLM2, CHAT)], ids=["gpt2", "smollm2"])
+def test_generate_stream_and_a_file_give_one_text_which_is_jaxs(
+    kernel_device, tmp_path, preset, prompt, format
+):
+    model = greedy(preset, format)
+    text = model.generate(prompt, 70, strip_prompt=True)
+    assert len(text) > 50
+    keras_gpubackend.export(model, tmp_path / "model.kgpu")
+    for source in (model, keras_gpubackend.load(tmp_path / "model.kgpu")):
+        assert "".join(keras_gpubackend.stream(source, prompt, 70)) == text
+    assert format or text == on_jax(greedy_text, preset, prompt)

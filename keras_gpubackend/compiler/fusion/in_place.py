@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Mapping
 
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.compiler.fusion.clusters import Cluster, Fusion
@@ -15,14 +16,17 @@ class LoopFusion(Fusion):
 
     `in_place` lists the carries whose input and output must be one buffer, which the loop fills beforehand.
     `overwrites` maps each update of them to the value that it destroys, and `aliases` to the carry's output.
+    Outside loops, `donations` maps outputs to the inputs that `planning/donation.py` may let them update.
     """
 
-    def __init__(self, graph: Graph, target: Target, carries: int = 0) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, carries: int = 0, donations: Mapping[Value, Value] = {}
+    ) -> None:
         chains = [_update_chain(x, y, graph) for x, y in zip(graph.inputs[:carries], graph.outputs)]
         # An operand that is computed from the table must be materialized before the update writes to it.
         materialized = [
             without_reshapes(x)
-            for chain in chains
+            for chain in chains + [_update_chain(x, y, graph) for y, x in donations.items()]
             for new in chain[1:]
             for x in (new.node.inputs[1:] if new.node else ())
             if any(chain[0] in node.inputs for node in Graph(graph.inputs, [x]).nodes)

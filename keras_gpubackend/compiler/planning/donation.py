@@ -8,8 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from keras_gpubackend.codegen.group import Domain
 from keras_gpubackend.codegen.kernels import Part
-from keras_gpubackend.compiler.fusion.clusters import Cluster, Fusion, run_before
+from keras_gpubackend.compiler.fusion.clusters import Cluster, run_before
+from keras_gpubackend.compiler.fusion.in_place import LoopFusion
 from keras_gpubackend.ir import Kind, Node, Value
+from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import are_same
 from keras_gpubackend.target import Target
 
@@ -33,7 +35,7 @@ class Donations:
     the output goes to a temporary, and `copied` lists the clusters after which it is copied into place.
     """
 
-    def __init__(self, fusion: Fusion, candidates: Mapping[Value, Value]) -> None:
+    def __init__(self, fusion: LoopFusion, candidates: Mapping[Value, Value]) -> None:
         self._fusion = fusion
         self.direct: dict[Value, Value] = {}
         self.copied: dict[Value, set[Cluster]] = {}
@@ -43,9 +45,11 @@ class Donations:
             if _depend_on(barriers, writer):  # The old value must outlive the new one's kernel anyway.
                 continue
             earlier = barriers | {fusion.cluster_of[node.outputs[0]] for node in fusion.readers[x]} - {writer}
-            if self._may_overwrite(writer, y, x) and not _depend_on(earlier, writer):
+            if (_updates(y, x) or self._may_overwrite(writer, y, x)) and not _depend_on(earlier, writer):
                 run_before(earlier, writer)
                 self.direct[y] = x
+                if _updates(y, x):  # Its kernel then writes only the rows that change.
+                    fusion.overwrites[y] = x
             else:
                 self.copied[y] = earlier | {writer}
 
@@ -62,6 +66,12 @@ class Donations:
                 for node in readers
             )
         )
+
+
+def _updates(y: Value, x: Value) -> bool:
+    """Say whether `y` is `x` with some rows replaced or added to."""
+    table, *others = map(without_reshapes, y.node.inputs) if y.node and y.primitive.updates else [None]
+    return table is x and x not in others
 
 
 def _finishes_each_position_once(heavy: list[Node], y: Value) -> bool:

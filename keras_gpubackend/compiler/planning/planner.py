@@ -62,13 +62,13 @@ class _Planner:
             results = graph.inline([ir.apply("store", x) if x in sliced else x for x in graph.inputs])
             graph = Graph(graph.inputs, results[:carries] + [ir.apply("store", y) for y in results[carries:]])
         self.graph = graph = verified("buffered", with_own_buffers(graph), target)
-        self.target, self.fusion = target, LoopFusion(graph, target, carries)
+        self.candidates = {y: x for y, x in zip(graph.outputs, replaced) if x}
+        self.target, self.fusion = target, LoopFusion(graph, target, carries, self.candidates)
         self.recomputed = {} if carries else recompute_in_epilogues(self.fusion, graph)
         self.per_step = set() if sequences is None else {*sliced, *graph.outputs[carries:]}
+        self.donations = donation.Donations(self.fusion, self.candidates)
         # These start as in `LoopFusion`. The in-place carries of the loops inside this graph are added.
         self.aliases, self.overwrites = dict(self.fusion.aliases), dict(self.fusion.overwrites)
-        self.candidates = {y: x for y, x in zip(graph.outputs, replaced) if x}
-        self.donations = donation.Donations(self.fusion, self.candidates)
         self.copies = {y: ir.apply("store", y) for y in self.donations.copied}
         # Each output that is written to an input's buffer, with that input.
         self.donated = self.donations.direct | {copy: self.candidates[y] for y, copy in self.copies.items()}

@@ -94,10 +94,9 @@ def _choose(
 
 
 def _lower(tilings: Tilings, build: Lowering, *inputs: Value, pattern: Pattern) -> Value | None:
-    query, _, value = inputs[:3]
-    tiling = (
-        single_query.choose(build.target, query, value) or _choose(tilings, build.target, inputs, pattern)[0]
-    )
+    if output := single_query.lower(build, inputs, pattern):
+        return output
+    tiling = _choose(tilings, build.target, inputs, pattern)[0]
     return build.many("attention_forward", *inputs, pattern=pattern, tiling=tiling)[0] if tiling else None
 
 

@@ -99,6 +99,7 @@ class Tiles:
     """Writes the matmuls. A subclass that multiplies in another way overrides the methods from `allocate`."""
 
     kernel_name, attributes = "attention", ""  # As in `LaunchConfig`.
+    conditions: Callable[[Index], list[Expr]]  # For the first row to attend to a column. The loop sets it.
 
     def __init__(self, body: Body, tiling: Tiling, owned: Sequence[Block], transposed: bool) -> None:
         self.body, self.tiling, self.local_id = body, tiling, body.local_id(tiling.workgroup)

@@ -10,7 +10,7 @@ Copies   The owned blocks are copied once. If the tiling `prefetches`, the next 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, literal
@@ -19,9 +19,6 @@ from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.skeletons.attention.common import ZERO
 from keras_gpubackend.skeletons.attention.fma_tiles import QUAD, UNROLL_TWICE, Block
 from keras_gpubackend.skeletons.matrix_instruction import MOVES, Fragment, Layout
-
-if TYPE_CHECKING:
-    from keras_gpubackend.skeletons.attention.mma_tiles import Tiles
 
 OCTET = 8  # The halves in 128 bits. A tile's rows are also padded by this much.
 LARGEST_BFLOAT16 = literal(dtypes.LARGEST_BFLOAT16, "float32")
@@ -50,7 +47,7 @@ def unpacked(word: Expr) -> tuple[str, str]:
 class Loader:
     unroll_copies = UNROLL_TWICE
 
-    def __init__(self, tiles: Tiles) -> None:
+    def __init__(self, tiles: Any) -> None:
         self.tiles, self.body, self.tiling = tiles, tiles.body, tiles.tiling
 
     def allocate(self, nbytes: int) -> Memory:

@@ -2,6 +2,7 @@
 
 For the scores, each work-item takes one key. For the output, adjacent work-items take the vectors of one
 value, and the keys are split between such sets of work-items, as in split-K. The splits are added at the end.
+Masked keys and values are not read, so a cache costs only what has been filled.
 """
 
 from collections.abc import Sequence
@@ -11,20 +12,27 @@ from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr
 from keras_gpubackend.ir import Value, is_dynamic, nominal
 from keras_gpubackend.ir.dim import is_one
+from keras_gpubackend.ir.primitives.attention import Pattern
+from keras_gpubackend.skeletons.attention import decoding
 from keras_gpubackend.skeletons.attention.fma_tiles import QUAD, Block, Fragment, Tiles, Tiling
+from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.skeletons.reducers import butterfly_exchange
-from keras_gpubackend.target import Target
 
 WORKGROUP = 256
-MAX_KEYS = 1024  # With more, unfused attention is faster, because it spreads the keys over many work-groups.
+MAX_KEYS = 1024  # For one work-group. With more, unfused attention is faster, since it spreads them.
 
 
-def choose(target: Target, query: Value, value: Value) -> Tiling | None:
+def lower(build: Lowering, inputs: Sequence[Value], pattern: Pattern) -> Value | None:
+    query, _, value, *_ = inputs = decoding.without_repeats(build, inputs)
     dims_fit = all(not is_dynamic(n) and n % QUAD == 0 and n <= 256 for n in (query.shape[3], value.shape[3]))
-    is_small = is_one(query.shape[1]) and nominal(value.shape[1]) <= MAX_KEYS
-    if dims_fit and is_small and target.group >= WORKGROUP:
-        return RowTiling(block_m=1, block_n=WORKGROUP, thread_m=1, thread_n=1)
-    return None
+    if not (dims_fit and is_one(query.shape[1]) and build.target.group >= WORKGROUP):
+        return None
+    keys, tiling = nominal(value.shape[1]), RowTiling(block_m=1, block_n=WORKGROUP, thread_m=1, thread_n=1)
+    if keys <= MAX_KEYS:
+        return decoding.attend(build, inputs, pattern, tiling, 1)
+    splits = keys // WORKGROUP
+    can_split = decoding.can_split(inputs, pattern, splits)
+    return decoding.attend(build, inputs, pattern, tiling, splits) if can_split else None
 
 
 class RowTiling(Tiling):
@@ -48,7 +56,8 @@ class _Row(Tiles):
 
     def matmul(self, owned: Block, streamed: Block) -> Fragment:
         body, [[total]] = self.body, self.zeros(1)
-        with self.if_inside(streamed, self.local_id, Index()) as key:
+        is_allowed = self.conditions(streamed.start + self.local_id)
+        with self.if_inside(streamed, self.local_id, Index()) as key, body.when(*is_allowed):
             body.line("#pragma unroll 4")
             with body.loop(0, owned.head_dim, owned.head_dim - QUAD, QUAD) as d:
                 left = body.value(owned.x, owned.position(owned.start, d + Index.lanes(QUAD)))
@@ -67,7 +76,10 @@ class _Row(Tiles):
         body.line("#pragma unroll 4")
         with body.loop(first_key, WORKGROUP, WORKGROUP - 1, splits) as step:
             key = body.named(step, WORKGROUP - 1)
-            with self.if_inside(streamed, key, vector * QUAD, QUAD) as position:
+            # A masked key has a weight only while its query is fully masked.
+            is_allowed = " && ".join(map(str, self.conditions(streamed.start + key)))
+            is_needed = is_allowed and f"({body.read(self.shared, key)} != 0.0f || ({is_allowed}))"
+            with self.if_inside(streamed, key, vector * QUAD, QUAD) as position, body.when(is_needed):
                 for total, x in zip(acc[0], body.lanes(body.value(streamed.x, position), QUAD)):
                     body.accumulate(total, body.read(self.shared, key), x)
 

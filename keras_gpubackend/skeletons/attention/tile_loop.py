@@ -38,6 +38,13 @@ class TileLoop(AttentionWriter):
         self.owned = [Block(x, self.batch, self.head, self.m_start) for x in owned]
         self.tiles = self.tiling.tiles(body, self.owned, self.transposed)
         self.rows = [self._clamped(self.m_start + row, self.m, block_m) for row in self.tiles.rows]
+        self.tiles.conditions = self._conditions
+
+    def _conditions(self, column: Index) -> list[Expr]:
+        if not self.has_masks:
+            return []
+        column = self._clamped(column, self.n, self.tiling.block_n)
+        return self.score_mod(self._pair(self.query_head, self.rows[0], column)).conditions()
 
     def _clamped(self, i: Index, size: int, block: int) -> Index:
         return self.body.named(i, size - 1) if divides(block, size) else self.body.clamp(i, size - 1)

@@ -1,0 +1,1 @@
+"""Text generation with KerasHub's causal language models, which would otherwise run op by op."""
