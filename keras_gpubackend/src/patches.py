@@ -19,11 +19,12 @@ from keras.src.utils import jax_utils, traceback_utils
 from keras.src.utils.module_utils import tensorflow
 
 from keras_gpubackend.core import Tensor
-from keras_gpubackend.src import attention_layers, export
+from keras_gpubackend.src import attention_layers, augmentation, export
 from keras_gpubackend.src.convert import no_ragged
 from keras_gpubackend.src.ops.image import patches as image_patches
 from keras_gpubackend.src.supervision import RepeatableWarnings
 
+_IMAGE_LAYERS = "keras.src.layers.preprocessing.image_preprocessing"
 _reads_lock, _read_observers = threading.RLock(), 0  # The count is of running traces, in all threads.
 
 
@@ -107,6 +108,11 @@ def patch_layer(cls: Any) -> None:
         cls._compute_attention = attention_layers.wrap_compute_attention(cls, cls._compute_attention)
     if cls.__module__ == "keras.src.layers.attention.attention":
         cls.call = attention_layers.wrap_attention_call(cls, cls.call)
+    if cls.__module__ == f"{_IMAGE_LAYERS}.equalization":
+        slow = cls._custom_histogram_fixed_width
+        cls._custom_histogram_fixed_width = augmentation.unless_in_tf_data(slow, augmentation.histogram)
+    if cls.__module__ == f"{_IMAGE_LAYERS}.rand_augment":
+        cls.transform_images = augmentation.unless_in_tf_data(cls.transform_images, augmentation.apply_chosen)
     if cls.__module__.startswith("keras.src.") and cls.__name__ in ("InputLayer", "Discretization"):
         cls.__init__ = _as_dense(cls.__init__)
     if cls.__module__.startswith("keras_hub."):

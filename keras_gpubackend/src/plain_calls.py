@@ -24,7 +24,6 @@ from keras.src.utils.traceback_utils import filter_traceback
 
 from keras_gpubackend import ir
 from keras_gpubackend.core import Tape, Tensor
-from keras_gpubackend.core.array import MAX_DEFERRED_OPS
 from keras_gpubackend.core.trace import listeners, outside_traces
 from keras_gpubackend.process import deferring_handlers
 from keras_gpubackend.runtime import settings
@@ -41,6 +40,7 @@ from keras_gpubackend.transforms.taped import Taped
 EAGER_CALLS = 3  # Of one kind, before the first trace. Each further trace for that kind waits twice as long.
 AFTER_REFUSAL = 2**10  # The calls to wait after a failed trace, because the obstacle may be removed.
 MAX_KINDS = 256  # The kinds of call that are counted for one layer.
+FEW_OPS = 6  # Eager mode defers this many elementwise ops in less time than a pass over their result takes.
 
 _STATIC = (_Slot, bool, int, float, str)
 # Under any of these, Keras does more than compute.
@@ -245,7 +245,7 @@ def _check_graph(compiled: Taped) -> None:
     if any(x.primitive.calls_host or x.params.get("checked") for x in nodes):
         raise Noticeable
     is_deferred = all(x.kind not in (ir.Kind.HEAVY, ir.Kind.CONTROL) for x in nodes)
-    if is_deferred and len(nodes) <= MAX_DEFERRED_OPS and not compiled.is_small:
+    if is_deferred and compiled.ops <= FEW_OPS and not compiled.is_small:
         raise Noticeable
 
 

@@ -35,9 +35,9 @@ class Taped(Compiled):
         self._gradients: dict[object, tuple[Taped, list[bool]] | None] = {}
         nodes = self.program.graph.nodes if self.program else []
         self.is_small = all(suits_host(x.op, x.inputs, x.outputs, x.params) for x in nodes)
-        ops = sum(bool(x.inputs) and x.kind is not ir.Kind.MARKER for x in nodes)
+        self.ops = sum(bool(x.inputs) and x.kind is not ir.Kind.MARKER for x in nodes)
         if self.program and self.is_small:
-            self.program.device, self._device = None, device if ops > MAX_HOST_OPS else None
+            self.program.device, self._device = None, device if self.ops > MAX_HOST_OPS else None
 
     @functools.cached_property
     def _forward(self) -> ir.Graph:

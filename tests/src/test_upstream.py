@@ -112,6 +112,18 @@ NAMES = [
     ),
     ("trainers.trainer", "_run_eagerly", "plain_calls.py", "it turns off the compilation of plain calls"),
     ("layers.layer", "_losses add_loss", "supervision.py", "a trace's losses are taken back from the layer"),
+    (
+        "layers.preprocessing.image_preprocessing.equalization",
+        "_custom_histogram_fixed_width",
+        "patches.py",
+        "Keras's version is a Python loop over the bins",
+    ),
+    (
+        "layers.preprocessing.image_preprocessing.rand_augment",
+        "layer_idxes transforms",
+        "augmentation.py",
+        "they say which ops were drawn, and with what parameters",
+    ),
     ("ops.operation", "_calibration_capture", "supervision.py", "a calibration must see every call"),
     (
         "layers.preprocessing.image_preprocessing.aug_mix",
