@@ -16,6 +16,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
@@ -94,6 +95,17 @@ def gc_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+_heap_trimmed_at = 0.0
+
+
+def trim_heap() -> None:
+    """Have glibc return its free pages to the system. That walks the heap, so do it once a second at most."""
+    global _heap_trimmed_at
+    if sys.platform == "linux" and time.monotonic() > _heap_trimmed_at + 1:
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # musl has none.
+        _heap_trimmed_at = time.monotonic()
 
 
 def never_free(item: object) -> None:

@@ -84,6 +84,11 @@ class Array:
     def is_on_host(self) -> bool:
         return self._host is not None
 
+    @property
+    def device(self) -> Device | None:
+        """The device that holds a copy, if one does."""
+        return self._resident[0] if self._resident else None
+
     def numpy(self) -> np.ndarray:
         """Return the values. The caller must not change them, unless `is_on_host` is then false."""
         self.realize()

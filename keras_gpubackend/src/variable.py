@@ -11,6 +11,7 @@ from keras.src.backend.common import KerasVariable, in_stateless_scope
 
 from keras_gpubackend import ir
 from keras_gpubackend.core import Cell, Tensor, TracedValueError, lax, replay
+from keras_gpubackend.core.array import HOST_ELEMENTS
 from keras_gpubackend.core.tensor import DLPACK_HOST
 from keras_gpubackend.core.trace import outside_traces
 from keras_gpubackend.src.convert import convert_to_tensor, to_dtype
@@ -58,7 +59,11 @@ class Variable(KerasVariable):
             self.cell = Cell(_evaluated(convert_to_tensor(value)), self._trainable)
             _owners[id(self.cell)] = self
         else:
-            self.cell.write(convert_to_tensor(value))
+            device = self.cell.array.device
+            self.cell.write(x := convert_to_tensor(value))
+            if device and x.trace is None and x.size > HOST_ELEMENTS and x.array.is_on_host:
+                with device.running():  # Weights are being loaded, so the initial ones' memory is now spare.
+                    device.pool.settle()
 
     @property
     def _trainable(self) -> bool:

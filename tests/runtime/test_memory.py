@@ -12,6 +12,7 @@ from keras_gpubackend.errors import OutOfMemoryError
 from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.memory import pool
+from tests.support import skeletons
 from tests.support.graphs import trace
 from tests.support.rig import ADD, FLOAT, Growth, fresh_device, in_own_process, launch, small_model
 
@@ -247,3 +248,14 @@ def test_many_steps_shapes_and_models_leave_memory_where_it_began(device, sizes,
     # With empty caches every kernel is built, and the warm-up loads the compiler, which takes 140 MB once.
     caches = {"XDG_CACHE_HOME": tmp_path, "POCL_CACHE_DIR": tmp_path / "pocl"}
     print(in_own_process(work_for_long, *sizes, GPUBACKEND_DEVICE=device.label, **caches))
+
+
+def test_loading_weights_frees_the_memory_of_the_initial_ones():
+    import keras
+
+    with selection.use_device(device := skeletons.imitating("cpu-8")):
+        weights = [keras.Variable("random_uniform", (2048, 2048), "float32") for _ in range(6)]
+        assert device.pool.held_bytes > 6 * 2**24 - 1
+        for x in weights:
+            x.assign(np.ones(x.shape, "float32"))
+    assert device.pool.held_bytes <= 2**25

@@ -172,7 +172,7 @@ class _Planner:
                 items=int(part.config.items),
                 work=int(part.config.work),
                 origin=", ".join(filter(None, dict.fromkeys(part.origins))),
-                bytes_moved=_bytes_moved(part, self.fusion.overwrites, shared.values()),
+                bytes_moved=_bytes_moved(part, self.fusion.overwrites, shared),
                 meaning=Meaning(part.graphs, positions, self.per_step) if target.options.checks else None,
                 recipe=only_group
                 and retiling.recipe(only_group, target, self.per_step, values, shared, self.has_overwritten),
@@ -258,7 +258,7 @@ def _copy_plan(values: Sequence[Value], target: Target) -> Plan:
     return plan(Graph(inputs, inputs), target)
 
 
-def _bytes_moved(part: Part, in_place: Collection[Value], donated: Collection[Value]) -> int:
+def _bytes_moved(part: Part, in_place: Collection[Value], donated: Mapping[Value, Value]) -> int:
     """A slice or a gather touches only as many elements as are read from it, and not its whole operand."""
     touched: dict[Value, int] = defaultdict(int)
     for graph in part.graphs:
@@ -268,7 +268,10 @@ def _bytes_moved(part: Part, in_place: Collection[Value], donated: Collection[Va
             for x in set(node.inputs):
                 count = x.size if node.kind in (Kind.HEAVY, Kind.CONTROL) else touched[node.outputs[0]]
                 touched[x] = min(int(touched[x]) + int(count), int(x.size))
-    values = [*(buffer.value for buffer in part.buffers), *(x for x in donated if x in touched)]
+    values = [
+        *(buffer.value for buffer in part.buffers),
+        *(x for y, x in donated.items() if x in touched and y not in in_place),
+    ]
     return sum(int(x.nbytes) * int(touched.get(x, x.size)) // (int(x.size) or 1) for x in values)
 
 

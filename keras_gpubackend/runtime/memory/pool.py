@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Any
 
+from keras_gpubackend.process import trim_heap
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.driver import AllocationFailed, Driver
@@ -137,6 +138,7 @@ class Pool:
         """Free what set-up, such as quantising a model, has left idle. A step reuses no more than is live."""
         self.collect()
         self.trim(self.live_bytes + SPARE_BYTES)
+        trim_heap()
 
     def trim(self, idle_bytes: int, before: float = float("inf")) -> None:
         """Free idle memory, oldest first, down to `idle_bytes`; but only what was released `before`."""
