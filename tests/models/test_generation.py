@@ -9,8 +9,12 @@ import pytest
 from keras import ops
 
 import keras_gpubackend
+from keras_gpubackend.compiler import compile
+from keras_gpubackend.compiler.lowering.lower import MAX_PARTS
 from keras_gpubackend.generation import loop
+from keras_gpubackend.runtime import limits
 from keras_gpubackend.runtime.selection import use_device
+from keras_gpubackend.target import Options
 from tests.support.jax_process import on_jax
 from tests.support.language_models import VOCABULARY, hub, prompts, tiny
 
@@ -127,7 +131,7 @@ def test_a_sampler_that_needs_more_than_the_loop_s_state_runs_whole_after_the_pr
 
 def test_a_reply_costs_the_same_whatever_max_length_is(monkeypatch):
     monkeypatch.setenv("GPUBACKEND_DEVICE", "cpu")
-    model, costs = tiny(num_layers=1, hidden_dim=256), []
+    model, costs = tiny(num_layers=1), []
     stop = in_one_program(model, prompts([20], 30), None)[0][0][25]
     for max_length in (600, 600, 2048):
         inputs, before = prompts([20], max_length), keras_gpubackend.stats()
@@ -136,9 +140,15 @@ def test_a_reply_costs_the_same_whatever_max_length_is(monkeypatch):
             {name: keras_gpubackend.stats()[name] - before[name] for name in ("launches", "kernels_compiled")}
         )
     assert costs[1] == costs[2]
-    stages, *_ = model.make_generate_function().staged(inputs, [stop])
-    plan = stages._tracer.programs[stages.traced(loop.Stage("decode", 512)).compiled].executable.main
-    weights, cache = sum(x.numpy().nbytes for x in model.weights), sum(stages.cache_bytes(512))
+
+
+@pytest.mark.usefixtures("cpu")
+def test_a_deep_model_updates_its_cache_in_place():
+    model = tiny(num_layers=MAX_PARTS + 1, hidden_dim=64)
+    stages, *_ = model.make_generate_function().staged(prompts([600], 700), None)
+    traced = stages.traced(loop.Stage("decode", 2048))
+    plan = compile(traced.graph, limits.published("rtx-4060"), (), Options(donations=traced.donations)).main
+    weights, cache = sum(x.numpy().nbytes for x in model.weights), sum(stages.cache_bytes(2048))
     assert sum(x.bytes_moved for x in plan.launches()) < weights + 1.2 * cache  # The cache is not copied.
 
 

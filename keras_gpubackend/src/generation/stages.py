@@ -11,6 +11,7 @@ from keras_gpubackend.core.array import Array, buffers_of, results_of
 from keras_gpubackend.engine.program import Program as DeviceProgram
 from keras_gpubackend.generation.loop import CAPACITIES, Program, Stage, Stages, run_in_place
 from keras_gpubackend.ir import Type, dtypes
+from keras_gpubackend.ir.builder import Builder
 from keras_gpubackend.process import gc_paused
 from keras_gpubackend.runtime.device import Buffer, Device
 from keras_gpubackend.runtime.execution.run import assign_atomically
@@ -29,6 +30,13 @@ LENGTH_LIMITS = {
 }
 
 
+class _Simplified(Compiled):
+    def _rewritten(self, graph: ir.Graph) -> ir.Graph:
+        """Cancel the stacking and slicing of the cache, before lowering would store so many parts."""
+        graph = super()._rewritten(graph)
+        return ir.Graph(graph.inputs, Builder().graph(graph, graph.inputs))
+
+
 class LengthJit(Jit):
     """The length is dynamic. The batch size is static, because matmuls with few rows have special kernels."""
 
@@ -36,7 +44,7 @@ class LengthJit(Jit):
         lengths = dict.fromkeys(x.shape[1] for x in tensors if x.ndim == 2 and x.shape[1] > 1)
         dims = {n: ir.Dim.named(f"length{number}", n) for number, n in enumerate(lengths)}
         shapes = [(x.shape[0], dims.get(x.shape[1], x.shape[1])) if x.ndim == 2 else x.shape for x in tensors]
-        return Compiled(function, [Type(s, x.dtype) for s, x in zip(shapes, tensors)], current_device())
+        return _Simplified(function, [Type(s, x.dtype) for s, x in zip(shapes, tensors)], current_device())
 
 
 class Traced(NamedTuple):
