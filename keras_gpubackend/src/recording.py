@@ -99,7 +99,7 @@ class _Recorder:
         if name in _BOOKKEEPING or name.startswith("__"):
             return
         kind, value = type(owner), vars(owner).get(name, MISSING)
-        label = f"{kind.__name__}.{name}"
+        label = sys.intern(f"{kind.__name__}.{name}")
         try:
             key = _UNSET if value is MISSING else key_of(value)
         except RecursionError:  # The value contains itself.
@@ -408,8 +408,9 @@ def _keras_classes() -> tuple[Any, ...]:
 
 def _on_assignment(owner: Any, name: str, *value: Any) -> None:
     """A deletion passes no value."""
-    if name in Guards.names or (value and isinstance(value[0], _keras_classes())):
-        Guards.assignments += 1
+    # `Variable._value` is a property that writes to the variable's cell, of which no trace keeps the value.
+    if name != "_value" or not isinstance(owner, Variable):
+        Guards.assignments += name in Guards.names or any(isinstance(x, _keras_classes()) for x in value)
     if recorder := _thread.recorder:
         read = recorder.hooked.get((id(owner), name))
         was_unset = read and read.key in (key_of(None), _UNSET)
