@@ -26,6 +26,7 @@ TILING = "few_queries"
 MAX_HEAD_DIM, MAX_ROWS = 512, 128
 MIN_SPLIT_KEYS = 512  # With fewer keys in a split, merging costs more than the idle cores do.
 MAX_SPLITS = 8
+PREFETCH_KEYS, LINE_BYTES = 32, 64
 
 
 def lower(build: Lowering, inputs: Sequence[Value], pattern: Pattern) -> Value | None:
@@ -122,6 +123,8 @@ class _Rows(AttentionWriter):
         body, columns = self.body, self.columns(self.value)
         totals = [body.mutable(literal(0, "float32", self.width)) for _ in columns]
         with body.loop(0, keys.width, keys.width - 1) as n:
+            with body.when(f"{body.text(row)} == 0"):
+                self._prefetch(keys.first_lane + n + PREFETCH_KEYS)
             is_read = f"({self.scores.get(0, n)} != {MASKED_SCORE} || {self.needs_all.get(0, row)} != {ZERO})"
             with body.when(is_read if self.has_masks else ""):
                 start = self.start(self.value, keys.first_lane + n, self.key_head)
@@ -130,6 +133,15 @@ class _Rows(AttentionWriter):
         for total, d in zip(totals, columns):
             body.accumulate(total, self.acc.get(row, d), rescale)
             self.acc.set(row, d, total)
+
+    def _prefetch(self, key: Index) -> None:
+        """One head's keys lie apart, which the hardware's prefetcher follows badly."""
+        body, time = self.body, self.body.clamp(key, self.key.shape[1] - 1)
+        for x in (self.key, self.value):
+            if found := body.address(x, self.start(x, time, self.key_head)):
+                start = body.let(body.text(found[1]))
+                for line in range(0, x.shape[3], LINE_BYTES * x.size // x.nbytes):
+                    body.line(f"PREFETCH({body.memory(found[0]).pointer} + {start} + {line});")
 
 
 def emit(body: Body, group: Group) -> LaunchConfig:
