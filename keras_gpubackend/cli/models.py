@@ -18,16 +18,14 @@ from keras_gpubackend.engine.program import Program
 from keras_gpubackend.runtime import selection
 from keras_gpubackend.runtime.device import Device
 
-BATCH_SIZE = 32
+BATCH_SIZE, LENGTH = 32, 128
 
 
 def add_arguments(parser: argparse.ArgumentParser, default: str = "", predicts: bool = False) -> None:
     what = f"a .keras file, or FILE.py:FUNCTION that returns a model{default and f'; default: {default}'}"
     parser.add_argument("model", nargs="?" if default else None, help=what)
     parser.add_argument("--batch-size", type=positive(int), help=f"default: {BATCH_SIZE}")
-    parser.add_argument(
-        "--length", type=positive(int), default=128, help="size of other None axes; default: 128"
-    )
+    parser.add_argument("--length", type=positive(int), help=f"size of other None axes; default: {LENGTH}")
     if predicts:
         parser.set_defaults(predict=True)
     else:
@@ -113,24 +111,30 @@ class Step:
         return compiled.program, compiled.inputs(arguments)
 
 
+def inputs_of(model: Any) -> Any:
+    """Return the model's inputs as symbolic tensors, nested as it takes them."""
+    keras = import_keras()
+    if getattr(model, "inputs", None):
+        return getattr(model, "_inputs_struct", model.inputs[0])
+    if shapes := getattr(model, "_build_shapes_dict", None):  # A subclass that has been called.
+        return keras.tree.map_shape_structure(
+            lambda shape: keras.KerasTensor((None, *shape[1:])), next(iter(shapes.values()))
+        )
+    raise ValueError("The model does not say what its inputs are. Call it once, or wrap it in keras.Model.")
+
+
 def step_of(model: Any, arguments: argparse.Namespace) -> Step:
     keras = import_keras()
     tree, rng, rows = keras.tree, np.random.default_rng(0), arguments.batch_size
     if not isinstance(model, keras.Model):  # A benchmark's workload.
         model, rows = model.model, rows or getattr(model, "batch_size", None)
-    if getattr(model, "inputs", None):
-        specs = getattr(model, "_inputs_struct", model.inputs[0])
-    elif shapes := getattr(model, "_build_shapes_dict", None):  # A subclass that has been called.
-        specs = tree.map_shape_structure(
-            lambda shape: keras.KerasTensor((None, *shape[1:])), next(iter(shapes.values()))
-        )
-    else:
-        raise ValueError(
-            "The model does not say what its inputs are. Call it once, or wrap it in keras.Model."
-        )
+    specs = inputs_of(model)
 
     def random_data(spec: Any) -> np.ndarray:
-        shape = [spec.shape[0] or rows or BATCH_SIZE, *(n or arguments.length for n in spec.shape[1:])]
+        shape = [
+            spec.shape[0] or rows or BATCH_SIZE,
+            *(n or arguments.length or LENGTH for n in spec.shape[1:]),
+        ]
         # As integers these are 0 and 1, which are valid for any embedding table.
         return (rng.random(shape, "float32") * (1 if "float" in spec.dtype else 2)).astype(spec.dtype)
 

@@ -1,4 +1,4 @@
-"""Say what one step of a model would cost on a device, without running it."""
+"""Say what one step of a model would cost on a device, without running it, or describe a .kgpu file."""
 
 import argparse
 import contextlib
@@ -9,12 +9,13 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from keras_gpubackend.cli import models
+from keras_gpubackend.cli import description, models
 from keras_gpubackend.compiler import compile, fitting
 from keras_gpubackend.engine import measure
 from keras_gpubackend.engine.program import current_options
 from keras_gpubackend.errors import DeviceError
-from keras_gpubackend.files import write
+from keras_gpubackend.exported import container
+from keras_gpubackend.files import expanded, write
 from keras_gpubackend.ir import Graph
 from keras_gpubackend.runtime import limits, selection, settings
 from keras_gpubackend.runtime.build.library import SUFFIXES, program_source
@@ -37,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.model.lower().endswith(".kgpu"):
+        return _describe(arguments)
     profile, files = chosen_profile(arguments.profile), dict[str, str]()
     with contextlib.redirect_stdout(sys.stderr), selection.use_device(selection.REFERENCE):
         models.import_keras()
@@ -53,7 +56,8 @@ def run(arguments: argparse.Namespace) -> int:
     options = current_options(profile)._replace(observe=observe, recipes=True, donations=program.donations)
     executable = compile(program.graph, profile, program.invariant, options)
     profile = dataclasses.replace(profile, memory_bytes=options.memory)
-    figures = costs(executable, fitting.input_bytes(program.graph), profile)
+    peak = executable.peak_bytes(fitting.input_bytes(program.graph))
+    figures = costs(executable, profile) | {"peak_bytes": peak, "fits": peak <= profile.memory_bytes}
     if arguments.dump:
         files |= {
             kernel.name + SUFFIXES[profile.api]: program_source([kernel]) for kernel in executable.kernels()
@@ -68,6 +72,47 @@ def run(arguments: argparse.Namespace) -> int:
         _print(step.kind, figures, executed(executable.main.steps), profile)
         _print_memory(program.graph, executable, profile)
     return 0
+
+
+def _describe(arguments: argparse.Namespace) -> int:
+    if arguments.profile or arguments.dump or arguments.batch_size or arguments.length:
+        raise ValueError("An exported file is already compiled. Leave out every option but --json.")
+    if not (path := Path(arguments.model).expanduser()).is_file():
+        raise ValueError(f"There is no file {path}. Give a file that `export` wrote.")
+    header, blobs = container.read(path)
+    with container.checking(path):
+        about = {"device": header["device"], "api": header["api"]}
+        about |= {side: description.arrays(header, side) for side in ("arguments", "results")}
+        profiles = map(limits.published, limits.known_devices())
+        profile = next((x for x in profiles if (x.title, x.api) == (about["device"], about["api"])), None)
+        stages = header.get("generator", {}).get("stages")
+        about["variants"] = [
+            {"rows": variant["rows"]}
+            | ({"stage": " ".join(map(str, filter(None, stages[number])))} if stages else {})
+            | costs(Executable.from_json(expanded(blobs[variant["executable"]].tobytes())), profile)
+            | {"peak_bytes": variant["needs"]["memory_bytes"]}
+            for number, variant in enumerate(header["variants"])
+        ]
+    if arguments.json:
+        print(json.dumps(about, indent=2))
+    else:
+        _print_file(about, is_generator=bool(stages))
+    return 0
+
+
+def _print_file(about: dict[str, Any], is_generator: bool) -> None:
+    print(f"It holds {about['api']} kernels for {about['device']}.")
+    if is_generator:
+        print("It is a language model for keras_gpubackend.stream, which takes a prompt and gives text.")
+    else:
+        print(f"It takes {description.as_text(about['arguments'])}.")
+        print(f"It gives {description.as_text(about['results'])}.")
+    print(f"\n{'Launches':>9} {'GFLOP':>9} {'MB moved':>9} {'MB held':>9} {'Least ms':>9}  For")
+    for x in about["variants"]:
+        sizes = f"{x['flops'] / 1e9:9.3f} {x['bytes_moved'] / 1e6:9.1f} {x['peak_bytes'] / 1e6:9.1f}"
+        floor = f"{x['floor_ms']:9.2f}" if "floor_ms" in x else f"{'unknown':>9}"
+        use = x.get("stage") or (f"a batch of {x['rows']}" if x["rows"] else "one call")
+        print(f"{x['launches']:9,} {sizes} {floor}  {use}")
 
 
 def chosen_profile(name: str | None) -> DeviceProfile:
@@ -86,26 +131,24 @@ def chosen_profile(name: str | None) -> DeviceProfile:
         return found.driver.profile
 
 
-def costs(executable: Executable, input_bytes: int, profile: DeviceProfile) -> dict[str, Any]:
+def costs(executable: Executable, profile: DeviceProfile | None) -> dict[str, Any]:
     """The figures are for steps after the first, which has done what depends only on frozen weights."""
     each = executed(executable.main.steps)
-    peak, rates = (
-        executable.peak_bytes(input_bytes),
-        dataclasses.replace(profile.rates, matrix_flops=profile.peak.matrix_flops),
-    )
-    return {
+    figures: dict[str, Any] = {
         "launches": sum(
-            times * count_chunks(x.kernel.group, x.items, charged_work(x, profile), profile)
+            times
+            * (count_chunks(x.kernel.group, x.items, charged_work(x, profile), profile) if profile else 1)
             for x, times in each
         ),
         "kernels": len(executable.kernels()),
         "flops": sum(x.work * times for x, times in each),
         "matrix_unit_flops": sum(x.work * times for x, times in each if x.uses_matrix_units),
         "bytes_moved": sum(x.bytes_moved * times for x, times in each),
-        "floor_ms": 1e3 * sum(x.least_seconds(rates) * times for x, times in each if x.items),
-        "peak_bytes": peak,
-        "fits": peak <= profile.memory_bytes,
     }
+    if profile:
+        rates = dataclasses.replace(profile.rates, matrix_flops=profile.peak.matrix_flops)
+        figures["floor_ms"] = 1e3 * sum(x.least_seconds(rates) * times for x, times in each if x.items)
+    return figures
 
 
 def _print(

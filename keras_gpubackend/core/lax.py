@@ -6,10 +6,12 @@ Nothing here promotes dtypes. A Python number beside a tensor takes that tensor'
 import math
 from collections.abc import Callable, Sequence
 
+from keras_gpubackend.core.labels import labelled
 from keras_gpubackend.core.tensor import Tensor
 from keras_gpubackend.core.trace import bind
 from keras_gpubackend.ir import Dim, Shape, dtypes
 from keras_gpubackend.ir.dim import is_one
+from keras_gpubackend.ir.open_sizes import is_open
 from keras_gpubackend.ir.primitives import broadcast_shapes
 
 Operand = Tensor | float
@@ -17,7 +19,15 @@ Operand = Tensor | float
 
 def _as_tensors(*operands: Operand) -> list[Tensor]:
     dtype = next((x.dtype for x in operands if isinstance(x, Tensor)), None)
-    return [x if isinstance(x, Tensor) else Tensor.of(x, dtype) for x in operands]
+    return [x if isinstance(x, Tensor) else scalar(x, dtype) for x in operands]
+
+
+def scalar(x: float, dtype: str | None) -> Tensor:
+    """Return a number as a tensor. An open size is counted in the graph, since a constant would fix it."""
+    if not (type(x) is Dim and is_open(x)):
+        return Tensor.of(x, dtype)
+    sign = -1 if x < 0 else 1
+    return cast(labelled(sum(full((x * sign,), sign, "int32")), "size", n=x), dtype or "int32")
 
 
 def _elementwise(op: str) -> Callable[..., Tensor]:
@@ -83,7 +93,7 @@ def replaced(shape: Sequence[int], axis: int, *sizes: int) -> Shape:
 
 
 def full(shape: Sequence[int], value: float, dtype: str) -> Tensor:
-    return broadcast(Tensor.of(value, dtype), shape)
+    return broadcast(scalar(value, dtype), shape)
 
 
 def zeros_like(x: Tensor) -> Tensor:

@@ -70,6 +70,13 @@ class Function:
         results = self._predict(arrays) if self._takes_any_rows else self._run(self._variants[0], arrays)
         return structure.filled(self._header["results"], results)
 
+    def build(self) -> None:
+        """Build the kernels for every number of rows, and upload the weights, so that no later call waits."""
+        with self._device.running():
+            for variant in self._variants:
+                if variant.executable not in self._loaded:
+                    self._prepare(variant)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file again, with its variables as they now are."""
         with self._device.running():

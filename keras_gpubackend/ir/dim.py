@@ -37,6 +37,7 @@ class Symbol(NamedTuple):
     value: int
     nominals: tuple[int, ...]  # The nominal size under `SIZE_CLASSES`, and under `FINE_CLASSES`.
     terms: tuple[tuple[tuple[Symbol, ...], int], ...] = ()  # For a sum, each term as (symbols, factor).
+    operation: tuple[Any, ...] = ()  # For a quotient or the like, (function, left operand, right operand).
 
 
 class Dim(int):
@@ -48,18 +49,18 @@ class Dim(int):
     @staticmethod
     def named(name: str, value: int) -> int:
         """Return `value` as the dynamic size of the axis called `name`."""
-        return _monomial(1, (Symbol(name, int(value), _class_sizes(value)),))
+        return monomial(1, (Symbol(name, int(value), _class_sizes(value)),))
 
     @staticmethod
     def like(whole: int, value: int) -> int:
         """Return `value` as a dynamic part of `whole` with the same nominal size, and so the same kernels."""
-        return _monomial(1, (Symbol(f"part({_format(whole)})", value, _nominals(whole)),))
+        return monomial(1, (Symbol(f"part({_format(whole)})", value, _nominals(whole)),))
 
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, int):
             return NotImplemented
         factor, symbols = factors(other)
-        return _monomial(self.factor * factor, self.symbols + symbols)
+        return monomial(self.factor * factor, self.symbols + symbols)
 
     __rmul__ = __mul__
 
@@ -78,16 +79,16 @@ class Dim(int):
         return -self + other
 
     def __floordiv__(self, other: Any) -> Any:
-        return _combine(operator.floordiv, self, other)
+        return combine(operator.floordiv, self, other)
 
     def __rfloordiv__(self, other: Any) -> Any:
-        return _combine(operator.floordiv, other, self)
+        return combine(operator.floordiv, other, self)
 
     def __mod__(self, other: Any) -> Any:
-        return _combine(operator.mod, self, other)
+        return combine(operator.mod, self, other)
 
     def __rmod__(self, other: Any) -> Any:
-        return _combine(operator.mod, other, self)
+        return combine(operator.mod, other, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)
@@ -174,10 +175,10 @@ def ceil_div(n: int, divisor: int) -> int:
 
 def smaller(a: int, b: int) -> int:
     """Like `min`, but the result is dynamic if either operand is."""
-    return a if factors(a) == factors(b) else _combine(min, a, b)
+    return a if factors(a) == factors(b) else combine(min, a, b)
 
 
-def _monomial(factor: int, symbols: tuple[Symbol, ...]) -> int:
+def monomial(factor: int, symbols: tuple[Symbol, ...]) -> int:
     if not symbols or factor == 0:
         return factor
     dim = Dim(factor * math.prod(symbol.value for symbol in symbols))
@@ -199,16 +200,16 @@ def _sum(a: int, b: int) -> int:
         merged[symbols] = merged.get(symbols, 0) + factor
     terms = sorted(term for term in merged.items() if term[1])
     if len(terms) <= 1:
-        return _monomial(terms[0][1], terms[0][0]) if terms else 0
+        return monomial(terms[0][1], terms[0][0]) if terms else 0
     common = math.gcd(*(factor for _, factor in terms))
     terms = [(symbols, factor // common) for symbols, factor in terms]
-    parts = [_monomial(factor, symbols) for symbols, factor in terms]
+    parts = [monomial(factor, symbols) for symbols, factor in terms]
     name = f"({'+'.join(map(_format, parts))})"
     nominals = tuple(map(sum, zip(*map(_nominals, parts))))
-    return _monomial(common, (Symbol(name, sum(map(int, parts)), nominals, tuple(terms)),))
+    return monomial(common, (Symbol(name, sum(map(int, parts)), nominals, tuple(terms)),))
 
 
-def _combine(op: Callable[[int, int], int], a: Any, b: Any) -> Any:
+def combine(op: Callable[[int, int], int], a: Any, b: Any) -> Any:
     if not (isinstance(a, int) and isinstance(b, int)):
         return NotImplemented
     if not is_dynamic(a, b):
@@ -220,10 +221,10 @@ def _combine(op: Callable[[int, int], int], a: Any, b: Any) -> Any:
         left = list(a_symbols)
         for symbol in b_symbols:
             left.remove(symbol)
-        return _monomial(a_factor // b_factor, tuple(left))
+        return monomial(a_factor // b_factor, tuple(left))
     name = f"{op.__name__}({_format(a)},{_format(b)})"
     nominals = tuple(op(x, y or 1) for x, y in zip(_nominals(a), _nominals(b)))
-    return _monomial(1, (Symbol(name, op(int(a), int(b)), nominals),))
+    return monomial(1, (Symbol(name, op(int(a), int(b)), nominals, operation=(op, a, b)),))
 
 
 def _format(n: int) -> str:

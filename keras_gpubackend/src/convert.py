@@ -14,6 +14,7 @@ from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.core.array import Array
 from keras_gpubackend.core.tensor import DLPACK_HOST
 from keras_gpubackend.ir import Dim, dtypes
+from keras_gpubackend.ir.open_sizes import is_open
 from keras_gpubackend.runtime.selection import current_device
 
 # Python numbers are weakly typed: they take the dtype of the other operand. NumPy's scalars keep their own.
@@ -219,13 +220,17 @@ def _from_torch(x: Any) -> Any:
 
 def _holds_tensors(items: list[Any] | tuple[Any, ...]) -> bool:
     return any(
-        isinstance(x, Tensor | KerasVariable) or (isinstance(x, list | tuple) and _holds_tensors(x))
+        isinstance(x, Tensor | KerasVariable)
+        or (isinstance(x, list | tuple) and _holds_tensors(x))
+        or is_open(x)
         for x in items
-        if type(x) not in _WEAK
+        if type(x) not in _WEAK or type(x) is Dim
     )
 
 
 def _scalar(x: float, dtype: str) -> Tensor:
+    if type(x) is Dim and is_open(x):
+        return lax.scalar(x, dtype)
     if dtype in ("float32", "int32") and -_INT32_LIMIT <= x < _INT32_LIMIT:
         return Tensor(Array.on_host(np.array(x, dtypes.NUMPY[dtype])))
     if dtype in dtypes.INTEGERS and (isinstance(x, int) or math.isfinite(x)):

@@ -1,17 +1,50 @@
-"""Refuses `model.export()`, because only other frameworks can write its formats."""
+"""`model.export()`, which writes ONNX. Only other frameworks can write Keras's other formats."""
 
+import importlib.util
+import os
 from typing import Any, NoReturn
 
 
-def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    """Not available on this backend. See `keras_gpubackend.export`."""
+def export(
+    model: Any,
+    filepath: str | os.PathLike[str],
+    format: str = "tf_saved_model",
+    verbose: bool | None = None,
+    input_signature: Any = None,
+    **kwargs: Any,
+) -> None:
+    """Write the model's prediction to a file for another runtime.
+
+    Args:
+        filepath: The file to write.
+        format: It must be "onnx" on this backend. See also `keras_gpubackend.export`.
+        verbose: Whether to print a line when the file is written. The default is to print it.
+        input_signature: A list with an entry for each argument of the model, which may be nested. A
+            `keras.InputSpec` gives a shape, in which None is an open axis. A tensor stands for its shape,
+            with an open batch. The default is the model's own inputs.
+        kwargs: `opset_version` is the version of ONNX's operator set, from 13 on. The default is 18.
+    """
+    if format != "onnx":
+        refuse(format)
+    if not importlib.util.find_spec("onnx"):
+        raise ImportError("ONNX export needs the onnx package. Install it with: pip install onnx")
+    from keras.src.utils import io_utils  # Keras imports this module before its own utilities.
+
+    from keras_gpubackend.src import onnx_model
+
+    onnx_model.write(model, filepath, input_signature, **kwargs)
+    if verbose or verbose is None:
+        io_utils.print_msg(f"Saved artifact at '{filepath}'.")
+
+
+def refuse(format: str) -> NoReturn:
     raise NotImplementedError(
-        "model.export() is not available on the gpubackend backend. For one file that runs on a GPU without "
-        "Keras, call keras_gpubackend.export(model, path). For a SavedModel, ONNX or LiteRT, call "
-        "model.save('model.keras'), load that file with KERAS_BACKEND=tensorflow or torch, "
-        "and export it there."
+        f"This backend cannot export the format {format!r}. Call model.export(path, format='onnx'). "
+        "ONNX Runtime and OpenVINO read that file, and the onnx2tf command converts it to LiteRT or a "
+        "SavedModel. For a file that runs on a GPU without Keras, call keras_gpubackend.export(model, path)."
     )
 
 
 class SavedModelExportArchive:
-    __init__ = refuse
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        refuse("tf_saved_model")

@@ -100,7 +100,7 @@ def patch_layer(cls: Any) -> None:
     if cls.__module__ in ("keras.src.layers.layer", "keras.src.models.functional"):
         vars(sys.modules[cls.__module__])["warnings"] = RepeatableWarnings()
     if cls.__module__ == "keras.src.models.model":
-        cls.export = export.refuse  # For most formats, Keras's own error names no alternative.
+        cls.export = export.export  # Keras's own method knows only the other backends.
     if warn := vars(cls).get("_maybe_warn_inputs_struct_mismatch"):
         cls._maybe_warn_inputs_struct_mismatch = _interruptible(warn)
     if cls.__module__.startswith("keras.src.layers.attention.") and "_compute_attention_mask" in vars(cls):

@@ -1,12 +1,16 @@
 """`keras.name_scope` and `keras.device`."""
 
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any
 
 from keras.src.backend.common.name_scope import name_scope as keras_name_scope
 
 from keras_gpubackend import ir
 from keras_gpubackend.runtime import selection
+
+# The innermost scope that an exception has left, since this was last cleared. Keras replaces the exception.
+failed_scope = ContextVar("failed_scope", default="")
 
 
 class name_scope(keras_name_scope):
@@ -22,6 +26,8 @@ class name_scope(keras_name_scope):
         return self
 
     def __exit__(self, *exception: Any) -> None:
+        if exception and exception[0] and not failed_scope.get():
+            failed_scope.set(ir.origin.get())
         ir.origin.set(self._outer_origin)
         super().__exit__(*exception)
 

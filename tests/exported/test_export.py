@@ -1,8 +1,10 @@
 """An exported file gives what the model or the function gave, without Keras."""
 
+import json
 import pickle
 import runpy
 import types
+from unittest import mock
 
 import keras
 import numpy as np
@@ -243,9 +245,35 @@ def test_the_command_writes_a_file_for_a_device_that_is_not_here(tmp_path, capsy
     assert cli.main(["export", str(model), str(tmp_path / "no" / "file"), "--profile", "mali-g610"]) == 1
 
 
-@pytest.mark.parametrize("format", ["tf_saved_model", "onnx", "litert"])
+def test_plan_describes_a_file_and_build_leaves_no_kernel_for_later(tmp_path, capsys, kernel_device):
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(2, "softsign")])
+    keras_gpubackend.export(model, path := str(tmp_path / "model.kgpu"))
+    assert cli.main(["plan", path]) == 0
+    assert "It takes x: float32 (rows, 3).\nIt gives y: float32 (rows, 2)." in capsys.readouterr().out
+    loaded = keras_gpubackend.load(path)
+    loaded.build()
+    with mock.patch.object(kernel_device, "build", side_effect=AssertionError):
+        assert_all_close(loaded(random(63, 3)), loaded(random(63, 3)[::-1])[::-1])
+
+
+def test_plan_gives_the_device_and_the_cost_of_a_file_as_json(tmp_path, capsys):
+    model, x = branching()
+    keras_gpubackend.export(model, path := str(tmp_path / "model.kgpu"), x, profile="mali-g610")
+    assert cli.main(["plan", path, "--json"]) == 0
+    about = json.loads(capsys.readouterr().out)
+    assert "G610" in about["device"] and about["api"] == "opencl"
+    assert {"name": "x['tokens']", "dtype": "int32", "shape": ["rows", 5]} in about["arguments"]
+    assert [y["name"] for y in about["results"]] == ["y['score']", "y['rest'][0]", "y['rest'][1]"]
+    first, *_, last = about["variants"]
+    assert (
+        (first["rows"], last["rows"]) == (1, 32) and first["flops"] < last["flops"] and first["floor_ms"] > 0
+    )
+    assert cli.main(["plan", str(tmp_path / "missing.kgpu")]) == 1
+
+
+@pytest.mark.parametrize("format", ["tf_saved_model", "openvino", "litert"])
 def test_kerass_own_export_points_to_ours_and_to_the_way_round(tmp_path, format):
-    with pytest.raises(NotImplementedError, match=r"keras_gpubackend.export.*ONNX or LiteRT.*model.keras"):
+    with pytest.raises(NotImplementedError, match=r"format='onnx'.*LiteRT.*keras_gpubackend.export"):
         convnet()[0].export(tmp_path / "exported", format=format)
 
 

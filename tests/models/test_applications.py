@@ -38,7 +38,7 @@ IN_EVERY_RUN = "MobileNet"
 BATCHES, CLASSES = 12, 10
 
 
-def seeded(name):
+def seeded(name, **changes):
     """Return the model with He's random weights, batches of two images, and a gradient for the logits."""
     rng, add_weight = np.random.default_rng(0), keras.Layer.add_weight
 
@@ -54,7 +54,9 @@ def seeded(name):
 
     build, shape = getattr(keras.applications, name), (SIDES[name], SIDES[name], 3)
     with mock.patch.object(keras.Layer, "add_weight", add_seeded_weight):
-        model = build(weights=None, input_shape=shape, classes=CLASSES, classifier_activation=None)
+        model = build(
+            weights=None, classes=CLASSES, classifier_activation=None, **{"input_shape": shape} | changes
+        )
     images = inspect.getmodule(build).preprocess_input(255 * rng.random((2 * BATCHES, *shape), "float32"))
     return model, np.split(images.copy(), BATCHES), rng.standard_normal((2, CLASSES), dtype="float32")
 

@@ -95,6 +95,14 @@ NAMES = [
         "patches.py",
         "Keras's versions multiply by zeros, which spreads a NaN",
     ),
+    ("models.functional", "_inputs _inputs_struct", "onnx_model.py", "a file's inputs are the model's own"),
+    ("export.export_utils", "get_input_signature", "onnx_model.py", "it knows a subclass's inputs"),
+    (
+        "random.seed_generator",
+        "seed_generator_state",
+        "onnx_model.py",
+        "a seed is no state that a file must keep",
+    ),
     ("utils.traceback_utils", "_EXCLUDED_PATHS", "patches.py", "a traceback should end at the user's line"),
     (
         "trainers.trainer",
@@ -288,4 +296,4 @@ def test_ctrl_c_arrives_while_a_functional_model_compares_its_inputs(monkeypatch
 
 def test_the_model_class_is_where_we_replace_its_export():
     """`trainer/steps.py` knows it by its module, as it derives from our trainer."""
-    assert keras.Model.export is export.refuse
+    assert keras.Model.export is export.export

@@ -8,11 +8,11 @@ import math
 
 import numpy as np
 
-_ERFC_VANISHES = 11.0  # From here on erfc is 0 in float32.
+ERFC_VANISHES = 11.0  # From here on erfc is 0 in float32.
 
 
 @functools.cache
-def _erfc_fit() -> np.polynomial.Polynomial:
+def erfc_fit() -> np.polynomial.Polynomial:
     """Fit h in erfc(x) = exp(-x * (x + h)), as a polynomial in 4 / (4 + x), to the standard library's erfc.
 
     This form keeps the relative error of erf small near 0, and that of erfc in the tail.
@@ -21,13 +21,13 @@ def _erfc_fit() -> np.polynomial.Polynomial:
     def h(points: np.ndarray) -> np.ndarray:
         return np.array([-math.log(math.erfc(x)) / x - x for x in 4 / points - 4])
 
-    domain = [4 / (4 + _ERFC_VANISHES), 1]
+    domain = [4 / (4 + ERFC_VANISHES), 1]
     return np.polynomial.Chebyshev.interpolate(h, 14, domain).convert(domain, np.polynomial.Polynomial)
 
 
 def _log_erfc_of_abs(x: np.ndarray) -> np.ndarray:
-    size = np.minimum(np.abs(x, dtype=np.float64), _ERFC_VANISHES)
-    return -size * (size + _erfc_fit()(4 / (4 + size)))
+    size = np.minimum(np.abs(x, dtype=np.float64), ERFC_VANISHES)
+    return -size * (size + erfc_fit()(4 / (4 + size)))
 
 
 def erf(x: np.ndarray) -> np.ndarray:

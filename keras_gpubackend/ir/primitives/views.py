@@ -9,6 +9,7 @@ import numpy as np
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.ir.dim import Shape, to_static
 from keras_gpubackend.ir.dtypes import widened
+from keras_gpubackend.ir.open_sizes import maximum
 from keras_gpubackend.ir.primitives.base import (
     Kind,
     Type,
@@ -127,7 +128,7 @@ def window_counts(sizes: Shape, window: Shape, strides: Shape, dilations: Shape)
     need(len(sizes) == len(window) == len(strides) == len(dilations), "Needs one value per spatial axis.")
     need(all(n > 0 for n in (*window, *strides, *dilations)), "Windows, strides and dilations must be > 0.")
     return tuple(
-        max((n - (k - 1) * d - 1) // s + 1, 0) for n, k, s, d in zip(sizes, window, strides, dilations)
+        maximum((n - (k - 1) * d - 1) // s + 1, 0) for n, k, s, d in zip(sizes, window, strides, dilations)
     )
 
 

@@ -9,7 +9,9 @@ import numpy as np
 
 from keras_gpubackend.composites.masked_matmul import masked_matmul
 from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.core.labels import labelled
 from keras_gpubackend.ir import nominal
+from keras_gpubackend.ir.open_sizes import formula
 from keras_gpubackend.src.convert import convert_to_tensor, floating
 from keras_gpubackend.src.ops.image.layout import Images, check_choice, positions
 from keras_gpubackend.src.ops.nn.common import clip, wide
@@ -77,16 +79,19 @@ def resize(
     elif pad_to_aspect_ratio:
         margins = [max(fit - n, 0) // 2 for n, fit in zip(x.shape[1:3], fitting)]
         x = lax.pad(x, [(m, m) for m in (0, *margins, 0)], convert_to_tensor(fill_value, x.dtype))
-    dtype = x.dtype
+    source, dtype = x, x.dtype
     for axis, count in enumerate(size, 1):
-        if count == x.shape[axis]:
+        if formula(count) == formula(x.shape[axis]):
             continue
         if interpolation == "nearest":
             x = _pick_nearest(x, axis, count)
         else:
             resampling = Resampling(axis, x.shape[axis], count, _FILTERS[interpolation], antialias, dtype)
             x = resampling.apply(wide(x))
-    return given.restore(lax.cast(x, dtype))
+    y = labelled(
+        lax.cast(x, dtype), "resize", source, size=tuple(size), method=interpolation, antialias=antialias
+    )
+    return given.restore(y)
 
 
 def scale_and_translate(
@@ -206,4 +211,4 @@ def _totals(weights: Tensor) -> Tensor:
 
 
 def _on_axis(position: Tensor, n: int) -> Tensor:
-    return lax.and_(lax.ge(position, -0.5), lax.le(position, n - 0.5))
+    return lax.and_(lax.ge(position, -0.5), lax.le(position, lax.sub(lax.scalar(n, position.dtype), 0.5)))

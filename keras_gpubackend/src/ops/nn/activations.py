@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.core.labels import labelled
 from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
 from keras_gpubackend.src.ops.nn.common import clip, wide
 from keras_gpubackend.transforms.gradient import with_rule
@@ -70,7 +71,12 @@ def leaky_relu(x: Any, negative_slope: Any = 0.2) -> Tensor:
 
     return _activation(
         x,
-        lambda x: lax.select(lax.ge(x, 0), x, x * _parameter(negative_slope, x)),
+        lambda x: labelled(
+            lax.select(lax.ge(x, 0), x, x * _parameter(negative_slope, x)),
+            "leaky_relu",
+            x,
+            alpha=negative_slope,
+        ),
         from_output=derivative if _keeps_sign(negative_slope) else None,
     )
 
@@ -90,7 +96,7 @@ def tanh_shrink(x: Any) -> Tensor:
 def softplus(x: Any) -> Tensor:
     return _activation(
         x,
-        lambda x: lax.maximum(x, 0) + lax.log1p(lax.exp(-lax.abs(x))),
+        lambda x: labelled(lax.maximum(x, 0) + lax.log1p(lax.exp(-lax.abs(x))), "softplus", x),
         from_output=lambda y: -lax.expm1(-y),
     )
 
@@ -131,14 +137,14 @@ def silu(x: Any) -> Tensor:
 
 
 def hard_sigmoid(x: Any) -> Tensor:
-    return _activation(x, lambda x: relu6(x + 3) * (1 / 6))
+    return _activation(x, lambda x: labelled(relu6(x + 3) * (1 / 6), "hard_sigmoid", x))
 
 
 def hard_silu(x: Any) -> Tensor:
     def derivative(x: Tensor) -> Tensor:
         return lax.select(lax.le(x, -3), 0, lax.select(lax.ge(x, 3), 1, x * (1 / 3) + 0.5))
 
-    return _activation(x, lambda x: x * hard_sigmoid(x), from_input=derivative)
+    return _activation(x, lambda x: labelled(x * hard_sigmoid(x), "hard_silu", x), from_input=derivative)
 
 
 def hard_tanh(x: Any) -> Tensor:
@@ -150,6 +156,7 @@ def _exponential_unit(x: Any, alpha: Any, scale: float = 1.0) -> Tensor:
     def value(x: Tensor) -> Tensor:
         positive = lax.gt(x, 0)
         y = lax.select(positive, x, lax.expm1(lax.select(positive, 0, x)) * _parameter(alpha, x))
+        y = labelled(y, "elu", x, alpha=alpha)
         return y if scale == 1 else y * scale
 
     def derivative(y: Tensor) -> Tensor:
@@ -187,7 +194,9 @@ def gelu(x: Any, approximate: bool = True) -> Tensor:
             return cdf + x * cdf * (1 - cdf) * (x * x * (3 * _GELU_CUBIC) + _GELU_LINEAR)
         return cdf + x * lax.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
 
-    return _activation(x, lambda x: x * gate(x), from_input=derivative)
+    return _activation(
+        x, lambda x: labelled(x * gate(x), "gelu", x, approximate=approximate), from_input=derivative
+    )
 
 
 def glu(x: Any, axis: int = -1) -> Tensor:

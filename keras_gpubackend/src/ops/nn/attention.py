@@ -7,6 +7,7 @@ from typing import Any
 from keras_gpubackend.composites.attention import MAX_UNBLOCKED_QUERIES, Scoring, attention, unfused_attention
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.ir import Shape, dtypes
+from keras_gpubackend.ir.open_sizes import is_open
 from keras_gpubackend.ir.primitives.attention import Pattern
 from keras_gpubackend.src.convert import cast, promote
 
@@ -57,7 +58,7 @@ def attend_unfused(
 ) -> list[Tensor]:
     """Attend by any function `score`. `with_weights` also returns the weights before and after dropout."""
     extras = _masks_and_dropout((query.shape[0], query.shape[2], query.shape[1], value.shape[1]), masks, seed)
-    in_blocks = not with_weights and query.shape[1] > MAX_UNBLOCKED_QUERIES
+    in_blocks = not with_weights and query.shape[1] > MAX_UNBLOCKED_QUERIES and not is_open(query.shape[1])
     return unfused_attention(score, query, value, extras, pattern, in_blocks)
 
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.core.labels import labelled
 from keras_gpubackend.ir import Shape, dtypes
+from keras_gpubackend.ir.open_sizes import is_open
 from keras_gpubackend.ir.primitives import Padding
 from keras_gpubackend.src.convert import convert_to_tensor, floating
 from keras_gpubackend.src.ops.nn import windows
@@ -59,11 +61,12 @@ def max_pool(
 ) -> Tensor:
     x = windows.to_channels_last("max_pool", convert_to_tensor(inputs), data_format)
     window, strides, widths = _geometry(x, pool_size, strides, padding)
-    x, axis = windows.padded(x, widths, dtypes.identity("max", x.dtype)), x.ndim - 1
+    y, axis = windows.padded(x, widths, dtypes.identity("max", x.dtype)), x.ndim - 1
     for part in _passes(window, strides):
-        patches = windows.unfold(x, *part)
-        x = _first_max(lax.reshape(patches, (*patches.shape[:axis], math.prod(part[0]), x.shape[-1])), axis)
-    return windows.from_channels_last(x, data_format)
+        patches = windows.unfold(y, *part)
+        y = _first_max(lax.reshape(patches, (*patches.shape[:axis], math.prod(part[0]), x.shape[-1])), axis)
+    y = labelled(y, "max_pool", x, window=window, strides=strides, padding=widths)
+    return windows.from_channels_last(y, data_format)
 
 
 def average_pool(
@@ -80,13 +83,15 @@ def average_pool(
         totals = lax.sum(windows.unfold(totals, *part), range(x.ndim - 1, 2 * x.ndim - 3))
     count: Any = 1  # Counts the elements of a window that are not padding.
     for axis, (size, stride, (before, after)) in enumerate(zip(window, strides, widths), 1):
-        if before or after:
+        if before or after or is_open(after):
             start = lax.iota(totals.shape[axis], axis, x.ndim) * stride - before
             inside = lax.minimum(start + size, x.shape[axis]) - lax.maximum(start, 0)
             count = count * lax.cast(inside, totals.dtype)
         else:
             count = count * size
-    return windows.from_channels_last(lax.cast(totals * (1 / count), x.dtype), data_format)
+    y = lax.cast(totals * (1 / count), x.dtype)
+    y = labelled(y, "average_pool", x, window=window, strides=strides, padding=widths)
+    return windows.from_channels_last(y, data_format)
 
 
 def _adaptive_windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]:
@@ -95,7 +100,7 @@ def _adaptive_windows(x: Tensor, axis: int, count: int) -> tuple[Tensor, Tensor]
     Window i covers [floor(i * size / count), ceil((i + 1) * size / count)). Filler repeats its last element.
     """
     size = x.shape[axis]
-    if size % count == 0:
+    if size % count == 0 and (count == 1 or not is_open(size)):
         patches = lax.reshape(x, lax.replaced(x.shape, axis, count, size // count))
         return patches, lax.full((count, size // count), True, "bool")
     edges = lax.iota(count, 0, 2) * size

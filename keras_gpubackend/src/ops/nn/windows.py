@@ -7,6 +7,7 @@ from keras.src.backend.config import standardize_data_format
 
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.ir import Shape, to_static
+from keras_gpubackend.ir.open_sizes import is_open, maximum
 from keras_gpubackend.ir.primitives import Padding
 
 Sizes = int | Sequence[int]
@@ -46,7 +47,8 @@ def padding_of(padding: str, sizes: Shape, window: Shape, strides: Shape) -> Pad
     if padding.lower() == "valid":
         return ((0, 0),) * len(sizes)
     # Padding is a constant in the kernels, so a dynamic size matters only through its remainder.
-    totals = [max(k - (int(n) % s or s), 0) for n, k, s in zip(sizes, window, strides)]
+    sizes = tuple(n if is_open(n) and k > 1 else int(n) for n, k in zip(sizes, window))
+    totals = [maximum(k - 1 - (n - 1) % s, 0) for n, k, s in zip(sizes, window, strides)]
     return tuple((total // 2, total - total // 2) for total in totals)
 
 
@@ -68,7 +70,7 @@ def geometry(
 
 def padded(x: Tensor, padding: Padding, fill: float = 0) -> Tensor:
     """Pad the spatial axes."""
-    return lax.pad(x, ((0, 0), *padding, (0, 0)), fill) if any(map(any, padding)) else x
+    return lax.pad(x, ((0, 0), *padding, (0, 0)), fill) if any(map(any, padding)) or is_open(padding) else x
 
 
 def unfold(

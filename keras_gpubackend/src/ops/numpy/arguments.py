@@ -9,6 +9,7 @@ import numpy as np
 from keras_gpubackend.core import Tensor, TracedValueError, bind, lax
 from keras_gpubackend.ir import Shape, dtypes
 from keras_gpubackend.ir.dim import ceil_div
+from keras_gpubackend.ir.open_sizes import maximum, minimum
 from keras_gpubackend.src.convert import as_indices, convert_to_tensor, floating
 
 Axes = int | Sequence[int] | None
@@ -86,16 +87,18 @@ def span(item: slice, size: int) -> tuple[int, int, int]:
     step = 1 if item.step is None else integer("slice", item.step)
     if step == 0:
         raise ValueError("The step of a slice must not be zero.")
+    if item.start is None and item.stop is None and step == 1:
+        return 0, size, 1
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def bound(given: Any, default: int) -> int:
         if given is None:
             return default
         position = integer("slice", given)
-        return max(position + size, low) if position < 0 else min(position, high)
+        return maximum(position + size, low) if position < 0 else minimum(position, high)
 
     if step > 0:
         start = bound(item.start, low)
-        return start, max(ceil_div(bound(item.stop, high) - start, step), 0), step
+        return start, maximum(ceil_div(bound(item.stop, high) - start, step), 0), step
     start = bound(item.start, high)
-    return start, max(ceil_div(start - bound(item.stop, low), -step), 0), step
+    return start, maximum(ceil_div(start - bound(item.stop, low), -step), 0), step

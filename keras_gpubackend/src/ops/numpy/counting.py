@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_gpubackend import ir
 from keras_gpubackend.core import Tensor, bind_many, lax
+from keras_gpubackend.core.labels import labelled
 from keras_gpubackend.ir import dtypes
 from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.src.convert import as_indices, convert_to_tensor
@@ -31,7 +32,8 @@ def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
         return lax.take(x, Tensor.of(np.repeat(np.arange(n), _on_host("repeat", repeats))), axis)
     repeats = integer("repeat", repeats)
     copies = lax.broadcast(lax.expand_dims(x, axis + 1), lax.replaced(x.shape, axis, n, repeats))
-    return lax.reshape(copies, lax.replaced(x.shape, axis, n * repeats))
+    y = lax.reshape(copies, lax.replaced(x.shape, axis, n * repeats))
+    return labelled(y, "repeat", x, axis=axis, repeats=repeats)
 
 
 def bincount(x: Any, weights: Any = None, minlength: int = 0, sparse: bool = False) -> Tensor:

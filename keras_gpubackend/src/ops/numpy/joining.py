@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.core.labels import labelled
 from keras_gpubackend.src.convert import convert_to_tensor, promote
 from keras_gpubackend.src.ops.numpy.arguments import Axes, along, integer, integers, span
 from keras_gpubackend.src.ops.numpy.shapes import ndim, ravel
@@ -98,7 +99,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = N
     fill = 0 if constant_values is None else constant_values
     if mode == "constant" and not isinstance(fill, list | tuple) and not ndim(fill):
         return lax.pad(x, widths, convert_to_tensor(fill, x.dtype))
-    x = lax.identity(x)
+    source, x = x, lax.identity(x)
     for axis, ((before, after), fills) in enumerate(zip(widths, _pairs(fill, x.ndim))):
         if before == after == 0:
             continue
@@ -112,7 +113,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = N
             )
         else:
             x = _pad_with_copies(x, axis, before, after, mode)
-    return x
+    return labelled(x, "pad", source, widths=tuple(widths), mode=mode)
 
 
 def _pad_with(x: Tensor, axis: int, before: int, after: int, ends: list[Tensor]) -> Tensor:

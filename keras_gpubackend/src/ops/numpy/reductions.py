@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from keras_gpubackend.core import Tensor, lax
+from keras_gpubackend.core.labels import labelled
 from keras_gpubackend.ir import Shape, dtypes
 from keras_gpubackend.src.convert import convert_to_tensor, floating, promote
 from keras_gpubackend.src.ops.numpy.arguments import Axes, along, as_number, axes_of, widened
@@ -121,7 +122,7 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 def _mean(x: Tensor, axes: Shape, keepdims: bool, present: Tensor | None = None) -> Tensor:
     """Return the mean of floats, counting only those that are `present` if that mask is given."""
     if present is None:
-        return lax.div(lax.sum(x, axes, keepdims), _count(x, axes))
+        return labelled(lax.div(lax.sum(x, axes, keepdims), _count(x, axes)), "mean", x, axes=axes)
     total = lax.sum(lax.select(present, x, 0), axes, keepdims)
     return lax.div(total, lax.cast(sum(present, axes, keepdims), x.dtype))
 

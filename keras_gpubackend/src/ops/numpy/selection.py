@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_gpubackend.core import Tensor, bind, lax
+from keras_gpubackend.core.labels import labelled
 from keras_gpubackend.src.convert import convert_to_tensor, promote
 from keras_gpubackend.src.ops.numpy.arguments import along, integers, positions
 from keras_gpubackend.src.ops.numpy.arithmetic import clip
@@ -31,7 +32,9 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
 def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
     """An index out of range gives NaN, so that a wrong token id shows in the loss."""
     x, axis = along(x, axis)
-    return lax.take(x, positions("take", indices, x.shape[axis]), axis)
+    indices = convert_to_tensor(indices)
+    y = lax.take(x, positions("take", indices, x.shape[axis]), axis)
+    return labelled(y, "take", x, indices, axis=axis)
 
 
 def take_along_axis(x: Any, indices: Any, axis: int | None = None) -> Tensor:
