@@ -10,7 +10,7 @@ from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.source import ctype, storage_type
 from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value
-from keras_gpubackend.ir.dim import factors, structural_key
+from keras_gpubackend.ir.dim import derived, factors, structural_key, total
 from keras_gpubackend.target import LaunchConfig, Target
 from keras_gpubackend.target.kernel import Kernel, Parameter
 
@@ -19,7 +19,7 @@ class Argument(NamedTuple):
     name: str
     ctype: str
     parameter: Parameter
-    value: Any  # An ir.Value for a buffer, else a number or the plan's STEP.
+    value: Any  # An ir.Value for a buffer, else a number, a scalar constant's array or the plan's STEP.
 
     @property
     def is_written(self) -> bool:
@@ -164,8 +164,10 @@ def fuse_horizontally(parts: Sequence[Part], target: Target) -> Part:
             line = f"if (item < {items}) {{ {line} return; }} else item -= {items};"
         lines.append(line)
     kind = "several" if len(parts) > 1 else parts[0].config.kind
-    total, work = sum(int(x.config.items) for x in parts), sum(int(x.config.work) for x in parts)
-    return call.finished(lines, LaunchConfig(kind, total // len(parts) if runs_all else total, work), parts)
+    size = parts[0].config.items if runs_all else derived(total, *(x.config.items for x in parts))
+    return call.finished(
+        lines, LaunchConfig(kind, size, derived(total, *(x.config.work for x in parts))), parts
+    )
 
 
 def arguments_fit(parts: Sequence[Part], target: Target) -> bool:

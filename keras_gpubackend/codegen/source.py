@@ -17,9 +17,9 @@ import numpy as np
 from keras_gpubackend.codegen import functions
 from keras_gpubackend.codegen.index import LANE, Index
 from keras_gpubackend.errors import OutOfMemoryError
-from keras_gpubackend.ir import Dim, Value, dtypes, is_dynamic
+from keras_gpubackend.ir import Dim, Value, assumptions, dtypes, is_dynamic
 from keras_gpubackend.ir.builder import is_kernel_literal
-from keras_gpubackend.ir.dim import ceil_div, divides, factors
+from keras_gpubackend.ir.dim import ceil_div, derived, divides, factors
 from keras_gpubackend.target import Target
 from keras_gpubackend.target.executable import STEP
 from keras_gpubackend.target.kernel import MAX_INDEX, Parameter
@@ -101,11 +101,25 @@ def splat(x: Expr, width: int) -> Expr:
 
 def _check_range(n: int) -> None:
     """Stored tensors are checked when they are allocated, but a view or a fused value may be larger."""
-    if abs(int(n)) > MAX_INDEX - OVERSHOOT:
+    if not OVERSHOOT - MAX_INDEX <= n <= MAX_INDEX - OVERSHOOT:
         raise OutOfMemoryError(
             f"An intermediate result has {abs(int(n))} elements or more, too many for 32-bit indices. "
             "Lower the batch size, or split the tensor."
         )
+
+
+def _reach(*numbers: int) -> int:
+    """Return the largest magnitude of a sum, given each term's coefficient and its variable's maximum."""
+    return sum(abs(coefficient) * high for coefficient, high in zip(numbers[::2], numbers[1::2]))
+
+
+def _reciprocal_shift(divisor: int) -> int:
+    return (divisor - 1).bit_length()
+
+
+def _reciprocal(divisor: int) -> int:
+    """Its top bit is set, and it is passed as an int."""
+    return ceil_div(2 ** (31 + _reciprocal_shift(divisor)), divisor) - 2**32
 
 
 class Source:
@@ -274,7 +288,8 @@ class Source:
             return self._scalar(factors(x), "int32", x) or str(int(x))
         if not isinstance(x, Index):
             return str(x)
-        _check_range(sum(abs(int(c)) * int(atom.high) for atom, c in x.terms.items()))
+        numbers = [n for atom, c in x.terms.items() for n in (c, atom.high)]
+        _check_range(derived(_reach, *numbers) if assumptions.current() else _reach(*map(int, numbers)))
         parts = []
         for atom, coefficient in x.terms.items():
             assert atom.name != LANE
@@ -295,30 +310,27 @@ class Source:
             return self.let(f"(int)((uint)({x}) {operator} {self.text(divisor)})").text
         if operator == "%":
             return self.let(f"(int)({x} - (uint){self.divided(x, '/', divisor)} * {self.text(divisor)})").text
-        shift = (int(divisor) - 1).bit_length()
-        magic = ceil_div(2 ** (31 + shift), int(divisor)) - 2**32  # Its top bit is set, and we pass an int.
-        key = factors(divisor)
-        factor, count = (self._scalar((n, key), "int32", n) or literal(n, "int32") for n in (magic, shift))
+        numbers = derived(_reciprocal, divisor), derived(_reciprocal_shift, divisor)
+        factor, count = (self._scalar(factors(n), "int32", n) or literal(int(n), "int32") for n in numbers)
         return self.let(f"(int)(mul_hi((uint)({x}) << 1, (uint){factor}) >> {count})").text
 
     # Scalar arguments.
 
     def constant(self, value: Value) -> Expr:
         assert value.node
-        number = value.node.params["value"].item()
-        result = literal(number, value.dtype)
-        if not is_kernel_literal(value.node.params["value"]) and number == number:
-            result = Expr(self._argument(value, number) or result.text, value.dtype)
+        number = (scalar := value.node.params["value"]).item()
+        text = None if is_kernel_literal(scalar) or number != number else self._argument(value, scalar)
+        result = Expr(text, value.dtype) if text else literal(assumptions.fixed(scalar).item(), value.dtype)
         if number < 0 or number > 0:
             self.nonzero_constants.add(result)
         return result
 
-    def _argument(self, value: Value, number: Any) -> str | None:
+    def _argument(self, value: Value, scalar: np.ndarray) -> str | None:
         """Return C for a constant that is passed to the kernel. A 64-bit one is passed as two words."""
         if value.dtype not in dtypes.TYPES_64_BIT:
             parameter: Any = f"{ctype(value.dtype)}32"
-            return self._scalar(value, parameter, number)
-        words = enumerate(divmod(_bits(number, value.dtype), 2**32))
+            return self._scalar(value, parameter, scalar)
+        words = enumerate(divmod(_bits(scalar.item(), value.dtype), 2**32))
         high, low = (self._scalar((value, place), "uint32", word) for place, word in words)
         return high and low and f"as_{ctype(value.dtype)}((u64){high} << 32 | {low})"
 

@@ -3,15 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Collection
+from typing import NamedTuple
 
-from keras_gpubackend.compiler.fitting import fit, input_bytes
+from keras_gpubackend.compiler.fitting import fit
 from keras_gpubackend.compiler.lowering.hoisting import split_invariant
 from keras_gpubackend.compiler.lowering.lower import lower
 from keras_gpubackend.compiler.planning import donation
-from keras_gpubackend.compiler.planning.planner import plan
+from keras_gpubackend.compiler.planning.planner import sketch
+from keras_gpubackend.compiler.planning.sketch import Sketch
 from keras_gpubackend.compiler.targets import target_for
+from keras_gpubackend.compiler.templates import Templates
 from keras_gpubackend.compiler.verify import verified
 from keras_gpubackend.ir import Graph
+from keras_gpubackend.ir.assumptions import Resize
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.ir.dim import size_classes
 from keras_gpubackend.target import Options, Target
@@ -21,39 +25,63 @@ from keras_gpubackend.target.sizes import check_dtype
 
 
 def compile(
-    graph: Graph, profile: DeviceProfile, invariant: Collection[int] = (), options: Options | None = None
+    graph: Graph,
+    profile: DeviceProfile,
+    invariant: Collection[int] = (),
+    options: Options | None = None,
+    templates: Templates | None = None,
 ) -> Executable:
     """`invariant` lists the inputs that stay the same over many runs, such as the weights in inference.
 
+    `templates` are earlier compilations of the same function, which may save most of the work.
     If the step cannot fit in memory, the result is the smallest that was found. The caller must check that.
     """
     options = options or Options()
     options = options._replace(memory=options.memory or profile.memory_bytes)
     target = dataclasses.replace(target_for(profile), options=options)
-    return fit(
-        graph, invariant, functools.partial(_compile, target), options.memory, profile.max_buffer_bytes
-    )
+
+    def compile_graph(graph: Graph, invariant: Collection[int]) -> Executable:
+        outline = functools.partial(_outline, target, graph, invariant)
+        with size_classes(fine=target.policy.fine_size_classes):
+            if templates and not options.checks:
+                return templates.compile(outline, graph, target, invariant)
+            return outline().finish()
+
+    return fit(graph, invariant, compile_graph, options.memory, profile.max_buffer_bytes)
 
 
-def _compile(target: Target, graph: Graph, invariant: Collection[int]) -> Executable:
+class _Outline(NamedTuple):
+    invariant: list[int]
+    before: Sketch
+    main: Sketch
+    outputs: list[int]
+
+    def resized(self, resize: Resize) -> "_Outline":
+        return self._replace(before=self.before.resized(resize), main=self.main.resized(resize))
+
+    def finish(self) -> Executable:
+        first = self.before.finish()
+        held = [*(int(x.nbytes) for x in self.main.inputs), *map(len, first.constants)]
+        second = self.main.finish(self.main.target.options.memory - sum(map(size_class, held)))
+        return Executable(self.invariant, first, second, self.outputs)
+
+
+def _outline(target: Target, graph: Graph, invariant: Collection[int]) -> _Outline:
     # A `while` loop dominates a run, so caching a packed copy of its weights is not worth the memory.
     loop_inputs = {x for node in graph.nodes if node.op == "while" for x in node.inputs}
     invariant = [position for position in invariant if graph.inputs[position] not in loop_inputs]
-    with size_classes(fine=target.policy.fine_size_classes):
-        lowered = verified("lowered", lower(verified("traced", graph, target), target, invariant), target)
-        if target.profile.missing_types:
-            _check_dtypes(lowered, target.profile)
-        before, main = split_invariant(lowered, invariant)
-        before, main = verified("invariant", before, target), verified("varying", main, target)
-        # Buffers are immutable, so an output that aliases an input or another output needs no copy.
-        outputs = list(map(without_reshapes, main.outputs))
-        computed = [y for y in dict.fromkeys(outputs) if y.node]
-        slots = {x: slot for slot, x in enumerate([*main.inputs, *computed])}
-        donations = donation.candidates(main.inputs, outputs, target.options.donations)
-        first = plan(before, target)
-        budget = target.options.memory - input_bytes(main) - sum(size_class(len(x)) for x in first.constants)
-        second = plan(Graph(main.inputs, computed), target, donations, budget)
-    return Executable(list(invariant), first, second, [slots[y] for y in outputs])
+    lowered = verified("lowered", lower(verified("traced", graph, target), target, invariant), target)
+    if target.profile.missing_types:
+        _check_dtypes(lowered, target.profile)
+    before, main = split_invariant(lowered, invariant)
+    before, main = verified("invariant", before, target), verified("varying", main, target)
+    # Buffers are immutable, so an output that aliases an input or another output needs no copy.
+    outputs = list(map(without_reshapes, main.outputs))
+    computed = [y for y in dict.fromkeys(outputs) if y.node]
+    slots = {x: slot for slot, x in enumerate([*main.inputs, *computed])}
+    donations = donation.candidates(main.inputs, outputs, target.options.donations)
+    first, second = sketch(before, target), sketch(Graph(main.inputs, computed), target, donations)
+    return _Outline(invariant, first, second, [slots[y] for y in outputs])
 
 
 def _check_dtypes(graph: Graph, profile: DeviceProfile) -> None:

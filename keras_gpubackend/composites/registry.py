@@ -1,12 +1,14 @@
 """The decorator that makes a composite of a function."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras_gpubackend import ir
 from keras_gpubackend.core import Tensor, Trace, bind_many, replay
 from keras_gpubackend.core.trace import Record, outside_traces
+from keras_gpubackend.ir import assumptions
 from keras_gpubackend.ir.dim import size_classes, structural_key
 from keras_gpubackend.ir.primitives import Link
 from keras_gpubackend.ir.primitives.base import Primitive
@@ -37,7 +39,11 @@ def composite(**facts: Any) -> Callable[[Function], Function]:
 
         def decomposition(*operands: ir.Typed, **params: Any) -> ir.Graph:
             arguments = tuple(ir.Type(x.shape, x.dtype) for x in operands), tuple(params.items())
-            return traced(*arguments, structural_key(arguments))
+            graph = traced(*arguments, structural_key(arguments))
+            if (assumed := assumptions.current()) and id(graph) not in assumed.graphs:
+                # The cached graph does not say what its trace assumed about the sizes.
+                return traced(*arguments, (structural_key(arguments), weakref.ref(assumed)))
+            return graph
 
         def rule(*operands: ir.Typed, **params: Any) -> list[ir.Type]:
             return [ir.Type(y.shape, y.dtype) for y in decomposition(*operands, **params).outputs]

@@ -47,7 +47,7 @@ class Tensor:
     @staticmethod
     def of(data: Any, dtype: str | None = None) -> Tensor:
         """Copy a number, a nested list or a NumPy array into a tensor. Only `dtype` makes it 64-bit."""
-        array = np.asarray(data)
+        array = np.asarray(int(data) if type(data) is ir.Dim else data)  # NumPy would read a `Dim` unnoticed.
         target = dtypes.NUMPY[dtype or dtypes.narrowed(dtypes.canonical(array.dtype))]
         with np.errstate(all="ignore"):
             return Tensor(Array.on_host(array.astype(target, order="C")))

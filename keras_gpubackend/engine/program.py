@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from keras_gpubackend import ir
 from keras_gpubackend.compiler import fitting
 from keras_gpubackend.compiler.targets import target_for
+from keras_gpubackend.compiler.templates import Templates
 from keras_gpubackend.engine import measure, tuning_file
 from keras_gpubackend.engine.autotuner import Autotuner
 from keras_gpubackend.engine.self_test import compile_tested
@@ -35,6 +36,7 @@ class Program:
 
     `invariant` holds the positions of inputs that seldom change, such as the weights in prediction: what
     depends on them alone is kept until one of them is another buffer. For `resident` see `LoadedExecutable`.
+    The programs of one function share `templates`, so that a new size is not compiled from scratch.
     """
 
     def __init__(
@@ -44,10 +46,11 @@ class Program:
         invariant: Collection[int] = (),
         resident: bool = True,
         donations: Collection[tuple[int, int]] = (),
+        templates: Templates | None = None,
     ) -> None:
         self.graph, self.device, self.invariant, self._resident = graph, device, list(invariant), resident
         self._room = 0  # If not 0, the bytes to plan for, since a plan with more has failed to get them.
-        self.donations = tuple(donations)
+        self.donations, self.templates = tuple(donations), templates
         self.executable: Executable
         self._loaded: LoadedExecutable | Autotuner | None = None
 
@@ -61,7 +64,7 @@ class Program:
                 recipes=self._resident, donations=self.donations
             )
             options = options._replace(memory=min(options.memory, self._room or options.memory))
-            executable = compile_tested(self.graph, device, self.invariant, options)
+            executable = compile_tested(self.graph, device, self.invariant, options, self.templates)
         if self._resident and executable.peak_bytes(fitting.input_bytes(self.graph)) > options.memory:
             raise fitting.too_large(self.graph, executable, options.memory, str(device))
         return executable

@@ -22,6 +22,7 @@ from keras_gpubackend import reference
 from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.compiler.pipeline import compile
 from keras_gpubackend.compiler.targets import FEATURES, target_for
+from keras_gpubackend.compiler.templates import Templates
 from keras_gpubackend.errors import DeviceError, DeviceWarning, ProfileChanged
 from keras_gpubackend.ir import Graph, Kind, Value, apply, dtypes, origin
 from keras_gpubackend.runtime import settings
@@ -77,13 +78,19 @@ class Failure(NamedTuple):
         return f"{self.subject} {self.outcome}, so slower kernels take the place of {variants}"
 
 
-def compile_tested(graph: Graph, device: Device, invariant: Collection[int], options: Options) -> Executable:
+def compile_tested(
+    graph: Graph,
+    device: Device,
+    invariant: Collection[int],
+    options: Options,
+    templates: Templates | None = None,
+) -> Executable:
     """Compile `graph` to kernels whose cases are right on `device`, or raise `DeviceError`."""
     if not is_tested(device):
-        return compile(graph, device.profile, invariant, options)
+        return compile(graph, device.profile, invariant, options, templates)
     tester = Tester(device, options.math)
     while True:
-        executable = compile(graph, profile := tester.profile, invariant, options)
+        executable = compile(graph, profile := tester.profile, invariant, options, templates)
         with contextlib.suppress(ProfileChanged):  # The device now has a lower work-group limit.
             tester.run_new(executable.kernels())
         if tester.failures and tester.failures[-1].disables is None:

@@ -3,6 +3,7 @@
 Every rule propagates NaN and infinity as NumPy does, so there is no x * 0 -> 0.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from keras_gpubackend import ir
-from keras_gpubackend.ir import Graph, Kind, Shape, Value, dtypes
+from keras_gpubackend.ir import Dim, Graph, Kind, Shape, Value, assumptions, dtypes
 from keras_gpubackend.ir.dim import are_same, factors, is_dynamic, is_never_negative, is_one, structural_key
 from keras_gpubackend.ir.primitives import broadcast_shapes, infer
 
@@ -24,6 +25,12 @@ RIGHT_NEUTRAL = NEUTRAL | {"sub": 0, "div": 1}
 def is_kernel_literal(scalar: np.ndarray) -> bool:
     """Say whether `scalar` is a literal in kernel source. 8-bit integers are, being masks and shifts."""
     return scalar.item() in LITERALS or (scalar.dtype.kind in "iu" and scalar.itemsize == 1)
+
+
+def uniform_element(array: np.ndarray) -> np.ndarray | None:
+    """Return the scalar that fills `array`, bit for bit, or None if there is none."""
+    first = np.array(array.flat[0] if array.size else 0, array.dtype)
+    return first if array.tobytes() == first.tobytes() * array.size else None
 
 
 def uniform(x: Value) -> Value | None:
@@ -41,6 +48,11 @@ def number(x: Value) -> Any:
 
 def _is_exactly(found: Any, wanted: float) -> bool:
     return found == wanted and (type(found) is not float or np.signbit(found) == np.signbit(wanted))
+
+
+def _evaluated(op: str, params: dict[str, Any], *scalars: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.asarray(ir.PRIMITIVES[op].reference(*scalars, **params))  # type: ignore[misc]
 
 
 def without_reshapes(x: Value) -> Value:
@@ -81,8 +93,8 @@ class Builder:
 
     def constant(self, array: np.ndarray) -> Value:
         dtype = dtypes.canonical(array.dtype)
-        if array.shape and array.tobytes() == array.flatten()[:1].tobytes() * array.size:
-            return self.full(array.shape, array.flat[0] if array.size else 0, dtype)
+        if array.shape and (element := uniform_element(array)) is not None:
+            return self.full(array.shape, element, dtype)
         # Scalar arguments are merged by identity, so that two which happen to be equal change no kernel.
         key = (
             id(array)
@@ -94,7 +106,9 @@ class Builder:
         return self._cache[key][0]
 
     def full(self, shape: Shape, value: Any, dtype: str) -> Value:
-        return self.broadcast(self.constant(np.asarray(value, dtypes.NUMPY[dtype])), shape)
+        convert = functools.partial(np.asarray, dtype=dtypes.NUMPY[dtype])
+        scalar = assumptions.folded(convert, value) if isinstance(value, Dim) else convert(value)
+        return self.broadcast(self.constant(scalar), shape)
 
     def reshape(self, x: Value, *shape: int) -> Value:
         return self("reshape", x, shape=shape)
@@ -149,8 +163,7 @@ class Builder:
         numbers = [number(x) for x in inputs]
         if None not in numbers:
             arrays = [np.asarray(n, dtypes.NUMPY[x.dtype]) for n, x in zip(numbers, inputs)]
-            with np.errstate(all="ignore"):
-                folded = np.asarray(ir.PRIMITIVES[op].reference(*arrays, **params))  # type: ignore[misc]
+            folded = assumptions.folded(functools.partial(_evaluated, op, params), *arrays)
             return self.broadcast(self.constant(folded), shape)
         if op == "pow" and numbers[0] is not None and not shape:
             # Merge equal bases: they are never batch sizes, and Adam computes beta ** step for each variable.

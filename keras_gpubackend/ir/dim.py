@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -37,7 +37,11 @@ class Symbol(NamedTuple):
     value: int
     nominals: tuple[int, ...]  # The nominal size under `SIZE_CLASSES`, and under `FINE_CLASSES`.
     terms: tuple[tuple[tuple[Symbol, ...], int], ...] = ()  # For a sum, each term as (symbols, factor).
-    operation: tuple[Any, ...] = ()  # For a quotient or the like, (function, left operand, right operand).
+    operands: tuple[Formula, ...] = ()
+    function: Callable[..., int] | None = None  # It gives `value` from the `operands`, if there are any.
+
+
+Formula = tuple[int, tuple[Symbol, ...]]  # A factor, times the product of some symbols.
 
 
 class Dim(int):
@@ -49,16 +53,16 @@ class Dim(int):
     @staticmethod
     def named(name: str, value: int) -> int:
         """Return `value` as the dynamic size of the axis called `name`."""
-        return monomial(1, (Symbol(name, int(value), _class_sizes(value)),))
+        return monomial(1, (_renamed(name, value, _class_sizes(value)),))
 
     @staticmethod
     def like(whole: int, value: int) -> int:
         """Return `value` as a dynamic part of `whole` with the same nominal size, and so the same kernels."""
-        return monomial(1, (Symbol(f"part({_format(whole)})", value, _nominals(whole)),))
+        return monomial(1, (_renamed(f"part({_format(whole)})", value, _nominals(whole)),))
 
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, int):
-            return NotImplemented
+            return _decayed(self)
         factor, symbols = factors(other)
         return monomial(self.factor * factor, self.symbols + symbols)
 
@@ -68,12 +72,12 @@ class Dim(int):
         return self * -1
 
     def __add__(self, other: Any) -> Any:
-        return _sum(self, other) if isinstance(other, int) else NotImplemented
+        return _sum(self, other) if isinstance(other, int) else _decayed(self)
 
     __radd__ = __add__
 
     def __sub__(self, other: Any) -> Any:
-        return self + -other if isinstance(other, int) else NotImplemented
+        return self + -other if isinstance(other, int) else _decayed(self)
 
     def __rsub__(self, other: Any) -> Any:
         return -self + other
@@ -94,7 +98,7 @@ class Dim(int):
         return int, (int(self),)
 
 
-def factors(n: int) -> tuple[int, tuple[Symbol, ...]]:
+def factors(n: int) -> Formula:
     """Return `n` as (factor, symbols). Unlike `n` itself, this tells apart sizes that happen to be equal."""
     return (n.factor, n.symbols) if isinstance(n, Dim) else (int(n), ())
 
@@ -114,7 +118,7 @@ def divides(divisor: int, n: int) -> bool:
 
 def is_one(n: int) -> bool:
     """Say whether `n` is a static 1, and not a dynamic dimension that happens to be 1."""
-    return n == 1 and not isinstance(n, Dim)
+    return not isinstance(n, Dim) and n == 1
 
 
 def are_same(a: Iterable[int], b: Iterable[int]) -> bool:
@@ -124,7 +128,7 @@ def are_same(a: Iterable[int], b: Iterable[int]) -> bool:
 
 def is_never_negative(n: int) -> bool:
     """Say whether `n` >= 0 follows from its formula, and not only from the current sizes."""
-    return n >= 0 and (type(n) is int or all(factor >= 0 for _, factor in _terms(n)))
+    return (type(n) is int or all(factor >= 0 for _, factor in _terms(n))) and n >= 0
 
 
 def nominal(n: int) -> int:
@@ -147,9 +151,10 @@ def size_classes(fine: bool) -> Iterator[None]:
 def _nominal(n: int, fine: bool) -> int:
     # 10 - length may be positive, yet negative at the nominal length. Then use the class of its own value.
     factor, symbols = factors(n)
-    return factor * math.prod(
-        (_class_sizes(s.value) if s.nominals[fine] <= 0 < s.value else s.nominals)[fine] for s in symbols
-    )
+    for symbol in symbols:
+        is_misleading = symbol.nominals[fine] <= 0 and (own := monomial(1, (symbol,))) > 0
+        factor *= (_class_sizes(own) if is_misleading else symbol.nominals)[fine]
+    return factor
 
 
 def _nominals(n: int) -> tuple[int, ...]:
@@ -173,9 +178,29 @@ def ceil_div(n: int, divisor: int) -> int:
     return n // divisor if divides(divisor, n) else (n + (divisor - 1)) // divisor
 
 
+def gcd(*sizes: int) -> int:
+    """Use this for sizes that may be dynamic. `math.gcd` would read their values unnoticed."""
+    return math.gcd(*map(int, sizes))
+
+
 def smaller(a: int, b: int) -> int:
     """Like `min`, but the result is dynamic if either operand is."""
     return a if factors(a) == factors(b) else combine(min, a, b)
+
+
+def derived(function: Callable[..., int], *sizes: int) -> int:
+    """Return `function(*sizes)` for a pure function of plain ints. It is dynamic if any of the sizes is.
+
+    Use it where `int(n)` would do, but would make the compilation depend on the value of `n`.
+    """
+    if not is_dynamic(*sizes):
+        return function(*sizes)
+    return _applied(function, sizes, tuple(map(function, *map(_nominals, sizes))))
+
+
+def total(*sizes: int) -> int:
+    """Return the sum of `sizes`. For a long sum, `derived(total, ...)` is much faster than `+`."""
+    return sum(sizes)
 
 
 def monomial(factor: int, symbols: tuple[Symbol, ...]) -> int:
@@ -184,6 +209,12 @@ def monomial(factor: int, symbols: tuple[Symbol, ...]) -> int:
     dim = Dim(factor * math.prod(symbol.value for symbol in symbols))
     dim.factor, dim.symbols = factor, tuple(sorted(symbols))
     return dim
+
+
+def _decayed(n: int) -> Any:
+    """Leave an operation to the other operand, such as a float, which will read the value of `n`."""
+    int(n)
+    return NotImplemented
 
 
 def _terms(n: int) -> list[tuple[tuple[Symbol, ...], int]]:
@@ -206,12 +237,12 @@ def _sum(a: int, b: int) -> int:
     parts = [monomial(factor, symbols) for symbols, factor in terms]
     name = f"({'+'.join(map(_format, parts))})"
     nominals = tuple(map(sum, zip(*map(_nominals, parts))))
-    return monomial(common, (Symbol(name, sum(map(int, parts)), nominals, tuple(terms)),))
+    return monomial(common, (Symbol(name, sum(map(_value, parts)), nominals, tuple(terms)),))
 
 
 def combine(op: Callable[[int, int], int], a: Any, b: Any) -> Any:
     if not (isinstance(a, int) and isinstance(b, int)):
-        return NotImplemented
+        return _decayed(a if isinstance(a, int) else b)
     if not is_dynamic(a, b):
         return op(a, b)
     (a_factor, a_symbols), (b_factor, b_symbols) = factors(a), factors(b)
@@ -222,9 +253,21 @@ def combine(op: Callable[[int, int], int], a: Any, b: Any) -> Any:
         for symbol in b_symbols:
             left.remove(symbol)
         return monomial(a_factor // b_factor, tuple(left))
-    name = f"{op.__name__}({_format(a)},{_format(b)})"
-    nominals = tuple(op(x, y or 1) for x, y in zip(_nominals(a), _nominals(b)))
-    return monomial(1, (Symbol(name, op(int(a), int(b)), nominals, operation=(op, a, b)),))
+    return _applied(op, (a, b), tuple(op(x, y or 1) for x, y in zip(_nominals(a), _nominals(b))))
+
+
+def _applied(function: Callable[..., int], sizes: Sequence[int], nominals: tuple[int, ...]) -> int:
+    name, value = f"{function.__name__}({','.join(map(_format, sizes))})", function(*map(_value, sizes))
+    return monomial(1, (Symbol(name, value, nominals, (), tuple(map(factors, sizes)), function),))
+
+
+def _renamed(name: str, n: int, nominals: tuple[int, ...]) -> Symbol:
+    if isinstance(n, Dim):
+        return Symbol(name, _value(n), nominals, (), (factors(n),), int)
+    return Symbol(name, int(n), nominals)
+
+
+_value = int.__int__  # Unlike `int`, this is not recorded as an assumption; see `assumptions.py`.
 
 
 def _format(n: int) -> str:

@@ -66,9 +66,9 @@ def _of_symbol(symbol: Symbol) -> Formula:
         return symbol.value
     if symbol.terms:
         return _chained(operator.add, [formula(monomial(factor, part)) for part, factor in symbol.terms])
-    if symbol.operation:
-        operation, a, b = symbol.operation
-        return operation, formula(a), formula(b)
+    if symbol.function:
+        a, b = (formula(monomial(*operand)) for operand in symbol.operands)
+        return symbol.function, a, b
     return symbol.name.removeprefix(_MARK)
 
 

@@ -11,7 +11,7 @@ from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr
 from keras_gpubackend.ir import Dim, Value, dtypes, is_dynamic, nominal
-from keras_gpubackend.ir.dim import ceil_div
+from keras_gpubackend.ir.dim import ceil_div, derived
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import LaunchConfig, Target
 
@@ -51,7 +51,7 @@ def sort(build: Lowering, keys: Value) -> tuple[Value, Value]:
 def _passes(target: Target, keys: Value) -> list[int]:
     """Return the number of runs that each pass merges at a time."""
     length = keys.shape[-1]
-    bits = (int(length) - 1).bit_length()
+    bits = int(derived(int.bit_length, length - 1))
     most = IDLE_BITS if nominal(keys.size) <= 4 * target.saturating_items else BUSY_BITS
     count = max(ceil_div(bits + 1, most) if bits else 0, 2 * is_dynamic(length))
     return [2 ** ((bits + count - 1 - number) // count) for number in range(count)]

@@ -25,6 +25,7 @@ from keras.src.backend.common import (
 )
 from keras.src.utils.traceback_utils import filter_traceback
 
+from keras_gpubackend.compiler.templates import Templates
 from keras_gpubackend.core import Tensor, TracedValueError
 from keras_gpubackend.core.array import Array
 from keras_gpubackend.core.trace import listeners, outside_traces
@@ -129,7 +130,7 @@ class Jit:
         self.is_traceable = True
         self._entries = Programs()
         self._changes: Counter[str] = Counter()
-        self._tagger = DynamicAxes()
+        self._tagger, self._templates = DynamicAxes(), Templates()
         self._lock = threading.RLock()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
@@ -217,7 +218,8 @@ class Jit:
                 )
 
     def _build(self, function: Callable[[list[Tensor]], list[Tensor]], tensors: list[Tensor]) -> Compiled:
-        return Compiled(function, self._tagger.tag(tensors, self.open_axes), current_device())
+        types = self._tagger.tag(tensors, self.open_axes)
+        return Compiled(function, types, current_device(), self._templates)
 
     def _watch(self, x: Any) -> Any:
         """Drop the programs for `x` when it is collected. A compiled method must not keep its object."""

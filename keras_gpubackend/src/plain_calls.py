@@ -23,6 +23,7 @@ from keras.src.backend.common import global_state
 from keras.src.utils.traceback_utils import filter_traceback
 
 from keras_gpubackend import ir
+from keras_gpubackend.compiler.templates import Templates
 from keras_gpubackend.core import Tape, Tensor
 from keras_gpubackend.core.trace import listeners, outside_traces
 from keras_gpubackend.process import deferring_handlers
@@ -152,7 +153,7 @@ class _Replay(Entry):
 
     compiled: Taped
 
-    def __init__(self, call: Call, request: _Request, tagger: DynamicAxes, expected: Any) -> None:
+    def __init__(self, call: Call, request: _Request, calls: "_Calls", expected: Any) -> None:
         self._supervisor = Supervisor()
         # This holds the tensors of the results, the losses and the arguments, as positions in the arguments
         # followed by the program's outputs.
@@ -160,7 +161,8 @@ class _Replay(Entry):
         tensors = list(map(convert_to_tensor, request.arrays))
         with outside_traces(), recording(request.layer, ()) as guards:
             function = functools.partial(self._traced, call, request, expected)
-            compiled = Taped(function, tagger.tag(tensors, open_axes(request.layer)), current_device())
+            tagged = calls.tagger.tag(tensors, open_axes(request.layer))
+            compiled = Taped(function, tagged, current_device(), calls.templates)
         _check_graph(compiled)
         super().__init__(compiled, self.results, guards, [])
         bases = {base for kind in self._supervisor.classes for base in kind.__mro__[:-2]}
@@ -265,7 +267,8 @@ class _Calls:
     def __init__(self) -> None:
         self.process = os.getpid()
         self._kinds: dict[Hashable, _Kind] = {}
-        self._replays, self._tagger, self._lock = Programs(), DynamicAxes(), threading.RLock()
+        self._replays, self._lock = Programs(), threading.RLock()
+        self.tagger, self.templates = DynamicAxes(), Templates()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Calls, ()
@@ -295,7 +298,7 @@ class _Calls:
             return None
         kind.calls, kind.wait = 0, 2 * kind.wait
         try:
-            replay = _Replay(call, request, self._tagger, kind.outline)
+            replay = _Replay(call, request, self, kind.outline)
         except (Noticeable, Exception):  # If it is a real error, the eager call raises it.
             kind.is_refused, kind.wait = True, kind.wait + AFTER_REFUSAL
             return None

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from keras_gpubackend import ir
+from keras_gpubackend.compiler.templates import Templates
 from keras_gpubackend.core import Tensor, Trace, ownership
 from keras_gpubackend.core.array import Array, buffers_of, results_of, run
 from keras_gpubackend.core.cell import array_of
@@ -27,6 +28,7 @@ class Compiled:
         function: Callable[[list[Tensor]], list[Tensor]],
         types: Sequence[ir.Type],
         device: Device | None,
+        templates: Templates | None = None,
     ) -> None:
         with gc_paused():
             with Trace() as trace:
@@ -47,7 +49,9 @@ class Compiled:
             }
             donations = [(read_at[cell], j) for j, cell in self._donors.items()]
             self.program = (
-                Program(self._rewritten(graph), device, self.invariant, donations=donations)
+                Program(
+                    self._rewritten(graph), device, self.invariant, donations=donations, templates=templates
+                )
                 if graph.outputs
                 else None
             )

@@ -54,7 +54,9 @@ class Narrowed:
         )
         invariant = [place for place, source in enumerate(sources) if source in program.invariant]
         donations = [(sources.index(source), output) for source, output in program.donations]
-        self.program = Program(rest, program.device, invariant, donations=donations)
+        self.program = Program(
+            rest, program.device, invariant, donations=donations, templates=program.templates
+        )
 
     def inputs(self, inputs: Sequence[Array]) -> list[Array]:
         """Given the inputs of the whole program, return those of `self.program`."""

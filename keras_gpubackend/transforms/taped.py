@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from keras_gpubackend import ir
+from keras_gpubackend.compiler.templates import Templates
 from keras_gpubackend.core import Tape, Tensor, lax, replay
 from keras_gpubackend.core.array import suits_host
 from keras_gpubackend.core.trace import Record, listeners, outside_traces
@@ -29,8 +30,10 @@ class Taped(Compiled):
         function: Callable[[list[Tensor]], list[Tensor]],
         types: Sequence[ir.Type],
         device: Device | None,
+        templates: Templates,
     ) -> None:
-        super().__init__(function, types, device)
+        super().__init__(function, types, device, templates)
+        self._templates = templates
         self._device, self._runs = device, itertools.count()
         self._gradients: dict[object, tuple[Taped, list[bool]] | None] = {}
         nodes = self.program.graph.nodes if self.program else []
@@ -88,7 +91,8 @@ class Taped(Compiled):
             return [x for x in found if x is not None]
 
         values = [*self._forward.inputs, *itertools.compress(self._forward.outputs, given)]
-        return Taped(gradient, [ir.Type(x.shape, x.dtype) for x in values], current_device()), connected
+        types = [ir.Type(x.shape, x.dtype) for x in values]
+        return Taped(gradient, types, current_device(), self._templates), connected
 
     def _gradient(self, operands: list[Tensor], given: Sequence[bool], wanted: Sequence[bool]) -> Gradients:
         """`operands` are the inputs, followed by the cotangents that are `given`."""

@@ -24,7 +24,7 @@ from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal
 from keras_gpubackend.ir import Dim, Node, Value, is_dynamic, nominal
-from keras_gpubackend.ir.dim import ceil_div, factors, is_one
+from keras_gpubackend.ir.dim import ceil_div, factors, gcd, is_one, smaller
 from keras_gpubackend.ir.primitives.attention import LOWEST, Pattern, ScoreMod, of_kind
 from keras_gpubackend.skeletons.attention import common
 from keras_gpubackend.skeletons.attention.common import MASKED_SCORE, ZERO, Pair
@@ -82,7 +82,7 @@ def _splits(query: Value, key: Value, block_m: int, target: Target) -> int:
     batches = range(1, cores + 1) if is_dynamic(heads) else [1]
     if is_one(blocks) or all(fills(factors(heads)[0] * batch) for batch in batches):
         return 1
-    splits = min(next(n for n in range(1, cores + 1) if fills(int(heads) * n)), int(blocks))
+    splits = smaller(next(n for n in range(1, cores + 1) if fills(int(heads) * n)), blocks)
     return Dim.named("splits", splits) if is_dynamic(heads, blocks) else splits
 
 
@@ -153,7 +153,7 @@ class _Loops(common.AttentionWriter):
         if not self.has_masks:
             return None
         body, dim = self.body, x.shape[3]
-        width = math.gcd(dim, body.target.profile.vector_width)
+        width = gcd(dim, body.target.profile.vector_width)
         total = body.mutable(literal(0, "float32", width))
         with body.loop(start, stop, x.shape[1] - 1) as time, body.loop(0, dim, dim - width, width) as d:
             vector = body.value(x, self.row(x, time, head) + d + Index.lanes(width))
@@ -400,7 +400,7 @@ def _backward(body: Body, group: Group) -> LaunchConfig:
 
 def _delta(do: Block, i: Index, output: Value, row: Index) -> Expr:
     """Return one query's dO . O. Adding dO - dO makes it NaN if dO is infinite, as in unfused softmax."""
-    body, width = do.body, math.gcd(output.shape[3], do.width)
+    body, width = do.body, gcd(output.shape[3], do.width)
     total = body.mutable(literal(0, "float32", width))
     with body.loop(0, output.shape[3], output.shape[3] - width, width) as d:
         x, y = do.get(i, d + Index.lanes(width)), body.value(output, row + d + Index.lanes(width))

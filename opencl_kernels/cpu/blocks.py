@@ -10,6 +10,7 @@ from typing import NamedTuple
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal
+from keras_gpubackend.ir.dim import gcd
 from keras_gpubackend.skeletons.gemm.common import round_up
 
 ROWS = 8  # The number of rows in every register tile divides this.
@@ -46,7 +47,7 @@ class Block(NamedTuple):
 
     def columns(self, count: int) -> Iterator[Index]:
         """Loop over exactly `count` columns, in the widest vectors that leave a short tail."""
-        return self.body.vector_loop(Index(), count, count, max(math.gcd(count, self.width), 4))
+        return self.body.vector_loop(Index(), count, count, max(gcd(count, self.width), 4))
 
     def transpose(self, source: "Block", rows: object, columns: object) -> None:
         """Set this block to the transpose of the first `rows` and `columns` of `source`."""

@@ -17,7 +17,7 @@ from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal, splat
 from keras_gpubackend.ir import Value, is_dynamic, nominal
-from keras_gpubackend.ir.dim import ceil_div, divides
+from keras_gpubackend.ir.dim import ceil_div, divides, gcd
 from keras_gpubackend.skeletons.depthwise import Strip
 from keras_gpubackend.skeletons.pointwise import Tiles
 from keras_gpubackend.target import LaunchConfig, Skeleton
@@ -37,7 +37,7 @@ def _lanes(body: Body, channels: int) -> int:
 def _channel_loop(body: Body, first: Index, count: int, channels: int) -> Iterator[tuple[Index, Index]]:
     """Loop over `count` channels from `first`. Yield each vector's offset from `first`, and its channels."""
     lanes = _lanes(body, channels)
-    unit = math.gcd(lanes, channels)  # As an explicit factor, it shows which lanes are in the same group.
+    unit = gcd(lanes, channels)  # As an explicit factor, it shows which lanes are in the same group.
     with body.loop(0, count, count - 1, lanes) as i:
         clamped = body.minimum(first + i, channels - lanes)
         start = body.named(f"{clamped} / {unit}", (channels - lanes) // unit)

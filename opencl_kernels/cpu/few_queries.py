@@ -14,6 +14,7 @@ from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten, unflatten
 from keras_gpubackend.codegen.source import Expr, literal
 from keras_gpubackend.ir import Value, is_dynamic, nominal
+from keras_gpubackend.ir.dim import gcd
 from keras_gpubackend.ir.primitives.attention import LOWEST, Pattern
 from keras_gpubackend.skeletons.attention import decoding
 from keras_gpubackend.skeletons.attention.common import MASKED_SCORE, ONE, ZERO, AttentionWriter, Pair
@@ -35,7 +36,7 @@ def lower(build: Lowering, inputs: Sequence[Value], pattern: Pattern) -> Value |
     dims = query.shape[3], value.shape[3]
     if is_dynamic(*dims, *query.shape[1:3], key.shape[2]) or max(dims) > MAX_HEAD_DIM:
         return None
-    if math.gcd(*dims, profile.vector_width) < 4 or math.prod(query.shape[1:3]) > MAX_ROWS * key.shape[2]:
+    if gcd(*dims, profile.vector_width) < 4 or math.prod(query.shape[1:3]) > MAX_ROWS * key.shape[2]:
         return None
     heads, cores = nominal(key.shape[0]) * key.shape[2], profile.compute_units
 
@@ -58,7 +59,7 @@ class _Rows(AttentionWriter):
         self.items, self.count = batch * groups, self.repeats * self.query.shape[1]
         at = unflatten(body.global_id(self.items), (batch, groups))
         self.batch, self.key_head = body.named(at[0], batch - 1), body.named(at[1], groups - 1)
-        self.width = math.gcd(head_dim, self.value.shape[3], body.target.profile.vector_width)
+        self.width = gcd(head_dim, self.value.shape[3], body.target.profile.vector_width)
         self.q, self.acc = (
             Block.of(body, name, self.count, x.shape[3])
             for name, x in (("q", self.query), ("acc", self.value))

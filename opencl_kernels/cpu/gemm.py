@@ -19,7 +19,7 @@ from keras_gpubackend.codegen.index import Index
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal
 from keras_gpubackend.codegen.views import are_consecutive
 from keras_gpubackend.ir import Dim, Shape, Value, is_dynamic, nominal
-from keras_gpubackend.ir.dim import ceil_div, divides, is_one
+from keras_gpubackend.ir.dim import ceil_div, derived, divides, is_one
 from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.skeletons.gemm.common import GemmKernel, node_of, problem_of, round_up
 from keras_gpubackend.target import GemmProblem, GemmSchedule, GemmSkeleton, LaunchConfig
@@ -151,12 +151,17 @@ def _even_part(n: int, most: int, unit: int) -> int:
 
 def _balanced_block_m(tiling: Tiling, shape: Shape, cores: int) -> int:
     """Lower `block_m` until the cores get equal shares. With dynamic dimensions it is a kernel argument."""
-    splits, batch, m, n = map(int, shape)
-    others, parts = splits * batch * ceil_div(n, tiling.block_n), ceil_div(m, tiling.block_m)
-    while others * parts % cores and others * parts < 16 * cores and m >= 2 * parts * tiling.thread_m:
-        parts += 1
-    tiles = ceil_div(ceil_div(m, parts), tiling.thread_m)
+    splits, batch, m, n = shape
+    others = splits * batch * ceil_div(n, tiling.block_n)
+    tiles = derived(_tiles_per_block, m, others, tiling.block_m, tiling.thread_m, cores)
     return (Dim.named("tiles", tiles) if is_dynamic(*shape) else tiles) * tiling.thread_m
+
+
+def _tiles_per_block(m: int, other_blocks: int, block_m: int, thread_m: int, cores: int) -> int:
+    parts = ceil_div(m, block_m)
+    while other_blocks * parts % cores and other_blocks * parts < 16 * cores and m >= 2 * parts * thread_m:
+        parts += 1
+    return ceil_div(ceil_div(m, parts), thread_m)
 
 
 class _Range(NamedTuple):
@@ -193,8 +198,8 @@ class _Writer(GemmKernel):
         """Return this split's part of an axis of K. The parts are even, so that the cores end together."""
         if not (self.chunk and is_split_axis):
             return _Range(Index(), self.body.text(extent), extent, extent)
-        units = ceil_div(int(extent), int(self.splits) * unit)
-        size = (Dim.named("units", units) if is_dynamic(extent) else units) * unit
+        units = derived(ceil_div, extent, self.splits * unit)
+        size = (Dim.named("units", units) if is_dynamic(extent) else int(units)) * unit
         return self._part(self.split, size, extent)
 
     def _part(self, number: Index, size: int, extent: int) -> _Range:

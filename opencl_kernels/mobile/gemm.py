@@ -88,7 +88,7 @@ def _chunk(problem: GemmProblem, splits: int) -> int:
     if (splits := max(splits, min_splits(runs * run, 2))) > 1:
         unroll = MAX_HALF_TERMS if problem.dtype == SHORT_SUMS else MAX_UNROLL  # A split is whole iterations.
         return ceil_div(runs, splits) if problem.runs != 1 else round_up(ceil_div(run, splits), unroll)
-    if int(problem.runs * problem.run) > longest:  # The actual K is long, and accuracy is worth a build.
+    if problem.runs * problem.run > longest:  # The actual K is long, and accuracy is worth a build.
         return longest if problem.runs == 1 else ceil_div(longest, run)
     return 0
 

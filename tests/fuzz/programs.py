@@ -65,7 +65,7 @@ def _short_of_memory(source):
     """Plan each graph for a part of the scratch memory that it wants. If it cannot fit, it still runs."""
     share = Random(source).uniform(0.3, 0.9)
 
-    def tightly(graph, profile, invariant, options):
+    def tightly(graph, profile, invariant, options, templates):
         roomy = compile(graph, profile, invariant, options)
         limit = roomy.peak_bytes(input_bytes(graph)) - int((1 - share) * sum(roomy.main.scratch))
         return (

@@ -1,13 +1,12 @@
 """A recurrent step as one launch: a GEMM, with all the step's elementwise ops in its epilogue."""
 
-import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from keras_gpubackend import ir
 from keras_gpubackend.codegen.views import viewed
 from keras_gpubackend.ir import Graph, Kind, Node, Value
-from keras_gpubackend.ir.dim import are_same, is_dynamic
+from keras_gpubackend.ir.dim import are_same, gcd, is_dynamic
 from keras_gpubackend.skeletons.lowering import Lowering
 
 MAX_GATES = 4
@@ -104,7 +103,7 @@ def gate_width(gemm: Node, nodes: Sequence[Node], materialized: Collection[Value
             elif x not in materialized and x.node and (x, path) not in seen:
                 seen.add((x, path))
                 waiting.append((x.node, path))
-    gate = math.gcd(*widths)
+    gate = gcd(*widths)
     return gate if not is_dynamic(*widths) and gate > 1 and max(widths) <= MAX_GATES * gate else 0
 
 

@@ -31,7 +31,7 @@ def reduce(build: Lowering, x: Value, *, op: str, axes: Shape) -> Value | None:
     is_short = length <= 2 * chunk or (domain.reduces_whole_rows and length <= policy.longest_serial_row)
     # Accuracy is worth building a new kernel, so this goes by the real length and not the nominal one.
     accumulators = target.workgroup(length) * target.profile.vector_width if domain.reduced[-1] else 1
-    rounds_badly = op == "sum" and x.dtype in dtypes.FLOATS and int(domain.length) // accumulators > MAX_TERMS
+    rounds_badly = op == "sum" and x.dtype in dtypes.FLOATS and domain.length // accumulators > MAX_TERMS
     if is_short and not rounds_badly:
         is_long_row = 0 < policy.online_softmax_from <= length and domain.reduces_whole_rows
         scores = _softmax_operand(x, axes) if op == "sum" and is_long_row else None

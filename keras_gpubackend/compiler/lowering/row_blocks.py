@@ -19,7 +19,7 @@ from typing import cast
 
 from keras_gpubackend.compiler.lowering.batch_sharding import scan_sharding, shard_body
 from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value, apply, apply_many, dtypes, nominal, origin
-from keras_gpubackend.ir.dim import ceil_div, is_dynamic, is_one
+from keras_gpubackend.ir.dim import ceil_div, gcd, is_dynamic, is_one
 from keras_gpubackend.ir.sharding import (
     NodeSharding,
     Partial,
@@ -316,7 +316,7 @@ def _blocks(rows: int, count: int) -> list[tuple[int, int]]:
     spans = [(start, end - start) for start, end in itertools.pairwise(bounds)]
     if is_dynamic(rows):
         return spans
-    unit = math.gcd(*bounds)  # The kernels still know that an offset is a multiple of this.
+    unit = gcd(*bounds)  # The kernels still know that an offset is a multiple of this.
     return [(Dim.like(rows, start // unit) * unit, size) for start, size in spans]
 
 

@@ -22,9 +22,7 @@ def candidates(
     """Map outputs to the inputs whose buffers they may take, given `pairs` of (input, output) positions."""
     returned, found = set(outputs), ((inputs[i], outputs[j]) for i, j in pairs)
     return {
-        y: x
-        for x, y in found
-        if y.node and x not in returned and x.dtype == y.dtype and int(x.size) == int(y.size)
+        y: x for x, y in found if y.node and x not in returned and x.dtype == y.dtype and x.size == y.size
     }
 
 

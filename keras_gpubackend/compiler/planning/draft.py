@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from keras_gpubackend.ir import Value
+from keras_gpubackend.ir.assumptions import Resize
 from keras_gpubackend.target.executable import Launch, executed
 from keras_gpubackend.target.kernel import Kernel
 from keras_gpubackend.target.profile import Rates
@@ -21,6 +22,8 @@ class Draft(NamedTuple):
     # If a repeat after a write in place needs another kernel, this makes it; see `donation.with_dry_run`.
     later_kernel: Callable[[], Kernel] | None = None
     original: Value | None = None  # If this repeats a launch, the first result of that launch.
+    # Returns a launch's `bytes_moved`, given a function that evaluates dynamic dimensions.
+    traffic: Callable[[Callable[[int], int]], int] | None = None
 
     @property
     def first_result(self) -> Value | None:
@@ -33,6 +36,22 @@ class Draft(NamedTuple):
 
     def seconds(self, rates: Rates) -> float:
         return sum(launch.least_seconds(rates) * times for launch, times in executed([self.step]))
+
+    def with_numbers(self, size: Callable[[int], int]) -> Draft:
+        """Return the draft with plain ints for the size and the cost of its launch."""
+        if not self.traffic:
+            return self
+        numbers = {"items": int(self.step.items), "work": int(self.step.work)}
+        return self._replace(step=self.step._replace(**numbers, bytes_moved=self.traffic(size)))
+
+    def resized(self, resize: Resize) -> Draft:
+        step = self.mapped(resize)
+        if isinstance(step, Launch):
+            recipe = step.recipe and step.recipe._replace(resize=resize)
+            step = step._replace(items=resize.size(step.items), work=resize.size(step.work), recipe=recipe)
+        else:
+            step = step._replace(params=resize(step.params))
+        return self._replace(step=step, values=resize(self.values), written=resize(self.written))
 
     def repeated(self) -> Draft:
         step = self.step

@@ -1,10 +1,10 @@
-"""From a lowered graph to a plan: fuse, generate the kernels, schedule them and assign their buffers."""
+"""From a lowered graph to the sketch of a plan: fuse, generate the kernels and schedule them."""
 
 import dataclasses
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from keras_gpubackend import ir
@@ -15,30 +15,24 @@ from keras_gpubackend.compiler.fusion.clusters import Cluster, with_own_buffers
 from keras_gpubackend.compiler.fusion.epilogue_recomputation import recompute_in_epilogues
 from keras_gpubackend.compiler.fusion.in_place import LoopFusion
 from keras_gpubackend.compiler.lowering.lower import lower
-from keras_gpubackend.compiler.planning import donation, memory, retiling
+from keras_gpubackend.compiler.planning import donation, retiling
 from keras_gpubackend.compiler.planning.draft import Draft
 from keras_gpubackend.compiler.planning.fused_scan import fuse_scan
 from keras_gpubackend.compiler.planning.launch_order import schedule
-from keras_gpubackend.compiler.planning.rematerialization import Constraints, rematerialize
-from keras_gpubackend.compiler.verify import verified, verify_plan
-from keras_gpubackend.ir import Graph, Kind, Node, Value, nominal
+from keras_gpubackend.compiler.planning.sketch import Sketch
+from keras_gpubackend.compiler.verify import verified
+from keras_gpubackend.ir import Graph, Kind, Node, Value, dtypes, nominal
 from keras_gpubackend.ir.builder import without_reshapes
 from keras_gpubackend.target import Target
-from keras_gpubackend.target.executable import Control, Footprint, Launch, Meaning, Plan, size_class
-from keras_gpubackend.target.sizes import check_size
+from keras_gpubackend.target.executable import Control, Launch, Meaning, Plan
 
 SMALL_BYTES = 2**18  # A kernel that moves fewer bytes costs about as much to launch as to run.
 
 
-def plan(
-    graph: Graph, target: Target, donations: Mapping[Value, Value] | None = None, budget: int | None = None
-) -> Plan:
-    """`donations` maps outputs to the inputs whose buffers they may take; see `donation.candidates`.
-
-    `budget` is the memory for all of the plan's buffers but its inputs. Above it, values are recomputed.
-    """
+def sketch(graph: Graph, target: Target, donations: Mapping[Value, Value] | None = None) -> Sketch:
+    """`donations` maps outputs to the inputs whose buffers they may take; see `donation.candidates`."""
     # A check may raise after any launch, so the inputs must stay intact.
-    return _Planner(graph, target, donations=None if target.options.checks else donations).plan(budget)
+    return _Planner(graph, target, donations=None if target.options.checks else donations).sketch()
 
 
 class _Planner:
@@ -74,55 +68,11 @@ class _Planner:
         self.donated = self.donations.direct | {copy: self.candidates[y] for y, copy in self.copies.items()}
         self.has_overwritten = False  # From the first write in place on, each launch must allow a dry run.
 
-    def plan(self, budget: int | None = None) -> Plan:
-        graph, target = self.graph, self.target
-        drafts = list(_reading_copies(self._drafts(), self.recomputed))
-        if self.copies:
-            graph = Graph(graph.inputs, [self.copies.get(y, y) for y in graph.outputs])
-        external = [*graph.inputs, *graph.outputs]
-        slots = {x: slot for slot, x in enumerate(external)}
-        for y in (y for draft in drafts for y in draft.written if y.node):
-            check_size(target.profile, y.shape, y.dtype)
-        footprint = Footprint()
-        if budget is not None:
-            drafts, footprint = self._within(budget, drafts, graph)
-        used = [[self.aliases.get(x, x) for x in draft.values] for draft in drafts]
-        temporaries = [[x for x in values if x not in slots and x.known is None] for values in used]
-        buffers, scratch = memory.assign_buffers(temporaries, reuse=not target.profile.exact_buffers)
-        slots.update((x, len(external) + buffer) for x, buffer in buffers.items())
-        constants = {x: x.known.tobytes() for values in used for x in values if x.known is not None}
-        slots.update(zip(constants, itertools.count(len(external) + len(scratch))))
-        slots.update((x, slots[owner]) for x, owner in self.aliases.items())
-        if target.options.verifies:
-            sizes = [*(x.nbytes for x in external), *scratch, *map(len, constants.values())]
-            accesses = [(draft.values, draft.written) for draft in drafts]
-            verify_plan(graph, accesses, slots, sizes, self.fusion.overwrites | self.donated)
-
-        def resolve(x: Any) -> Any:
-            return slots[x] if isinstance(x, Value) else int(x) if isinstance(x, ir.Dim) else x
-
-        steps = [draft.mapped(resolve) for draft in drafts]
-        outputs, refusals = [int(y.nbytes) for y in graph.outputs], self.fusion.refusals
-        donations = tuple(sorted((slots[x], slots[y]) for y, x in self.donated.items()))
-        return Plan(
-            len(graph.inputs),
-            outputs,
-            scratch,
-            list(constants.values()),
-            steps,
-            refusals,
-            donations,
-            footprint,
-        )
-
-    def _within(self, budget: int, drafts: list[Draft], graph: Graph) -> tuple[list[Draft], Footprint]:
-        external = {*graph.inputs, *graph.outputs}
-        rules = Constraints(
-            lambda x: x not in external and x.known is None, self.overwrites | self.donated, self.aliases
-        )
-        constants = {x for draft in drafts for x in draft.values if x.known is not None}
-        budget -= sum(size_class(int(x.nbytes)) for x in {*graph.outputs, *constants} - self.donated.keys())
-        return rematerialize(drafts, rules, budget, self.target.profile.peak)
+    def sketch(self) -> Sketch:
+        drafts, fusion = list(_reading_copies(self._drafts(), self.recomputed)), self.fusion
+        outputs = tuple(self.copies.get(y, y) for y in self.graph.outputs)
+        sharing = self.aliases, self.overwrites, fusion.overwrites, self.donated
+        return Sketch(self.target, fusion.refusals, drafts, self.graph.inputs, outputs, *sharing)
 
     def _drafts(self) -> Iterator[Draft]:
         fusion, target, generate = self.fusion, self.target, kernels.Generator(self.target, self.per_step)
@@ -169,17 +119,20 @@ class _Planner:
             launch = Launch(
                 kernels.assemble(donation.with_dry_run(part) if self.has_overwritten else part, target),
                 arguments=tuple(argument.value for argument in part.buffers + part.scalars),
-                items=int(part.config.items),
-                work=int(part.config.work),
+                items=part.config.items,
+                work=part.config.work,
                 origin=", ".join(filter(None, dict.fromkeys(part.origins))),
-                bytes_moved=_bytes_moved(part, self.fusion.overwrites, shared),
+                bytes_moved=0,
                 meaning=Meaning(part.graphs, positions, self.per_step) if target.options.checks else None,
                 recipe=only_group
                 and retiling.recipe(only_group, target, self.per_step, values, shared, self.has_overwritten),
             )
             lacks_dry_run = self.donated and part.config.workgroup and not self.has_overwritten
             later = functools.partial(kernels.assemble, donation.with_dry_run(part), target)
-            yield Draft(launch, values, written, later_kernel=later if lacks_dry_run else None)
+            traffic = functools.partial(_bytes_moved, part, self.fusion.overwrites, shared)
+            yield Draft(
+                launch, values, written, later_kernel=later if lacks_dry_run else None, traffic=traffic
+            )
 
     def _control(self, node: Node) -> Iterator[Draft]:
         target, inputs, params = self.target, list(map(without_reshapes, node.inputs)), dict(node.params)
@@ -194,7 +147,7 @@ class _Planner:
         elif node.op in ("scan", "while"):
             yield from self._loop(node, inputs)
         elif node.op == "cond":
-            plans = [plan(lower(branch, target), target) for branch in params.pop("branches")]
+            plans = [sketch(lower(branch, target), target).finish() for branch in params.pop("branches")]
             yield _control_draft(node, params, plans, inputs)
         else:
             params["operands"] = [ir.Type(ir.to_static(x.shape), x.dtype) for x in node.inputs]
@@ -212,7 +165,7 @@ class _Planner:
             params.pop("body"), self.target, carries, params.pop("sequences") if is_scan else None
         )
         body.has_overwritten = self.has_overwritten
-        plans, in_place = [body.plan()], body.fusion.in_place
+        plans, in_place = [body.sketch().finish()], body.fusion.in_place
         if not is_scan:
             copied = [Value((0,), y.dtype) if i in in_place else y for i, y in enumerate(node.outputs)]
             plans.append(_copy_plan(copied, self.target))
@@ -255,24 +208,27 @@ def _control_draft(
 
 def _copy_plan(values: Sequence[Value], target: Target) -> Plan:
     inputs = [Value(x.shape, x.dtype) for x in values]
-    return plan(Graph(inputs, inputs), target)
+    return sketch(Graph(inputs, inputs), target).finish()
 
 
-def _bytes_moved(part: Part, in_place: Collection[Value], donated: Mapping[Value, Value]) -> int:
+def _bytes_moved(
+    part: Part, in_place: Collection[Value], donated: Mapping[Value, Value], size: Callable[[int], int]
+) -> int:
     """A slice or a gather touches only as many elements as are read from it, and not its whole operand."""
     touched: dict[Value, int] = defaultdict(int)
     for graph in part.graphs:
         for y in graph.outputs:
-            touched[y] = y.node.inputs[-1].size if y.node and y in in_place else y.size
+            touched[y] = size(y.node.inputs[-1].size if y.node and y in in_place else y.size)
         for node in reversed(graph.nodes):
             for x in set(node.inputs):
-                count = x.size if node.kind in (Kind.HEAVY, Kind.CONTROL) else touched[node.outputs[0]]
-                touched[x] = min(int(touched[x]) + int(count), int(x.size))
+                whole = size(x.size)
+                count = whole if node.kind in (Kind.HEAVY, Kind.CONTROL) else touched[node.outputs[0]]
+                touched[x] = min(touched[x] + count, whole)
     values = [
         *(buffer.value for buffer in part.buffers),
         *(x for y, x in donated.items() if x in touched and y not in in_place),
     ]
-    return sum(int(x.nbytes) * int(touched.get(x, x.size)) // (int(x.size) or 1) for x in values)
+    return sum(dtypes.NUMPY[x.dtype].itemsize * touched.get(x, n) for x in values if (n := size(x.size)))
 
 
 def _is_small(group: Group, part: Part, target: Target, in_place: Collection[Value]) -> bool:

@@ -13,7 +13,9 @@ from keras_gpubackend.codegen import kernels
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.compiler.planning import donation
-from keras_gpubackend.ir import Value
+from keras_gpubackend.compiler.planning.sketch import as_number
+from keras_gpubackend.ir import Graph, Value
+from keras_gpubackend.ir.assumptions import Resize
 from keras_gpubackend.ir.dim import size_classes
 from keras_gpubackend.target import Target
 from keras_gpubackend.target.executable import STEP, Control, Executable, Launch, Plan
@@ -28,6 +30,17 @@ class Recipe(NamedTuple):
     buffers: list[Value]
     donations: Mapping[Value, Value]  # The outputs that it writes in place, with their inputs.
     allows_dry_run: bool
+    resize: Resize | None = None  # If the launch comes from a template, the other fields have the old sizes.
+
+    def at_own_size(self) -> "Recipe":
+        if not (resize := self.resize):
+            return self
+        group, resize = self.group, resize.afresh()
+        resize.nodes(nodes := Graph(group.inputs, group.members).nodes)
+        values = {*group.inputs, *(y for node in nodes for y in node.outputs)}
+        group = resize(dataclasses.replace(group, stored=group.stored & values))
+        per_step, buffers = resize(values.intersection(self.per_step)), resize(self.buffers)
+        return Recipe(group, self.target, per_step, buffers, resize(self.donations), self.allows_dry_run)
 
 
 def recipe(group: Group, target: Target, *fields: Any) -> Recipe | None:
@@ -37,7 +50,7 @@ def recipe(group: Group, target: Target, *fields: Any) -> Recipe | None:
 
 def alternatives(launch: Launch) -> dict[str, Any]:
     """Return the tilings that may replace a launch's own, the most promising first, by their `repr`."""
-    group, target, per_step, *_ = launch.recipe
+    group, target, per_step, *_ = launch.recipe.at_own_size()
     with size_classes(fine=target.policy.fine_size_classes):
         found = target.gemm(group.anchor.params["format"]).alternatives(Body(target, group, per_step))
     return {repr(tiling): tiling for tiling in found if tiling != group.anchor.params["tiling"]}
@@ -48,7 +61,7 @@ def standalone(launch: Launch, tiling: Any = None) -> tuple[Executable, list[Val
 
     It writes nothing in place, so that it can run again and again on the same inputs.
     """
-    recipe = launch.recipe
+    recipe = launch.recipe.at_own_size()
     group, launch = recipe.group, launch._replace(recipe=recipe._replace(donations={}))
     buffers = [*recipe.buffers, *(x for x in recipe.donations.values() if x in group.inputs)]
     inputs, outputs = ([x for x in buffers if (x in group.outputs) == flag] for flag in (False, True))
@@ -61,7 +74,7 @@ def standalone(launch: Launch, tiling: Any = None) -> tuple[Executable, list[Val
 
 def _variant(launch: Launch, tiling: Any, buffers: list[Value]) -> Launch:
     """Return a launch with another tiling, whose slots are positions in `buffers`."""
-    group, target, per_step, _, donations, allows_dry_run = launch.recipe
+    group, target, per_step, _, donations, allows_dry_run, _ = launch.recipe
     anchor = copy.copy(group.anchor)
     anchor.params = anchor.params | {"tiling": tiling or anchor.params["tiling"]}
     with size_classes(fine=target.policy.fine_size_classes):
@@ -69,7 +82,7 @@ def _variant(launch: Launch, tiling: Any, buffers: list[Value]) -> Launch:
         part = kernels.fuse_horizontally([donation.with_shared_pointers(part, donations, target)], target)
         part = donation.with_dry_run(part) if allows_dry_run else part
     slots = [buffers.index(buffer.value) for buffer in part.buffers]
-    scalars = [int(x.value) if isinstance(x.value, int) else x.value for x in part.scalars]
+    scalars = [as_number(x.value) for x in part.scalars]
     return launch._replace(
         kernel=kernels.assemble(part, target), arguments=(*slots, *scalars), items=int(part.config.items)
     )
@@ -86,8 +99,9 @@ def retiled(executable: Executable, winners: Mapping[str, str]) -> Executable:
             return step
         count = len(step.recipe.buffers)
         if (key := (step.kernel.name, step.items, step.work, step.arguments[count:])) not in variants:
-            tiling = alternatives(step).get(winners[step.kernel.name])
-            variants[key] = tiling and _variant(step, tiling, step.recipe.buffers)
+            own = step._replace(recipe=step.recipe.at_own_size())
+            tiling = alternatives(own).get(winners[step.kernel.name])
+            variants[key] = tiling and _variant(own, tiling, own.recipe.buffers)
         if not (new := variants[key]):
             return step
         order, scalars, meaning = new.arguments[:count], new.arguments[count:], step.meaning

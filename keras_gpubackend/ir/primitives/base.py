@@ -106,9 +106,10 @@ class _Mismatch(Exception):
     pass
 
 
-def need(condition: object, message: str) -> None:
+def need(condition: object, message: str, *values: object) -> None:
+    """The message is formatted only on failure, since printing a `Dim` makes a compilation depend on it."""
     if not condition:
-        raise _Mismatch(message)
+        raise _Mismatch(message.format(*values))
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

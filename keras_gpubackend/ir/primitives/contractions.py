@@ -147,7 +147,7 @@ def conv(x: Typed, kernel: Typed, *, strides: Shape, padding: Padding, dilations
     channels, filters = kernel.shape[-2:]
     fits = channels and x.shape[-1] and x.shape[-1] % channels == 0
     need(fits and filters % (x.shape[-1] // channels) == 0, "The kernel does not fit the input's channels.")
-    need(all(low >= 0 and high >= 0 for low, high in padding), f"The padding {padding} is negative.")
+    need(all(low >= 0 and high >= 0 for low, high in padding), "The padding {} is negative.", padding)
     sizes = tuple(n + (low + high) for n, (low, high) in zip(x.shape[1:-1], padding))
     counts = window_counts(sizes, kernel.shape[:-2], strides, dilations)
     return Type((x.shape[0], *counts, filters), matmul_dtype(x, kernel))
@@ -170,7 +170,7 @@ def _conv_input_gradient(
 def conv_input_gradient(cotangent: Typed, kernel: Typed, *, shape: Shape, **geometry: Any) -> Type:
     """The vjp of conv with respect to its input, which has `shape`: the transposed convolution."""
     result = conv(Type(shape, cotangent.dtype), kernel, **geometry)
-    need(result.shape == cotangent.shape, f"An input of {shape} would give {result.shape}.")
+    need(result.shape == cotangent.shape, "An input of {} would give {}.", shape, result.shape)
     return Type(shape, result.dtype)
 
 
@@ -192,5 +192,5 @@ def _conv_kernel_gradient(
 def conv_kernel_gradient(x: Typed, cotangent: Typed, *, shape: Shape, **geometry: Any) -> Type:
     """The vjp of conv with respect to its kernel, which has `shape`."""
     result = conv(x, Type(shape, cotangent.dtype), **geometry)
-    need(result.shape == cotangent.shape, f"A kernel of {shape} would give {result.shape}.")
+    need(result.shape == cotangent.shape, "A kernel of {} would give {}.", shape, result.shape)
     return Type(shape, result.dtype)

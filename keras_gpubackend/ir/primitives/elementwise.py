@@ -124,6 +124,6 @@ def cast(x: Typed, *, dtype: str, checked: bool = False) -> Type:
 
 @primitive(Kind.ELEMENTWISE, reference=lambda x, dtype: x.view(dtypes.NUMPY[dtype]))
 def bitcast(x: Typed, *, dtype: str) -> Type:
-    need(dtypes.NUMPY[x.dtype].itemsize == dtypes.NUMPY[dtype].itemsize, f"{dtype} differs in width.")
+    need(dtypes.NUMPY[x.dtype].itemsize == dtypes.NUMPY[dtype].itemsize, "{} differs in width.", dtype)
     need("bool" not in (x.dtype, dtype), "bool has no bit pattern; cast it instead.")
     return Type(x.shape, dtype)

@@ -41,9 +41,9 @@ def reduce(x: Typed, *, op: str, axes: Shape) -> Type:
     The first of equal extremes wins, and NaN beats every number. bool has no sum or prod.
     The compiler also uses the op sum_exp, which is the sum of exp(x - max x) in float32.
     """
-    need(list(axes) == sorted(set(axes)) and all(0 <= a < len(x.shape) for a in axes), f"Bad axes {axes}.")
+    need(list(axes) == sorted(set(axes)) and all(0 <= a < len(x.shape) for a in axes), "Bad axes {}.", axes)
     need(x.dtype != "bool" or op not in ("sum", "prod"), "Cast bool to a number first.")
-    need(op in ("sum", "prod") or x.dtype == "bool" or all(x.shape[a] for a in axes), f"No {op} of nothing.")
+    need(op in ("sum", "prod") or x.dtype == "bool" or all(x.shape[a] for a in axes), "No {} of nothing.", op)
     shape = tuple(n for axis, n in enumerate(x.shape) if axis not in axes)
     return Type(shape, "int32" if op.startswith("arg") else x.dtype)
 
@@ -61,7 +61,7 @@ def _cumulate(x: np.ndarray, *, op: str, axis: int, reverse: bool) -> np.ndarray
 @primitive(Kind.HEAVY, reference=_cumulate, links=_other_axes, any_rank=True)
 def cumulate(x: Typed, *, op: str, axis: int, reverse: bool) -> Type:
     """The inclusive running sum, prod, max or min."""
-    need(0 <= axis < len(x.shape) and x.dtype != "bool", f"Needs numbers with an axis {axis}.")
+    need(0 <= axis < len(x.shape) and x.dtype != "bool", "Needs numbers with an axis {}.", axis)
     return Type(x.shape, x.dtype)
 
 

@@ -34,14 +34,14 @@ def constant(*, value: Any) -> Type:
 @_view(reference=lambda size: np.arange(size, dtype=np.int32))
 def iota(*, size: int) -> Type:
     """0, 1, ..., size - 1."""
-    need(size >= 0, f"The size is {size}.")
+    need(size >= 0, "The size is {}.", size)
     return Type((size,), "int32")
 
 
 @_linear_view(reference=lambda x, shape: x.reshape(shape), keeps_order=True, permutes=True)
 def reshape(x: Typed, *, shape: Shape) -> Type:
     fits = math.prod(shape) == math.prod(x.shape) and all(n >= 0 for n in shape)
-    need(fits, f"Shape {shape} has a different number of elements.")
+    need(fits, "Shape {} has a different number of elements.", shape)
     return Type(shape, x.dtype)
 
 
@@ -52,7 +52,7 @@ def reshape(x: Typed, *, shape: Shape) -> Type:
     permutes=True,
 )
 def transpose(x: Typed, *, permutation: Shape) -> Type:
-    need(sorted(permutation) == list(range(len(x.shape))), f"{permutation} must name each axis once.")
+    need(sorted(permutation) == list(range(len(x.shape))), "{} must name each axis once.", permutation)
     return Type(tuple(x.shape[axis] for axis in permutation), x.dtype)
 
 
@@ -65,7 +65,7 @@ def _broadcast_source(at: list[Any], operand: Shape, *, shape: Shape) -> list[An
 def broadcast(x: Typed, *, shape: Shape) -> Type:
     """NumPy's `broadcast_to`."""
     fits = len(x.shape) <= len(shape) and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1]))
-    need(fits and all(n >= 0 for n in shape), f"Cannot broadcast to {shape}.")
+    need(fits and all(n >= 0 for n in shape), "Cannot broadcast to {}.", shape)
     return Type(shape, x.dtype)
 
 
@@ -89,7 +89,14 @@ def slice_(x: Typed, *, starts: Shape, steps: Shape, shape: Shape) -> Type:
     need(len(starts) == len(steps) == len(shape) == len(x.shape), "Needs one start and size for each axis.")
     for start, step, count, n in zip(starts, steps, shape, x.shape):
         inside = count == 0 or (count > 0 and 0 <= start < n and 0 <= start + (count - 1) * step < n)
-        need(step and inside, f"{count} elements from {start} in steps of {step} overrun an axis of {n}.")
+        need(
+            step and inside,
+            "{} elements from {} in steps of {} overrun an axis of {}.",
+            count,
+            start,
+            step,
+            n,
+        )
     return Type(shape, x.dtype)
 
 
@@ -119,7 +126,7 @@ def pad(x: Typed, fill: Typed, *, starts: Shape, steps: Shape, shape: Shape) -> 
 def concatenate(*parts: Typed, axis: int) -> Type:
     first = parts[0].shape
     others = {(len(x.shape), x.shape[:axis], x.shape[axis + 1 :]) for x in parts}
-    need(axis < len(first) and len(others) == 1, f"The shapes may differ only along axis {axis}.")
+    need(axis < len(first) and len(others) == 1, "The shapes may differ only along axis {}.", axis)
     return Type((*first[:axis], sum(x.shape[axis] for x in parts), *first[axis + 1 :]), same_dtype(*parts))
 
 
@@ -187,7 +194,7 @@ def _fold(windows: np.ndarray, *, sizes: Shape, strides: Shape, dilations: Shape
 def fold(windows: Typed, *, sizes: Shape, strides: Shape, dilations: Shape) -> Type:
     """The adjoint of unfold: adds the windows up into zeros of shape (n, *sizes, c)."""
     counts, window = windows.shape[1 : 1 + len(sizes)], windows.shape[1 + len(sizes) : -1]
-    need(counts == window_counts(sizes, window, strides, dilations), f"The windows do not fit {sizes}.")
+    need(counts == window_counts(sizes, window, strides, dilations), "The windows do not fit {}.", sizes)
     return Type((windows.shape[0], *sizes, windows.shape[-1]), windows.dtype)
 
 

@@ -113,7 +113,7 @@ class AttentionWriter:
 
     def flops(self, head_dims: int, skips_half: bool) -> int:
         """`head_dims` is the sum of the head dimensions of the kernel's matmuls."""
-        return math.prod(map(int, self.shape)) * head_dims * (1 if skips_half else 2)
+        return math.prod(self.shape) * head_dims * (1 if skips_half else 2)
 
     # For the slow path, which works on one pair at a time and skips those that are masked.
 

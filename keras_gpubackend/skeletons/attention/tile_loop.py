@@ -13,7 +13,7 @@ from keras_gpubackend.codegen.index import Index, unflatten
 from keras_gpubackend.codegen.out_of_line import out_of_line
 from keras_gpubackend.codegen.source import Expr, literal
 from keras_gpubackend.ir import Node, Value
-from keras_gpubackend.ir.dim import ceil_div, divides, is_one
+from keras_gpubackend.ir.dim import ceil_div, divides, gcd, is_one
 from keras_gpubackend.skeletons.attention.common import ZERO, AttentionWriter, Pair
 from keras_gpubackend.skeletons.attention.fma_tiles import Block, Fragment
 from keras_gpubackend.target import LaunchConfig
@@ -121,7 +121,7 @@ class TileLoop(AttentionWriter):
     def store(self, y: Value, rows: Sequence[Index], acc: Fragment, factors: Sequence[Expr]) -> None:
         """Store each row of `acc` times its factor, if anything uses `y`."""
         body, block = self.body, Block(y, self.batch, self.head, self.m_start)
-        width = math.gcd(self.tiling.vector_width(block.head_dim), block.head_dim)
+        width = gcd(self.tiling.vector_width(block.head_dim), block.head_dim)
         for row, totals, factor in zip(rows, acc, factors if y in body.group.outputs else ()):
             for j, d in enumerate(self.tiles.dims(block.head_dim)):
                 if j % width == 0 and d.constant < block.head_dim:

@@ -163,7 +163,7 @@ class Epilogue:
         body, gemm, width = self.body, self.gemm, self.gemm.gate_width
 
         def positions(size: int) -> list[Index]:
-            gates = int(size) // int(gemm.m * width)
+            gates = int(size // (gemm.m * width))
             return [(row * gates + gate) * width + column for gate in range(gates)]
 
         for gate, position in enumerate(positions(gemm.out.size)):

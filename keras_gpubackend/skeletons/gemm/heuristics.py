@@ -1,13 +1,15 @@
 """Choosing the tiled GEMM's tiling and its split-K, by a cost model. SM means a streaming multiprocessor."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.functions import NARROW_FLOATS
 from keras_gpubackend.ir import Dim, is_dynamic, nominal
-from keras_gpubackend.ir.dim import ceil_div
+from keras_gpubackend.ir.dim import ceil_div, derived
 from keras_gpubackend.ir.primitives import WORD_BITS
 from keras_gpubackend.ir.primitives.lowered import ARITHMETIC, BITS
 from keras_gpubackend.skeletons.gemm.common import min_splits, node_of, problem_of
@@ -60,28 +62,49 @@ def choose(
     usable = _fitting(tilings, profile) or _fitting(SMALL_TILINGS, profile) or _fitting(LAST_RESORTS, profile)
     if problem.dtype == BITS and nominal(problem.columns) % WORD_BITS == 0:  # The epilogue may pack bits.
         usable = [t for t in usable if t.block_n % WORD_BITS == 0] or usable
-    typical, actual = _with_sizes(problem, nominal), _with_sizes(problem, int)
-    slack = HALF_TERMS if problem.dtype in NARROW_FLOATS else 1
-
-    def fastest(t: Tiling, sizes: GemmProblem) -> tuple[float, int]:
-        """Return the least time with this tiling, and the number of splits that gives it."""
-        k, actual_k = sizes.runs * sizes.run, actual.runs * actual.run
-        # The actual K decides whether a sum must be split, because accuracy is worth another build.
-        least = max(min_splits(k, t.slices * slack), min(min_splits(actual_k, t.slices * slack), 2))
-        # Once the work-groups fill the device a few times over, more splits only add work.
-        most = min(k // MIN_SPLIT_K, 4 * groups_per_unit * _sm_count(profile) // _tiles(t, sizes))
-        is_nominal = sizes is typical and is_dynamic(problem.batch, problem.rows, problem.columns)
-        counts = [least, *(count for count in SPLITS if least < count <= most)]
-        margin = SPLIT_MARGIN if min_splits(actual_k, slack) == 1 else 1
-        return min((_seconds(t, n, profile, sizes, is_nominal) * margin ** (n > 1), n) for n in counts)
-
-    best = min(usable, key=lambda t: ((t.block_m != height) + (t.block_n != span), fastest(t, typical)))
-    if fastest(best, typical)[1] == 1:
+    typical, fastest = _with_sizes(problem, nominal), functools.partial(_fastest, profile, groups_per_unit)
+    is_nominal, k = is_dynamic(problem.batch, problem.rows, problem.columns), problem.runs * problem.run
+    times = {t: fastest(t, typical, k, is_nominal) for t in usable}
+    best = min(usable, key=lambda t: ((t.block_m != height) + (t.block_n != span), times[t]))
+    if (splits := times[best][1]) == 1:
         return GemmSchedule(best)
     unit, axis = (best.block_k, "run") if problem.runs == 1 else (1, "runs")
-    steps = [ceil_div(getattr(sizes, axis), fastest(best, sizes)[1] * unit) for sizes in (typical, actual)]
+    steps = ceil_div(getattr(typical, axis), splits * unit)
     # With dynamic dimensions the chunk is an argument, so it suits the actual sizes without a new kernel.
-    return GemmSchedule(best, (Dim.like(*steps) if is_dynamic(*problem[:5]) else steps[0]) * unit)
+    if is_dynamic(*problem[:5]):
+        actual_splits = derived(_split_rule(profile, groups_per_unit, best, typical), *problem[:5])
+        steps = Dim.like(steps, derived(ceil_div, getattr(problem, axis), actual_splits * unit))
+    return GemmSchedule(best, steps * unit)
+
+
+def _fastest(
+    profile: DeviceProfile,
+    groups_per_unit: int,
+    t: Tiling,
+    sizes: GemmProblem,
+    actual_k: int,
+    is_nominal: bool,
+) -> tuple[float, int]:
+    """Return the least time with the tiling `t`, and the number of splits that gives it."""
+    k, slack = sizes.runs * sizes.run, HALF_TERMS if sizes.dtype in NARROW_FLOATS else 1
+    # The actual K decides whether a sum must be split, because accuracy is worth another build.
+    least = max(min_splits(k, t.slices * slack), 1 + (min_splits(actual_k, t.slices * slack) > 1))
+    # Once the work-groups fill the device a few times over, more splits only add work.
+    most = min(k // MIN_SPLIT_K, 4 * groups_per_unit * _sm_count(profile) // _tiles(t, sizes))
+    counts = [least, *(count for count in SPLITS if least < count <= most)]
+    margin = SPLIT_MARGIN if min_splits(actual_k, slack) == 1 else 1
+    return min((_seconds(t, n, profile, sizes, is_nominal) * margin ** (n > 1), n) for n in counts)
+
+
+@functools.lru_cache(1024)
+def _split_rule(profile: DeviceProfile, groups_per_unit: int, t: Tiling, like: GemmProblem) -> Any:
+    """Return the best number of splits as a function of the sizes. Like GEMMs share it, and so a kernel."""
+
+    def splits(*sizes: int) -> int:
+        problem = GemmProblem._make((*sizes, *like[5:]))
+        return _fastest(profile, groups_per_unit, t, problem, problem.runs * problem.run, is_nominal=False)[1]
+
+    return splits
 
 
 def alternatives(tilings: Sequence[Tiling], body: Body) -> list[Tiling]:

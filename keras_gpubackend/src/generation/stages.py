@@ -44,7 +44,8 @@ class LengthJit(Jit):
         lengths = dict.fromkeys(x.shape[1] for x in tensors if x.ndim == 2 and x.shape[1] > 1)
         dims = {n: ir.Dim.named(f"length{number}", n) for number, n in enumerate(lengths)}
         shapes = [(x.shape[0], dims.get(x.shape[1], x.shape[1])) if x.ndim == 2 else x.shape for x in tensors]
-        return _Simplified(function, [Type(s, x.dtype) for s, x in zip(shapes, tensors)], current_device())
+        types = [Type(s, x.dtype) for s, x in zip(shapes, tensors)]
+        return _Simplified(function, types, current_device(), self._templates)
 
 
 class Traced(NamedTuple):

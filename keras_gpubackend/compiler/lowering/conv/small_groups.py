@@ -10,7 +10,7 @@ import math
 from keras_gpubackend.compiler.lowering.conv import depthwise
 from keras_gpubackend.compiler.lowering.conv.problem import ConvProblem
 from keras_gpubackend.ir import Value
-from keras_gpubackend.ir.dim import ceil_div, divides
+from keras_gpubackend.ir.dim import ceil_div, divides, gcd
 from keras_gpubackend.skeletons.lowering import Lowering
 
 MAX_WEIGHTS = 2**17  # The kernel's gradient may be accumulated on a work-item's stack.
@@ -23,7 +23,7 @@ class SmallGroups:
         self.build, self.conv, x = build, conv, conv.padded(build, x)
         policy, lanes = build.target.policy, build.target.profile.vector_width
         (*outer, width, filters), window, strides = conv.output_shape, conv.window, conv.strides
-        self.pack = pack = lanes // math.gcd(lanes, filters) if filters < policy.depthwise_min_channels else 1
+        self.pack = pack = lanes // gcd(lanes, filters) if filters < policy.depthwise_min_channels else 1
         self.output = math.prod(outer), width, filters
         self.padded_output = math.prod(outer), ceil_div(width, pack) * pack, filters
         self.pads_upstream = not divides(pack, width)
@@ -68,7 +68,7 @@ def choose(build: Lowering, conv: ConvProblem, x: Value) -> SmallGroups | None:
     if not (policy.vectorizes_channels and depthwise.has_skeleton(build, conv)):
         return None
     # A vector of the view must hold whole groups, and come from a few contiguous loads and a shuffle.
-    whole_groups = math.gcd(conv.filters, lanes) % per_group == 0
+    whole_groups = gcd(conv.filters, lanes) % per_group == 0
     can_shuffle = whole_groups and conv.channels <= policy.shuffled_loads * per_group
     fills_vectors = per_group < min(lanes, conv.filters) and conv.filters >= policy.depthwise_min_channels
     is_one_large_filter = conv.filters == 1 and conv.taps > 9
