@@ -6,6 +6,7 @@ import pytest
 from tests.support.libraries import need
 
 os.environ.update(KERAS_BACKEND="gpubackend", _GPUBACKEND_VERIFY="1", GPUBACKEND_TUNE="0")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Or ONNX Runtime reports its use over the network.
 
 import keras_gpubackend  # noqa: F401 - It must come before Keras.
 from keras_gpubackend.runtime import selection, settings

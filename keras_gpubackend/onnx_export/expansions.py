@@ -13,6 +13,7 @@ from keras_gpubackend.composites.attention import dot_scores, unfused_attention
 from keras_gpubackend.core import Tensor, bind, lax
 from keras_gpubackend.core.labels import labelled
 from keras_gpubackend.ir import Shape, dtypes
+from keras_gpubackend.ir.open_sizes import formula
 from keras_gpubackend.ir.primitives import WORD_BITS, Padding, broadcast_shapes, special
 from keras_gpubackend.ir.primitives.attention import Pattern
 from keras_gpubackend.transforms import control
@@ -193,6 +194,16 @@ def spread(x: Tensor, fill: Tensor, *, starts: Shape, steps: Shape, shape: Shape
         )
         x = lax.pad(x, [(0, a == axis) for a in range(x.ndim)], fill)
         x = _taken(x, lax.select(is_element, source, n), axis)
+    return x
+
+
+def repeating_pad(x: Tensor, *, widths: Padding, is_mirrored: bool) -> Tensor:
+    """The modes "wrap" and "symmetric" have a period, so this holds however short an axis is."""
+    for axis, ((before, after), n) in enumerate(zip(widths, x.shape)):
+        if any(map(formula, (before, after))):
+            period = 2 * n if is_mirrored else n
+            phase = lax.rem(lax.add(lax.iota(before + n + after), -before % period), period)
+            x = _taken(x, lax.minimum(phase, lax.sub(2 * n - 1, phase)) if is_mirrored else phase, axis)
     return x
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_gpubackend.onnx_export.graph import Graph, Node, Variable
+from keras_gpubackend.onnx_export.graph import Graph, Node, Operand, Variable
 
 Fused = tuple[str, list[Any], dict[str, Any]]  # An operator, its inputs and its attributes.
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min")
@@ -24,7 +24,7 @@ def fuse(graph: Graph) -> None:
                 rule = _RULES.get((x.node.op, node.op))
                 if fused := rule and rule(x.node, node):
                     node.op, node.inputs, node.attributes = fused
-                    node.origin = x.node.origin
+                    node.origin = node.origin if x.node.op == "Pad" else x.node.origin
     graph.prune()
     for node in graph.walk():
         _tidy(node)
@@ -106,17 +106,36 @@ def _clip(first: Node, second: Node) -> Fused | None:
     )
 
 
-def _padded_convolution(pad: Node, conv: Node) -> Fused | None:
+def _transpose_first(pad: Node, transpose: Node) -> Fused | None:
+    """Swap the two, so that the padding of a model's input can merge into its first convolution."""
+    (x, widths, *fill), attributes = pad.inputs, pad.attributes
+    if not isinstance(widths, np.ndarray):
+        return None
+    pad.op, pad.inputs, pad.attributes = "Transpose", [x], transpose.attributes
+    [y] = pad.outputs
+    y.shape = None
+    return "Pad", [y, widths.reshape(2, -1)[:, transpose.attributes["perm"]].ravel(), *fill], attributes
+
+
+def _into_padding(pad: Node, window: Node) -> Fused | None:
     if "mode" in pad.attributes:
         return None
     x, widths, fill = pad.inputs
     if not (isinstance(widths, np.ndarray) and isinstance(fill, np.ndarray)) or fill != 0:
         return None
     sides = widths.reshape(2, -1)
-    if sides[:, :2].any() or "auto_pad" in conv.attributes:
+    if sides[:, :2].any() or "auto_pad" in window.attributes:
         return None
-    pads = sides[:, 2:].ravel() + conv.attributes.get("pads", 0)
-    return "Conv", [x, *conv.inputs[1:]], conv.attributes | {"pads": pads.tolist()}
+    pads = sides[:, 2:] + np.reshape(window.attributes.get("pads", 0 * sides[:, 2:]), (2, -1))
+    # A zero changes no maximum of rectified values, unless the window holds nothing else.
+    if window.op == "MaxPool" and not (_is_rectified(x) and (pads < window.attributes["kernel_shape"]).all()):
+        return None
+    return window.op, [x, *window.inputs[1:]], window.attributes | {"pads": pads.ravel().tolist()}
+
+
+def _is_rectified(x: Operand) -> bool:
+    node = x.node if isinstance(x, Variable) else None
+    return node is not None and node.op == "Max" and _scalar(node) == 0
 
 
 def _upsampling(first: Node, second: Node) -> Fused | None:
@@ -134,6 +153,8 @@ _RULES: dict[tuple[str, str], Callable[[Node, Node], Fused | None]] = {
     ("Mul", "Add"): _batch_normalization,
     ("Max", "Min"): _clip,
     ("Min", "Max"): _clip,
-    ("Pad", "Conv"): _padded_convolution,
+    ("Pad", "Transpose"): _transpose_first,
+    ("Pad", "Conv"): _into_padding,
+    ("Pad", "MaxPool"): _into_padding,
     ("Resize", "Resize"): _upsampling,
 }

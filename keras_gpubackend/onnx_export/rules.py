@@ -166,8 +166,10 @@ def pad(
     return View.of(t.cast(y, dtype), shape, order)
 
 
-def pad_with_copies(t: Translator, node: ir.Node, x: View, *, widths: Padding, mode: str) -> View | None:
+def pad_with_copies(t: Translator, node: ir.Node, x: View, *, widths: Padding, mode: str) -> Any:
     """ONNX Runtime reflects an axis only once, and gives an error if an open axis is too short for that."""
+    if mode in ("symmetric", "wrap"):
+        return t.expand(expansions.repeating_pad, [x], widths=widths, is_mirrored=mode == "symmetric")
     is_long = all(is_open(n) or (not is_open(pair) and max(pair) < n) for pair, n in zip(widths, x.shape))
     if not (mode == "edge" or (mode == "reflect" and is_long)):
         return None

@@ -163,6 +163,7 @@ class _Prober:
             raise
         except TracedValueError as error:
             reason = "Python needs a tensor's value. Use keras.ops.cond, where or while_loop to act on values"
+            reason += ". If it is a size, fix that axis with input_signature" * bool(sizes)
             raise refusal(failed_scope.get(), reason) from error
         except Exception as error:  # A model may fail in any way at a size that it was not made for.
             self.errors.append((failed_scope.get(), error))

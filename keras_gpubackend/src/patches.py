@@ -19,7 +19,7 @@ from keras.src.utils import jax_utils, traceback_utils
 from keras.src.utils.module_utils import tensorflow
 
 from keras_gpubackend.core import Tensor
-from keras_gpubackend.src import attention_layers, augmentation, export
+from keras_gpubackend.src import attention_layers, augmentation, export, time_distributed
 from keras_gpubackend.src.convert import no_ragged
 from keras_gpubackend.src.ops.image import patches as image_patches
 from keras_gpubackend.src.supervision import RepeatableWarnings
@@ -108,6 +108,8 @@ def patch_layer(cls: Any) -> None:
         cls._compute_attention = attention_layers.wrap_compute_attention(cls, cls._compute_attention)
     if cls.__module__ == "keras.src.layers.attention.attention":
         cls.call = attention_layers.wrap_attention_call(cls, cls.call)
+    if cls.__module__ == "keras.src.layers.rnn.time_distributed":
+        cls.call = time_distributed.over_any_length(cls.call)
     if cls.__module__ == f"{_IMAGE_LAYERS}.equalization":
         slow = cls._custom_histogram_fixed_width
         cls._custom_histogram_fixed_width = augmentation.unless_in_tf_data(slow, augmentation.histogram)

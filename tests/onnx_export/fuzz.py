@@ -1,10 +1,13 @@
 """Exports the fuzzer's random models: `python -m tests.onnx_export.fuzz FIRST_SEED COUNT`."""
 
 import itertools
+import os
 import random
 import sys
 import warnings
 from collections import Counter
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import keras_gpubackend  # noqa: F401 - It must come before Keras.
 from keras_gpubackend.runtime.selection import use_device

@@ -55,6 +55,15 @@ def test_zeros_that_are_padded_before_a_pooling_count(pooling):
     Exported(model).check(-1 - np.abs(random(2, 6, 6, 2)))
 
 
+def test_the_stem_of_a_resnet_needs_no_pad():
+    stem = layers.ZeroPadding2D(((1, 2), (3, 0))), layers.Conv2D(4, 3, 2, activation="relu")
+    model = sequential(
+        (None, None, 3), *stem, layers.ZeroPadding2D(((0, 1), (2, 1))), layers.MaxPooling2D(3, 2)
+    )
+    exported = Exported(model).check(random(2, 9, 8, 3))
+    assert exported.operators == {"Transpose": 2, "Conv": 1, "Relu": 1, "MaxPool": 1}
+
+
 @pytest.mark.parametrize("opset", [13, 18, 23])
 def test_a_transformer_uses_the_operators_that_its_opset_has(opset):
     tokens = keras.Input((None,), dtype="int32")

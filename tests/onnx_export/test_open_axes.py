@@ -26,6 +26,16 @@ FOLLOWS_THE_SIZE = {
     "triangle": lambda x: ops.tril(ops.einsum("bic,bjc->bij", x, x)),
     "sorting": lambda x: ops.cumsum(ops.sort(x, 1), 1),
     "repeating": lambda x: ops.tile(ops.repeat(x, 2, 1), (1, 2, 1)),
+    "a range that ends at 0": lambda x: x * ops.arange(1 - x.shape[1], 1, dtype="float32")[:, None],
+    "evenly spaced": lambda x: x * ops.linspace(1, 3, x.shape[1])[:, None],
+    "copies": lambda x: [ops.pad(x, [(0, 1), (3, 2), (0, 0)], mode) for mode in ("symmetric", "wrap")],
+    "a block": lambda x: ops.slice_update(x, (0, 2, 0), x[:, -2:] * 2),
+    "sizes in a tensor": lambda x: ops.tile(
+        x[:1], ops.concatenate([ops.expand_dims(x.shape[0], -1), ops.convert_to_tensor([1, 1])])
+    ),
+    "arithmetic on that tensor": lambda x: ops.arange(
+        ops.minimum(ops.prod(ops.convert_to_tensor(x.shape)[:2]) + 1, 5)
+    ),
     "adaptive pooling": lambda x: ops.adaptive_average_pool(x, 3),
 }
 FIXES_THE_SIZE = {
@@ -84,6 +94,22 @@ def test_an_image_of_any_size_is_resized(method, antialias):
         [keras.Input((None, None, 2)), layers.Resizing(6, 9, method, antialias=antialias)]
     )
     Exported(model).check(*(random(1, *size, 2) for size in ((6, 9), (4, 6), (20, 3), (14, 42))))
+
+
+@pytest.mark.parametrize("option", ["crop_to_aspect_ratio", "pad_to_aspect_ratio"])
+def test_an_image_of_any_size_keeps_its_aspect_ratio(option):
+    model = keras.Sequential([keras.Input((None, None, 2)), layers.Resizing(6, 9, **{option: True})])
+    Exported(model).check(*(random(1, *size, 2) for size in ((6, 9), (20, 3), (5, 42), (1, 1))))
+
+
+def test_a_layer_is_distributed_over_any_number_of_steps():
+    video = keras.Input((None, 5, 5, 2))
+    frame = keras.Sequential([layers.Conv2D(3, 2), layers.MaxPooling2D(), layers.Flatten()])
+    x = layers.TimeDistributed(frame)(video)
+    y = layers.TimeDistributed(layers.GlobalAveragePooling1D())(x[..., None], mask=x > 0)
+    exported = Exported(keras.Model(video, [y, layers.TimeDistributed(layers.Softmax(0))(x)]))
+    exported.check(random(1, 1, 5, 5, 2), random(3, 4, 5, 5, 2))
+    assert (exported.operators["Conv"], exported.operators["Scan"]) == (1, 0)
 
 
 def test_a_u_net_that_needs_multiples_of_its_stride():

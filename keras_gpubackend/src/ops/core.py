@@ -8,7 +8,8 @@ import numpy as np
 
 # ruff: noqa: F401
 from keras_gpubackend.core import Tensor, bind, lax
-from keras_gpubackend.ir import Shape, nominal
+from keras_gpubackend.ir import Shape, nominal, open_sizes
+from keras_gpubackend.ir.open_sizes import formula
 from keras_gpubackend.src.convert import as_indices, cast, convert_to_numpy, convert_to_tensor, is_tensor
 from keras_gpubackend.src.ops.control import (
     associative_scan,
@@ -23,6 +24,7 @@ from keras_gpubackend.src.ops.control import (
     while_loop,
 )
 from keras_gpubackend.src.ops.custom import custom_gradient
+from keras_gpubackend.src.ops.numpy.arguments import integer
 
 SCATTER_RATIO = 8  # `slice_update` scatters if one axis is at least this many times as long as the block's,
 SCATTER_SIZE = 2**12  # and the tensor has this many elements. A smaller select costs no more than a launch.
@@ -54,8 +56,10 @@ def slice(inputs: Any, start_indices: Any, shape: Any) -> Tensor:
     """A size of -1 takes the rest of the axis. The start is clamped so that the block fits, as on JAX."""
     x = convert_to_tensor(inputs)
     starts, sizes = _per_axis("slice", start_indices, x), _per_axis("slice", shape, x)
-    sizes = [_as_int(n) for n in sizes]
-    sizes = [n - _as_int(start) if size == -1 else size for n, start, size in zip(x.shape, starts, sizes)]
+    sizes = [integer("slice", n) for n in sizes]
+    sizes = [
+        n - integer("slice", start) if size == -1 else size for n, start, size in zip(x.shape, starts, sizes)
+    ]
     starts = _clamped_starts("slice", starts, sizes, x)
     known = [0 if isinstance(start, Tensor) else lax.position(start) for start in starts]
     x = lax.slice(x, known, [n if isinstance(s, Tensor) else m for s, n, m in zip(starts, x.shape, sizes)])
@@ -72,12 +76,12 @@ def slice_update(inputs: Any, start_indices: Any, updates: Any) -> Tensor:
     if not block.size:
         return lax.identity(x)
     # Writing a few rows of many is a scatter, which a loop does in place. A select would touch every row.
-    ratios = [nominal(n) / nominal(size) * (size < n) for n, size in zip(x.shape, block.shape)]
+    ratios = [nominal(n) / nominal(m) * (formula(m) != formula(n)) for n, m in zip(x.shape, block.shape)]
     if max(ratios, default=0) < SCATTER_RATIO or nominal(x.size) < SCATTER_SIZE:
         return _update_by_select(x, starts, block)
     axis = ratios.index(max(ratios))
     rows = lax.add(lax.iota(block.shape[axis]), starts[axis])
-    if block.size < math.prod(lax.replaced(x.shape, axis, rows.size)):
+    if formula(block.size) != formula(math.prod(lax.replaced(x.shape, axis, rows.size))):
         block = _update_by_select(lax.take(x, rows, axis), lax.replaced(starts, axis, 0), block)
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     table, updates = (lax.reshape(y, (outer, y.shape[axis], inner)) for y in (x, block))
@@ -89,12 +93,12 @@ def slice_update(inputs: Any, start_indices: Any, updates: Any) -> Tensor:
 def _update_by_select(x: Tensor, starts: Sequence[Any], block: Tensor) -> Tensor:
     covered = Tensor.of(True)
     for axis, (start, size, n) in enumerate(zip(starts, block.shape, x.shape)):
-        if size == n:
+        if formula(size) == formula(n):
             continue
         offsets = lax.sub(lax.iota(n), start)
         inside = lax.and_(lax.ge(offsets, 0), lax.lt(offsets, size))
         covered = lax.and_(covered, lax.reshape(inside, lax.replaced((1,) * x.ndim, axis, n)))
-        if size == 1:  # Broadcasting stretches it.
+        if formula(size) == 1:  # Broadcasting stretches it.
             continue
         if isinstance(start, Tensor):
             block = lax.take(block, lax.minimum(lax.maximum(offsets, 0), size - 1), axis)
@@ -107,7 +111,7 @@ def _update_by_select(x: Tensor, starts: Sequence[Any], block: Tensor) -> Tensor
 
 def scatter(indices: Any, values: Any, shape: Sequence[int]) -> Tensor:
     values = convert_to_tensor(values)
-    zeros = lax.full([_as_int(n) for n in shape], 0, values.dtype)
+    zeros = lax.full([integer("scatter", n) for n in shape], 0, values.dtype)
     return scatter_update(zeros, indices, values, "add")
 
 
@@ -152,19 +156,14 @@ def _clamped_starts(op: str, starts: Sequence[Any], sizes: Sequence[int], x: Ten
         raise ValueError(f"[{op}] A block of shape {tuple(sizes)} does not fit into one of {x.shape}.")
 
     def clamped(start: Any, size: int, n: int) -> Any:
-        if size == n:
+        if formula(size) == formula(n):
             return 0
         if isinstance(start, Tensor):
             return lax.minimum(lax.maximum(_wrapped(start, n), 0), n - size)
-        return min(max(start + n if start < 0 else start, 0), n - size)
+        return open_sizes.minimum(open_sizes.maximum(start + n if start < 0 else start, 0), n - size)
 
     return [clamped(*entry) for entry in zip(starts, sizes, x.shape)]
 
 
 def _wrapped(index: Tensor, n: int) -> Tensor:
     return lax.select(lax.lt(index, 0), lax.add(index, n), index)
-
-
-def _as_int(n: Any) -> int:
-    """Unlike `int`, this keeps a dynamic dimension dynamic."""
-    return n if isinstance(n, int) else int(n)

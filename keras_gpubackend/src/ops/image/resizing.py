@@ -11,7 +11,7 @@ from keras_gpubackend.composites.masked_matmul import masked_matmul
 from keras_gpubackend.core import Tensor, lax
 from keras_gpubackend.core.labels import labelled
 from keras_gpubackend.ir import nominal
-from keras_gpubackend.ir.open_sizes import formula
+from keras_gpubackend.ir.open_sizes import formula, maximum, minimum
 from keras_gpubackend.src.convert import convert_to_tensor, floating
 from keras_gpubackend.src.ops.image.layout import Images, check_choice, positions
 from keras_gpubackend.src.ops.nn.common import clip, wide
@@ -73,11 +73,11 @@ def resize(
     # What each side would measure at the target's aspect ratio, if the other side stayed.
     fitting = x.shape[2] * size[0] // size[1], x.shape[1] * size[1] // size[0]
     if crop_to_aspect_ratio:
-        kept = [max(min(n, fit), 1) for n, fit in zip(x.shape[1:3], fitting)]
+        kept = [maximum(minimum(n, fit), 1) for n, fit in zip(x.shape[1:3], fitting)]
         starts = [(n - count) // 2 for n, count in zip(x.shape[1:3], kept)]
         x = lax.slice(x, (0, *starts, 0), (x.shape[0], *kept, x.shape[3]))
     elif pad_to_aspect_ratio:
-        margins = [max(fit - n, 0) // 2 for n, fit in zip(x.shape[1:3], fitting)]
+        margins = [maximum(fit - n, 0) // 2 for n, fit in zip(x.shape[1:3], fitting)]
         x = lax.pad(x, [(m, m) for m in (0, *margins, 0)], convert_to_tensor(fill_value, x.dtype))
     source, dtype = x, x.dtype
     for axis, count in enumerate(size, 1):

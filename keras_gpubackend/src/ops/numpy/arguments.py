@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from keras_gpubackend.core import Tensor, TracedValueError, bind, lax
-from keras_gpubackend.ir import Shape, dtypes
+from keras_gpubackend.core.size_tensors import sizes_in
+from keras_gpubackend.ir import Shape, Value, dtypes
 from keras_gpubackend.ir.dim import ceil_div
 from keras_gpubackend.ir.open_sizes import maximum, minimum
 from keras_gpubackend.src.convert import as_indices, convert_to_tensor, floating
@@ -18,7 +19,9 @@ Axes = int | Sequence[int] | None
 def known(op: str, x: Any) -> np.ndarray:
     """Return the concrete values of `x`, which the shape of `op`'s result depends on."""
     x = convert_to_tensor(x)
-    if x.trace:
+    if isinstance(x.value, Value):
+        if (sizes := sizes_in(x.value)) is not None:
+            return sizes
         raise TracedValueError(
             f"[{op}] The shape of the result depends on the values of {x}, which are not known while a "
             "function is being compiled. Give sizes as Python ints, keep the shape fixed by masking with "

@@ -7,8 +7,9 @@ from keras.src.backend.common.dtypes import result_type
 from keras.src.backend.config import floatx
 
 from keras_gpubackend.core import Tensor, lax
-from keras_gpubackend.ir import dtypes
+from keras_gpubackend.ir import dtypes, open_sizes
 from keras_gpubackend.ir.dim import ceil_div
+from keras_gpubackend.ir.open_sizes import is_open
 from keras_gpubackend.ir.primitives import broadcast_shapes
 from keras_gpubackend.src.convert import cast, convert_to_tensor, promote, to_dtype
 from keras_gpubackend.src.ops.numpy.arguments import integer, integers, known, widened
@@ -60,11 +61,11 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
     if all(isinstance(x, int) for x in (start, stop, step)):
         count = ceil_div(stop - start, step) if step > 0 else ceil_div(start - stop, -step)
         are_large = not all(-(2**31) <= n <= 2**31 for n in (start, stop))
-        values = lax.cast(lax.iota(max(count, 0)), to_dtype("int64") if are_large else "int32")
+        values = lax.cast(lax.iota(open_sizes.maximum(count, 0)), to_dtype("int64") if are_large else "int32")
     else:
         values = lax.cast(lax.iota(max(math.ceil((stop - start) / step), 0)), dtypes.working_float(dtype))
     values = values if step == 1 else lax.mul(values, step)
-    return cast(values if start == 0 else lax.add(values, start), dtype)
+    return cast(values if start == 0 and not is_open(start) else lax.add(values, start), dtype)
 
 
 def linspace(
@@ -82,10 +83,11 @@ def linspace(
     start, stop = _ends(start, stop, dtype)
     dtype, start, stop = dtype or start.dtype, widened(start), widened(stop)
     intervals = num - 1 if endpoint else num
-    step = lax.div(lax.sub(stop, start), intervals if intervals > 0 else math.nan)
+    has_steps, intervals = is_open(num) or intervals > 0, open_sizes.maximum(intervals, 1)
+    step = lax.div(lax.sub(stop, start), intervals if has_steps else math.nan)
     index = lax.iota(num, 0, 1 + step.ndim)
-    values = lax.add(start, lax.mul(lax.cast(index, start.dtype), step if intervals > 0 else 0))
-    if endpoint and num > 1:
+    values = lax.add(start, lax.mul(lax.cast(index, start.dtype), step if has_steps else 0))
+    if endpoint and has_steps:
         values = lax.select(lax.eq(index, intervals), stop, values)
     values = lax.broadcast(values, (num, *broadcast_shapes(start.shape, stop.shape)))
     values = lax.floor(values) if result_type(dtype) in dtypes.INTEGERS else values
