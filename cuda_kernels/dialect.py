@@ -64,6 +64,14 @@ FUNCTIONS = {
     "logistic": "\n  return __fdividef(1.0f, 1.0f + expf(-x));",
 }
 
+BYTE_DOT = """#if __CUDA_ARCH__ >= 610
+#define BYTE_DOT(x, y) __dp4a(x, y, 0)
+#else
+#define BYTE(x, place) ((int)(char)((x) >> 8 * place))
+#define BYTE_DOT(x, y) (BYTE(x, 0) * BYTE(y, 0) + BYTE(x, 1) * BYTE(y, 1) + BYTE(x, 2) * BYTE(y, 2) \\
+  + BYTE(x, 3) * BYTE(y, 3))
+#endif"""
+
 DIALECT = Dialect(
     preamble=PREAMBLE,
     kernel='extern "C" __global__ void',
@@ -85,6 +93,7 @@ DIALECT = Dialect(
     pointer_cast="({type} *)",
     lanewise=True,
     instructions=CONVERSIONS | FUNCTIONS,
+    byte_dot=BYTE_DOT,
     multiply="__fmul_rn({0}, {1})",
     shuffle="__shfl_xor_sync(0xffffffffu, {value}, {distance})",
     # Unless told that one block is enough, ptxas spills a few registers to fit another on a multiprocessor.

@@ -36,3 +36,15 @@ HALF_CONVERSIONS = {
     "from_float16": "\n  ushort bits = (ushort)x;\n  return vload_half(0, (half *)&bits);",
     "to_float16": "\n  ushort bits;\n  vstore_half_rte(x, 0, (half *)&bits);\n  return bits;",
 }
+
+# The dot product of the four signed bytes of two words. The fallback is for a device that imitates a GPU.
+BYTE_DOT = """#if defined(cl_arm_integer_dot_product_int8) && !defined(SIMULATED)
+#pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
+#define BYTE_DOT(x, y) arm_dot(as_char4(x), as_char4(y))
+#elif defined(cl_khr_integer_dot_product) && defined(__opencl_c_integer_dot_product_input_4x8bit_packed)
+#define BYTE_DOT(x, y) dot_4x8packed_ss_int(as_uint(x), as_uint(y))
+#else
+#define BYTE(x, place) (as_int(as_uint(x) << (24 - 8 * place)) >> 24)
+#define BYTE_DOT(x, y) (BYTE(x, 0) * BYTE(y, 0) + BYTE(x, 1) * BYTE(y, 1) + BYTE(x, 2) * BYTE(y, 2) \\
+  + BYTE(x, 3) * BYTE(y, 3))
+#endif"""

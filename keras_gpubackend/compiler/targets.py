@@ -15,7 +15,7 @@ __path__ = [str(Path(__file__).parents[2])]
 # The optional features of all skeletons, each with the dialect fields that disable it. If a kernel with no
 # fallback fails its self-test, they are disabled one by one, the least valuable first, until it passes.
 FEATURES: dict[str, dict[str, Any]] = {
-    "native functions": {"instructions": {}},  # Half conversions, and CUDA's intrinsics such as exp.
+    "native functions": {"instructions": {}, "byte_dot": ""},  # Conversions, dot products and CUDA's exp.
     "built-in logarithms": {},  # See `opencl_kernels.target`.
     "shuffles": {"subgroup": 1},
     "vector loads": {"load": "", "store": "", "aligned": ""},

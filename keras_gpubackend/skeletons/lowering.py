@@ -4,9 +4,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from keras_gpubackend import ir
-from keras_gpubackend.ir import Kind, Value, dtypes
+from keras_gpubackend.ir import Kind, Value, dtypes, nominal
 from keras_gpubackend.ir.builder import Builder, without_reshapes
 from keras_gpubackend.target import Target
+
+MAX_PACKED_BYTES = 2**27
 
 
 class Lowering(Builder):
@@ -27,6 +29,8 @@ class Lowering(Builder):
         super().__init__()
         self.target, self._expansions, self.invariant, self.predicts = target, expansions, invariant, predicts
         self.in_loop, self._full_target = in_loop, target
+        # Whether the weights are so many that packed copies of them would cost too much memory.
+        self.has_large_weights = sum(nominal(x.nbytes) for x in invariant) > MAX_PACKED_BYTES
         self.source_ops: set[str] = set()  # Those of the graphs being lowered, so that a rule can look ahead.
 
     def graph(self, graph: ir.Graph, arguments: Sequence[Value]) -> list[Value]:

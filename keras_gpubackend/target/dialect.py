@@ -34,6 +34,7 @@ class Dialect:
     instructions: Mapping[str, str] = field(default_factory=dict)
     # Replacements for built-in math functions that the driver does badly. Each defines a scalar own_OP.
     ops: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    byte_dot: str = ""  # If the device has the instruction, defines BYTE_DOT(x, y) for words of four int8.
     stored_bool: str = ""  # Converts a condition to 0 or 1, for a compiler that cannot simply cast it.
     shuffle: str = ""  # A butterfly shuffle: the {value} of the lane whose id is this lane's xor {distance}.
     subgroup: int = 1  # The number of lanes that `shuffle` reaches.

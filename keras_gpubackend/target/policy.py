@@ -32,6 +32,7 @@ class Policy:
     argument_words: int = 0  # If not 0, the most 32-bit words of arguments in a horizontally fused kernel.
     fuses_matvecs: bool = False  # Matrix-vector products of one shape may share a loop.
     fuses_scans: bool = False  # A whole scan may be one kernel, in which each work-item takes some rows.
+    chains_launches: bool = False  # Small launches around matrix-vector products may be one kernel.
     small_bytes_per_unit: int = 0  # The bytes that a compute unit moves in the time of one launch.
     hoists_small_kernels: bool = False  # A launch of small kernels also takes those that are needed later.
 

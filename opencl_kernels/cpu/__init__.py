@@ -18,6 +18,7 @@ POLICY = Policy(
     cheap_private_arrays=True,
     free_widening=False,
     fuses_scans=True,
+    chains_launches=True,
     longest_serial_row=0,
     sorts_scatters=False,
     winograd=True,

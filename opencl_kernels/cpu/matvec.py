@@ -1,162 +1,489 @@
-"""Matmuls with a few rows (GEMV) on CPUs: `skeletons.gemm.matvec`, with one contiguous part of b per core.
+"""Matmuls on CPUs that read b once, in its stored format, with no packed copy of it.
 
-Tile   A work-item owns `block_n` columns. If N is b's contiguous axis, the accumulators are an array in the
-       L1 cache, and each pass over it adds a few rows of b. If K is, they are vectors in registers.
-Edges  A block of k that is incomplete, or that crosses a quantisation group, is summed one term at a time.
+They serve up to `FEW_ROWS` rows, which are memory-bound, and any number of rows if b is quantized or a copy
+of it would cost too much memory. Products of int8 use the CPU's dot products, on words of four terms.
+
+Tile     A work-item owns `block_m` x `block_n` results, which stay in a private array until the epilogue.
+N-major  K is cut into runs, which end where a quantization group does, and a run into slabs of `depth` rows.
+         A slab is cut into panels as wide as the register tile. A few rows of a use each vector of b as it is
+         decoded. For more, the panel is decoded into the L1 cache, and each strip of `thread_m` rows reads it
+         there while a later panel is prefetched. A group's scale is applied to the register tile's sums.
+K-major  Vectors run along K, and their lanes are added up at the end.
+Streams  Memory delivers many sequential streams half as fast again as one. So the rows of a slab lie far
+         apart, each continuing where the last slab's ended, and so do the columns of a K-major tile.
+Edges    The last panel is moved back to end at N. Rows and columns beyond the ends repeat the last ones.
+         Along K, a vector that is incomplete or that crosses a group is summed one term at a time.
 """
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
-from keras_gpubackend.codegen.index import Index
-from keras_gpubackend.codegen.source import Expr, ctype, literal
-from keras_gpubackend.ir import Graph, Value, nominal
-from keras_gpubackend.ir.dim import are_same, ceil_div, divides
+from keras_gpubackend.codegen.index import Index, flatten
+from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal
+from keras_gpubackend.ir import Dim, Value, nominal
+from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.skeletons.gemm import matvec
-from keras_gpubackend.skeletons.gemm.common import round_up
-from keras_gpubackend.skeletons.gemm.matvec import BLOCK_K, MAX_ROWS, reduce_lanes
+from keras_gpubackend.skeletons.gemm.common import node_of, round_up, widened
+from keras_gpubackend.skeletons.gemm.matvec import FEW_ROWS
+from keras_gpubackend.skeletons.gemm.weights import (
+    WORD,
+    Layout,
+    Weights,
+    has_words,
+    largest_source,
+    load_words,
+    reduce_lanes,
+    transposed_bytes,
+)
 from keras_gpubackend.skeletons.lowering import Lowering
 from keras_gpubackend.target import LaunchConfig, Skeleton
 
-MAX_BLOCK_N = 2048  # This many accumulators should stay in the L1 cache.
-CACHED_BYTES, PREFETCH_BYTES = 2**15, 2**14  # A larger matrix than the first is prefetched this far ahead.
+from . import byte_dots
+
 MIN_PARALLEL_WORK = 2**16  # Fewer multiply-adds end before a second core wakes.
+MAX_BLOCK_M, MAX_BLOCK_N = 132, 2048
+MAX_RESULTS, MAX_RUN_OF_A = (
+    2**16,
+    2**13,
+)  # So many partial sums stay in the L2 cache, and terms of a in the L1.
+CACHE_LINE = 64
+CACHED_BYTES = 2**15  # A larger matrix is prefetched.
+PANEL_AHEAD, COLUMN_AHEAD = 128, 1024  # How many bytes ahead in each stream, in the two layouts.
+GROUP = 32  # The usual sizes of quantization groups are multiples of this.
+
+Tile = list[list[Expr]]  # A vector for each row and each part of the columns.
 
 
-def lower(build: Lowering, a: Value, b: Value, *, layout: matvec.Layout) -> Value:
-    (batch, m, k), n, packed = a.shape, nominal(b.shape[2]), layout.packed
-    if not layout.k_major:  # Split-K gives each core whole rows of b, which are contiguous.
+def lower(build: Lowering, a: Value, b: Value, *, layout: Layout) -> Value | None:
+    (batch, m, k), n = a.shape, b.shape[2]
+    has_few_rows, has_bytes = matvec.has_rows(a, FEW_ROWS), a.dtype == "int8"
+    spares_copy = build.has_large_weights and b in build.invariant and not layout.k_major
+    if not (has_few_rows or has_bytes or layout.is_quantized or spares_copy):
+        return None
+    chunk = 0
+    if layout.k_major:
+        a = matvec.in_decoding_order(build, a if has_bytes else build.widened(a), layout)
+    elif isinstance(n, Dim):
+        return None
+    elif has_few_rows and nominal(batch * m * k * n) >= MIN_PARALLEL_WORK:
+        # Split-K gives each core whole rows of b, which are contiguous.
         cores = ceil_div(build.target.profile.compute_units, nominal(batch) * ceil_div(n, MAX_BLOCK_N))
-        splits = min(cores, matvec.FEW_SPLITS) if nominal(batch) * nominal(k) * n >= MIN_PARALLEL_WORK else 1
-        return build("matvec", a, b, chunk=matvec.chunk_for(nominal(k), splits), layout=layout)
-    if packed > 1 and divides(packed, k):  # Store `a` in the order in which b's packed values are decoded.
-        parted = build.transpose(build.reshape(a, batch, m, k // packed, packed), 0, 1, 3, 2)
-        a = build.reshape(build.transpose(build.stored(parted), 0, 1, 3, 2), batch, m, k)
-    return build("matvec", matvec.materialized(build, a), b, chunk=0, layout=layout)
+        chunk = matvec.chunk_for(nominal(k), min(cores, matvec.FEW_SPLITS), GROUP)
+    if has_bytes:
+        a = build.stored(a)
+    elif layout.k_major or not has_few_rows:
+        a = matvec.materialized(build, a)
+    return build("matvec", a, b, chunk=chunk, layout=layout)
 
 
-class _Matvecs(matvec.Matvecs):
-    @property
-    def cores_per_matrix(self) -> int:
-        matrices, size = nominal(self.splits * self.batches), nominal(self.k * self.n)
-        return ceil_div(self.body.target.profile.compute_units, matrices) if size >= MIN_PARALLEL_WORK else 1
+class _Writer:
+    """What the kernels for both layouts share. `i` and `j` are offsets in the work-item's block."""
 
-    def prefetch(self) -> None:
-        """Prefetch ahead of each vector of b just loaded. Rows are too short for the hardware prefetcher."""
-        body, largest = self.body, max(self.body.group.inputs, key=lambda x: nominal(x.nbytes))
-        for key in list(body.scopes[-1]):
-            if key[0] is largest and key[1].width > 1 and nominal(largest.nbytes) > CACHED_BYTES:
-                ahead = f"{body.text(key[1].first_lane)} + {PREFETCH_BYTES * largest.size // largest.nbytes}"
-                body.line(f"PREFETCH({body.memory(largest).pointer} + {ahead});")
+    width: int  # The lanes in a vector.
+    terms: int  # The terms in a lane: four if it is a word of int8, and otherwise one.
 
-    def deinterleaved(self, position: Index) -> Iterator[Index]:
-        """Split a wide vector into parts whose lanes are decoded alike, such as the low and high nibbles."""
-        count, first = min(self.layout.packed, position.width), position.first_lane
-        width = position.width // count
-        stored = self.body.named(first // count, first.high // count, width) if count > 1 else first
-        return ((stored + Index.lanes(width)) * count + part for part in range(count))
+    def __init__(self, body: Body) -> None:
+        self.body, node = body, node_of(body)
+        (self.a, self.b), [self.out] = node.inputs, node.outputs
+        self.layout, self.chunk, self.dtype = node.params["layout"], node.params["chunk"], self.out.dtype
+        (self.splits, self.batches, self.m, self.n), self.k = self.out.shape, self.a.shape[2]
+        self.has_few_rows = matvec.has_rows(self.a, FEW_ROWS)
+        self.registers = 16 if body.target.profile.vector_width == 8 else 32  # AVX2 has 16.
+        stored = largest_source(self.b, [], body)[0]
+        self.bits = 8 * nominal(stored.nbytes) // nominal(stored.size) // self.layout.packed  # Of one weight.
+        self.prefetches = body.is_loaded(stored) and nominal(stored.nbytes) > CACHED_BYTES
+
+    def choose_terms(self, k: Index, column: Index) -> None:
+        """Use words if both operands have them, b at every position like this one."""
+        fits = self.width in byte_dots.WIDTHS and has_words(self.body, self.a, self.b, k, column, self.width)
+        self.terms = WORD if fits else 1
+        if fits:
+            self.body.helpers[byte_dots.definitions(self.width)] = None
+
+    def strip_height(self, most: int) -> int:
+        """Return `thread_m`, so that few rows of the last strip are wasted."""
+        if isinstance(self.m, Dim) or self.m <= most:
+            return most if isinstance(self.m, Dim) else self.m
+        return min(range(most, most // 2, -1), key=lambda rows: ceil_div(self.m, rows) * (rows + 0.5))
+
+    def set_block(self, thread_m: int, thread_n: int, most_m: int, most_n: int) -> None:
+        """Cut the results into even blocks, as many for each core, and take this work-item's."""
+        body, m, n = self.body, self.m, nominal(self.n)
+        matrices, cores = nominal(self.splits * self.batches), body.target.profile.compute_units
+        cores = cores if nominal(self.a.size) * n >= MIN_PARALLEL_WORK else 1
+        self.thread_m, self.max_block_m = thread_m, most_m if isinstance(m, Dim) else min(most_m, m)
+        self.max_block_m = round_up(self.max_block_m, thread_m)
+        tiles_n = ceil_div(n, min(most_n, MAX_RESULTS // self.max_block_m))
+        self.block_n = round_up(ceil_div(n, round_up(tiles_n, ceil_div(cores, matrices))), thread_n)
+        tiles_n, tiles_m = ceil_div(self.n, self.block_n), ceil_div(m, self.max_block_m)
+        block_m = round_up(ceil_div(m, tiles_m), thread_m)
+        items = self.splits * self.batches * tiles_n * tiles_m
+        self.config = LaunchConfig("matvec", items, 2 * self.a.size * self.n)
+        rest, tile_m = divmod(body.global_id(items), tiles_m)
+        self.matrix, tile_n = divmod(rest, tiles_n)
+        self.split, batch = divmod(self.matrix, self.batches) if self.chunk else (Index(), self.matrix)
+        self.weights = Weights(body, self.b, self.layout, batch, self.dtype)
+        self.top, self.left = tile_m * block_m, tile_n * self.block_n
+        self.rows = (
+            m if self.has_few_rows else body.minimum(block_m, f"{body.text(m)} - {body.text(self.top)}")
+        )
+        self.right = body.minimum(self.left + self.block_n, self.n)
 
     @contextlib.contextmanager
-    def fast_path(self, first: Index, count: int, stop: object, used: list[Index]) -> Iterator[None]:
-        """Open a branch that takes `count` terms from `first` on, and then continues the loop around it.
+    def each_strip(self) -> Iterator[Index]:
+        if self.max_block_m == self.thread_m:
+            yield Index()
+            return
+        with self.body.loop(0, self.rows, self.max_block_m - self.thread_m, self.thread_m) as i:
+            yield i
 
-        It runs if they all lie before `stop` and in one quantisation group, whose scales then load once.
-        """
-        body, group_ids = self.body, {}
-        expression = Graph(body.group.inputs, [node.inputs[1] for node in self.nodes])
-        tables = dict.fromkeys(node.inputs[1] for node in expression.nodes if node.primitive.is_gather)
-        same = body.mutable(Expr(f"{body.text(first + count)} <= {body.text(stop)}", "bool"))
-        for table in (x for x in tables if are_same([x.size], [self.k])):
-            group_ids[table], width = body.mutable(literal(0, table.dtype)), min(count, 16)
-            with body.when(same):
-                body.assign(group_ids[table], body.value(table, first))
-                parts = [body.value(table, first + i + Index.lanes(width)) for i in range(0, count, width)]
-                differences = " | ".join(f"({body.splat(x, width)} ^ {group_ids[table]})" for x in parts)
-                body.assign(same, f"!{reduce_lanes(body, body.let(differences, table.dtype, width), '|')}")
-        with body.when(same):
-            body.scopes[-1].update(
-                ((table, k), body.freeze(x)) for table, x in group_ids.items() for k in used
+    def row(self, i: Index) -> Index:
+        is_inside = self.has_few_rows and self.m == self.max_block_m
+        return i if is_inside else self.body.clamp(self.top + i, self.m - 1)
+
+    def load_a(self, row: Index, k: Index, width: int, terms: int = 1) -> Expr:
+        """Read `width` lanes of `terms` each from `k` on, unless `k` has lanes of its own."""
+        body, position = self.body, flatten([self.weights.batch, row, k], self.a.shape)
+        if terms == 1:
+            return body.splat(widened(body, body.value(self.a, position), self.dtype), width)
+        return body.let(f"biased_x{self.width}({load_words(body, self.a, position, width)})", "int32", width)
+
+    def zeros(self, count: int, width: int = 0) -> list[Expr]:
+        return [self.body.mutable(literal(0, self.dtype, width or self.width)) for _ in range(count)]
+
+    def multiply_add(self, tile: Tile, a: Iterable[Expr], b: list[Expr]) -> None:
+        """`a` is loaded row by row, or the compiler would keep all of it in registers and spill the tile."""
+        for totals, x in zip(tile, a):
+            for total, y in zip(totals, b):
+                if self.terms > 1 and y.width > 1:
+                    self.body.assign(
+                        total, f"add_dots_x{y.width}({total}, {self.body.splat(x, y.width)}, {y})"
+                    )
+                else:
+                    self.body.accumulate(total, x, y)
+
+    def add_excess(self, excess: list[Expr], b: list[Expr]) -> None:
+        """Sum what the bias of a's words adds to the results; see `byte_dots`."""
+        for total, y in zip(excess, b):
+            self.body.assign(total, f"add_excess_x{y.width}({total}, {y})")
+
+    def prefetch(self, k: Index, column: Index, offset: object) -> None:
+        """Prefetch what lies `offset` bytes after this element of b. That may be beyond its end."""
+        body = self.body
+        stored, [at], _ = largest_source(self.b, [self.weights.position(k, column)], body)
+        address = f"{body.memory(stored).pointer} + {body.text(at)}"
+        body.line(f"PREFETCH((__global const char *)({address}) + {body.text(offset)});")
+
+    def finish(self, i: Index, results: Memory, start: Index) -> None:
+        """Run the epilogue on one row of the block, which lies in `results` from `start` on."""
+        body = self.body
+        first = (self.matrix * self.m + self.row(i)) * self.n
+        for column in body.vector_loop(self.left, self.right, self.n, self.width):
+            body.computed[self.out] = body.fetch(results, start + column - self.left, self.dtype)
+            body.store_outputs(body.group.members, first + column)
+
+
+class _Run(NamedTuple):
+    """`slabs` times `depth` rows of b, or words of rows, from `first` on. The slabs take turns among them."""
+
+    first: Index
+    slabs: Expr
+    depth: Expr
+
+
+class _NMajor(_Writer):
+    """`sums` holds each panel's vectors as they are in the register tile, so its columns may be permuted."""
+
+    def __init__(self, body: Body) -> None:
+        super().__init__(body)
+        n, is_small = self.n, self.registers == 16
+        has_pairs = is_small and not matvec.has_rows(self.a, 2) and self.a.dtype != "int8"
+        self.vectors = max(2, self.layout.packed) if has_pairs else 4
+        self.width = min(body.target.profile.vector_width, 1 << (n // self.vectors).bit_length() - 1)
+        self.thread_n = self.vectors * self.width
+        self.step_n = math.gcd(n, self.thread_n)
+        self.choose_terms(
+            Index.variable("k", self.k - 1), Index.variable("n", n - self.thread_n, self.step_n)
+        )
+        most = 2 if is_small and self.vectors == 4 else 6
+        self.set_block(self.strip_height(most), self.thread_n, MAX_BLOCK_M, MAX_BLOCK_N)
+        # Decoding needs registers too, beside the tile's.
+        decodes = self.layout.is_quantized or self.terms > 1
+        self.is_staged = not matvec.has_rows(self.a, most * 2 // 3 if decodes else most)
+        # A slab has `depth` rows, or words of rows, and a run at most `max_run`.
+        if self.has_few_rows:  # Each slab of a quantized b has to load its scales and zero points.
+            self.depth = 8 if self.terms > 1 else 32 if self.layout.is_quantized else 16
+            self.max_run = MAX_RUN_OF_A // round_up(self.max_block_m, 4) + 16  # The rows avoid one cache set.
+        else:
+            self.depth = self.max_run = 32 if self.terms > 1 else 64
+
+    def write(self) -> None:
+        body, element, size = self.body, ctype(self.dtype), self.max_block_m * self.block_n
+        self.sums = body.array(element, size, "sums")
+        self.run_of_a = body.array(element, self.max_block_m * self.max_run, "run_of_a")
+        if self.is_staged:
+            self.panel = body.array(element, self.depth * self.thread_n, "panel")
+        used = f"({self.rows} + {self.thread_m - 1}) / {self.thread_m} * {self.thread_m}"
+        for offset in body.vector_loop(Index(), f"{used} * {self.block_n}", size, self.width):
+            body.write(self.sums, offset, literal(0, self.dtype, self.width))
+        start = self.split * self.chunk
+        stop = body.minimum(start + self.chunk, self.k) if self.chunk else body.text(self.k)
+        next_k = body.mutable(Expr(body.text(start), "int32"))
+        with body.block(f"while ({next_k} < {stop})"):
+            run = self._run(body.named(next_k, self.k - self.terms, self.terms), stop)
+            body.accumulate(next_k, run.slabs, run.depth, self.terms)
+            with body.loop(0, used, self.max_block_m - 1) as i:
+                self._copy_a(i, run)
+            with body.loop(0, run.slabs, self.max_run - 1) as slab:
+                for j, column in self._each_panel():
+                    self._multiply_panel(run, slab, j, column)
+        line = body.array(element, self.thread_n + self.block_n, "line")
+        with body.loop(0, self.rows, self.max_block_m - 1) as i:
+            for j, column in self._each_panel():
+                self._unpermute(i * self.block_n + j, line, column - self.left + self.thread_n)
+            self.finish(i, line, Index(self.thread_n))
+
+    def _each_panel(self) -> Iterator[tuple[Index, Index]]:
+        """Loop over the block's panels. Yields each one's offset in `sums`, and its first column."""
+        body, thread_n = self.body, self.thread_n
+        with body.loop(0, f"{self.right} - {body.text(self.left)}", self.block_n - thread_n, thread_n) as j:
+            yield j, self._first_column(j)
+
+    def _first_column(self, j: Index) -> Index:
+        """The index counts in `step_n`, so that dividing it among the values of a byte costs nothing."""
+        unit = self.step_n
+        return (
+            self.body.clamp(f"{self.body.text(self.left + j)} / {unit}", (self.n - self.thread_n) // unit)
+            * unit
+        )
+
+    def _run(self, first: Index, stop: object) -> _Run:
+        body, width = self.body, self.width
+        count = most = body.minimum(self.max_run, f"({stop} - {body.text(first)}) / {self.terms}")
+        if self.weights.tables:
+            same = body.mutable(literal(0, "int32"))
+            for step in (width, 1):
+                with body.block(f"for (; {same} < {most}; {same} += {step})"):
+                    start = body.named(f"{body.text(first)} + {same}", self.k - 1)
+                    with body.when(self.weights.is_mixed(first, start, step, width)):
+                        body.line("break;")
+            count = body.minimum(same, most)
+        slabs = (
+            body.let(f"max({count} / {self.depth}, 1)") if self.max_run > self.depth else literal(1, "int32")
+        )
+        return _Run(first, slabs, body.minimum(count, self.depth))
+
+    def _copy_a(self, i: Index, run: _Run) -> None:
+        body, terms, row = self.body, self.terms, self.row(i)
+        extent = Dim.named("ragged", self.max_run)
+        for at in body.vector_loop(Index(), f"({run.slabs} * {run.depth})", extent, self.width):
+            k = body.named(run.first + at.first_lane * terms, self.k - at.width * terms, terms)
+            x = self.load_a(row, k + Index.lanes(at.width) if terms == 1 else k, at.width, terms)
+            body.write(self.run_of_a, i * self.max_run + at, x)
+
+    @contextlib.contextmanager
+    def _each_step(self, run: _Run) -> Iterator[tuple[Index, Index]]:
+        """Loop over a slab's rows. Yields each one's number, and its distance from the first."""
+        with self.body.loop(0, run.depth, self.depth - 1) as step:
+            yield step, self.body.named(f"{self.body.text(step)} * {run.slabs}", self.max_run - 1)
+
+    def _multiply_panel(self, run: _Run, slab: Index, j: Index, column: Index) -> None:
+        body, terms, thread_n = self.body, self.terms, self.thread_n
+        columns, lanes = self.layout.parts(column, self.width, self.vectors), self._lanes()
+        excess, ahead = self.zeros(self.vectors if terms > 1 else 0), self._ahead(run, slab, j)
+
+        def decode(distance: Index) -> list[Expr]:
+            k = body.named(run.first + (slab + distance) * terms, self.k - terms, terms)
+            if terms == 1:
+                return [self.weights.load(k, at, run.first, scaled=False) for at in columns]
+            rows = [
+                load_words(body, self.b, self.weights.position(k + r, column), self.width)
+                for r in range(WORD)
+            ]
+            self.add_excess(excess, b := transposed_bytes(body, rows))
+            return b
+
+        if self.is_staged:
+            with self._each_step(run) as (step, distance):
+                for at, y in zip(lanes, decode(distance)):
+                    body.write(self.panel, step * thread_n + at, y)
+        scales = [self.weights.scale(at, run.first) for at in columns]
+        with self.each_strip() as i:
+            tile = [self.zeros(self.vectors) for _ in range(self.thread_m)]
+            strip, lines = body.pointer_at(self.run_of_a, i * self.max_run + slab), self._lines(i)
+            body.line("#pragma unroll 2")
+            with self._each_step(run) as (step, distance):
+                if self.is_staged:
+                    b = [body.fetch(self.panel, step * thread_n + at, self.dtype) for at in lanes]
+                else:
+                    b = decode(distance)
+                a = body.pointer_at(strip, distance)
+                self.multiply_add(
+                    tile,
+                    (body.fetch(a, Index(r * self.max_run), self.dtype) for r in range(self.thread_m)),
+                    b,
+                )
+                for row, line in lines if self.prefetches else ():
+                    self.prefetch(ahead[0] + distance * terms + row, ahead[1], line * CACHE_LINE)
+            for r, totals in enumerate(tile):
+                for v, total in enumerate(totals):
+                    term = (
+                        f"{total} * {scales[v]}"
+                        if scales[v]
+                        else f"{total} - {excess[v]}"
+                        if excess
+                        else total
+                    )
+                    at = (i + r) * self.block_n + j + lanes[v]
+                    body.write(self.sums, at, f"{body.read(self.sums, at)} + {term}")
+
+    def _lanes(self) -> list[Index]:
+        return [Index.lanes(self.width) + v * self.width for v in range(self.vectors)]
+
+    def _ahead(self, run: _Run, slab: Index, j: Index) -> tuple[Index, Index]:
+        """Return the corner of the panel to prefetch, which may be in a later slab or in the next run."""
+        body, thread_n = self.body, self.thread_n
+        slabs, offset = divmod(j + ceil_div(8 * PANEL_AHEAD, thread_n * self.bits) * thread_n, self.block_n)
+        later = body.let(body.text(slab + slabs))
+        row = f"({later} < {run.slabs} ? {later} : {later} + {run.slabs} * ({run.depth} - 1))"
+        return body.clamp(f"{body.text(run.first)} + {row} * {self.terms}", self.k - 1), self._first_column(
+            offset
+        )
+
+    def _lines(self, i: Index) -> list[tuple[Index, Index]]:
+        """Return the row and the cache line of each prefetch in a step. The strips divide them up."""
+        per_row = ceil_div(self.thread_n * self.bits, 8 * CACHE_LINE)
+        count, strips = self.terms * per_row, ceil_div(nominal(self.m), self.thread_m)
+        each = ceil_div(count, strips)
+        first = self.body.clamp(i // self.thread_m * each, count - each) if each < count else Index()
+        return [divmod(first + line, per_row) for line in range(each)]
+
+    def _unpermute(self, offset: Index, line: Memory, start: Index) -> None:
+        """Copy a panel's row from `sums` to `line`, in the order of the columns."""
+        body, width, ways = self.body, self.width, max(self.terms, self.layout.packed)
+        vectors = [body.fetch(self.sums, offset + at, self.dtype) for at in self._lanes()]
+        for v, at in enumerate(self._lanes()):
+            parts = vectors[v - v % ways :]
+            places = (divmod(v % ways * width + lane, ways) for lane in range(width))
+            ordered = body.vector(ctype(self.dtype), [body.lane(parts[part], lane) for lane, part in places])
+            body.write(line, start + at, ordered if ways > 1 else vectors[v])
+
+
+class _KMajor(_Writer):
+    def __init__(self, body: Body) -> None:
+        super().__init__(body)
+        self.width, per_lane = (
+            body.target.profile.vector_width,
+            WORD if self.a.dtype == "int8" else self.layout.packed,
+        )
+        if (
+            self.width > 4
+            and not divides(self.width * per_lane, self.k)
+            and divides(self.width * per_lane // 2, self.k)
+        ):
+            self.width //= 2
+        size = self.width * WORD
+        self.choose_terms(Index.variable("k", self.k - size, size), Index.variable("n", self.n - 1))
+        self.block_k = self.width * max(self.terms, self.layout.packed)
+        thread_m = self.strip_height(self.registers // 8)
+        self.thread_n = 4 if self.registers == 32 or thread_m == 1 else 3
+        self.set_block(
+            thread_m, self.thread_n * self.width, 2 * FEW_ROWS, MAX_BLOCK_N // 2 if self.has_few_rows else 256
+        )
+
+    def write(self) -> None:
+        body = self.body
+        results = body.array(ctype(self.dtype), self.max_block_m * self.block_n, "results")
+        self.run_ends = self._find_runs() if self.weights.tables and not isinstance(self.k, Dim) else None
+        spacing = body.let(f"({self.right} - {body.text(self.left)} + {self.thread_n - 1}) / {self.thread_n}")
+        with body.loop(0, spacing, self.block_n // self.thread_n - 1) as j:
+            offsets = [
+                body.named(f"{body.text(j)} + {c} * {spacing}", self.block_n - 1)
+                for c in range(self.thread_n)
+            ]
+            columns = [body.clamp(self.left + offset, self.n - 1) for offset in offsets]
+            with self.each_strip() as i:
+                for r, totals in enumerate(
+                    self._dot_products([self.row(i + r) for r in range(self.thread_m)], columns)
+                ):
+                    for offset, total in zip(offsets, totals):
+                        body.write(results, (i + r) * self.block_n + offset, total)
+        with body.loop(0, self.rows, self.max_block_m - 1) as i:
+            self.finish(i, results, i * self.block_n)
+
+    def _find_runs(self) -> Memory:
+        """For each whole block of k, note where its run of blocks ends, or its own start if it is mixed."""
+        body, size, blocks = self.body, self.block_k, self.k // self.block_k
+        ends = body.array("int", blocks + 1, "ends")
+        body.write(ends, Index(blocks), blocks * size)
+        with body.loop(0, blocks, blocks - 1) as back:
+            block = body.named(f"{blocks - 1} - {body.text(back)}", blocks - 1)
+            first = block * size
+            is_last, is_mixed = (
+                self.weights.is_mixed(first, *x, self.width) for x in ((first + size, 1), (first, size))
             )
-            yield
-            body.line("continue;")
+            end = f"{is_last} ? {body.text(first + size)} : {body.read(ends, block + 1)}"
+            body.write(ends, block, f"{is_mixed} ? {body.text(first)} : {end}")
+        return ends
+
+    def _dot_products(self, rows: list[Index], columns: list[Index]) -> list[list[str]]:
+        body, k, size, weights = self.body, self.k, self.block_k, self.weights
+        vectors = [self.zeros(len(columns)) for _ in rows]
+        excess, is_ragged = self.zeros(len(columns) if self.terms > 1 else 0), not divides(size, k)
+        scalars = [self.zeros(len(columns), 1) for _ in rows]
+
+        def add_vectors(start: object, stop: object, first: Index | None) -> None:
+            with body.loop(f"{body.text(start)} / {size}", f"{stop} / {size}", k // size - 1) as block:
+                at = block * size
+                if self.terms > 1:
+                    b = [
+                        load_words(body, self.b, weights.position(at, column), self.width)
+                        for column in columns
+                    ]
+                    self.add_excess(excess, b)
+                    self.multiply_add(vectors, (self.load_a(row, at, self.width, WORD) for row in rows), b)
+                for part in self.layout.parts(at, self.width, self.layout.packed) if self.terms == 1 else ():
+                    b = [weights.load(part, column, first or part) for column in columns]
+                    self.multiply_add(vectors, (self.load_a(row, part, self.width) for row in rows), b)
+                for column in columns if self.prefetches else ():
+                    self.prefetch(at, column, COLUMN_AHEAD)
+
+        def add_scalars(start: object, stop: object) -> None:
+            with body.loop(start, stop, k - 1) as at:
+                b = [weights.load(at, column, at) for column in columns]
+                self.multiply_add(scalars, [self.load_a(row, at, 1) for row in rows], b)
+
+        if self.run_ends:
+            next_k = body.mutable(literal(0, "int32"))
+            with body.block(f"while ({next_k} < {k})"):
+                first = body.named(next_k, k - 1, size)
+                end = body.fetch(self.run_ends, first // size, "int32")
+                add_vectors(first, end, first)
+                body.assign(next_k, end)
+                with body.when(f"{end} == {body.text(first)}"):
+                    body.assign(next_k, body.minimum(first + size, k))
+                    add_scalars(first, next_k)
+        else:
+            whole = body.let(f"{body.text(k)} & -{size}")
+            add_vectors(0, whole, None)
+            if is_ragged:
+                add_scalars(whole, k)
+        for totals in vectors if excess else ():
+            for total, own in zip(totals, excess):
+                body.accumulate(total, f"-{own}")
+        return [
+            [f"{reduce_lanes(body, x, '+')} + {y}" for x, y in zip(*pair)] for pair in zip(vectors, scalars)
+        ]
 
 
 def emit(body: Body, group: Group) -> LaunchConfig:
-    matvecs = _Matvecs(body)
-    (_k_major if matvecs.layout.k_major else _n_major)(body, matvecs)
-    return matvecs.config
-
-
-def _n_major(body: Body, matvecs: _Matvecs) -> None:
-    n, dtype, width = matvecs.n, matvecs.out.dtype, body.target.profile.vector_width
-    wide, block_k = width * matvecs.layout.packed, BLOCK_K if matvecs.m == 1 else BLOCK_K // 2
-    tiles_n = round_up(ceil_div(nominal(n), MAX_BLOCK_N), matvecs.cores_per_matrix)
-    block_n = round_up(ceil_div(nominal(n), tiles_n), wide)
-    left, start, stop = matvecs.set_tile(block_n)
-    right = body.minimum(left + block_n, n)
-    arrays = [body.array(ctype(dtype), block_n, "sums") for _ in matvecs.rows]
-
-    def columns() -> Iterator[tuple[Index, Index]]:
-        """Loop over the tile's vectors of columns. Yields each with its offset in the `arrays`."""
-        for vector in body.vector_loop(left, right, n, wide):
-            for part, column in enumerate(matvecs.deinterleaved(vector)):
-                yield column, vector.first_lane - left + part * column.width + Index.lanes(column.width)
-
-    def add(terms: list[tuple[Index, list[Expr]]]) -> None:
-        for column, offset in columns():
-            accumulators = [body.mutable(Expr(body.read(x, offset), dtype, offset.width)) for x in arrays]
-            for k, a in terms:
-                matvecs.multiply_add(accumulators, a, k, column)
-            for array, total in zip(arrays, accumulators):
-                body.write(array, offset, total)
-            if offset.first_lane.is_multiple_of(wide):
-                matvecs.prefetch()
-
-    for offset in body.vector_loop(Index(), block_n, block_n, width):
-        for array in arrays:
-            body.write(array, offset, literal(0, dtype, width))
-    with body.loop(start, stop, matvecs.k - 1, block_k) as first:
-        whole = body.named(first, matvecs.k - block_k, block_k)
-        ks = [whole + i for i in range(block_k)]
-        with matvecs.fast_path(whole, block_k, stop, ks):
-            a = [body.lanes(x, block_k) for x in matvecs.load_a(whole + Index.lanes(block_k))]
-            add(list(zip(ks, map(list, zip(*a)))))
-        with body.loop(first, body.minimum(first + block_k, stop), matvecs.k - 1) as k:
-            add([(k, matvecs.load_a(k))])
-    for column, offset in columns():
-        matvecs.finish([body.fetch(array, offset, dtype) for array in arrays], column)
-
-
-def _k_major(body: Body, matvecs: _Matvecs) -> None:
-    """Compute the dot products of `thread_n` columns at once, so that they share the loads of a."""
-    n, k, width = matvecs.n, matvecs.k, body.target.profile.vector_width
-    block_k, thread_n = width * matvecs.layout.packed, MAX_ROWS // matvecs.m
-    block_n = round_up(ceil_div(nominal(n), matvecs.cores_per_matrix), thread_n)
-    left, _, _ = matvecs.set_tile(block_n)
-    right = body.minimum(left + block_n, n)
-    with body.loop(left, right, n - 1, thread_n) as j:
-        columns = [body.named(f"min({body.text(j + i)}, {right} - 1)", n - 1) for i in range(thread_n)]
-        vectors, scalars = ([matvecs.accumulators(lanes) for _ in columns] for lanes in (width, 1))
-
-        def add(accumulators: list[list[Expr]], at: Index) -> None:
-            for column, own in zip(columns, accumulators):
-                matvecs.multiply_add(own, matvecs.load_a(at), at, column)
-
-        with body.loop(0, k, k - 1, block_k) as first:
-            whole = body.named(first, k - block_k, block_k)
-            ks = list(matvecs.deinterleaved(whole + Index.lanes(block_k)))
-            with matvecs.fast_path(whole, block_k, k, ks):
-                for at in ks:
-                    add(vectors, at)
-                matvecs.prefetch()
-            with body.loop(first, body.minimum(first + block_k, k), k - 1) as at:
-                add(scalars, at)
-        for column, lanes, rest in zip(columns, vectors, scalars):
-            totals = [y._replace(text=f"{reduce_lanes(body, x, '+')} + {y}") for x, y in zip(lanes, rest)]
-            with body.block():
-                matvecs.finish(list(map(body.snapshot, totals)), column)
+    writer = (_KMajor if node_of(body).params["layout"].k_major else _NMajor)(body)
+    writer.write()
+    return writer.config
 
 
 SKELETON = Skeleton(emit, lower)

@@ -49,5 +49,7 @@ SKELETONS = SHARED | cases.gemm_skeleton(cases.TILED_GEMM) | cases.tested_by(cas
 
 
 def target(profile: DeviceProfile) -> Target:
-    spelling = dataclasses.replace(DIALECT, subgroup=profile.subgroup)
+    spelling = dataclasses.replace(
+        DIALECT, subgroup=profile.subgroup, byte_dot=dialect.BYTE_DOT * profile.integer_dot
+    )
     return Target(profile, desktop_policy(profile.unified_memory), spelling, SKELETONS, {"": GEMM})

@@ -25,5 +25,7 @@ def target(profile: DeviceProfile) -> Target:
     conversions = dialect.HALF_CONVERSIONS if profile.half_arithmetic else {}
     formats = {"": True, SHORT_SUMS: profile.half_arithmetic, BYTES: profile.integer_dot}
     gemms = {format: gemm.SKELETON for format, is_native in formats.items() if is_native}
-    spelling = dataclasses.replace(dialect.DIALECT, instructions=conversions)
+    spelling = dataclasses.replace(
+        dialect.DIALECT, instructions=conversions, byte_dot=dialect.BYTE_DOT * profile.integer_dot
+    )
     return Target(profile, Policy(), spelling, SKELETONS, gemms)

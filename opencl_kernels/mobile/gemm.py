@@ -27,6 +27,7 @@ from keras_gpubackend.skeletons.gemm.common import GemmKernel, min_splits, node_
 from keras_gpubackend.target import GemmProblem, GemmSchedule, GemmSkeleton, LaunchConfig
 from keras_gpubackend.target.profile import DeviceProfile
 
+from .. import dialect
 from . import arithmetic, registers
 from .operands import STEP, Operand
 from .registers import WIDTH
@@ -181,7 +182,7 @@ def _tile(gemm: GemmKernel, rows: Rows, left: Index, words: Sequence[Expr] = ())
     columns, vectors = left + Index.lanes(thread_n), thread_n // WIDTH
     accumulators = [body.mutable(literal(0, gemm.out.dtype, WIDTH)) for _ in range(rows.size * vectors)]
     if gemm.format == BYTES:
-        body.helpers[arithmetic.BYTE_DOTS] = None
+        body.helpers.update(dict.fromkeys([dialect.BYTE_DOT, arithmetic.BYTE_DOTS]))
     # Of two main loops, one runs zero times. As two branches they would take more registers.
     if enough := f"{body.text(m)} >= {rows.size}" if rows.may_exceed(m) else "":
         few = Rows(Index(), Index(), rows.size - 1, are_strided=False)

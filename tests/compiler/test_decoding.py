@@ -1,5 +1,8 @@
 """One token of a language model reads each weight once, as it is stored, and updates its cache in place."""
 
+import dataclasses
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -8,12 +11,17 @@ from keras import layers, ops
 import keras_gpubackend
 from keras_gpubackend.codegen import kernels
 from keras_gpubackend.compiler import compile
+from keras_gpubackend.compiler.lowering import matvec as lowering
+from keras_gpubackend.compiler.planning import chaining
+from keras_gpubackend.compiler.targets.opencl_kernels.cpu import byte_dots
 from keras_gpubackend.core import lax
 from keras_gpubackend.runtime import limits
 from keras_gpubackend.runtime.selection import use_device
+from keras_gpubackend.skeletons import lowering as skeleton_lowering
 from keras_gpubackend.target.executable import executed
+from keras_gpubackend.target.profile import DeviceProfile
 from tests.support import skeletons
-from tests.support.graphs import check, random, trace
+from tests.support.graphs import check, random, run, trace
 
 pytestmark = pytest.mark.usefixtures("on_reference")
 WIDTH, LENGTH = 256, 24
@@ -82,14 +90,116 @@ def test_decoding_agrees_with_the_reference(kernel_device, format):
     ("profile", "sizes"),
     [
         ("cpu-4", (2, 134, 34)),
-        ("cpu-8", (3, 64, 2054)),
-        ("cpu-16", (4, 162, 96)),
-        ("mali-g610", (3, 132, 38)),
+        ("cpu-8", (3, 64, 2052)),
+        ("cpu-16", (13, 164, 100)),
+        ("mali-g610", (7, 144, 40)),
         ("intel-hd630", (2, 1028, 36)),
     ],
 )
 def test_matmuls_with_a_few_rows_at_aligned_and_ragged_sizes(profile, sizes):
     skeletons.few_row_matmuls(skeletons.imitating(profile), *sizes)
+
+
+def grouped(a, codes, scales, zeros, groups, bits=4, transposed=False):
+    """Multiply by weights that are dequantized as Keras's are. GPTQ's are `transposed`, scales and all."""
+    scales, zeros = (lax.cast(lax.take(x, groups, int(transposed)), a.dtype) for x in (scales, zeros))
+    weights = lax.mul(scales, lax.sub(lax.cast(skeletons.unpacked(codes, bits), a.dtype), zeros))
+    return lax.matmul(a, lax.transpose(weights, (1, 0)) if transposed else weights)
+
+
+@pytest.mark.parametrize("rows", [1, 25, pytest.param(150, marks=pytest.mark.exhaustive)])
+def test_a_cpu_multiplies_any_number_of_rows_by_quantized_weights_as_they_are_stored(rows):
+    """The first groups are whole runs, and the rest are shuffled as by GPTQ. The bytes include -128."""
+    groups = np.int32([0] * 70 + [3] * 70 + [1, 2, 2, 0, 3] * 4)
+
+    def function(a, codes, *parameters):
+        return [grouped(a, codes, *parameters), lax.matmul(lax.cast(lax.mul(a, 90), "int8"), codes)]
+
+    weights = skeletons.any_bytes(160, 68), random(4, 136), random(4, 136, dtype="int8"), groups
+    device, names = skeletons.imitating("cpu-16"), set()
+    for m in (rows, rows + 7):
+        program = skeletons.check_matvecs(device, function, random(m, 160), *weights, tags=["rows"])
+        names |= {kernel.name for kernel in program.executable.kernels()}
+    assert len(names) == len(program.executable.kernels())
+
+
+@pytest.mark.parametrize("profile", ["cpu-8", pytest.param("mali-g610", marks=pytest.mark.exhaustive)])
+def test_other_quantized_formats_are_read_as_they_are_stored(profile):
+    """Unsigned fields of two bits along K, int4 rounded to bfloat16, and a divisor for each column."""
+
+    def function(a, along, across, scales, zeros, groups):
+        turned = lax.transpose(scales, (1, 0)), lax.cast(lax.transpose(lax.abs(zeros), (1, 0)), "uint8")
+        divisors = lax.slice_axis(scales, 0, 0, 1)
+        return [
+            grouped(a, along, *turned, groups, bits=2, transposed=True),
+            grouped(lax.cast(a, "bfloat16"), across, scales, zeros, groups),
+            lax.matmul(a, lax.div(lax.cast(skeletons.unpacked(across), "float32"), divisors)),
+        ]
+
+    codes = skeletons.any_bytes(48, 40, dtype="uint8"), skeletons.any_bytes(160, 24)
+    parameters = random(3, 48), random(3, 48, dtype="int8"), np.int32(np.arange(160) // 64)
+    with mock.patch.object(lowering, "LARGE", 0):
+        check(skeletons.imitating(profile), function, random(2, 160), *codes, *parameters)
+
+
+def test_an_infinity_times_a_quantized_zero_is_nan_and_a_column_of_zeros_sums_to_zero(kernel_device):
+    codes, zeros = skeletons.any_bytes(64, 32), random(2, 64, dtype="int8")
+    codes[:, 0], zeros[:, :2] = 0x33, 3
+    a = random(2, 64) * 1000
+    a[1, 5] = np.inf
+    arrays = a, codes, random(2, 64), zeros, np.int32(np.arange(64) // 32)
+    [result] = run(skeletons.check_matvecs(kernel_device, grouped, *arrays), arrays)
+    assert not result[0, :2].any() and np.isnan(result[1, :2]).all() and np.isinf(result[1]).any()
+
+
+@pytest.mark.parametrize("profile", ["cpu-4", "cpu-8", "cpu-16"])
+def test_int8_is_exact_on_a_cpu_without_dot_products(profile):
+    """On x86 that leaves pmaddwd, and for the narrowest vectors plain C."""
+    define = byte_dots.definitions
+    undefined = "".join(
+        f"#undef {x}\n" for x in ("HOST_AVX512_VNNI", "HOST_AVX_VNNI", "HOST_ASIMDDP", "__SSE2__")
+    )
+    a, b = np.full((2, 64), -128, "int8"), skeletons.any_bytes(64, 64)
+    a[1], b[:, 0], b[:, 1] = b[7], -128, 127
+    with mock.patch.object(byte_dots, "definitions", lambda width: undefined + define(width)):
+        skeletons.check_matvecs(skeletons.imitating(profile), lax.matmul, a, b)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_cpu_keeps_no_copy_of_a_large_models_weights_for_a_prompt(format, monkeypatch):
+    monkeypatch.setattr(skeleton_lowering, "MAX_PACKED_BYTES", 2**16)
+    model = Decoder(format)
+
+    def read(x):
+        return [model.embedding(x, reverse=True), *(block(x) for block in model.blocks)]
+
+    compiled = keras_gpubackend.jit(read).trace(ops.zeros((1, 40, WIDTH), model.compute_dtype))[0]
+    profile = DeviceProfile(family="cpu", vector_width=8, compute_units=2, argument_bytes=1024)
+    executable = compile(compiled.program.graph, profile, compiled.invariant)
+    assert sum(executable.before.outputs) + sum(executable.main.scratch) < WIDTH * WIDTH
+
+
+def blocks(x, *weights):
+    for w in weights:
+        x = lax.add(lax.tanh(lax.matmul(x, w)), x)
+        x = lax.div(x, lax.reduce("max", lax.abs(x), 1, keepdims=True))
+    return x
+
+
+def test_a_cpu_chains_a_blocks_launches_and_builds_one_kernel_for_all_the_blocks():
+    """Its 64 workers are far more than run at once, so most find the work done or wait in vain."""
+    device = skeletons.imitating("cpu-8")
+    device.profile = dataclasses.replace(device.profile, compute_units=64)
+    arrays = random(1, 256), *(random(256, 256, seed=seed) / 16 for seed in range(6))
+    program = check(device, blocks, *arrays)
+    kinds = [launch.kernel.name for launch in program.executable.main.steps]
+    assert kinds[1].startswith("chain") and kinds[1:5] == [kinds[1]] * 4
+    with mock.patch.object(chaining, "may_chain", lambda *_: False):
+        separate = check(device, blocks, *arrays)
+    assert len(separate.executable.main.steps) == 12
+    [expected] = run(separate, arrays)
+    for _ in range(20):
+        np.testing.assert_array_equal(run(program, arrays)[0], expected)
 
 
 def test_a_batch_of_matmuls_with_one_row_takes_any_length(kernel_device):

@@ -141,30 +141,55 @@ def split_k(device):
     return program
 
 
-def few_row_matmuls(device, m=1, k=70, n=44):
-    """Two of one shape, then int4 with grouped scales in the layouts of a `Dense` and of a tied embedding."""
+def unpacked(x, bits=4):
+    """Return the signed or unsigned fields of each byte of `x` along its rows, as Keras computes them."""
+    fields = [
+        lax.and_(bind("shift_right", x, lax.full(x.shape, shift, x.dtype)), 2**bits - 1)
+        for shift in range(0, 8, bits)
+    ]
+    if x.dtype == "int8":
+        half = lax.full(x.shape, 2 ** (bits - 1), "int8")
+        fields = [lax.sub(bind("xor", field, half), half) for field in fields]
+    codes = lax.concatenate([lax.expand_dims(field, 2) for field in fields], 2)
+    return lax.reshape(codes, (x.shape[0], len(fields) * x.shape[1]))
 
-    def unpacked(x):
-        nibbles = lax.and_(x, 15), bind("shift_right", x, lax.full(x.shape, 4, "int8"))
-        codes = lax.concatenate([lax.expand_dims(nibble, 2) for nibble in nibbles], 2)
-        return lax.cast(lax.reshape(codes, (x.shape[0], 2 * x.shape[1])), "float32")
 
-    def function(a, gate, up, across, along, scales, groups):
-        a_half, factors = lax.cast(a, "float16"), lax.take(scales, groups, 0)
+def any_bytes(*shape, dtype="int8", seed=0):
+    return np.random.default_rng([seed, *shape]).integers(0, 256, shape).astype(dtype)
+
+
+def check_matvecs(device, function, a, *weights, tags=()):
+    """Check matmuls however small they are, and that no copy of their weights is kept."""
+    with mock.patch.object(lowering, "LARGE", 0), mock.patch.object(matvec, "MIN_PARALLEL_WORK", 0):
+        program = check(device, function, a, *weights, tags=tags, invariant=range(1, 1 + len(weights)))
+    assert not program.executable.before.steps
+    text = "".join(text for x in program.executable.kernels() for text in (x.name, *x.helpers))
+    assert "matvec" in text and "matmul" not in text
+    return program
+
+
+def few_row_matmuls(device, m=1, k=72, n=40):
+    """Two of one shape, then int8, and int4 in groups, in the layouts of a `Dense` and an embedding."""
+
+    def function(a, gate, up, across, along, scales, zeros, groups, codes):
+        def dequantized(codes):
+            points = lax.cast(lax.take(zeros, groups, 0), "float32")
+            return lax.mul(lax.take(scales, groups, 0), lax.sub(lax.cast(codes, "float32"), points))
+
+        a_half, a_bytes = lax.cast(a, "float16"), lax.cast(lax.mul(a, 15), "int8")
         return [
             lax.mul(*(lax.cast(lax.matmul(a_half, b), "float32") for b in (gate, up))),
-            lax.matmul(a, lax.mul(unpacked(across), factors)),
-            lax.matmul(a, lax.mul(lax.transpose(unpacked(along), (1, 0)), factors)),
+            lax.matmul(a, dequantized(unpacked(across))),
+            lax.matmul(a, dequantized(lax.transpose(unpacked(along), (1, 0)))),
+            lax.matmul(a_bytes, codes),
+            lax.matmul(a_bytes, lax.transpose(lax.reshape(codes, (n, k)), (1, 0))),
         ]
 
     halves = (random(k, n, dtype="int32", seed=seed).astype("float16") for seed in range(2))
-    codes = (random(*shape, dtype="int8") * np.int8(13) for shape in ((k, n // 2), (n, k // 2)))
-    operands = random(m, k, dtype="int32").astype("float32"), *halves, *codes, random(k // 37 + 1, n)
-    with mock.patch.object(lowering, "LARGE", 0), mock.patch.object(matvec, "MIN_PARALLEL_WORK", 0):
-        program = check(device, function, *operands, np.int32(np.arange(k) // 37), invariant=range(1, 7))
-    assert not program.executable.before.steps
-    assert any("matvec" in text for x in program.executable.kernels() for text in (x.name, *x.helpers))
-    return program
+    nibbles, count = (any_bytes(k, n // 2), any_bytes(n, k // 2)), k // 37 + 1
+    parameters = random(count, n), random(count, n, dtype="int8"), np.int32(np.arange(k) // 37)
+    a = random(m, k, dtype="int32").astype("float32")
+    return check_matvecs(device, function, a, *halves, *nibbles, *parameters, any_bytes(k, n))
 
 
 def convolve(device, shape, kernel_shape, stride, dtype="float32", invariant=(), **others):

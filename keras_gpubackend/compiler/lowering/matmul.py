@@ -49,7 +49,9 @@ def wide_contract(build: Lowering, a: Value, b: Value, format: str = "") -> Valu
     has_no_tile = is_tiny or n == 1 or runs * run == 1 or (m == 1 and transposed)
     if (has_no_tile and not format) or not build.target.offers("contract"):
         return _as_reduction(build, a, b, format)
-    target, flags = build.target, (b in build.invariant, transposed, build.in_loop)
+    # A large model's tied embedding is not worth the memory of a transposed copy.
+    keeps_copy = b in build.invariant and not (transposed and build.has_large_weights)
+    target, flags = build.target, (keeps_copy, transposed, build.in_loop)
     problem = GemmProblem(batch, m, runs, run, n, format or a.dtype, *flags, target.options.math)
     choices = target.options.tuned(problem, a, b)
     a, b, native = _in_native_format(build, a, b, problem)

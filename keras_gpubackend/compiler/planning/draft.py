@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from keras_gpubackend.codegen.kernels import Part
 from keras_gpubackend.ir import Value
 from keras_gpubackend.ir.assumptions import Resize
 from keras_gpubackend.target.executable import Launch, executed
@@ -24,6 +25,7 @@ class Draft(NamedTuple):
     original: Value | None = None  # If this repeats a launch, the first result of that launch.
     # Returns a launch's `bytes_moved`, given a function that evaluates dynamic dimensions.
     traffic: Callable[[Callable[[int], int]], int] | None = None
+    stage: Part | None = None  # If the launch may join a chain, the part that its kernel was assembled from.
 
     @property
     def first_result(self) -> Value | None:

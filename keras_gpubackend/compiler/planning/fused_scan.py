@@ -115,7 +115,7 @@ def _work_per_step(body: Graph) -> int:
         if node.primitive.multiplies:
             reuse = node.params["columns"] if node.primitive.gemm else TYPICAL_TAPS
             work += 2 * node.inputs[0].size * reuse
-        work += sum(2 * node.inputs[i].size for i in node.primitive.streams)
+        work += sum(2 * node.inputs[0].shape[1] * node.inputs[i].size for i in node.primitive.streams)
     for y in map(without_reshapes, body.outputs):
         work += 16 * (y.node.inputs[-1].size if y.node and y.primitive.updates else y.size)
     return work

@@ -15,7 +15,7 @@ from keras_gpubackend.compiler.fusion.clusters import Cluster, with_own_buffers
 from keras_gpubackend.compiler.fusion.epilogue_recomputation import recompute_in_epilogues
 from keras_gpubackend.compiler.fusion.in_place import LoopFusion
 from keras_gpubackend.compiler.lowering.lower import lower
-from keras_gpubackend.compiler.planning import donation, retiling
+from keras_gpubackend.compiler.planning import chaining, donation, retiling
 from keras_gpubackend.compiler.planning.draft import Draft
 from keras_gpubackend.compiler.planning.fused_scan import fuse_scan
 from keras_gpubackend.compiler.planning.launch_order import schedule
@@ -93,7 +93,9 @@ class _Planner:
                 yield from self._control(batch[0].nodes[0])
             else:
                 only_group = groups.get(batch[0]) if len(batch) == 1 else None
-                yield from self._launches([parts[x] for x in batch if x in parts], only_group)
+                generated = [x for x in batch if x in parts]
+                may_chain = all(chaining.may_chain(groups[x], parts[x], target) for x in generated)
+                yield from self._launches([parts[x] for x in generated], only_group, may_chain)
             for y in copied_after[number]:
                 yield from self._copy(self.copies[y], y)
 
@@ -102,7 +104,9 @@ class _Planner:
         overwrites_input = any(direct.get(y) in group.inputs for y in group.outputs)
         return dataclasses.replace(group, overwrites_input=True) if overwrites_input else group
 
-    def _launches(self, parts: list[Part], only_group: Group | None = None) -> Iterator[Draft]:
+    def _launches(
+        self, parts: list[Part], only_group: Group | None = None, may_chain: bool = False
+    ) -> Iterator[Draft]:
         """Fuse `parts` horizontally into as few launches as fit. A single part's group lets it be tuned."""
         target, donated = self.target, self.donated
         parts = [donation.with_shared_pointers(part, donated, target) for part in parts]
@@ -130,9 +134,8 @@ class _Planner:
             lacks_dry_run = self.donated and part.config.workgroup and not self.has_overwritten
             later = functools.partial(kernels.assemble, donation.with_dry_run(part), target)
             traffic = functools.partial(_bytes_moved, part, self.fusion.overwrites, shared)
-            yield Draft(
-                launch, values, written, later_kernel=later if lacks_dry_run else None, traffic=traffic
-            )
+            draft = Draft(launch, values, written, traffic=traffic, stage=part if may_chain else None)
+            yield draft._replace(later_kernel=later) if lacks_dry_run else draft
 
     def _control(self, node: Node) -> Iterator[Draft]:
         target, inputs, params = self.target, list(map(without_reshapes, node.inputs)), dict(node.params)

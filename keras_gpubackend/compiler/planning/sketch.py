@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_gpubackend.compiler.planning import memory
+from keras_gpubackend.compiler.planning import chaining, memory
 from keras_gpubackend.compiler.planning.draft import Draft
 from keras_gpubackend.compiler.planning.rematerialization import Constraints, rematerialize
 from keras_gpubackend.compiler.verify import verify_plan
@@ -62,6 +62,9 @@ class Sketch(NamedTuple):
             draft.mapped(lambda x: slots[x] if isinstance(x, Value) else as_number(x)) for draft in drafts
         ]
         outputs, tables = [int(y.nbytes) for y in self.outputs], list(constants.values())
+        counters = len(external) + len(scratch) + len(tables)
+        steps = list(chaining.chained(steps, [draft.stage for draft in drafts], counters, target))
+        tables += [chaining.COUNTERS] * (len(steps) < len(drafts))
         donations = tuple(sorted((slots[x], slots[y]) for y, x in self.donated.items()))
         return Plan(len(self.inputs), outputs, scratch, tables, steps, self.refusals, donations, footprint)
 

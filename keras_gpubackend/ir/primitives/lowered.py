@@ -166,9 +166,11 @@ def _matvec(a: np.ndarray, b: np.ndarray, *, chunk: int, layout: Any) -> np.ndar
     )
 
 
-@_lowered(Kind.HEAVY, reference=_matvec, links=linked((0, 0, 1)), has_epilogue=True, streams=(1,))
+@_lowered(
+    Kind.HEAVY, reference=_matvec, links=linked((0, 0, 1), (1, None, 2)), has_epilogue=True, streams=(1,)
+)
 def matvec(a: Typed, b: Typed, *, chunk: int, layout: Any) -> Type:
-    """(batch, m, k) times (batch, k, n) is (splits, batch, m, n), in 32 bits, for a small m.
+    """(batch, m, k) times (batch, k, n) is (splits, batch, m, n), in 32 bits. It reads b as that is stored.
 
     A nonzero `chunk` asks for split-K, with that many terms in a split. Only the skeleton reads `layout`.
     """

@@ -185,6 +185,8 @@ class OpenCL(Driver):
         # PoCL finds a source in its own cache, whereas asking it for a binary compiles each kernel again.
         self._caches_sources = self._is_pocl or is_checker
         self.has_builders = self._is_pocl and report.get("type") == "cpu"
+        if self.has_builders:
+            self._options += pocl.host_macros()
         self.identity = f"{platform_version} {self.profile.name}"
         self._skips_header = " PoCL 3." in platform_version
         self._maps = self.profile.unified_memory and not is_checker

@@ -5,10 +5,11 @@ small program, and most of the load of a cached one. So we define the header's i
 the functions that a program calls.
 """
 
+import functools
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 from keras_gpubackend import process
 
@@ -16,6 +17,7 @@ NAME = "Portable Computing Language"
 OPTION = b" -D_OPENCL_H_"
 STACK_BYTES = 2**23  # Workers get this. It is the usual `ulimit -s`, and the most that musl grants.
 LEAST_STACK_BYTES = 2**21  # The kernels for CPUs stage up to 1.6 MB of operands there.
+DOT_PRODUCTS = "avx512_vnni", "avx_vnni", "asimddp"  # A packaged PoCL compiles for a CPU without these.
 _SCALARS = "float int uint short ushort char uchar"
 _OF_FLOATS = {
     1: "floor ceil rint trunc sqrt exp exp2 expm1 log log1p erfc lgamma sin cos tan asin acos atan sinh "
@@ -56,6 +58,15 @@ def starting_workers() -> Iterator[None]:
     stacks = process.large_thread_stacks(STACK_BYTES, _worker_stack) if is_first else nullcontext()
     with process.batch_scheduling(), stacks:
         yield
+
+
+@functools.cache
+def host_macros() -> bytes:
+    """Return options that define HOST_FEATURE for each of the `DOT_PRODUCTS` that Linux lists."""
+    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
+        features = next((x for x in lines if x.startswith(("flags", "Features"))), "").split()
+        return "".join(f" -DHOST_{x.upper()}" for x in DOT_PRODUCTS if x in features).encode()
+    return b""
 
 
 def needs_header(source: str) -> bool:
