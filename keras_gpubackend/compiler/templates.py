@@ -12,14 +12,15 @@ that was compiled for another value of it.
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from keras_gpubackend.ir import Dim, Graph, Value
+from keras_gpubackend.ir import Dim, Graph, Shape, Value
 from keras_gpubackend.ir.assumptions import Assumptions, Resize, assuming, scalar_key
 from keras_gpubackend.ir.builder import is_kernel_literal, uniform_element
 from keras_gpubackend.ir.dim import Symbol
@@ -27,6 +28,8 @@ from keras_gpubackend.target import Target
 from keras_gpubackend.target.executable import Control, Executable, Footprint, Launch, Plan
 
 MAX_KEPT = 6  # A function keeps this many of its compilations. Each may serve another range of sizes.
+
+_identity = operator.attrgetter("name", "nominals")  # Of a symbol, whatever its value.
 
 
 class Outline(Protocol):
@@ -49,32 +52,44 @@ class _Signature:
         self.dims: list[Dim] = []
         self.scalars: list[np.ndarray] = []
         self.graphs: dict[int, tuple[int, Graph]] = {}  # Keyed by id, since a loop's body compares by value.
+        self._shapes: dict[int, int] = {}
         self.structure: list[Any] = [context]
         self._number(graph)
 
     def _number(self, graph: Graph) -> int:
         if id(graph) not in self.graphs:
             self.graphs[id(graph)] = len(self.graphs), graph
-            places: dict[Value, int] = {}
+            # A flat list is the fastest to build and to compare.
+            add, places = self.structure.extend, dict[Value, int]()
 
-            def declared(values: Collection[Value]) -> Any:
-                places.update(zip(values, range(len(places), len(places) + len(values))))
-                return [(self._described(x.shape), x.dtype) for x in values]
+            def declare(values: Sequence[Value]) -> None:
+                for x in values:
+                    places[x] = len(places)
+                    add((self._shape(x.shape) if Dim in map(type, x.shape) else x.shape, x.dtype))
 
-            self.structure.append(declared(graph.inputs))
+            declare(graph.inputs)
             for node in graph.nodes:
-                params = [(name, self._described(x)) for name, x in node.params.items() if name != "rule"]
-                inner = self._described(tuple(node.graphs)) if node.primitive.decomposition else None
-                operands = list(map(places.__getitem__, node.inputs))
-                self.structure.append((node.op, node.origin, operands, params, inner, declared(node.outputs)))
-            self.structure.append(list(map(places.__getitem__, graph.outputs)))
+                add((node.op, node.origin, *map(places.__getitem__, node.inputs)))
+                for name, x in node.params.items():
+                    add((name, None if name == "rule" else self._described(x)))
+                if node.primitive.decomposition:
+                    add(self._described(tuple(node.graphs)))
+                declare(node.outputs)
+            add((None, *map(places.__getitem__, graph.outputs), None))
         return self.graphs[id(graph)][0]
+
+    def _shape(self, shape: Shape) -> Any:
+        """Many values share one tuple, whose dimensions need to be listed only once."""
+        if id(shape) not in self._shapes:
+            self._shapes[id(shape)] = len(self._shapes)
+            return self._described(shape)
+        return self._shapes[id(shape)]
 
     def _described(self, x: Any) -> Any:
         kind = type(x)
         if kind is Dim:
             self.dims.append(x)
-            return x.factor, [(symbol.name, symbol.nominals) for symbol in x.symbols]
+            return x.factor, *map(_identity, x.symbols)
         if isinstance(x, tuple | list):
             return [y if type(y) is int else self._described(y) for y in x]
         if isinstance(x, Graph):
@@ -141,8 +156,9 @@ class Templates:
         """Return `outline().finish()`, or the same from a template."""
         options = target.options._replace(tuned=None, observe=None)  # type: ignore[arg-type]
         signature = _Signature(graph, (target.profile, options, list(invariant)))
-        alike = [x for x in self._kept.copy() if x.signature.structure == signature.structure]
-        for other in alike:
+        alike = []
+        for other in (x for x in self._kept.copy() if x.signature.structure == signature.structure):
+            alike.append(other)
             if other.outline and other.confirmed and (found := other.resize_to(signature)):
                 resize, varied = found
                 if varied <= other.confirmed:

@@ -147,7 +147,7 @@ def bind_many(op: str, /, *inputs: Tensor, **params: Any) -> list[Tensor]:
     elif _folds(op, inputs, params):
         outputs = [Tensor(y) for y in evaluate_on_host(op, [x.array for x in inputs], params)]
     else:
-        outputs = [Tensor(y, trace) for y in ir.apply_many(op, *map(trace.value_of, inputs), **params)]
+        outputs = [Tensor(y, trace) for y in ir.Node(op, list(map(trace.value_of, inputs)), params).outputs]
     for tape in listeners.tapes:
         tape.note(op, inputs, params, outputs)
     return outputs
@@ -174,7 +174,7 @@ def _is_small_constant(x: Tensor) -> bool:
 
 
 def _folds(op: str, inputs: Sequence[Tensor], params: dict[str, Any]) -> bool:
-    if ir.PRIMITIVES[op].kind is ir.Kind.CONTROL or not all(map(_is_small_constant, inputs)):
+    if not all(map(_is_small_constant, inputs)) or ir.PRIMITIVES[op].kind is ir.Kind.CONTROL:
         return False
     shapes = [y.shape for y in infer(op, inputs, params)]
     return all(math.prod(shape) <= FOLDED_ELEMENTS and not ir.is_dynamic(*shape) for shape in shapes)

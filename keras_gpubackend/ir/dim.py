@@ -63,6 +63,10 @@ class Dim(int):
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, int):
             return _decayed(self)
+        if type(other) is int and other:  # Most products are of this kind, and need no sorting.
+            dim = Dim(_value(self) * other)
+            dim.factor, dim.symbols = self.factor * other, self.symbols
+            return dim
         factor, symbols = factors(other)
         return monomial(self.factor * factor, self.symbols + symbols)
 
@@ -206,7 +210,7 @@ def total(*sizes: int) -> int:
 def monomial(factor: int, symbols: tuple[Symbol, ...]) -> int:
     if not symbols or factor == 0:
         return factor
-    dim = Dim(factor * math.prod(symbol.value for symbol in symbols))
+    dim = Dim(factor * math.prod([symbol.value for symbol in symbols]))
     dim.factor, dim.symbols = factor, tuple(sorted(symbols))
     return dim
 

@@ -67,7 +67,7 @@ class Node:
         self.op, self.inputs, self.params = op, tuple(inputs), params
         self.primitive = PRIMITIVES[op]
         self.kind = self.primitive.kind
-        self.outputs = tuple(Value(shape, dtype, self) for shape, dtype in infer(op, inputs, params))
+        self.outputs = tuple([Value(shape, dtype, self) for shape, dtype in infer(op, inputs, params)])
         self.origin = origin.get()
         self.serial = next(_serials)  # A node is made after its inputs, so this is a topological order.
 

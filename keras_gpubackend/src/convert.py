@@ -111,7 +111,10 @@ def promote(*operands: Any, also: Any = None) -> list[Tensor]:
     narrower floats. A NumPy scalar also does so next to narrower integers.
     """
     values = [x if type(x) is Tensor or type(x) in _WEAK else _operand(x, operands, also) for x in operands]
-    types, settings = [_WEAK.get(type(x)) or x.dtype for x in values], (config.floatx(), config.x64_mode())
+    types = [_WEAK.get(type(x)) or x.dtype for x in values]
+    if types.count("float32") == len(types) and (also is None or also is float):  # This is most of all ops.
+        return values
+    settings = config.floatx(), config.x64_mode()
     dtype = _common_dtype(tuple(types), *settings)
     if also:  # As in Keras, 64-bit integers are promoted to float64.
         dtype = "float64" if dtype in _INTEGERS_64 else _common_dtype((*types, also), *settings)

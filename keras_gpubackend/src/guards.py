@@ -139,6 +139,9 @@ class Guards:
         # Not empty once a polled object has been collected, since its dead reference would pass for None.
         self.deaths: list[Any] = []
         self.nbytes = 0
+        # Another trace may share these guards if it reads only these attributes, keyed by (id of the owner,
+        # name). Each has its hooked read, or None if it needs no guard.
+        self.covered: dict[tuple[int, str], Read | None] = {}
         self.keep([], [])
 
     def keep(self, hooked: Sequence[Read], polled: Sequence[Read]) -> None:

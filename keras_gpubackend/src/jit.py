@@ -36,7 +36,7 @@ from keras_gpubackend.runtime.selection import current_device
 from keras_gpubackend.src.convert import convert_to_tensor, is_array, to_device
 from keras_gpubackend.src.guards import key_of, reference
 from keras_gpubackend.src.programs import Entry, Programs
-from keras_gpubackend.src.recording import recording
+from keras_gpubackend.src.recording import Recordings
 from keras_gpubackend.transforms.compiled import ArgumentAxis, Compiled, DynamicAxes
 
 RETRACE_WARNING = 8  # The user is warned when changes of one attribute have caused this many traces.
@@ -130,7 +130,7 @@ class Jit:
         self.is_traceable = True
         self._entries = Programs()
         self._changes: Counter[str] = Counter()
-        self._tagger, self._templates = DynamicAxes(), Templates()
+        self._tagger, self._templates, self._recordings = DynamicAxes(), Templates(), Recordings()
         self._lock = threading.RLock()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
@@ -202,10 +202,10 @@ class Jit:
             results.extend(structure)
             return outputs
 
-        with recording(self.function, leaves) as guards:
+        with self._recordings.recording(self.function, leaves) as recorder:
             compiled = self._build(on_flat, tensors)
         by_identity = [x for x in leaves if key_of(x)[0] == id(x)]
-        return Entry(compiled, results, guards, list(map(self._watch, by_identity)))
+        return Entry(compiled, results, recorder.guards, list(map(self._watch, by_identity)))
 
     def _count_change(self, key: Any) -> None:
         if read := next((entry.guards.changed() for entry in self._entries.under(key)), None):

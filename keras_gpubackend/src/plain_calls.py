@@ -33,7 +33,7 @@ from keras_gpubackend.src.convert import convert_to_tensor, to_device
 from keras_gpubackend.src.guards import key_of
 from keras_gpubackend.src.jit import _flatten, _Slot, _unflatten, open_axes, settings_key
 from keras_gpubackend.src.programs import Entry, Programs
-from keras_gpubackend.src.recording import recording
+from keras_gpubackend.src.recording import Recordings
 from keras_gpubackend.src.supervision import Noticeable, Supervisor, is_library_code
 from keras_gpubackend.transforms.compiled import DynamicAxes
 from keras_gpubackend.transforms.taped import Taped
@@ -159,12 +159,12 @@ class _Replay(Entry):
         # followed by the program's outputs.
         self._sources: list[int] = []
         tensors = list(map(convert_to_tensor, request.arrays))
-        with outside_traces(), recording(request.layer, ()) as guards:
+        with outside_traces(), calls.recordings.recording(request.layer, ()) as recorder:
             function = functools.partial(self._traced, call, request, expected)
             tagged = calls.tagger.tag(tensors, open_axes(request.layer))
             compiled = Taped(function, tagged, current_device(), calls.templates)
         _check_graph(compiled)
-        super().__init__(compiled, self.results, guards, [])
+        super().__init__(compiled, self.results, recorder.guards, [])
         bases = {base for kind in self._supervisor.classes for base in kind.__mro__[:-2]}
         self._namespaces = [vars(base).values() for base in bases]
         self._members = list(itertools.chain(*self._namespaces))
@@ -268,7 +268,7 @@ class _Calls:
         self.process = os.getpid()
         self._kinds: dict[Hashable, _Kind] = {}
         self._replays, self._lock = Programs(), threading.RLock()
-        self.tagger, self.templates = DynamicAxes(), Templates()
+        self.tagger, self.templates, self.recordings = DynamicAxes(), Templates(), Recordings()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Calls, ()

@@ -14,7 +14,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -49,25 +49,38 @@ _UNSET, _NO_VALUE = key_of(MISSING), reference(None)
 READ_BYTES = 500  # An estimate of the memory that one `Read` takes.
 
 
-@contextmanager
-def recording(function: Callable[..., Any], arguments: Iterable[Any]) -> Iterator[Guards]:
-    """Yield guards, which on exit hold all that this thread read while it traced `function`."""
-    recorder, outer = _Recorder(), _thread.recorder
-    try:
-        _thread.recorder = None
-        recorder.search(function, *arguments)
-        with patches.observing_reads(_keras_classes(), _on_read):
-            _thread.recorder = recorder
-            yield recorder.guards
-        _thread.recorder = None
-        recorder.finish()
-    finally:
-        _thread.recorder = outer
+class Recordings:
+    """The traces of one function. Those for different sizes usually read the same state, and share guards."""
+
+    def __init__(self) -> None:
+        self._arguments: Any = None  # The key of the last trace's static arguments.
+        self._guards: Callable[[], Guards | None] = _NO_VALUE  # They may hold on to what those refer to.
+
+    @contextmanager
+    def recording(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Iterator["_Recorder"]:
+        """Yield a recorder, whose `guards` on exit hold all that this thread read while it traced."""
+        outer = _thread.recorder
+        try:
+            _thread.recorder = None
+            key = key_of([function, *arguments])
+            recorder = _Recorder([function, *arguments], self._guards() if key == self._arguments else None)
+            with patches.observing_reads(_keras_classes(), _on_read):
+                _thread.recorder = recorder
+                yield recorder
+            _thread.recorder = None
+            recorder.finish()
+            self._arguments, self._guards = key, weakref.ref(recorder.guards)
+        finally:
+            _thread.recorder = outer
 
 
 class _Recorder:
-    def __init__(self) -> None:
-        self.guards = Guards()
+    """The search is put off for as long as the `earlier` guards cover each read, which may be to the end."""
+
+    def __init__(self, roots: list[Any], earlier: Guards | None) -> None:
+        self.guards, self._roots, self._earlier = Guards(), roots, earlier
+        self._unguarded: dict[tuple[int, str], None] = {}
+        self._put_off: list[tuple[Any, str]] = []
         self.hooked: dict[tuple[int, str], Read | None] = {}  # Keyed by (id of a Keras object, name).
         self._polled: dict[tuple[int, Any], Read] = {}
         self._pending: list[tuple[Any, str, bool]] = []
@@ -78,6 +91,32 @@ class _Recorder:
         self._size_only: dict[str, list[tuple[Any, str]]] = {}  # Followed only if more than the size is used.
         self._inherited: set[tuple[type, str]] = set()  # The class attributes that have been read.
         self._is_reflective = False
+        if not (earlier and earlier.covered and not earlier.changed()):
+            self._catch_up()
+
+    def note_read(self, owner: Any, name: str) -> None:
+        """Note the first read of an attribute of one of Keras's objects."""
+        if self._earlier:
+            covered, place = self._earlier.covered, (id(owner), name)
+            if place in covered and ((read := covered[place]) is None or read.owner() is owner):
+                self.hooked[place] = read
+            elif (
+                vars(owner).get(name, MISSING) is None
+            ):  # The trace may yet reset it, as an RNN does its mask.
+                self.hooked[place] = _hooked_read(owner, name)
+            else:
+                self._catch_up()
+        if self._earlier:
+            self._put_off.append((owner, name))
+        else:
+            self._add_read(owner, name)
+
+    def _catch_up(self) -> None:
+        self._earlier = None
+        self.search(*self._roots)
+        for owner, name in self._put_off:
+            if self.hooked.get((id(owner), name)) or _is_unguarded(owner, name):  # It is not assigned since.
+                self._add_read(owner, name)
 
     def search(self, *roots: Any) -> None:
         self._pending += [(x, type(x).__name__, False) for x in roots]
@@ -88,23 +127,22 @@ class _Recorder:
                 with suppress(Exception):  # For example, a weak proxy raises once its object has gone.
                     self._visit(x, label, is_private)
 
-    def add_read(self, owner: Any, name: str) -> None:
-        """Note the first read of an attribute of one of Keras's objects."""
+    def _add_read(self, owner: Any, name: str) -> None:
         self.hooked[id(owner), name] = None
         if (id(owner), False) not in self._visited:
             self.search(owner)
         if name == "__dict__" and not _is_library(type(owner)) and self._used & {"vars", "__dict__"}:
             self._add_namespace(owner, type(owner).__name__)
             self.search()
-        if name in _BOOKKEEPING or name.startswith("__"):
+        if _is_unguarded(owner, name):
+            self._unguarded[id(owner), name] = None
             return
         kind, value = type(owner), vars(owner).get(name, MISSING)
-        label = sys.intern(f"{kind.__name__}.{name}")
         try:
-            key = _UNSET if value is MISSING else key_of(value)
+            self.hooked[id(owner), name] = read = _hooked_read(owner, name)
         except RecursionError:  # The value contains itself.
             return
-        self.hooked[id(owner), name] = Read(label, _get_own, reference(owner), name, _NO_VALUE, key)
+        label = read.label
         Guards.names.add(name)
         if name in self._names and not _is_library(kind) and not callable(getattr(kind, name, None)):
             self._poll_attribute(owner, name, label)  # The user's code may write it through `__dict__`.
@@ -117,11 +155,19 @@ class _Recorder:
             self.search()
 
     def finish(self) -> None:
+        if earlier := self._earlier:
+            is_covered = all(x is earlier.covered.get(place) for place, x in self.hooked.items() if x)
+            if is_covered and not earlier.changed():
+                self.guards = earlier
+                return
+            self._catch_up()
+        is_complete = True
         # Drop the reads of state that the trace itself changed, such as a call counter, or every trace would
         # be stale at once. But do guard an object that the trace cached for later calls, such as a mask.
         for place, read in list(self._polled.items()):
             if not read.holds():
                 del self._polled[place]
+                is_complete = False
                 with suppress(Exception):
                     if read.value() in (None, MISSING) and _may_be_cache(read.current()):
                         self._poll(read.get, read.owner(), read.name, read.label)
@@ -133,8 +179,9 @@ class _Recorder:
         names = frozenset(self._names)
         for owner, label in self._namespaces:  # A new attribute may appear, or shadow one of the class.
             self._poll_summary(owner, lambda x: names.intersection(vars(x)), f"an attribute of {label}")
-        hooked = [read for read in self.hooked.values() if read and read.holds()]
-        self.guards.keep(hooked, list(self._polled.values()))
+        hooked = {place: read for place, read in self.hooked.items() if read and read.holds()}
+        self.guards.keep(list(hooked.values()), list(self._polled.values()))
+        self.guards.covered = {**self._unguarded, **hooked} if is_complete else {}
         self.guards.nbytes += READ_BYTES * (len(hooked) + len(self._polled))
 
     # Reads.
@@ -346,6 +393,22 @@ def _is_public(name: str) -> bool:
     return not name.startswith("_") or name == "_fn_kwargs"
 
 
+def _hooked_read(owner: Any, name: str) -> Read:
+    value, label = vars(owner).get(name, MISSING), sys.intern(f"{type(owner).__name__}.{name}")
+    return Read(
+        label, _get_own, reference(owner), name, _NO_VALUE, _UNSET if value is MISSING else key_of(value)
+    )
+
+
+def _is_unguarded(owner: Any, name: str) -> bool:
+    return name in _BOOKKEEPING or name.startswith("__") or _is_value(owner, name)
+
+
+def _is_value(owner: Any, name: str) -> bool:
+    """`Variable._value` is a property for the variable's cell, of which no trace keeps the value."""
+    return name == "_value" and issubclass(type(owner), Variable)
+
+
 def _may_be_cache(x: Any) -> bool:
     """Say whether `x` is an object that a trace may have created for reuse by later calls."""
     if isinstance(x, list | tuple | dict):
@@ -408,8 +471,7 @@ def _keras_classes() -> tuple[Any, ...]:
 
 def _on_assignment(owner: Any, name: str, *value: Any) -> None:
     """A deletion passes no value."""
-    # `Variable._value` is a property that writes to the variable's cell, of which no trace keeps the value.
-    if name != "_value" or not isinstance(owner, Variable):
+    if not _is_value(owner, name):
         Guards.assignments += name in Guards.names or any(isinstance(x, _keras_classes()) for x in value)
     if recorder := _thread.recorder:
         read = recorder.hooked.get((id(owner), name))
@@ -426,6 +488,6 @@ def _on_read(owner: Any, name: str) -> None:
     if recorder and (id(owner), name) not in recorder.hooked and current_trace():
         _thread.recorder = None  # The recorder's own reads do not count.
         try:
-            recorder.add_read(owner, name)
+            recorder.note_read(owner, name)
         finally:
             _thread.recorder = recorder

@@ -238,3 +238,44 @@ def test_a_write_through_the_dict_of_a_built_in_layer_is_seen_without_polling(wr
     assert all(read.owner() is not layer for read in entry.guards._polled)
     write(own)
     np.testing.assert_array_equal(model.predict_on_batch(X), 3 * X)
+
+
+class Sized(layers.Layer):
+    """It reads `late` and `optional` only at some sizes."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain, self.options, self.late, self.optional = 1.0, Options(), Options(), None
+
+    def call(self, x):
+        y = x * self.gain * self.options.temperature
+        if x.shape[0] == 6:
+            y = y * self.late.temperature
+        return y * (self.optional or 1.0) if x.shape[0] == 7 else y
+
+
+def test_the_traces_of_other_sizes_share_their_guards():
+    call = jit(Sized())
+    for n in (2, 3, 4, 5):
+        call(np.ones((n, 3), "float32"))
+    *_, earlier, last = call._entries._used_at
+    assert earlier.guards is last.guards
+
+
+@pytest.mark.parametrize("before_the_trace", [False, True])
+@pytest.mark.parametrize(
+    ("size", "change"),
+    [
+        (5, lambda layer: setattr(layer, "gain", 3.0)),
+        (5, lambda layer: setattr(layer.options, "temperature", 3.0)),
+        (6, lambda layer: setattr(layer.late, "temperature", 3.0)),
+        (6, lambda layer: setattr(layer.options, "temperature", 3.0)),
+        (7, lambda layer: setattr(layer, "optional", 3.0)),
+    ],
+)
+def test_a_later_size_guards_all_that_it_reads(size, change, before_the_trace):
+    call, x = jit(layer := Sized()), np.ones((size, 3), "float32")
+    for n in (2, 3, 4) if before_the_trace else (2, 3, 4, size):
+        call(np.ones((n, 3), "float32"))
+    change(layer)
+    np.testing.assert_array_equal(call(x), 3 * x)

@@ -114,6 +114,8 @@ def need(condition: object, message: str, *values: object) -> None:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """Like NumPy's `broadcast_shapes`, but dynamic dimensions stay dynamic."""
+    if len(ranked := list(filter(None, shapes))) <= 1 or (len(ranked) == 2 and ranked[0] is ranked[1]):
+        return tuple(ranked[0]) if ranked else ()
     result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, n in enumerate(shape, len(result) - len(shape)):
@@ -130,8 +132,11 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def same_dtype(*operands: Typed) -> str:
-    need(all(x.dtype == operands[0].dtype for x in operands), "The operands need one dtype; cast them.")
-    return operands[0].dtype
+    dtype = operands[0].dtype
+    for x in operands:
+        if x.dtype != dtype:
+            raise _Mismatch("The operands need one dtype; cast them.")
+    return dtype
 
 
 def aligned(*operands: Typed, shape: Shape = (), **_: Any) -> Iterable[Link]:

@@ -38,7 +38,7 @@ def _define(allowed: tuple[str, ...], functions: dict[str, Callable[..., Any]], 
         def rule(*operands: Typed, compares: bool = name in COMPARISONS) -> Type:
             dtype = same_dtype(*operands)
             need(dtype in allowed, "This dtype has no such operation; cast it first.")
-            return Type(broadcast_shapes(*(x.shape for x in operands)), "bool" if compares else dtype)
+            return Type(broadcast_shapes(*[x.shape for x in operands]), "bool" if compares else dtype)
 
         def reference(*operands: np.ndarray, function: Callable[..., Any] = function) -> np.ndarray:
             result = np.asarray(function(*map(widened, operands)))
