@@ -100,6 +100,10 @@ class Step:
             return self.model.predict_on_batch(self.x)
         return self.model.train_on_batch(self.x, self.y)
 
+    def forget(self) -> None:
+        """Drop the compiled step, so that the next run compiles it again."""
+        self.model.train_function = self.model.predict_function = None
+
     def trace(self) -> tuple[Program, list[Array]]:
         """Return the step's program and its arguments. Nothing is compiled or run."""
         try:

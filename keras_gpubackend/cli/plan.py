@@ -69,7 +69,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"step": step.kind, "device": profile.title, **figures}, indent=2))
     else:
-        _print(step.kind, figures, executed(executable.main.steps), profile)
+        by_layer = executable
+        if any(launch.kernel.name.startswith("chain") for launch in executable.main.launches()):
+            by_layer = compile(program.graph, profile, program.invariant, options._replace(chains=False))
+        _print(step.kind, figures, executed(by_layer.main.steps), profile)
         _print_memory(program.graph, executable, profile)
     return 0
 

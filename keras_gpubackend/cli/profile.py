@@ -14,6 +14,7 @@ from keras_gpubackend import files
 from keras_gpubackend.cli import models
 from keras_gpubackend.cli.timing import seconds_for
 from keras_gpubackend.engine import measure
+from keras_gpubackend.runtime.counters import counters
 from keras_gpubackend.runtime.device import Device
 from keras_gpubackend.runtime.execution.plan_runner import watcher
 from keras_gpubackend.target.executable import Launch, Plan
@@ -37,9 +38,13 @@ def run(arguments: argparse.Namespace) -> int:
     device = models.device_with_kernels()
     step = models.step_of(models.load(arguments.model), arguments)
     whole = seconds_for(step.run, device, least=0.3)
+    before = counters.launches
+    step.run()
+    launches = counters.launches - before
+    step.forget()  # Under the watcher it is compiled again, with no launches joined.
     events, refusals = record(step.run, device)
     rates = measure.rates(device)
-    print(f"One {step.kind} step on {device}: {whole * 1e3:.2f} ms, {len(events)} launches.")
+    print(f"One {step.kind} step on {device}: {whole * 1e3:.2f} ms, {launches} launches.")
     print(f"Measured peak: {rates}.")
     print("Below, each launch is waited for, so its time includes the device's latency.")
     total = sum(event.seconds for event in events)

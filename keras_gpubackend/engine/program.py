@@ -16,6 +16,7 @@ from keras_gpubackend.errors import OutOfMemoryError, ProfileChanged
 from keras_gpubackend.runtime import settings
 from keras_gpubackend.runtime.device import Buffer, Device
 from keras_gpubackend.runtime.execution.loaded_executable import LoadedExecutable
+from keras_gpubackend.runtime.execution.plan_runner import watcher
 from keras_gpubackend.runtime.execution.run import Run
 from keras_gpubackend.target import Options
 from keras_gpubackend.target.executable import Executable
@@ -28,7 +29,8 @@ SLACK, BACK_OFF = 0.95, 0.75
 def current_options(profile: DeviceProfile) -> Options:
     checks, tuned = bool(settings.check()), functools.partial(tuning_file.choices, target_for(profile))
     memory = min(settings.memory() or profile.memory_bytes, profile.memory_bytes)
-    return Options(settings.math(), checks, checks or settings.verify(), tuned, memory=memory)
+    chains = not (settings.sync() or watcher.get())  # Each wants to tell the layers apart.
+    return Options(settings.math(), checks, checks or settings.verify(), tuned, chains=chains, memory=memory)
 
 
 class Program:

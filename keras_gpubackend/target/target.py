@@ -27,6 +27,7 @@ class Options(NamedTuple):
     tuned: Callable[..., dict[str, int]] = lambda product, a, b: {}  # Choices for a GEMM's `schedule`.
     observe: Callable[[str, Any], None] = lambda name, graph: None  # It receives each pass's result.
     recipes: bool = False  # GEMM launches keep what their kernels were generated from, for tuning.
+    chains: bool = True  # Small launches may be joined into one, which hides what each layer costs.
     chunk: int = 0  # If not 0, every GEMM uses split-K with this many terms in each split.
     memory: int = 0  # The most bytes that a run may hold, with its inputs. 0 stands for the profile's memory.
     # Pairs of an input's and an output's position. The output may take the input's buffer.

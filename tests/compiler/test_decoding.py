@@ -16,6 +16,7 @@ from keras_gpubackend.compiler.planning import chaining
 from keras_gpubackend.compiler.targets.opencl_kernels.cpu import byte_dots
 from keras_gpubackend.core import lax
 from keras_gpubackend.runtime import limits
+from keras_gpubackend.runtime.launch.private_memory import private_bytes
 from keras_gpubackend.runtime.selection import use_device
 from keras_gpubackend.skeletons import lowering as skeleton_lowering
 from keras_gpubackend.target.executable import executed
@@ -200,6 +201,26 @@ def test_a_cpu_chains_a_blocks_launches_and_builds_one_kernel_for_all_the_blocks
     [expected] = run(separate, arrays)
     for _ in range(20):
         np.testing.assert_array_equal(run(program, arrays)[0], expected)
+
+
+def test_a_cpu_chains_a_long_run_of_small_gemms_unless_their_sizes_vary_or_each_must_be_seen(monkeypatch):
+    def layers(x, *weights):
+        for w in weights:
+            x = lax.tanh(lax.matmul(x, w))
+        return x
+
+    device, count = skeletons.imitating("cpu-8"), chaining.LONG_RUN
+    arrays = random(150, 48), *(random(48, 48, seed=seed) / 4 for seed in range(count))
+    program = check(device, layers, *arrays)
+    assert len(program.executable.main.steps) == 1
+    for graph, _ in trace(layers, *arrays, tags=["batch"]), trace(layers, *arrays[:-1]):
+        assert not any("chain" in x.name for x in compile(graph, device.profile).kernels())
+    monkeypatch.setenv("GPUBACKEND_SYNC", "1")
+    separate = check(device, layers, *arrays)
+    assert len(separate.executable.main.steps) == count
+    [chain], [gemm] = program.executable.kernels(), separate.executable.kernels()
+    assert private_bytes(chain) == private_bytes(gemm) > 0
+    np.testing.assert_array_equal(run(program, arrays)[0], run(separate, arrays)[0])
 
 
 def test_a_batch_of_matmuls_with_one_row_takes_any_length(kernel_device):

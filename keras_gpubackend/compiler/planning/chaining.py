@@ -1,9 +1,10 @@
 """Consecutive small launches as one persistent kernel, for CPUs.
 
 A token of a language model is hundreds of kernels of a few microseconds, and waking a sleeping core for each
-takes as long again. In a *chain* the cores stay awake. Each launch becomes a *stage*, and its work-items
-become tasks, which are numbered through the chain. A worker waits until all the tasks of earlier stages are
-done, and then claims the next task with an atomic operation. Which worker runs a task changes no result.
+takes as long again. A small network on one image is much the same. In a *chain* the cores stay awake. Each
+launch becomes a *stage*, and its work-items become tasks, which are numbered through the chain. A worker
+waits until all the tasks of earlier stages are done, and then claims the next task with an atomic operation.
+Which worker runs a task changes no result.
 
 OpenCL does not promise that work-items run at the same time, and a chain does not need it. A worker waits
 only for tasks that others are running. If that takes long it leaves, and those others finish the chain.
@@ -11,17 +12,18 @@ only for tasks that others are running. If that takes long it leaves, and those 
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from keras_gpubackend.codegen import kernels
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.kernels import Argument, Part
-from keras_gpubackend.ir import Dim, nominal
+from keras_gpubackend.ir import Dim, is_dynamic, nominal
 from keras_gpubackend.target import LaunchConfig, Target
 from keras_gpubackend.target.executable import Launch
 
 MAX_WORK = 2**26  # A stage of more operations takes so long that its own launch costs little.
+LONG_RUN = 16  # A GEMM in a chain cannot be tuned, so it joins only a run of at least this many launches.
 # The counts of claimed tasks, of finished tasks and of workers that have left, on a cache line each. The last
 # worker to leave sets them to zero again. This is the one constant of a plan that kernels write to.
 # Equal constants share a buffer, so it ends in a label, which sets it apart from an array of zeros.
@@ -69,16 +71,24 @@ class Stage(NamedTuple):
 
     @property
     def streams(self) -> bool:
-        """Whether it has a matmul with a few rows. Only around those are chains worth building."""
+        """Whether it has a matmul with a few rows."""
         return any(node.primitive.streams for graph in self.part.graphs for node in graph.nodes)
+
+    @property
+    def multiplies(self) -> bool:
+        return any(node.primitive.multiplies for graph in self.part.graphs for node in graph.nodes)
 
 
 def may_chain(group: Group, part: Part, target: Target) -> bool:
     """Say whether a kernel may be a stage. Under a checker each launch must be seen on its own."""
-    anchor = group.anchor
-    if not target.policy.chains_launches or target.options.checks or target.profile.exact_buffers:
+    anchor, options = group.anchor, target.options
+    if (
+        not (target.policy.chains_launches and options.chains)
+        or options.checks
+        or target.profile.exact_buffers
+    ):
         return False
-    if anchor and (anchor.primitive.multiplies or anchor.primitive.opaque):
+    if anchor and (anchor.primitive.opaque or (anchor.primitive.multiplies and is_dynamic(part.config.work))):
         return False
     has_many_rows = anchor and anchor.primitive.streams and isinstance(anchor.inputs[0].shape[1], Dim)
     return not has_many_rows and nominal(part.config.work) <= MAX_WORK
@@ -89,18 +99,29 @@ def chained(
 ) -> Iterator[Any]:
     """Join the consecutive steps that have a part. `counters` is the slot that holds `COUNTERS`."""
     for has_part, pairs in itertools.groupby(zip(steps, parts), lambda pair: pair[1] is not None):
-        alike = list(pairs)
-        stages = [Stage(step, part) for step, part in alike if part]
-        if has_part and any(stage.streams for stage in stages):
-            yield from _launches(stages, counters, target)
+        if has_part:
+            yield from _run([Stage(step, part) for step, part in pairs if part], counters, target)
         else:
-            yield from (step for step, _ in alike)
+            yield from (step for step, _ in pairs)
 
 
-def _launches(stages: list[Stage], counters: int, target: Target) -> Iterator[Launch]:
+def _run(stages: list[Stage], counters: int, target: Target) -> Iterator[Launch]:
+    """Chains are worth building only among many small GEMMs, and around matmuls with a few rows."""
+    if len(stages) >= LONG_RUN and sum(stage.multiplies for stage in stages) >= LONG_RUN // 2:
+        yield from _launches(_longest(stages, target), counters, target)
+        return
+    for multiplies, group in itertools.groupby(stages, lambda stage: stage.multiplies):
+        alike = list(group)
+        if not multiplies and any(stage.streams for stage in alike):
+            yield from _launches(_cut(alike, target), counters, target)
+        else:
+            yield from (stage.launch for stage in alike)
+
+
+def _launches(chains: Iterable[list[Stage]], counters: int, target: Target) -> Iterator[Launch]:
     """A chain that is the beginning of an earlier one, as a model's last block may be, reuses its kernel."""
     known: dict[tuple[str, ...], tuple[list[Stage], Any]] = {}
-    for chain in _cut(stages, target):
+    for chain in chains:
         if len(chain) == 1:
             yield chain[0].launch
             continue
@@ -147,6 +168,17 @@ def _cut(stages: list[Stage], target: Target) -> Iterator[list[Stage]]:
             chain = []
         if not chain:
             starts.add(name)
+        chain.append(stage)
+    yield chain
+
+
+def _longest(stages: list[Stage], target: Target) -> Iterator[list[Stage]]:
+    """Cut `stages` only where a kernel can take no more arguments. A network's blocks seldom repeat."""
+    chain = list[Stage]()
+    for stage in stages:
+        if chain and not _fits([x.part for x in (*chain, stage)], target):
+            yield chain
+            chain = []
         chain.append(stage)
     yield chain
 

@@ -24,6 +24,7 @@ from keras_gpubackend.runtime.opencl import pocl_cache
 from keras_gpubackend.target.kernel import Kernel, program_source, text_length
 
 MAX_BUILDERS = 4  # More would not help: the first does all the parsing, which is a fifth of the work.
+LONG_KERNEL = 2**14  # A kernel counts as one for each so many characters, since a chain holds many.
 KERNELS_PER_BUILDER = 5  # Fewer kernels than this are built in the time that another builder takes to start.
 ROOM_BYTES = 2**29  # Free memory needed per builder. The first takes 200 MB, and the model has yet to run.
 IDLE_SECONDS = 45.0  # This outlasts the gap between autotuning trials, which a restart makes twice as slow.
@@ -125,7 +126,8 @@ def prebuild(device: str, programs: Sequence[Sequence[Kernel]], cores: int) -> I
     The first builder parses each program, so it alone loads the built-ins. All make machine code of the
     kernels parsed so far, the longest first, so that they end together.
     """
-    count = min(_affordable_count(), cores, max(1, sum(map(len, programs)) // KERNELS_PER_BUILDER))
+    weight = sum(max(text_length(kernel) // LONG_KERNEL, 1) for kernels in programs for kernel in kernels)
+    count = min(_affordable_count(), cores, max(1, weight // KERNELS_PER_BUILDER))
     settings, order = _settings(), itertools.count()
     parsed: queue.PriorityQueue[Any] = queue.PriorityQueue()
     done: queue.SimpleQueue[str | None] = queue.SimpleQueue()
