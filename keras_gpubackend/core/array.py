@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,7 @@ MAX_REPEATED_OPS = 6
 PROGRAMS_KEPT = 1024
 REGION_PARAMS = ("starts", "shape")  # The parameters of views that tend to vary in Python loops.
 
-_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
+_shape, _dtype, _resident = map(operator.attrgetter, ("shape", "dtype", "_resident"))
 
 
 class Deferred(NamedTuple):
@@ -207,7 +207,12 @@ def run(program: Program, arguments: Sequence[Array]) -> list[Array]:
     return results_of(program, program.run(buffers_of(arguments, device)))
 
 
-def buffers_of(arrays: Iterable[Array], device: Device) -> list[Buffer]:
+def buffers_of(arrays: Sequence[Array], device: Device) -> list[Buffer]:
+    """A model has hundreds of weights, so the usual case takes no Python for each."""
+    if arrays and all(residents := list(map(_resident, arrays))):
+        devices, buffers = zip(*residents)
+        if devices.count(device) == len(devices):
+            return list(buffers)
     return list(map(Array.buffer, arrays, itertools.repeat(device)))
 
 

@@ -15,10 +15,16 @@ class Cell:
     A compiled step reuses the old tensor's memory only if nothing else holds it; see `ownership`.
     """
 
+    freezes = 0  # Counts the changes to `trainable` in all cells, so that a program need not poll its own.
+
     def __init__(self, tensor: Tensor, trainable: bool = False) -> None:
         self.array = tensor.array
         self.array.realize()
         self.trainable = trainable
+
+    def set_trainable(self, trainable: bool) -> None:
+        self.trainable = trainable
+        Cell.freezes += 1
 
     def read(self) -> Tensor:
         """Return the value as the current trace sees it, as a new tensor that interested tapes watch."""

@@ -126,7 +126,7 @@ class Jit:
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.context: Any = None  # A subclass may add to the cache key here.
-        self.open_axes: Collection[ArgumentAxis] = ()
+        self.open_axes: Callable[[], Collection[ArgumentAxis]] = tuple  # It is asked at each trace.
         self.is_traceable = True
         self._entries = Programs()
         self._changes: Counter[str] = Counter()
@@ -218,7 +218,7 @@ class Jit:
                 )
 
     def _build(self, function: Callable[[list[Tensor]], list[Tensor]], tensors: list[Tensor]) -> Compiled:
-        types = self._tagger.tag(tensors, self.open_axes)
+        types = self._tagger.tag(tensors, self.open_axes())
         return Compiled(function, types, current_device(), self._templates)
 
     def _watch(self, x: Any) -> Any:

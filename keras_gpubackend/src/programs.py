@@ -31,14 +31,17 @@ class Entry:
         nodes = sum(1 for _ in compiled.program.graph.walk()) if compiled.program else 0
         captured = compiled.inputs([])[: -len(compiled.reads) or None]
         self.nbytes = NODE_BYTES * (nodes + 8) + guards.nbytes + sum(4 * x.size for x in captured)
-        self._trainable = [cell.trainable for cell in compiled.reads]
+        self._trainable, self._checked_at = [cell.trainable for cell in compiled.reads], -1
         self._seed = seed if (seed := _global_seed()) in compiled.writes else None
 
     def is_current(self) -> bool:
         if self._seed and self._seed is not _global_seed():  # `set_random_seed` makes a new generator.
             return False
-        trainable = [cell.trainable for cell in self.compiled.reads]
-        return self._trainable == trainable and not self.guards.changed()
+        if (now := Cell.freezes) != self._checked_at:
+            if self._trainable != [cell.trainable for cell in self.compiled.reads]:
+                return False
+            self._checked_at = now
+        return not self.guards.changed()
 
 
 class Programs:

@@ -73,7 +73,7 @@ class Variable(KerasVariable):
     def _trainable(self, trainable: bool) -> None:
         self.__dict__["_trainable"] = trainable
         if self.cell:
-            self.cell.trainable = trainable
+            self.cell.set_trainable(trainable)
 
     def _direct_assign(self, value: Any) -> None:
         self._value = value

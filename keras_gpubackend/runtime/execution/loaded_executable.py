@@ -1,5 +1,6 @@
 """An executable on one device."""
 
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,8 @@ from keras_gpubackend.runtime.execution.plan_runner import PlanRunner
 from keras_gpubackend.runtime.execution.replay import Replayer
 from keras_gpubackend.runtime.execution.run import Run
 from keras_gpubackend.target.executable import Executable
+
+_version = operator.attrgetter("version")
 
 
 class _InvariantResults:
@@ -68,7 +71,7 @@ class LoadedExecutable:
         return Run(runner, self._main, inputs + outputs + scratch, self.executable.outputs)
 
     def _invariants(self, arguments: Sequence[Buffer]) -> list[Buffer]:
-        versions, plan = [arguments[position].version for position in self._used], self._before.plan
+        versions, plan = list(map(_version, map(arguments.__getitem__, self._used))), self._before.plan
         if self._invariant_results.versions != versions:
             steps = [(launch.kernel.name, launch.arguments, launch.items) for launch in plan.launches()]
             key = self.device, repr((plan.inputs, plan.outputs, steps)), *plan.constants, *versions

@@ -31,6 +31,7 @@ from keras_gpubackend.target.kernel import Kernel
 F = TypeVar("F", bound=Callable[..., Any])
 
 DIRECT_BYTES = 2**16  # Copying less than this is faster than asking the driver to map it.
+IDLE_DIRECT_BYTES = 2**20  # An idle device is slow to answer, and makes its copy while the host goes on.
 # Platforms that serve any maker's devices: Mesa's two, and those that are layered on Vulkan and on Direct3D.
 THIRD_PARTIES = ("rusticl", "Clover", "clvk", "OpenCLOn12")
 SET_UP = {
@@ -238,7 +239,7 @@ class OpenCL(Driver):
 
     @_translating(NO_ROOM)
     def write(self, memory: Any, data: np.ndarray, after: Any | None) -> None:
-        if after is not None or data.size < DIRECT_BYTES:
+        if after is not None or data.size < (DIRECT_BYTES if self.events else IDLE_DIRECT_BYTES):
             self.events.append(private.enqueue_write(self.queue, memory, data.copy(), is_blocking=False))
         elif self._maps:
             view, mapped = cl.enqueue_map_buffer(

@@ -34,9 +34,9 @@ def on_host(data: Any) -> Any:
 
 def is_text(x: Any) -> bool:
     """Text stays as it is, for the lookup layers that hand it to TensorFlow."""
-    if not isinstance(x, np.ndarray) or x.dtype.kind not in "USO":
+    if not isinstance(x, np.ndarray):
         return isinstance(x, str | bytes) or getattr(getattr(x, "dtype", None), "name", "") == "string"
-    return x.dtype.kind != "O" or (x.size > 0 and isinstance(x.flat[0], str | bytes))
+    return x.dtype.kind in "US" or (x.dtype.kind == "O" and x.size > 0 and isinstance(x.flat[0], str | bytes))
 
 
 def upload(batch: Any, model: Any = None) -> Any:

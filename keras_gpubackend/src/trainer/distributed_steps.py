@@ -145,7 +145,7 @@ class DistributedStep(Jit):
             for position, x in enumerate(tensors)
         ]
         return _RankProgram(
-            function, self._tagger.tag(whole, self.open_axes), shares, self._world, self.__name__
+            function, self._tagger.tag(whole, self.open_axes()), shares, self._world, self.__name__
         )
 
 

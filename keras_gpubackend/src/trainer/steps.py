@@ -1,5 +1,6 @@
 """The three steps that users may override, and how they become compiled functions."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -38,14 +39,12 @@ class Step:
         self._is_stateless = takes_state(model, name)
         self._compiled = Jit(self._run)
         self._compiled.__name__ = f"{type(model).__name__}.{name}"  # type: ignore[attr-defined]
+        self._compiled.open_axes = functools.partial(open_axes, model)
         self._distributed: DistributedStep | None = None
 
     @property
     def is_compiled(self) -> bool:
         return not self._model.run_eagerly and self._compiled.is_traceable
-
-    def refresh(self) -> None:
-        self._compiled.open_axes = open_axes(self._model)
 
     def __call__(self, batch: Any) -> Any:
         """Return the outputs of a prediction, or else the logs."""
@@ -142,10 +141,7 @@ class Steps(StatelessSteps):
 def make_function(model: Any, phase: str, force: bool = False) -> Step:
     if force or getattr(model, f"{phase}_function") is None:
         setattr(model, f"{phase}_function", Step(model, f"{phase}_step"))
-    step = getattr(model, f"{phase}_function")
-    if isinstance(step, Step):
-        step.refresh()
-    return step
+    return getattr(model, f"{phase}_function")
 
 
 def overrides(model: Any, method: str) -> bool:
