@@ -187,17 +187,18 @@ def blocks(x, *weights):
     return x
 
 
-def test_a_cpu_chains_a_blocks_launches_and_builds_one_kernel_for_all_the_blocks():
+@pytest.mark.parametrize(("argument_bytes", "launches"), [(1024, 1), (256, 2)])
+def test_a_cpu_chains_launches_and_builds_one_kernel_for_all_the_blocks(argument_bytes, launches):
     """Its 64 workers are far more than run at once, so most find the work done or wait in vain."""
     device = skeletons.imitating("cpu-8")
-    device.profile = dataclasses.replace(device.profile, compute_units=64)
-    arrays = random(1, 256), *(random(256, 256, seed=seed) / 16 for seed in range(6))
+    device.profile = dataclasses.replace(device.profile, compute_units=64, argument_bytes=argument_bytes)
+    arrays = random(1, 256), *(random(256, 256, seed=seed) / 16 for seed in range(32))
     program = check(device, blocks, *arrays)
-    kinds = [launch.kernel.name for launch in program.executable.main.steps]
-    assert kinds[1].startswith("chain") and kinds[1:5] == [kinds[1]] * 4
+    [kernel] = program.executable.kernels()
+    assert kernel.name.startswith("chain") and len(program.executable.main.steps) == launches
     with mock.patch.object(chaining, "may_chain", lambda *_: False):
         separate = check(device, blocks, *arrays)
-    assert len(separate.executable.main.steps) == 12
+    assert len(separate.executable.main.steps) == 64
     [expected] = run(separate, arrays)
     for _ in range(20):
         np.testing.assert_array_equal(run(program, arrays)[0], expected)

@@ -8,26 +8,35 @@ Which worker runs a task changes no result.
 
 OpenCL does not promise that work-items run at the same time, and a chain does not need it. A worker waits
 only for tasks that others are running. If that takes long it leaves, and those others finish the chain.
+
+A chain's kernel interprets a *table* of 32-bit words, so a model's repeated blocks are built once, and only
+distinct buffers count towards the limit on arguments. It is the one kind of constant that kernels write to.
+
+Counters  The table starts with the counts of claimed tasks, of finished tasks and of workers that have left,
+          on a cache line each. The last worker to leave sets them to zero again.
+Stages    Each has its length in words, the number of its part, its count of tasks, the place of each of its
+          buffers among the kernel's, and its scalars. A length of zero ends the table.
 """
 
+import bisect
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from keras_gpubackend.codegen import kernels
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.kernels import Argument, Part
 from keras_gpubackend.ir import Dim, is_dynamic, nominal
 from keras_gpubackend.target import LaunchConfig, Target
-from keras_gpubackend.target.executable import Launch
+from keras_gpubackend.target.executable import STEP, Launch
 
 MAX_WORK = 2**26  # A stage of more operations takes so long that its own launch costs little.
 LONG_RUN = 16  # A GEMM in a chain cannot be tuned, so it joins only a run of at least this many launches.
-# The counts of claimed tasks, of finished tasks and of workers that have left, on a cache line each. The last
-# worker to leave sets them to zero again. This is the one constant of a plan that kernels write to.
-# Equal constants share a buffer, so it ends in a label, which sets it apart from an array of zeros.
-COUNTERS = bytes(3 * 64) + b"The counters of chains."
+PARTS_PER_KERNEL = 16
+MAX_POINTERS = 256  # Of one kernel, whatever the device allows.
+COUNTER_WORDS = 48
 
 _SCHEDULER = """#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
 #define COUNT(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
@@ -46,7 +55,7 @@ _SCHEDULER = """#if defined(__clang__) && (defined(__x86_64__) || defined(__aarc
 #define PAUSE
 #endif
 // Claim one of the `count` tasks from `*start` on, and return its offset. If none is left, move `*start` past
-// them and return -1. A worker that has waited for about a millisecond sets it to -1 for good.
+// them and return -1. A worker that has waited for a few milliseconds sets it to -1 for good.
 __attribute__((noinline)) int claim_task(volatile __global int *counters, int *start, int count) {
   for (int waits = 0; *start >= 0; waits++) {
     int task = COUNT(counters);
@@ -55,7 +64,7 @@ __attribute__((noinline)) int claim_task(volatile __global int *counters, int *s
       break;
     }
     if (COUNT(counters + 16) < *start) {
-      if (waits > 1 << 15) *start = -1;
+      if (waits > 1 << 17) *start = -1;
       PAUSE;
     } else if (CLAIM(counters, task)) return task - *start;
   }
@@ -68,6 +77,14 @@ class Stage(NamedTuple):
 
     launch: Launch
     part: Part
+
+    @property
+    def name(self) -> str:
+        return self.launch.kernel.name
+
+    @property
+    def slots(self) -> tuple[int, ...]:
+        return self.launch.arguments[: len(self.part.buffers)]
 
     @property
     def streams(self) -> bool:
@@ -90,125 +107,133 @@ def may_chain(group: Group, part: Part, target: Target) -> bool:
         return False
     if anchor and (anchor.primitive.opaque or (anchor.primitive.multiplies and is_dynamic(part.config.work))):
         return False
+    if any(x.value is STEP for x in part.scalars):
+        return False
     has_many_rows = anchor and anchor.primitive.streams and isinstance(anchor.inputs[0].shape[1], Dim)
     return not has_many_rows and nominal(part.config.work) <= MAX_WORK
 
 
 def chained(
-    steps: Sequence[Any], parts: Sequence[Part | None], counters: int, target: Target
-) -> Iterator[Any]:
-    """Join the consecutive steps that have a part. `counters` is the slot that holds `COUNTERS`."""
+    steps: Sequence[Any], parts: Sequence[Part | None], first_table: int, target: Target
+) -> tuple[list[Any], list[bytes]]:
+    """Join consecutive steps that have a part. Also return tables, for the slots from `first_table` on."""
+    joined: list[Any] = []
+    tables: list[bytes] = []
+    known: list[_Interpreter] = []
     for has_part, pairs in itertools.groupby(zip(steps, parts), lambda pair: pair[1] is not None):
-        if has_part:
-            yield from _run([Stage(step, part) for step, part in pairs if part], counters, target)
-        else:
-            yield from (step for step, _ in pairs)
+        if not has_part:
+            joined += (step for step, _ in pairs)
+            continue
+        for stages in _segments([Stage(step, part) for step, part in pairs if part]):
+            if len(stages) == 1:
+                joined.append(stages[0].launch)
+                continue
+            interpreter = next((x for x in known if all(stage.name in x.cases for stage in stages)), None)
+            if not interpreter:
+                known.append(interpreter := _Interpreter(stages, target))
+            for chain in interpreter.cut(stages):
+                joined.append(interpreter.launch(chain, first_table + len(tables)))
+                tables.append(interpreter.table(chain))
+    return joined, tables
 
 
-def _run(stages: list[Stage], counters: int, target: Target) -> Iterator[Launch]:
-    """Chains are worth building only among many small GEMMs, and around matmuls with a few rows."""
+def _segments(stages: list[Stage]) -> Iterator[list[Stage]]:
+    """Divide a run among kernels. They are worth building only for many small GEMMs, and around matvecs."""
     if len(stages) >= LONG_RUN and sum(stage.multiplies for stage in stages) >= LONG_RUN // 2:
-        yield from _launches(_longest(stages, target), counters, target)
+        yield from _disjoint(stages)
         return
     for multiplies, group in itertools.groupby(stages, lambda stage: stage.multiplies):
         alike = list(group)
-        if not multiplies and any(stage.streams for stage in alike):
-            yield from _launches(_cut(alike, target), counters, target)
-        else:
-            yield from (stage.launch for stage in alike)
+        is_worthwhile = not multiplies and any(stage.streams for stage in alike)
+        yield from _disjoint(alike) if is_worthwhile else ([stage] for stage in alike)
 
 
-def _launches(chains: Iterable[list[Stage]], counters: int, target: Target) -> Iterator[Launch]:
-    """A chain that is the beginning of an earlier one, as a model's last block may be, reuses its kernel."""
-    known: dict[tuple[str, ...], tuple[list[Stage], Any]] = {}
-    for chain in chains:
-        if len(chain) == 1:
-            yield chain[0].launch
-            continue
-        names = tuple(stage.launch.kernel.name for stage in chain)
-        key = next((other for other in known if other[: len(names)] == names), names)
-        if key not in known:
-            known[key] = chain, kernels.assemble(_joined([stage.part for stage in chain], target), target)
-        longer, kernel = known[key]
-        launches = [stage.launch for stage in chain]
-        # The stages that it lacks get no tasks, and any buffer for their arguments.
-        idle = [
-            (0, [counters] * len(stage.part.buffers), [0] * len(stage.part.scalars))
-            for stage in longer[len(chain) :]
-        ]
-        own = [
-            (x.items, x.arguments[: len(part.buffers)], x.arguments[len(part.buffers) :]) for x, part in chain
-        ]
-        buffers = [slot for _, slots, _ in own + idle for slot in slots]
-        scalars = [value for items, _, values in own + idle for value in (items, *values)]
-        yield Launch(
-            kernel,
-            arguments=(counters, *buffers, *scalars),
-            items=min(max(x.items for x in launches), target.profile.compute_units),
+def _disjoint(stages: list[Stage]) -> Iterator[list[Stage]]:
+    """Cut `stages` so that several kernels can be built in parallel, but no part has to be built twice."""
+    last, start, names = {stage.name: i for i, stage in enumerate(stages)}, 0, set[str]()
+    for i, stage in enumerate(stages):
+        if len(names) >= PARTS_PER_KERNEL and all(last[name] < i for name in names):
+            yield stages[start:i]
+            start, names = i, set()
+        names.add(stage.name)
+    yield stages[start:]
+
+
+class _Interpreter:
+    """A kernel that runs any chain of certain parts. Its text depends on no size and on no buffer's slot."""
+
+    def __init__(self, stages: list[Stage], target: Target) -> None:
+        parts = {stage.name: stage.part for stage in stages}
+        self.cases, self._cores = dict(zip(parts, itertools.count())), target.profile.compute_units
+        self._pointers = min(sum(len(stage.slots) for stage in stages), _most_buffers(target))
+        self._kernel = kernels.assemble(self._part(list(parts.values()), target), target)
+
+    def cut(self, stages: list[Stage]) -> Iterator[list[Stage]]:
+        """Cut `stages` into chains, wherever the kernel can take no more buffers."""
+        start, slots = 0, set[int]()
+        for i, stage in enumerate(stages):
+            slots.update(stage.slots)
+            if len(slots) > self._pointers:
+                yield stages[start:i]
+                start, slots = i, set(stage.slots)
+        yield stages[start:]
+
+    def launch(self, chain: list[Stage], table: int) -> Launch:
+        launches, slots = [stage.launch for stage in chain], list(_places(chain))
+        return Launch(
+            self._kernel,
+            arguments=(table, *slots, *[table] * (self._pointers - len(slots))),
+            items=min(max(x.items for x in launches), self._cores),
             work=sum(x.work for x in launches),
             origin=", ".join(filter(None, dict.fromkeys(x.origin for x in launches))),
             bytes_moved=sum(x.bytes_moved for x in launches),
         )
 
+    def table(self, chain: list[Stage]) -> bytes:
+        places, records = _places(chain), [bytes(4 * COUNTER_WORDS)]
+        for stage in chain:
+            launch, count = stage.launch, len(stage.slots)
+            words = 3 + len(launch.arguments), self.cases[stage.name], launch.items
+            records.append(np.array([*words, *map(places.get, stage.slots)], "int32").tobytes())
+            scalars = zip(launch.arguments[count:], launch.kernel.parameters[count:])
+            with np.errstate(all="ignore"):
+                records += (np.asarray(value).astype(dtype).tobytes() for value, dtype in scalars)
+        return b"".join([*records, bytes(4)])
 
-def _cut(stages: list[Stage], target: Target) -> Iterator[list[Stage]]:
-    """Cut `stages` into chains, so that a model's repeated blocks get the same ones, which are built once.
-
-    A chain ends before a kernel that has begun one, and where the kernels start or cease to repeat.
-    """
-    counts, starts, chain = Counter(stage.launch.kernel.name for stage in stages), set[str](), list[Stage]()
-    for stage in stages:
-        name = stage.launch.kernel.name
-        if chain and (
-            name in starts
-            or (counts[name] > 1) != (counts[chain[-1].launch.kernel.name] > 1)
-            or not _fits([x.part for x in (*chain, stage)], target)
-        ):
-            yield chain
-            chain = []
-        if not chain:
-            starts.add(name)
-        chain.append(stage)
-    yield chain
-
-
-def _longest(stages: list[Stage], target: Target) -> Iterator[list[Stage]]:
-    """Cut `stages` only where a kernel can take no more arguments. A network's blocks seldom repeat."""
-    chain = list[Stage]()
-    for stage in stages:
-        if chain and not _fits([x.part for x in (*chain, stage)], target):
-            yield chain
-            chain = []
-        chain.append(stage)
-    yield chain
-
-
-def _fits(parts: list[Part], target: Target) -> bool:
-    scalars = 2 + sum(1 + len(part.scalars) for part in parts)
-    return scalars <= target.room_for_scalars(1 + sum(len(part.buffers) for part in parts))
-
-
-def _joined(parts: list[Part], target: Target) -> Part:
-    """Each stage has arguments of its own. They are not `restrict`, since stages pass buffers on."""
-    call, space = kernels.Call(target), target.dialect.global_memory
-    buffers, lines = (
-        [Argument("counters", f"volatile {space}int *", "buffer", None)],
-        ["int start = 0, task;"],
-    )
-    for part in parts:
-        own = [
-            x._replace(name=f"b{len(buffers) + i}", ctype=x.ctype.removesuffix(target.dialect.restrict))
-            for i, x in enumerate(part.buffers)
+    def _part(self, parts: list[Part], target: Target) -> Part:
+        """The buffers are not `restrict`, since stages pass them on."""
+        call, space = kernels.Call(target), target.dialect.global_memory
+        buffers = [Argument(f"b{i}", f"{space}char *", "buffer", None) for i in range(self._pointers)]
+        cases = []
+        for number, part in enumerate(parts):
+            words = (f"stage[{i}]" for i in itertools.count(3))
+            types = (x.ctype.removesuffix(target.dialect.restrict) for x in part.buffers)
+            pointers = [f"({ctype})buffers[{word}]" for ctype, word in zip(types, words)]
+            scalars = [f"as_{x.ctype}({word})" for x, word in zip(part.scalars, words)]
+            cases.append(f"    case {number}: {call.part(part, 'task', pointers, scalars)} break;")
+        lines = [
+            f"{space}char *buffers[] = {{{', '.join(x.name for x in buffers)}}};",
+            f"volatile {space}int *counters = table;",
+            "int start = 0, task;",
+            f"for ({space}const int *stage = table + {COUNTER_WORDS}; *stage; stage += *stage)",
+            "  while ((task = claim_task(counters, &start, stage[2])) >= 0) {",
+            "    switch (stage[1]) {",
+            *cases,
+            "    }",
+            "    INCREMENT(counters + 16);",
+            "  }",
+            "if (INCREMENT(counters + 32) == end - 1) counters[0] = counters[16] = counters[32] = 0;",
         ]
-        buffers += own
-        tasks, scalars = call.scalar(None), [call.scalar(None, x.parameter) for x in part.scalars]
-        statement = call.part(part, "task", [x.name for x in own], scalars)
-        lines += [
-            f"while ((task = claim_task(counters, &start, {tasks})) >= 0) {{",
-            f"  {statement}",
-            "  INCREMENT(counters + 16);",
-            "}",
-        ]
-    lines.append("if (INCREMENT(counters + 32) == end - 1) counters[0] = counters[16] = counters[32] = 0;")
-    joined = call.finished(lines, LaunchConfig("chain", 0, 0), parts)
-    return joined._replace(buffers=buffers, helpers=(_SCHEDULER, *joined.helpers))
+        joined = call.finished(lines, LaunchConfig("chain", 0, 0), parts)
+        table = Argument("table", f"{space}int *", "buffer", None)
+        return joined._replace(buffers=[table, *buffers], helpers=(_SCHEDULER, *joined.helpers))
+
+
+def _most_buffers(target: Target) -> int:
+    """Return how many buffers a kernel can take beside its table, `first` and `end`."""
+    return bisect.bisect(range(1, MAX_POINTERS), False, key=lambda n: target.room_for_scalars(n + 1) < 2)
+
+
+def _places(chain: list[Stage]) -> dict[int, int]:
+    """Number the distinct slots that a chain uses, in the order of the kernel's arguments."""
+    return dict(zip(dict.fromkeys(slot for stage in chain for slot in stage.slots), itertools.count()))

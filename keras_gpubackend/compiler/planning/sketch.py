@@ -62,9 +62,9 @@ class Sketch(NamedTuple):
             draft.mapped(lambda x: slots[x] if isinstance(x, Value) else as_number(x)) for draft in drafts
         ]
         outputs, tables = [int(y.nbytes) for y in self.outputs], list(constants.values())
-        counters = len(external) + len(scratch) + len(tables)
-        steps = list(chaining.chained(steps, [draft.stage for draft in drafts], counters, target))
-        tables += [chaining.COUNTERS] * (len(steps) < len(drafts))
+        stages, next_slot = [draft.stage for draft in drafts], len(external) + len(scratch) + len(tables)
+        steps, chain_tables = chaining.chained(steps, stages, next_slot, target)
+        tables += chain_tables
         donations = tuple(sorted((slots[x], slots[y]) for y, x in self.donated.items()))
         return Plan(len(self.inputs), outputs, scratch, tables, steps, self.refusals, donations, footprint)
 
