@@ -4,13 +4,12 @@ They serve up to `FEW_ROWS` rows, which are memory-bound, and any number of rows
 of it would cost too much memory. Products of int8 use the CPU's dot products, on words of four terms.
 
 Tile     A work-item owns `block_m` x `block_n` results, which stay in a private array until the epilogue.
-N-major  K is cut into runs, which end where a quantization group does, and a run into slabs of `depth` rows.
-         A slab is cut into panels as wide as the register tile. A few rows of a use each vector of b as it is
-         decoded. For more, the panel is decoded into the L1 cache, and each strip of `thread_m` rows reads it
-         there while a later panel is prefetched. A group's scale is applied to the register tile's sums.
-K-major  Vectors run along K, and their lanes are added up at the end.
-Streams  Memory delivers many sequential streams half as fast again as one. So the rows of a slab lie far
-         apart, each continuing where the last slab's ended, and so do the columns of a K-major tile.
+N-major  K is cut into slabs of `depth` rows, which end where a quantization group does, and a slab into
+         panels as wide as the register tile. A few rows of a use each vector of b as it is decoded. For more,
+         the panel is decoded into the L1 cache, and each strip of `thread_m` rows reads it there. Meanwhile
+         the same panel of the next slab is prefetched. A group's scale is applied to the tile's sums.
+K-major  Vectors run along K, and their lanes are added up at the end. The columns of a tile lie far apart,
+         so that each is a sequential stream that the next tile continues.
 Edges    The last panel is moved back to end at N. Rows and columns beyond the ends repeat the last ones.
          Along K, a vector that is incomplete or that crosses a group is summed one term at a time.
 """
@@ -24,7 +23,7 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal
-from keras_gpubackend.ir import Dim, Value, nominal
+from keras_gpubackend.ir import Dim, Value, dtypes, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.skeletons.gemm import matvec
 from keras_gpubackend.skeletons.gemm.common import node_of, round_up, widened
@@ -46,13 +45,10 @@ from . import byte_dots
 
 MIN_PARALLEL_WORK = 2**16  # Fewer multiply-adds end before a second core wakes.
 MAX_BLOCK_M, MAX_BLOCK_N = 132, 2048
-MAX_RESULTS, MAX_RUN_OF_A = (
-    2**16,
-    2**13,
-)  # So many partial sums stay in the L2 cache, and terms of a in the L1.
+MAX_RESULTS = 2**16  # So many partial sums stay in the L2 cache.
 CACHE_LINE = 64
 CACHED_BYTES = 2**15  # A larger matrix is prefetched.
-PANEL_AHEAD, COLUMN_AHEAD = 128, 1024  # How many bytes ahead in each stream, in the two layouts.
+BYTES_AHEAD, COLUMNS_AHEAD = 1024, 8  # How far a K-major kernel prefetches weights, and their scales.
 GROUP = 32  # The usual sizes of quantization groups are multiples of this.
 
 Tile = list[list[Expr]]  # A vector for each row and each part of the columns.
@@ -173,8 +169,17 @@ class _Writer:
 
     def prefetch(self, k: Index, column: Index, offset: object) -> None:
         """Prefetch what lies `offset` bytes after this element of b. That may be beyond its end."""
+        stored, [at], _ = largest_source(self.b, [self.weights.position(k, column)], self.body)
+        self._prefetch(stored, at, offset)
+
+    def prefetch_parameters(self, k: Index, column: Index, count: int) -> None:
+        """Prefetch the scales and zero points of `count` columns, if those are adjacent."""
+        for stored, at in self.weights.parameters(k, column) if self.prefetches else ():
+            for offset in range(0, count * dtypes.NUMPY[stored.dtype].itemsize, CACHE_LINE):
+                self._prefetch(stored, at, offset)
+
+    def _prefetch(self, stored: Value, at: Index, offset: object) -> None:
         body = self.body
-        stored, [at], _ = largest_source(self.b, [self.weights.position(k, column)], body)
         address = f"{body.memory(stored).pointer} + {body.text(at)}"
         body.line(f"PREFETCH((__global const char *)({address}) + {body.text(offset)});")
 
@@ -187,11 +192,10 @@ class _Writer:
             body.store_outputs(body.group.members, first + column)
 
 
-class _Run(NamedTuple):
-    """`slabs` times `depth` rows of b, or words of rows, from `first` on. The slabs take turns among them."""
+class _Slab(NamedTuple):
+    """`depth` rows of b, or words of rows, from `first` on."""
 
     first: Index
-    slabs: Expr
     depth: Expr
 
 
@@ -214,17 +218,14 @@ class _NMajor(_Writer):
         # Decoding needs registers too, beside the tile's.
         decodes = self.layout.is_quantized or self.terms > 1
         self.is_staged = not matvec.has_rows(self.a, most * 2 // 3 if decodes else most)
-        # A slab has `depth` rows, or words of rows, and a run at most `max_run`.
-        if self.has_few_rows:  # Each slab of a quantized b has to load its scales and zero points.
-            self.depth = 8 if self.terms > 1 else 32 if self.layout.is_quantized else 16
-            self.max_run = MAX_RUN_OF_A // round_up(self.max_block_m, 4) + 16  # The rows avoid one cache set.
-        else:
-            self.depth = self.max_run = 32 if self.terms > 1 else 64
+        # Each slab loads its scales and updates `sums`, but the next one must fit in the cache beside it.
+        rows = 64 if not self.has_few_rows else 32 if self.layout.is_quantized or self.is_staged else 8
+        self.depth = rows if self.terms == 1 else rows // 2
 
     def write(self) -> None:
         body, element, size = self.body, ctype(self.dtype), self.max_block_m * self.block_n
         self.sums = body.array(element, size, "sums")
-        self.run_of_a = body.array(element, self.max_block_m * self.max_run, "run_of_a")
+        self.slab_of_a = body.array(element, self.max_block_m * self.depth, "slab_of_a")
         if self.is_staged:
             self.panel = body.array(element, self.depth * self.thread_n, "panel")
         used = f"({self.rows} + {self.thread_m - 1}) / {self.thread_m} * {self.thread_m}"
@@ -234,13 +235,13 @@ class _NMajor(_Writer):
         stop = body.minimum(start + self.chunk, self.k) if self.chunk else body.text(self.k)
         next_k = body.mutable(Expr(body.text(start), "int32"))
         with body.block(f"while ({next_k} < {stop})"):
-            run = self._run(body.named(next_k, self.k - self.terms, self.terms), stop)
-            body.accumulate(next_k, run.slabs, run.depth, self.terms)
+            first = body.named(next_k, self.k - self.terms, self.terms)
+            slab = _Slab(first, self._depth(first, stop))
+            body.accumulate(next_k, slab.depth, self.terms)
             with body.loop(0, used, self.max_block_m - 1) as i:
-                self._copy_a(i, run)
-            with body.loop(0, run.slabs, self.max_run - 1) as slab:
-                for j, column in self._each_panel():
-                    self._multiply_panel(run, slab, j, column)
+                self._copy_a(i, slab)
+            for j, column in self._each_panel():
+                self._multiply_panel(slab, j, column)
         line = body.array(element, self.thread_n + self.block_n, "line")
         with body.loop(0, self.rows, self.max_block_m - 1) as i:
             for j, column in self._each_panel():
@@ -261,98 +262,80 @@ class _NMajor(_Writer):
             * unit
         )
 
-    def _run(self, first: Index, stop: object) -> _Run:
+    def _depth(self, first: Index, stop: object) -> Expr:
+        """Return the depth of the slab that starts at `first`. It ends where a quantization group does."""
         body, width = self.body, self.width
-        count = most = body.minimum(self.max_run, f"({stop} - {body.text(first)}) / {self.terms}")
-        if self.weights.tables:
-            same = body.mutable(literal(0, "int32"))
-            for step in (width, 1):
-                with body.block(f"for (; {same} < {most}; {same} += {step})"):
-                    start = body.named(f"{body.text(first)} + {same}", self.k - 1)
-                    with body.when(self.weights.is_mixed(first, start, step, width)):
-                        body.line("break;")
-            count = body.minimum(same, most)
-        slabs = (
-            body.let(f"max({count} / {self.depth}, 1)") if self.max_run > self.depth else literal(1, "int32")
-        )
-        return _Run(first, slabs, body.minimum(count, self.depth))
+        most = body.minimum(self.depth, f"({stop} - {body.text(first)}) / {self.terms}")
+        if not self.weights.tables:
+            return most
+        same = body.mutable(literal(0, "int32"))
+        for step in (width, 1):
+            with body.block(f"for (; {same} < {most}; {same} += {step})"):
+                start = body.named(f"{body.text(first)} + {same}", self.k - 1)
+                with body.when(self.weights.is_mixed(first, start, step, width)):
+                    body.line("break;")
+        return body.minimum(same, most)
 
-    def _copy_a(self, i: Index, run: _Run) -> None:
+    def _copy_a(self, i: Index, slab: _Slab) -> None:
         body, terms, row = self.body, self.terms, self.row(i)
-        extent = Dim.named("ragged", self.max_run)
-        for at in body.vector_loop(Index(), f"({run.slabs} * {run.depth})", extent, self.width):
-            k = body.named(run.first + at.first_lane * terms, self.k - at.width * terms, terms)
+
+        def copy(at: Index) -> None:
+            k = body.named(slab.first + at.first_lane * terms, self.k - at.width * terms, terms)
             x = self.load_a(row, k + Index.lanes(at.width) if terms == 1 else k, at.width, terms)
-            body.write(self.run_of_a, i * self.max_run + at, x)
+            body.write(self.slab_of_a, i * self.depth + at, x)
 
-    @contextlib.contextmanager
-    def _each_step(self, run: _Run) -> Iterator[tuple[Index, Index]]:
-        """Loop over a slab's rows. Yields each one's number, and its distance from the first."""
-        with self.body.loop(0, run.depth, self.depth - 1) as step:
-            yield step, self.body.named(f"{self.body.text(step)} * {run.slabs}", self.max_run - 1)
+        if self.depth < self.width:
+            with body.loop(0, slab.depth, self.depth - 1) as at:
+                return copy(at)
+        for at in body.vector_loop(Index(), slab.depth, Dim.named("ragged", self.depth), self.width):
+            copy(at)
 
-    def _multiply_panel(self, run: _Run, slab: Index, j: Index, column: Index) -> None:
+    def _multiply_panel(self, slab: _Slab, j: Index, column: Index) -> None:
         body, terms, thread_n = self.body, self.terms, self.thread_n
         columns, lanes = self.layout.parts(column, self.width, self.vectors), self._lanes()
-        excess, ahead = self.zeros(self.vectors if terms > 1 else 0), self._ahead(run, slab, j)
+        excess = self.zeros(self.vectors if terms > 1 else 0)
 
-        def decode(distance: Index) -> list[Expr]:
-            k = body.named(run.first + (slab + distance) * terms, self.k - terms, terms)
+        self.prefetch_parameters(body.clamp(slab.first + self.depth, self.k - 1), column, thread_n)
+
+        def decode(step: Index) -> list[Expr]:
+            k = body.named(slab.first + step * terms, self.k - terms, terms)
             if terms == 1:
-                return [self.weights.load(k, at, run.first, scaled=False) for at in columns]
-            rows = [
-                load_words(body, self.b, self.weights.position(k + r, column), self.width)
-                for r in range(WORD)
-            ]
-            self.add_excess(excess, b := transposed_bytes(body, rows))
+                return [self.weights.load(k, at, slab.first, scaled=False) for at in columns]
+            positions = (self.weights.position(k + r, column) for r in range(WORD))
+            b = transposed_bytes(body, [load_words(body, self.b, at, self.width) for at in positions])
+            self.add_excess(excess, b)
             return b
 
         if self.is_staged:
-            with self._each_step(run) as (step, distance):
-                for at, y in zip(lanes, decode(distance)):
+            with body.loop(0, slab.depth, self.depth - 1) as step:
+                for at, y in zip(lanes, decode(step)):
                     body.write(self.panel, step * thread_n + at, y)
-        scales = [self.weights.scale(at, run.first) for at in columns]
+        scales = [self.weights.scale(at, slab.first) for at in columns]
         with self.each_strip() as i:
             tile = [self.zeros(self.vectors) for _ in range(self.thread_m)]
-            strip, lines = body.pointer_at(self.run_of_a, i * self.max_run + slab), self._lines(i)
+            strip, lines = body.pointer_at(self.slab_of_a, i * self.depth), self._lines(i)
             body.line("#pragma unroll 2")
-            with self._each_step(run) as (step, distance):
+            with body.loop(0, slab.depth, self.depth - 1) as step:
                 if self.is_staged:
                     b = [body.fetch(self.panel, step * thread_n + at, self.dtype) for at in lanes]
                 else:
-                    b = decode(distance)
-                a = body.pointer_at(strip, distance)
-                self.multiply_add(
-                    tile,
-                    (body.fetch(a, Index(r * self.max_run), self.dtype) for r in range(self.thread_m)),
-                    b,
-                )
+                    b = decode(step)
+                a = (body.fetch(strip, step + r * self.depth, self.dtype) for r in range(self.thread_m))
+                self.multiply_add(tile, a, b)
                 for row, line in lines if self.prefetches else ():
-                    self.prefetch(ahead[0] + distance * terms + row, ahead[1], line * CACHE_LINE)
+                    rows_ahead = (step + self.depth) * terms + row
+                    self.prefetch(
+                        slab.first, column, rows_ahead * (self.n * self.bits // 8) + line * CACHE_LINE
+                    )
             for r, totals in enumerate(tile):
                 for v, total in enumerate(totals):
-                    term = (
-                        f"{total} * {scales[v]}"
-                        if scales[v]
-                        else f"{total} - {excess[v]}"
-                        if excess
-                        else total
-                    )
+                    term = f"{total} * {scales[v]}" if scales[v] else total
+                    term = f"{total} - {excess[v]}" if excess else term
                     at = (i + r) * self.block_n + j + lanes[v]
                     body.write(self.sums, at, f"{body.read(self.sums, at)} + {term}")
 
     def _lanes(self) -> list[Index]:
         return [Index.lanes(self.width) + v * self.width for v in range(self.vectors)]
-
-    def _ahead(self, run: _Run, slab: Index, j: Index) -> tuple[Index, Index]:
-        """Return the corner of the panel to prefetch, which may be in a later slab or in the next run."""
-        body, thread_n = self.body, self.thread_n
-        slabs, offset = divmod(j + ceil_div(8 * PANEL_AHEAD, thread_n * self.bits) * thread_n, self.block_n)
-        later = body.let(body.text(slab + slabs))
-        row = f"({later} < {run.slabs} ? {later} : {later} + {run.slabs} * ({run.depth} - 1))"
-        return body.clamp(f"{body.text(run.first)} + {row} * {self.terms}", self.k - 1), self._first_column(
-            offset
-        )
 
     def _lines(self, i: Index) -> list[tuple[Index, Index]]:
         """Return the row and the cache line of each prefetch in a step. The strips divide them up."""
@@ -406,6 +389,8 @@ class _KMajor(_Writer):
                 for c in range(self.thread_n)
             ]
             columns = [body.clamp(self.left + offset, self.n - 1) for offset in offsets]
+            for column in columns:
+                self.prefetch_parameters(Index(), body.clamp(column + COLUMNS_AHEAD, self.n - 1), 1)
             with self.each_strip() as i:
                 for r, totals in enumerate(
                     self._dot_products([self.row(i + r) for r in range(self.thread_m)], columns)
@@ -437,6 +422,8 @@ class _KMajor(_Writer):
         scalars = [self.zeros(len(columns), 1) for _ in rows]
 
         def add_vectors(start: object, stop: object, first: Index | None) -> None:
+            scales = [weights.scale(column, first) for column in columns] if first and len(rows) == 1 else []
+            tile = [self.zeros(len(columns))] if any(scales) else vectors
             with body.loop(f"{body.text(start)} / {size}", f"{stop} / {size}", k // size - 1) as block:
                 at = block * size
                 if self.terms > 1:
@@ -447,10 +434,12 @@ class _KMajor(_Writer):
                     self.add_excess(excess, b)
                     self.multiply_add(vectors, (self.load_a(row, at, self.width, WORD) for row in rows), b)
                 for part in self.layout.parts(at, self.width, self.layout.packed) if self.terms == 1 else ():
-                    b = [weights.load(part, column, first or part) for column in columns]
-                    self.multiply_add(vectors, (self.load_a(row, part, self.width) for row in rows), b)
+                    b = [weights.load(part, column, first or part, tile is vectors) for column in columns]
+                    self.multiply_add(tile, (self.load_a(row, part, self.width) for row in rows), b)
                 for column in columns if self.prefetches else ():
-                    self.prefetch(at, column, COLUMN_AHEAD)
+                    self.prefetch(at, column, BYTES_AHEAD)
+            for total, own, scale in zip(vectors[0], tile[0], filter(None, scales)):
+                body.accumulate(total, own, scale)
 
         def add_scalars(start: object, stop: object) -> None:
             with body.loop(start, stop, k - 1) as at:

@@ -5,6 +5,7 @@ for the parts that quantized formats share. A *run* is a stretch of k within one
 """
 
 import functools
+import itertools
 from typing import NamedTuple
 
 from keras_gpubackend.codegen import elementwise
@@ -169,6 +170,19 @@ class Weights:
         """Return the factor that the whole run shares, if it may be applied to the run's sum instead."""
         place = self._root(first, column, first)
         return self._scale(place, factors[1]) if (factors := self._factors(place)) else None
+
+    def parameters(self, k: Index, column: Index) -> list[tuple[Value, Index]]:
+        """Return each buffer that is indexed by the quantization group, and its offset for this element."""
+        body, found, waiting = self.body, [], [self._root(k, column, k)] if self.tables else []
+        for place in itertools.islice(waiting, MAX_NODES):
+            x = place.x
+            if not (x.node and x.primitive.is_gather) or body.is_loaded(x):
+                waiting += self._operands(place)
+                continue
+            (table, indices), (row, offset) = x.node.inputs, divmod(place.at, x.shape[2])
+            group = body.clamp(f"max({body.value(indices, row)}, 0)", table.shape[1] - 1)
+            found.append(body.address(table, flatten([row // indices.shape[1], group, offset], table.shape)))
+        return list(filter(None, found))
 
     def _root(self, k: Index, column: Index, first: Index) -> _Place:
         general = flatten(self._variables, self.b.shape)
