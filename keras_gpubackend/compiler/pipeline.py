@@ -8,6 +8,7 @@ from typing import NamedTuple
 from keras_gpubackend.compiler.fitting import fit
 from keras_gpubackend.compiler.lowering.hoisting import split_invariant
 from keras_gpubackend.compiler.lowering.lower import lower
+from keras_gpubackend.compiler.lowering.row_blocks import loop_over_samples
 from keras_gpubackend.compiler.planning import donation
 from keras_gpubackend.compiler.planning.planner import sketch
 from keras_gpubackend.compiler.planning.sketch import Sketch
@@ -41,6 +42,7 @@ def compile(
     target = dataclasses.replace(target_for(profile), options=options)
 
     def compile_graph(graph: Graph, invariant: Collection[int]) -> Executable:
+        graph = loop_over_samples(graph, target.policy.sample_bytes_per_unit * profile.compute_units)
         outline = functools.partial(_outline, target, graph, invariant)
         with size_classes(fine=target.policy.fine_size_classes):
             if templates and not options.checks:

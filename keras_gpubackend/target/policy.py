@@ -32,7 +32,9 @@ class Policy:
     argument_words: int = 0  # If not 0, the most 32-bit words of arguments in a horizontally fused kernel.
     fuses_matvecs: bool = False  # Matrix-vector products of one shape may share a loop.
     fuses_scans: bool = False  # A whole scan may be one kernel, in which each work-item takes some rows.
-    chains_launches: bool = False  # Small launches around matrix-vector products may be one kernel.
+    chains_launches: bool = False  # Consecutive small launches may be one kernel.
+    # If not 0, prediction loops over the images where one has results of this size for each compute unit.
+    sample_bytes_per_unit: int = 0
     small_bytes_per_unit: int = 0  # The bytes that a compute unit moves in the time of one launch.
     hoists_small_kernels: bool = False  # A launch of small kernels also takes those that are needed later.
 

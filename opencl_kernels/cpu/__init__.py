@@ -19,6 +19,7 @@ POLICY = Policy(
     free_widening=False,
     fuses_scans=True,
     chains_launches=True,
+    sample_bytes_per_unit=3 * 2**18,  # About a core's own cache, and enough work to be worth its launch.
     longest_serial_row=0,
     sorts_scatters=False,
     winograd=True,

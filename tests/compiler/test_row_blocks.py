@@ -1,5 +1,7 @@
 """Computing a wide matmul with its loss, or any large temporary, in blocks of rows."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -8,11 +10,13 @@ from keras import layers, ops
 from keras_gpubackend import reference
 from keras_gpubackend.compiler import compile
 from keras_gpubackend.compiler.lowering import row_blocks
+from keras_gpubackend.compiler.targets.opencl_kernels import cpu
 from keras_gpubackend.core import lax
 from keras_gpubackend.engine.program import Program
 from keras_gpubackend.ir import Kind
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.src.variable import without_values
+from tests.support import skeletons
 from tests.support.graphs import assert_same, random, run, trace
 
 H100 = limits.published("h100")
@@ -149,3 +153,59 @@ def test_a_region_that_mixes_its_rows_is_searched_once_and_left_alone(monkeypatc
 
     assert row_blocks.split_rows(graph, 1000) is graph
     assert len(searches) == 1
+
+
+def residual_network(head):
+    keras.utils.set_random_seed(0)
+    images = keras.Input((12, 10, 3))
+    x = layers.BatchNormalization()(layers.Conv2D(16, 3, padding="same", activation="relu")(images))
+    scale = layers.Conv2D(16, 1, activation="sigmoid")(layers.GlobalAveragePooling2D(keepdims=True)(x))
+    x = x + layers.DepthwiseConv2D(3, padding="same")(x * scale)
+    return keras.Model(images, head(x))
+
+
+HEADS = {
+    "small": lambda x: layers.Dense(3)(layers.Flatten()(layers.Conv2D(4, 3, 2)(x))),
+    "large and small": lambda x: [ops.tanh(x), ops.max(x, axis=(1, 2))],
+    "across the batch": lambda x: x - ops.mean(x, axis=0),
+    "batch last": lambda x: ops.transpose(x),
+    "large weights": lambda x: layers.Dense(64)(layers.Flatten()(x)),
+}
+
+
+def prediction(model, rows):
+    compiled, arguments, _ = model._trace_on_batch(random(rows, 12, 10, 3))
+    return compiled.program.graph, [x.numpy() for x in compiled.inputs(arguments)]
+
+
+@pytest.mark.usefixtures("on_reference")
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("rows", [2, 10, 16])
+def test_large_images_are_predicted_one_at_a_time_where_they_are_independent(head, rows):
+    graph, arrays = prediction(residual_network(HEADS[head]), rows)
+    looped = row_blocks.loop_over_samples(graph, 4096)
+    assert any(node.op == "scan" for node in looped.nodes) == (head in ("small", "large and small"))
+    for pair in zip(reference.run(looped, arrays), reference.run(graph, arrays), strict=True):
+        assert_same(*pair)
+
+
+@pytest.mark.usefixtures("on_reference")
+def test_small_images_and_training_are_not_looped_over():
+    model = residual_network(HEADS["small"])
+    model.compile("sgd", "mse")
+    step = model._trace_on_batch(random(4, 12, 10, 3), random(4, 3))[0].program.graph
+    assert row_blocks.loop_over_samples(step, 4096) is step
+    graph, _ = prediction(model, 64)
+    assert row_blocks.loop_over_samples(graph, 8192) is graph
+
+
+@pytest.mark.usefixtures("on_reference")
+def test_a_cpu_loops_over_any_number_of_images_with_the_same_kernels(monkeypatch):
+    monkeypatch.setattr(cpu, "POLICY", dataclasses.replace(cpu.POLICY, sample_bytes_per_unit=2048))
+    device, model, names = skeletons.imitating("cpu-8"), residual_network(HEADS["small"]), []
+    for rows in (3, 7):
+        graph, arrays = prediction(model, rows)
+        program = Program(graph, device, invariant=range(1, len(arrays)))
+        assert_same(*run(program, arrays), *reference.run(graph, arrays))
+        names.append({kernel.name for kernel in program.executable.kernels()})
+    assert names[0] == names[1] and any(name.startswith("scan") for name in names[0])

@@ -5,11 +5,13 @@ reads or writes a large value with the same rows, and every node on a path betwe
 a copy of the region that reads slices of its inputs. Results that have the rows are concatenated, and results
 that reduce them, such as a weight's gradient, are accumulated in a fixed order.
 
-The blocks are unrolled. Their offsets are kernel arguments, so blocks of one size share their kernels.
+The blocks are unrolled. Their offsets are kernel arguments, so blocks of one size share their kernels. Only
+a region that is split into single samples, to keep it in a CPU's cache, becomes a scan.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -18,7 +20,19 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from keras_gpubackend.compiler.lowering.batch_sharding import scan_sharding, shard_body
-from keras_gpubackend.ir import Dim, Graph, Kind, Node, Value, apply, apply_many, dtypes, nominal, origin
+from keras_gpubackend.ir import (
+    Dim,
+    Graph,
+    Kind,
+    Node,
+    Value,
+    apply,
+    apply_many,
+    constant,
+    dtypes,
+    nominal,
+    origin,
+)
 from keras_gpubackend.ir.dim import ceil_div, gcd, is_dynamic, is_one
 from keras_gpubackend.ir.sharding import (
     NodeSharding,
@@ -35,7 +49,9 @@ from keras_gpubackend.ir.sharding import (
 WIDE_SIZE, WIDE_RATIO = 2**26, 8
 WIDE_BLOCKS = 4  # Each further block would save less, and would add a pass over the weight's gradient.
 MIN_BLOCK_ROWS = 256  # A matmul with fewer rows spends its time on loading the weight.
+MAX_WEIGHT_RATIO = 2  # Each sample reads the weights again, so none may be much larger than its own values.
 
+_Split = Callable[[dict[Value, Value]], dict[Value, Value]]  # See `_Region.in_blocks`.
 _COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
@@ -50,14 +66,14 @@ def split_wide_matmuls(graph: Graph) -> Graph:
         has_rows = math.prod(result.shape[:-1]) >= WIDE_BLOCKS * MIN_BLOCK_ROWS
         return has_rows and size >= WIDE_SIZE and size > WIDE_RATIO * nominal(node.inputs[0].size)
 
-    def choose(flow: _Dataflow, seed: Value) -> tuple[_Region, int] | None:
+    def choose(flow: _Dataflow, seed: Value) -> tuple[_Region, _Split] | None:
         def is_large(x: Value) -> bool:
             return 2 * x.size >= seed.size
 
         # A matmul between the region's nodes would mean that it spans further layers.
         for region in _regions(flow, seed, is_large, may_span=lambda node: not node.primitive.multiplies):
             if region.rows >= WIDE_BLOCKS and not any(map(is_large, region.concatenated())):
-                return region, WIDE_BLOCKS
+                return region, functools.partial(region.in_blocks, WIDE_BLOCKS)
         return None
 
     return _split_each(graph, list(filter(is_wide, graph.nodes)), choose)
@@ -72,7 +88,7 @@ def split_rows(graph: Graph, max_bytes: int) -> Graph:
     def is_large(x: Value) -> bool:
         return x.nbytes > max_bytes
 
-    def choose(flow: _Dataflow, seed: Value) -> tuple[_Region, int] | None:
+    def choose(flow: _Dataflow, seed: Value) -> tuple[_Region, _Split] | None:
         def row_bytes(region: _Region) -> int:
             sharded = (y for y, place in region.places.items() if isinstance(place, Sharded))
             stored = (y for y in sharded if not y.primitive.repeats)
@@ -87,7 +103,8 @@ def split_rows(graph: Graph, max_bytes: int) -> Graph:
         )
         if region is None:
             return None
-        return region, ceil_div(int(region.rows), max(max_bytes // row_bytes(region), 1))
+        count = ceil_div(int(region.rows), max(max_bytes // row_bytes(region), 1))
+        return region, functools.partial(region.in_blocks, count)
 
     def is_seed(node: Node) -> bool:
         """An elementwise op on a large operand is split only together with that operand."""
@@ -97,6 +114,33 @@ def split_rows(graph: Graph, max_bytes: int) -> Graph:
         return (expands or node.kind is Kind.HEAVY) and is_large(node.outputs[0])
 
     return _split_each(graph, list(filter(is_seed, graph.nodes)), choose)
+
+
+def loop_over_samples(graph: Graph, sample_bytes: int) -> Graph:
+    """Take one sample at a time through the convolutions whose results have `sample_bytes` or more for each.
+
+    The next layer then finds its input in the cache. The choice does not depend on the batch size, and nor
+    do the kernels. Training is left whole, since its backward pass needs every sample's activations.
+    """
+    convolutions = [node for node in graph.nodes if node.primitive.convolves]
+
+    def is_seed(node: Node) -> bool:
+        [y] = node.outputs
+        return not is_dynamic(*y.shape[1:]) and y.shape[0] > 1 and y.nbytes >= y.shape[0] * sample_bytes
+
+    def choose(flow: _Dataflow, seed: Value) -> tuple[_Region, _Split] | None:
+        region, place = _Region(flow, seed.shape[0]), Sharded(0)
+        if (seed, place, region.rows) in flow.refused:
+            return None
+        grown = region.grow(seed, place, lambda x: x.nbytes >= region.rows * sample_bytes, lambda node: True)
+        if grown and region.suits_loop():
+            return region, region.in_loop
+        flow.refused.update((*pair, region.rows) for pair in region.places.items())
+        return None
+
+    if not sample_bytes or any(node.op != "conv" for node in convolutions):
+        return graph
+    return _split_each(graph, list(filter(is_seed, convolutions)), choose)
 
 
 def _unmarked(x: Value) -> Value:
@@ -212,6 +256,51 @@ class _Region:
                         parts[y] = _with_part(parts[y], part, self.places[y], size)
         return {y: _joined(parts[y], y, self.places[y]) for y in self.exits}
 
+    def _inputs(self) -> dict[tuple[Value, Sharding], None]:
+        """Return the values from outside the region, each with the sharding in which it is read."""
+        pairs = (zip(self.flow.operands[x], self.routes[x].operands) for x in _in_program_order(self.routes))
+        return {pair: None for pair in itertools.chain(*pairs) if pair[0] not in self.places}
+
+    def suits_loop(self) -> bool:
+        """Say whether the region can be a scan over its rows, and would gain by it."""
+        inputs, products = self._inputs(), [node for node in self.routes if node.primitive.multiplies]
+        edges = [pair for pair in inputs if pair[1]] + [(y, self.places[y]) for y in self.exits]
+        if len(products) < 2 or any(node.kind is Kind.CONTROL for node in self.routes):
+            return False
+        if not all(isinstance(place, Sharded) and _leads(x, place, self.rows) for x, place in edges):
+            return False
+        largest = max(int(node.outputs[0].nbytes) for node in products) // int(self.rows)
+        return all(x.nbytes <= MAX_WEIGHT_RATIO * largest for x, place in inputs if not place)
+
+    def in_loop(self, renamed: dict[Value, Value]) -> dict[Value, Value]:
+        """Like `in_blocks`, but make one scan, with a step for each row."""
+        rows, inputs = self.rows, self._inputs()
+        row = {(x, place): Value(rescaled(x.shape, place, rows, 1), x.dtype) for x, place in inputs}
+        row |= {
+            (x, place): constant(x.known, x.dtype) for x, place in inputs if x.known is not None and not place
+        }
+        sequences = [pair for pair in inputs if pair[1]]
+        invariants = [(x, place) for x, place in inputs if x.known is None and not place]
+        for node in _in_program_order(self.routes):
+            origin.set(node.origin)
+            route = self.routes[node]
+            operands = [row[pair] for pair in zip(self.flow.operands[node], route.operands)]
+            results = apply_many(node.op, *operands, **rescaled_params(node, route.results[0], rows, 1))
+            row.update(zip(zip(node.outputs, route.results), results))
+        body = Graph(
+            map(row.__getitem__, sequences + invariants), (row[y, self.places[y]] for y in self.exits)
+        )
+        operands = [
+            *(
+                apply("reshape", renamed.get(x, x), shape=(rows, *row[x, place].shape))
+                for x, place in sequences
+            ),
+            *(renamed.get(x, x) for x, _ in invariants),
+        ]
+        params = {"length": rows, "carries": 0, "sequences": len(sequences), "reverse": False}
+        stacked = apply_many("scan", *operands, body=body, **params)
+        return {y: apply("reshape", whole, shape=y.shape) for y, whole in zip(self.exits, stacked)}
+
     def _matmul_operand(self, x: Value, place: Sharding, start: int, size: int) -> Value:
         """Like `_slice`, but rows with gaps between them are copied, since a GEMM would load them slowly.
 
@@ -274,21 +363,21 @@ def _regions(
 
 
 def _split_each(
-    graph: Graph, seeds: list[Node], choose: Callable[[_Dataflow, Value], tuple[_Region, int] | None]
+    graph: Graph, seeds: list[Node], choose: Callable[[_Dataflow, Value], tuple[_Region, _Split] | None]
 ) -> Graph:
-    """Split the region that `choose` finds for each seed, into the number of blocks that it gives."""
+    """Split the region that `choose` finds for each seed, in the way that it gives."""
     flow, waiting = None, [node.outputs[0] for node in reversed(seeds)]
     while waiting:
         flow, seed = flow or _Dataflow(graph), waiting.pop()
         if seed.node in flow.operands and (chosen := choose(flow, seed)):
-            region, count = chosen
-            renamed = _rewrite(region, count)
+            region, split = chosen
+            renamed = _rewrite(region, split)
             graph, flow = Graph(flow.inputs, [renamed.get(y, y) for y in flow.outputs]), None
             waiting = [renamed.get(y, y) for y in waiting if y not in region.places]
     return graph
 
 
-def _rewrite(region: _Region, count: int) -> dict[Value, Value]:
+def _rewrite(region: _Region, split: _Split) -> dict[Value, Value]:
     """Return the values' replacements. Later nodes are all made again, to keep their order of creation."""
     flow, renamed = region.flow, dict[Value, Value]()
     first, needed = min(node.serial for node in region.routes), flow.ancestors(region.routes)
@@ -303,7 +392,7 @@ def _rewrite(region: _Region, count: int) -> dict[Value, Value]:
     token = origin.set("")
     try:
         copy(node for node in later if node in needed)
-        renamed |= region.in_blocks(count, renamed)
+        renamed |= split(renamed)
         copy(node for node in later if node not in needed)
     finally:
         origin.reset(token)
@@ -324,6 +413,11 @@ def _by_rows(x: Value, place: Sharded, rows: int) -> Value:
     """Reshape `x` to three axes, of which the middle one has the rows."""
     inner = place.inner * math.prod(x.shape[place.axis + 1 :])
     return apply("reshape", x, shape=(quotient(x.size, rows * inner), rows, inner))
+
+
+def _leads(x: Value, place: Sharded, rows: int) -> bool:
+    """Say whether each row of `x` is contiguous."""
+    return math.prod(x.shape[: place.axis + 1]) == rows * place.inner
 
 
 def _is_half(x: Value) -> bool:
