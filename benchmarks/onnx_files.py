@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-ROUNDS, CALLS = 7, 9
+ROUNDS = 5
 
 
 def convert(work, ours_python, folder):
@@ -44,7 +44,6 @@ def on_onnx_runtime(path):
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # Or it would slow the other file.
     session = onnxruntime.InferenceSession(path, options)
     return lambda x: session.run(None, {session.get_inputs()[0].name: x})[0]
 
@@ -68,12 +67,16 @@ def on_opencv(path):
     return predict
 
 
-def milliseconds(predict, batch):
-    return 1e3 * statistics.median(timeit.repeat(lambda: predict(batch), number=1, repeat=CALLS))
+def milliseconds(path, batch):
+    """Each round has a new session, because the threads of an idle one would spin beside the other's."""
+    predict, times = on_onnx_runtime(path), []
+    while len(times) < 5 or sum(times) < 1.5:
+        times.append(timeit.timeit(lambda: predict(batch), number=1))
+    return 1e3 * statistics.median(times)
 
 
 def compare(folder, batch, expected):
-    files = [on_onnx_runtime(folder / name) for name in ("ours.onnx", "theirs.onnx")]
+    files = folder / "ours.onnx", folder / "theirs.onnx"
     ours, theirs = np.min([[milliseconds(file, batch) for file in files] for _ in range(ROUNDS)], axis=0)
     print(f"  ours {ours:.2f} ms, tf2onnx's {theirs:.2f} ms, ratio {ours / theirs:.2f}")
     for reader in (on_onnx_runtime, on_openvino, on_opencv):

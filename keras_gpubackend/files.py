@@ -7,8 +7,8 @@ import re
 import shutil
 import stat
 import zlib
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,17 @@ def write(path: Path, parts: Iterable[Any], is_durable: bool = True) -> None:
             partial.unlink()
     if is_durable:
         _sync_folder(path.parent)
+
+
+@contextmanager
+def reporting(path: Path) -> Iterator[None]:
+    """Report a failure to write by the path that the user gave, and not by that of the partial file."""
+    try:
+        yield
+    except OSError as error:
+        raise type(error)(
+            f"Cannot write {path}: {error.strerror}. Choose a file in a writable folder that has room."
+        ) from None
 
 
 def _copy_permissions(source: Path, status: os.stat_result, target: Path) -> None:

@@ -88,34 +88,44 @@ def _describe(arguments: argparse.Namespace) -> int:
         about |= {side: description.arrays(header, side) for side in ("arguments", "results")}
         profiles = map(limits.published, limits.known_devices())
         profile = next((x for x in profiles if (x.title, x.api) == (about["device"], about["api"])), None)
-        stages = header.get("generator", {}).get("stages")
+        uses = [{"rows": variant["rows"]} for variant in header["variants"]]
+        if generator := header.get("generator"):
+            uses = [dict(zip(("stage", "capacity", "chunk"), stage)) for stage in generator["stages"]]
+            about["max_length"] = generator["length"] or max(dict(generator["cache_bytes"]))
+            about["tokenizer"] = generator["tokenizer"]["library"]
         about["variants"] = [
-            {"rows": variant["rows"]}
-            | ({"stage": " ".join(map(str, filter(None, stages[number])))} if stages else {})
+            use
             | costs(Executable.from_json(expanded(blobs[variant["executable"]].tobytes())), profile)
             | {"peak_bytes": variant["needs"]["memory_bytes"]}
-            for number, variant in enumerate(header["variants"])
+            for use, variant in zip(uses, header["variants"], strict=True)
         ]
     if arguments.json:
         print(json.dumps(about, indent=2))
     else:
-        _print_file(about, is_generator=bool(stages))
+        _print_file(about)
     return 0
 
 
-def _print_file(about: dict[str, Any], is_generator: bool) -> None:
+def _print_file(about: dict[str, Any]) -> None:
     print(f"It holds {about['api']} kernels for {about['device']}.")
-    if is_generator:
+    if "tokenizer" in about:
         print("It is a language model for keras_gpubackend.stream, which takes a prompt and gives text.")
+        print(f"It has room for {about['max_length']:,} tokens, and needs the package {about['tokenizer']}.")
     else:
         print(f"It takes {description.as_text(about['arguments'])}.")
         print(f"It gives {description.as_text(about['results'])}.")
-    print(f"\n{'Launches':>9} {'GFLOP':>9} {'MB moved':>9} {'MB held':>9} {'Least ms':>9}  For")
+    print(f"\n{'Launches':>9} {'MFLOP':>11} {'MB moved':>9} {'MB held':>9} {'Least ms':>9}  For")
     for x in about["variants"]:
-        sizes = f"{x['flops'] / 1e9:9.3f} {x['bytes_moved'] / 1e6:9.1f} {x['peak_bytes'] / 1e6:9.1f}"
+        sizes = f"{x['flops'] / 1e6:11,.1f} {x['bytes_moved'] / 1e6:9.1f} {x['peak_bytes'] / 1e6:9.1f}"
         floor = f"{x['floor_ms']:9.2f}" if "floor_ms" in x else f"{'unknown':>9}"
-        use = x.get("stage") or (f"a batch of {x['rows']}" if x["rows"] else "one call")
-        print(f"{x['launches']:9,} {sizes} {floor}  {use}")
+        print(f"{x['launches']:9,} {sizes} {floor}  {_use_of(x)}")
+
+
+def _use_of(variant: dict[str, Any]) -> str:
+    if "stage" not in variant:
+        return f"a batch of {variant['rows']}" if variant["rows"] else "one call"
+    chunk = f" of {variant['chunk']} tokens" if variant["chunk"] else ""
+    return f"{variant['stage']}{chunk}, cache of {variant['capacity']}"
 
 
 def chosen_profile(name: str | None) -> DeviceProfile:

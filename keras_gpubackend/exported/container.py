@@ -42,12 +42,8 @@ def write(path: str | os.PathLike[str], header: dict[str, Any], blobs: Sequence[
         raise ValueError(
             f"Cannot write {path}: {error}. Use fewer or flatter arguments and results."
         ) from None
-    try:
+    with files.reporting(path):
         files.write(path, [PREFIX.pack(MAGIC, version, checksum, len(text), starts[-1]), *parts])
-    except OSError as error:
-        raise type(error)(
-            f"Cannot write {path}: {error.strerror}. Choose a file in a writable folder that has room."
-        ) from None
 
 
 class Blobs:

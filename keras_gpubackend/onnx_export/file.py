@@ -42,9 +42,10 @@ def write(path: Path, graph: Graph, opset: int, name: str, names: Sequence[str],
         if key not in external:
             model.graph.initializer.append(numpy_helper.from_array(x, key))
     obsolete = _data_files(path)
-    if external:
-        obsolete.discard(_write_data(path, external, model.graph))
-    files.write(path, [model.SerializeToString()])
+    with files.reporting(path):
+        if external:
+            obsolete.discard(_write_data(path, external, model.graph))
+        files.write(path, [model.SerializeToString()])
     for old in obsolete:
         with suppress(OSError):
             old.unlink()

@@ -22,7 +22,8 @@ def export(
         input_signature: A list with an entry for each argument of the model, which may be nested. A
             `keras.InputSpec` gives a shape, in which None is an open axis. A tensor stands for its shape,
             with an open batch. The default is the model's own inputs.
-        kwargs: `opset_version` is the version of ONNX's operator set, from 13 on. The default is 18.
+        kwargs: `opset_version` is the version of ONNX's operator set, from 13 on. The default is 18,
+            or 19 for a model that uses float8.
     """
     if format != "onnx":
         refuse(format)
@@ -40,8 +41,9 @@ def export(
 def refuse(format: str) -> NoReturn:
     raise NotImplementedError(
         f"This backend cannot export the format {format!r}. Call model.export(path, format='onnx'). "
-        "ONNX Runtime and OpenVINO read that file, and the onnx2tf command converts it to LiteRT or a "
-        "SavedModel. For a file that runs on a GPU without Keras, call keras_gpubackend.export(model, path)."
+        "ONNX Runtime and OpenVINO read that file. To convert it to LiteRT and a SavedModel, install onnx2tf "
+        "in an environment of its own, and run: onnx2tf -i model.onnx -osd -kat INPUT_NAME. "
+        "For a file that runs on a GPU without Keras, call keras_gpubackend.export(model, path)."
     )
 
 

@@ -30,14 +30,14 @@ from keras_gpubackend.src.convert import convert_to_tensor, is_array, to_dtype
 from keras_gpubackend.src.open_axes import refusal
 from keras_gpubackend.transforms.prune import pruned
 
-OLDEST_OPSET, DEFAULT_OPSET = 13, 18
+OLDEST_OPSET, DEFAULT_OPSET, FLOAT8_OPSET = 13, 18, 19
 
 
 def write(
     model: Any, path: str | os.PathLike[str], input_signature: Any = None, opset_version: int | None = None
 ) -> None:
-    opset, newest = DEFAULT_OPSET if opset_version is None else opset_version, onnx.defs.onnx_opset_version()
-    if not (isinstance(opset, int) and OLDEST_OPSET <= opset <= newest):
+    opset, newest = opset_version, onnx.defs.onnx_opset_version()
+    if not (opset is None or (isinstance(opset, int) and OLDEST_OPSET <= opset <= newest)):
         raise ValueError(f"opset_version must be an int from {OLDEST_OPSET} to {newest}, got {opset!r}.")
     prediction = _Prediction(model, _signature(model, input_signature), opset)
     batches, lengths = (
@@ -53,7 +53,7 @@ def write(
         )
     fusion.fuse(graph)
     names = [*prediction.input_names, *prediction.output_names]
-    file.write(Path(path).expanduser(), graph, opset, model.name, names, __version__)
+    file.write(Path(path).expanduser(), graph, prediction.opset, model.name, names, __version__)
 
 
 def _signature(model: Any, given: Any) -> list[Any]:
@@ -87,8 +87,9 @@ def _names(structure: Any, own: Sequence[str | None], default: str) -> list[str]
 
 
 class _Prediction:
-    def __init__(self, model: Any, signature: list[Any], opset: int) -> None:
-        self._model, self._signature, self._opset = model, signature, opset
+    def __init__(self, model: Any, signature: list[Any], opset: int | None) -> None:
+        self._model, self._signature = model, signature
+        self.opset = opset or 0  # By default the first trace chooses it.
         self._functional = getattr(model, "_functional", None) or model
         self._arrays: dict[Any, np.ndarray] = {}  # Each weight is downloaded once.
         specs = [x for x in tree.flatten(signature) if x is not None]
@@ -121,7 +122,9 @@ class _Prediction:
                 [convert_to_tensor(y) for y in tree.flatten(results) if y is not None]
             )
         self.output_names = _names(results, getattr(self._functional, "output_names", ()), "output")
-        t = Translator(inputs, self._opset, OPERATORS, LABELS)
+        has_float8 = any(y.dtype.startswith("float8") for node in graph.walk() for y in node.outputs)
+        self.opset = self.opset or (FLOAT8_OPSET if has_float8 else DEFAULT_OPSET)
+        t = Translator(inputs, self.opset, OPERATORS, LABELS)
         operands = [View.of(x, x.shape or ()) for x in inputs] + [
             View.constant(x.array.numpy()) for x in captured
         ]

@@ -75,7 +75,8 @@ def proven(translate: Translate, batches: Sequence[str], lengths: Sequence[str])
         layer, error = prober.errors[0]
         if not (batches or lengths):
             raise error
-        raise refusal(layer, f"it fails at most sizes of an open axis, as shown above. {_REMEDY}") from error
+        reason = f"it fails at most sizes of an open axis. {_REMEDY}. The first error was:\n{error}"
+        raise refusal(layer, reason.rstrip(". \n")) from error
     return prober.graph
 
 

@@ -2,11 +2,13 @@
 
 import itertools
 import pickle
+import re
+from unittest import mock
 
 import pytest
 
 import keras_gpubackend
-from keras_gpubackend import stream
+from keras_gpubackend import cli, stream
 from keras_gpubackend.generation import loop, text
 from tests.support import ROOT, rig
 from tests.support.language_models import hub, tiny, with_tokenizer
@@ -67,7 +69,7 @@ def test_streams_may_be_interleaved_or_dropped(chunks):
 
 
 @pytest.mark.parametrize("sampler", ["TopK", pytest.param("Beam", marks=pytest.mark.exhaustive)])
-def test_a_file_streams_the_same_text_without_keras(tmp_path, monkeypatch, sampler):
+def test_a_file_streams_the_same_text_without_keras(tmp_path, monkeypatch, capsys, sampler):
     monkeypatch.setattr("keras_gpubackend.src.generation.exporting.FIRST_CAPACITY", 32)
     options = {"seed": 3} if sampler == "TopK" else {}
     model = with_tokenizer(getattr(hub().samplers, f"{sampler}Sampler")(2, **options), num_layers=1)
@@ -83,6 +85,11 @@ def test_a_file_streams_the_same_text_without_keras(tmp_path, monkeypatch, sampl
         stream(loaded, PROMPT, 129)
     with pytest.raises(TypeError, match=r"Use keras_gpubackend\.stream"):
         loaded(PROMPT)
+    loaded.build()
+    with mock.patch.object(loaded, "_prepare", side_effect=AssertionError):
+        assert "".join(stream(loaded, *calls[0])) == expected[0]
+    assert cli.main(["plan", str(tmp_path / "model.kgpu")]) == 0
+    assert re.search(r"room for 128 tokens.*prefill of 32 tokens, cache of 128\n", capsys.readouterr().out, re.S)
 
 
 def test_bad_arguments_are_refused_at_the_call(tmp_path):

@@ -64,4 +64,5 @@ def test_the_command_writes_onnx_for_that_suffix(tmp_path, capsys):
     assert cli.main(["export", saved, str(path), "--batch-size", "2", "--length", "5"]) == 0
     assert session_of(path).get_inputs()[0].shape == [2, 5, 40]
     assert cli.main(["export", saved, str(path), "--profile", "mali-g610"]) == 1
-    assert cli.main(["export", saved, str(tmp_path / "no" / "model.onnx")]) == 1
+    assert cli.main(["export", saved, str(missing := tmp_path / "no" / "model.onnx")]) == 1
+    assert f"Cannot write {missing}: No such file" in capsys.readouterr().err

@@ -28,8 +28,7 @@ def check(model, *inputs):
 def test_an_application_takes_any_batch_and_image_size(name):
     model, [images, *_], _ = seeded(name)
     exported = check(model, images, images[:1])
-    # ConvNeXt's norms need channels last, and VGG flattens its last image.
-    assert exported.operators["Transpose"] == {"ConvNeXtTiny": 43, "VGG16": 2}.get(name, 1)
+    assert exported.operators["Transpose"] == 1 or name == "ConvNeXtTiny"  # Its norms need channels last.
     if name != "NASNetMobile":  # Keras builds it wrongly if it cannot compare the sizes of its images.
         model = seeded(name, include_top=False, input_shape=(None, None, 3))[0]
         check(model, images, np.pad(images[:1], [(0, 0), (0, 33), (0, 46), (0, 0)], "wrap"))

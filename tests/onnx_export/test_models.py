@@ -166,6 +166,12 @@ def test_quantized_weights_stay_small(mode, bytes_each):
     assert exported.size < bytes_each * count
 
 
+def test_float8_gets_the_opset_that_has_it():
+    model = sequential((8,), layers.Dense(4))
+    model.quantize("float8")
+    Exported(model).check(random(3, 8))
+
+
 def test_binary_layers():
     stack = binary.BinaryConv2D(5, 3, 2, "same"), layers.GlobalAveragePooling2D(), binary.BinaryDense(3)
     Exported(sequential((7, 6, 40), *stack)).check(random(2, 7, 6, 40))

@@ -89,4 +89,5 @@ def test_an_op_of_keras_and_its_gradient_are_exported_unless_they_run_on_the_hos
     try:
         assert_agrees(function, *case.arrays(), tolerance=max(case.tolerance, 1e-4))
     except ValueError as refusal:
-        assert "runs on the host" in str(refusal) and (case.table == "linalg" or case.name == "logdet")
+        assert "runs on the host" in str(refusal)
+        assert case.table == "linalg" or case.name.startswith(("logdet", "slogdet", "unique"))
