@@ -2,7 +2,8 @@
 
 Python may turn a size into a number, or branch on it. So the model is traced at several sizes, and each trace
 must give the same graph. The sizes are a fixed ladder, and then whichever change the outcome of a comparison
-that a layer or an op has made. A size at which the model itself raises an error proves nothing.
+that a layer or an op has made. A size at which the model itself raises an error proves nothing. After
+`int(n)` no comparison can be seen, so a user's layer that converts a size is refused.
 """
 
 import itertools
@@ -28,6 +29,7 @@ BATCHES = (7, 2), (1, 1), (12, 12), (69120, 1920)
 SEARCHED = (*range(1, 2**11), *(2**power + offset for power in range(11, 25) for offset in (0, 1)))
 MAX_TRACES = 100
 _REMEDY = "Use keras.ops on the sizes from keras.ops.shape, or fix that axis with input_signature"
+_LIBRARIES = "keras", "keras_hub", "keras_gpubackend", "numpy"  # The traces alone check their conversions.
 _lock = threading.RLock()
 
 Sizes = dict[str, int]
@@ -119,8 +121,11 @@ class _Prober:
 
     def check(self, sizes: Sizes) -> None:
         self._tried.append(sizes)
-        with _observing_comparisons(self._guards):
+        converters: list[str] = []
+        with _observing_sizes(self._guards, converters):
             graph = self._traced({axis: (name, sizes[name]) for axis, name in self._names.items()})
+        if graph and converters:
+            raise refusal(converters[0], f"it converts an open size to a Python number. {_REMEDY}")
         if graph and self.graph and (nodes := first_difference(self.graph, graph)):
             first = self.passed[0]
             changed = [name for name in sizes if sizes[name] != first[name]]
@@ -172,15 +177,23 @@ class _Prober:
 
 
 @contextmanager
-def _observing_comparisons(guards: dict[Guard, str]) -> Iterator[None]:
-    """Record the comparisons of open sizes, those of `min` and `max` included.
+def _observing_sizes(guards: dict[Guard, str], converters: list[str]) -> Iterator[None]:
+    """Record the comparisons of open sizes, `min` and `max` included, and the layers that convert one.
 
     The packages below `src` are left out, since they compare sizes only to check them.
     """
 
+    def converting(name: str) -> Callable[[int], Any]:
+        def convert(n: int) -> Any:
+            if _calling_module()[0] not in _LIBRARIES and is_open(n):
+                converters.append(origin.get())
+            return getattr(int, name)(n)
+
+        return convert
+
     def observed(name: str) -> Callable[..., Any]:
         def compare(n: int, other: Any = 0) -> Any:
-            caller = str(sys._getframe(1).f_globals.get("__name__")).split(".")
+            caller = _calling_module()
             is_decision = caller[0] != "keras_gpubackend" or caller[1:2] == ["src"]
             if is_decision and isinstance(other, int | float) and is_open((n, other)):
                 left, right = formula(n), other if isinstance(other, float) else formula(other)
@@ -192,6 +205,7 @@ def _observing_comparisons(guards: dict[Guard, str]) -> Iterator[None]:
 
     methods = {f"__{name}__": observed(name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
     methods["__bool__"] = observed("ne")
+    methods |= {name: converting(name) for name in ("__int__", "__float__")}
     with _lock:
         for name, method in methods.items():
             setattr(Dim, name, method)
@@ -200,3 +214,8 @@ def _observing_comparisons(guards: dict[Guard, str]) -> Iterator[None]:
         finally:
             for name in methods:
                 delattr(Dim, name)
+
+
+def _calling_module() -> list[str]:
+    """Return the parts of the name of the module that called this function's caller."""
+    return str(sys._getframe(2).f_globals.get("__name__")).split(".")

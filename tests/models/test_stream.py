@@ -89,7 +89,9 @@ def test_a_file_streams_the_same_text_without_keras(tmp_path, monkeypatch, capsy
     with mock.patch.object(loaded, "_prepare", side_effect=AssertionError):
         assert "".join(stream(loaded, *calls[0])) == expected[0]
     assert cli.main(["plan", str(tmp_path / "model.kgpu")]) == 0
-    assert re.search(r"room for 128 tokens.*prefill of 32 tokens, cache of 128\n", capsys.readouterr().out, re.S)
+    assert re.search(
+        r"room for 128 tokens.*prefill of 32 tokens, cache of 128\n", capsys.readouterr().out, re.S
+    )
 
 
 def test_bad_arguments_are_refused_at_the_call(tmp_path):
