@@ -4,20 +4,19 @@
 
 Run it with a Python that has keras, tensorflow, tf2onnx, onnxruntime, openvino and opencv-python. OURS_PYTHON
 has this project with its extra `onnx`. Our file has an open batch, and tf2onnx's a fixed one. The two files
-answer in turns, and a time is the best of the rounds' medians. An error is relative to TensorFlow's result.
+answer in turns on one thread, and a time is a median. An error is relative to TensorFlow's result.
 """
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import timeit
+import time
 from pathlib import Path
 
 import numpy as np
 
-ROUNDS = 5
+SECONDS = 15  # For both files of a model.
 
 
 def convert(work, ours_python, folder):
@@ -43,7 +42,7 @@ def on_onnx_runtime(path):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    options.intra_op_num_threads = 1  # The threads of one session would spin during the other's calls.
     session = onnxruntime.InferenceSession(path, options)
     return lambda x: session.run(None, {session.get_inputs()[0].name: x})[0]
 
@@ -67,17 +66,17 @@ def on_opencv(path):
     return predict
 
 
-def milliseconds(path, batch):
-    """Each round has a new session, because the threads of an idle one would spin beside the other's."""
-    predict, times = on_onnx_runtime(path), []
-    while len(times) < 5 or sum(times) < 1.5:
-        times.append(timeit.timeit(lambda: predict(batch), number=1))
-    return 1e3 * statistics.median(times)
+def milliseconds(predict, batch):
+    start = time.thread_time()
+    predict(batch)
+    return 1e3 * (time.thread_time() - start)
 
 
 def compare(folder, batch, expected):
-    files = folder / "ours.onnx", folder / "theirs.onnx"
-    ours, theirs = np.min([[milliseconds(file, batch) for file in files] for _ in range(ROUNDS)], axis=0)
+    files, times = [on_onnx_runtime(folder / name) for name in ("ours.onnx", "theirs.onnx")], []
+    while np.sum(times) < 1e3 * SECONDS:
+        times.append([milliseconds(file, batch) for file in files])
+    ours, theirs = np.median(times, axis=0)
     print(f"  ours {ours:.2f} ms, tf2onnx's {theirs:.2f} ms, ratio {ours / theirs:.2f}")
     for reader in (on_onnx_runtime, on_openvino, on_opencv):
         error = np.linalg.norm(reader(folder / "ours.onnx")(batch) - expected) / np.linalg.norm(expected)
