@@ -100,10 +100,10 @@ def gc_paused() -> Iterator[None]:
 _heap_trimmed_at = 0.0
 
 
-def trim_heap() -> None:
-    """Have glibc return its free pages to the system. That walks the heap, so do it once a second at most."""
+def trim_heap(interval: float = 1.0) -> None:
+    """Have glibc return its free pages to the system. That walks the heap, so wait `interval` seconds."""
     global _heap_trimmed_at
-    if sys.platform == "linux" and time.monotonic() > _heap_trimmed_at + 1:
+    if sys.platform == "linux" and time.monotonic() > _heap_trimmed_at + interval:
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # musl has none.
         _heap_trimmed_at = time.monotonic()
 

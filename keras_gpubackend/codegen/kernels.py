@@ -1,6 +1,7 @@
 """Turns fusion groups into kernels: runs each group's skeleton, and fuses small kernels horizontally."""
 
 import hashlib
+import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -140,8 +141,8 @@ class Call:
         return f"{name}({', '.join([item, *pointers, *scalars])});"
 
     def finished(self, lines: list[str], config: LaunchConfig, parts: Sequence[Part]) -> Part:
-        text, arguments = "\n".join(f"  {line}" for line in lines), (self._buffers, self._scalars)
-        buffers, scalars = (list(named.values()) for named in arguments)
+        text = sys.intern("\n".join(f"  {line}" for line in lines))  # Like layers then share their text.
+        buffers, scalars = (list(named.values()) for named in (self._buffers, self._scalars))
         graphs = tuple(graph for part in parts for graph in part.graphs)
         origins = tuple(origin for part in parts for origin in part.origins)
         uses = frozenset(use for part in parts for use in part.uses)
@@ -190,7 +191,7 @@ def assemble(part: Part, target: Target) -> Kernel:
     entry = dialect.workgroup_kernel.format(workgroup=group) if declared else dialect.kernel
     name = f"{part.config.kind}_{_digest(*helpers, text, entry if declared else str(group))}"
     parameters = tuple(argument.parameter for argument in part.buffers + part.scalars)
-    source, uses = f"{part.config.attributes}{entry} {name}{text}", tuple(sorted(part.uses))
+    source, uses = sys.intern(f"{part.config.attributes}{entry} {name}{text}"), tuple(sorted(part.uses))
     return Kernel(name, source, helpers, parameters, group, workgroup > 0, part.local_bytes, declared, uses)
 
 

@@ -192,6 +192,8 @@ class Generation:
     def _advance(self, name: str, state: list[Buffer]) -> list[int]:
         with self._device.running():
             *state, status = self._run(name, state + self._inputs)
+            if name == "begin":
+                self._device.pool.shrink()  # An earlier call may have left a larger cache.
             parts = self._stages.parts
             self._cache, self._carries = state[:parts], state[parts:]
             return self._device.fetch([status], [STATUS])[0].tolist()

@@ -140,6 +140,13 @@ class Pool:
         self.trim(self.live_bytes + SPARE_BYTES)
         trim_heap()
 
+    def shrink(self) -> None:
+        """Free nearly all idle memory, for a loop that will ask for none of it."""
+        self.collect()
+        if self.held_bytes - self.live_bytes > SPARE_BYTES:
+            self.trim(0)
+            trim_heap(interval=0)
+
     def trim(self, idle_bytes: int, before: float = float("inf")) -> None:
         """Free idle memory, oldest first, down to `idle_bytes`; but only what was released `before`."""
         if self.held_bytes - self.live_bytes <= idle_bytes:
