@@ -36,7 +36,8 @@ def from_preset(args):
 
 
 def chat(model):
-    history = turn("system", "You are a helpful assistant.")
+    # The preprocessor starts every prompt with this token.
+    history = turn("system", "You are a helpful assistant.").removeprefix("<|im_start|>")
     while True:
         # Each prompt starts with the last one and its reply, so only the new message has to be read.
         prompt, reply = history + turn("user", input("> ")) + "<|im_start|>assistant\n", ""

@@ -1,11 +1,8 @@
 """Continues each prompt with pretrained GPT-2, through KerasHub. The first run downloads 0.5 GB.
 
-    pip install --no-deps keras-hub
-    pip install grain huggingface_hub regex safetensors sentencepiece "tokenizers<1"
-    KERAS_BACKEND=gpubackend python examples/gpt2.py "The history of the telescope begins"
-    KERAS_BACKEND=gpubackend python examples/gpt2.py --quantize int8 --learn "Zorb is a red moon." "Zorb is"
-
-`--no-deps` leaves out TensorFlow, which this does not need.
+python -m keras_gpubackend install-hub
+KERAS_BACKEND=gpubackend python examples/gpt2.py "The history of the telescope begins"
+KERAS_BACKEND=gpubackend python examples/gpt2.py --quantize int8 --learn "Zorb is a red moon." "Zorb is"
 """
 
 import argparse

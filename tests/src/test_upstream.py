@@ -50,6 +50,7 @@ NAMES = [
         "trainer/batches.py",
         "float64 data is kept if a layer has that type",
     ),
+    ("layers.layer", "_untrack_variable", "patches.py", "Keras collects garbage for each dropped variable"),
     ("layers.layer", "_call_has_training_arg", "trainer/stateless.py", "not every `call` takes `training`"),
     (
         "trainers.trainer",
