@@ -111,10 +111,20 @@ class _Writer:
         body, m, n = self.body, self.m, nominal(self.n)
         matrices, cores = nominal(self.splits * self.batches), body.target.profile.compute_units
         cores = cores if nominal(self.a.size) * n >= MIN_PARALLEL_WORK else 1
-        self.thread_m, self.max_block_m = thread_m, most_m if isinstance(m, Dim) else min(most_m, m)
-        self.max_block_m = round_up(self.max_block_m, thread_m)
-        tiles_n = ceil_div(n, min(most_n, MAX_RESULTS // self.max_block_m))
-        self.block_n = round_up(ceil_div(n, round_up(tiles_n, ceil_div(cores, matrices))), thread_n)
+
+        def blocks(rows: int) -> tuple[int, int, int]:
+            """Return the busiest core's work and the size of a block. Decoding b costs about four rows."""
+            rows = round_up(rows, thread_m)
+            others, tiles_n = (
+                matrices * ceil_div(nominal(m), rows),
+                ceil_div(n, min(most_n, MAX_RESULTS // rows)),
+            )
+            columns = round_up(ceil_div(n, round_up(tiles_n, ceil_div(cores, others))), thread_n)
+            return ceil_div(others * ceil_div(n, columns), cores) * (rows + 4) * columns, rows, columns
+
+        parts = [1] if self.has_few_rows or isinstance(m, Dim) else [1, 2]
+        most_m, self.thread_m = most_m if isinstance(m, Dim) else min(most_m, m), thread_m
+        _, self.max_block_m, self.block_n = min(blocks(ceil_div(most_m, count)) for count in parts)
         tiles_n, tiles_m = ceil_div(self.n, self.block_n), ceil_div(m, self.max_block_m)
         block_m = round_up(ceil_div(m, tiles_m), thread_m)
         items = self.splits * self.batches * tiles_n * tiles_m

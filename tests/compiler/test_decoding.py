@@ -153,6 +153,15 @@ def test_an_infinity_times_a_quantized_zero_is_nan_and_a_column_of_zeros_sums_to
     assert not result[0, :2].any() and np.isnan(result[1, :2]).all() and np.isinf(result[1]).any()
 
 
+def test_a_prompt_is_divided_by_rows_where_its_columns_would_leave_a_core_idle():
+    device = skeletons.imitating("cpu-16")
+    device.profile = dataclasses.replace(device.profile, compute_units=2)
+    program = skeletons.check_matvecs(
+        device, lax.matmul, skeletons.any_bytes(50, 72), skeletons.any_bytes(72, 64)
+    )
+    assert [launch.items for launch in program.executable.main.steps] == [2]
+
+
 @pytest.mark.parametrize("profile", ["cpu-4", "cpu-8", "cpu-16"])
 def test_int8_is_exact_on_a_cpu_without_dot_products(profile):
     """On x86 that leaves pmaddwd, and for the narrowest vectors plain C."""

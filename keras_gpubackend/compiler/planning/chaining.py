@@ -109,8 +109,10 @@ def may_chain(group: Group, part: Part, target: Target) -> bool:
         return False
     if any(x.value is STEP for x in part.scalars):
         return False
-    has_many_rows = anchor and anchor.primitive.streams and isinstance(anchor.inputs[0].shape[1], Dim)
-    return not has_many_rows and nominal(part.config.work) <= MAX_WORK
+    if not (anchor and anchor.primitive.streams):
+        return nominal(part.config.work) <= MAX_WORK
+    rows = anchor.inputs[0].shape[1]  # A prompt's matvecs gain too, and have no tilings to tune.
+    return not isinstance(rows, Dim) and nominal(part.config.work) <= MAX_WORK * min(rows, 8)
 
 
 def chained(

@@ -95,7 +95,9 @@ class _Matvecs:
         self.layout, self.chunk = first.params["layout"], first.params["chunk"]
         [self.out], self.k = first.outputs, first.inputs[0].shape[2]
         self.splits, self.batches, self.m, self.n = self.out.shape
-        self.tiles_m = ceil_div(self.m, MAX_ROWS)
+        # Along N each value of a byte has accumulators of its own, and a mobile GPU has few registers.
+        is_crowded = not (self.layout.k_major or body.target.policy.workgroup_reductions)
+        self.tiles_m = ceil_div(self.m, MAX_ROWS // (self.layout.packed if is_crowded else 1))
         self.thread_m = ceil_div(self.m, self.tiles_m)
 
     def use_words(self, k: Index, column: Index, width: int) -> bool:
