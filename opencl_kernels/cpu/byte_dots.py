@@ -18,7 +18,10 @@ $prefix int$width add_dots_x$width(int$width total, int$width a, int$width b) {
 #if defined(VNNI_$width)
   __asm__(VNNI_$width);
 #elif defined(__aarch64__) && $width == 4 && (defined(HOST_ASIMDDP) || defined(__ARM_FEATURE_DOTPROD))
-  __asm__(".arch armv8.2-a+dotprod\\n\\tsdot %0.4s, %1.16b, %2.16b" : "+w"(total) : "w"(a), "w"(b));
+  // This encodes sdot, since LLVM 15 will not assemble it for a CPU that lacks it.
+  __asm__(".irp n,$registers\\n.set .Lnumber_v\\\\n, \\\\n\\n.endr\\n"
+    ".inst 0x4e809400 | .Lnumber_%0 | (.Lnumber_%1 << 5) | (.Lnumber_%2 << 16)"
+    : "+w"(total) : "w"(a), "w"(b));
 #elif defined(__clang__) && defined($extension)
   typedef short shorts __attribute__((vector_size(4 * $width)));
   shorts x = __builtin_astype(a, shorts), y = __builtin_astype(b, shorts);
@@ -43,4 +46,5 @@ WIDTHS = {4: "__SSE2__", 8: "__AVX2__", 16: "__AVX512BW__"}  # Each with the ext
 def definitions(width: int) -> str:
     """Define add_dots_xN(total, a, b), biased_xN(a) and add_excess_xN(total, b), for N lanes."""
     prefix = f"__attribute__((always_inline, min_vector_width({32 * width})))"
-    return _DEFINITIONS.substitute(width=width, bits=32 * width, extension=WIDTHS[width], prefix=prefix)
+    fields = {"bits": 32 * width, "extension": WIDTHS[width], "registers": ",".join(map(str, range(32)))}
+    return _DEFINITIONS.substitute(fields, width=width, prefix=prefix)

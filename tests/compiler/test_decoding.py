@@ -1,6 +1,8 @@
 """One token of a language model reads each weight once, as it is stored, and updates its cache in place."""
 
 import dataclasses
+import shutil
+import subprocess
 from unittest import mock
 
 import keras
@@ -173,6 +175,22 @@ def test_int8_is_exact_on_a_cpu_without_dot_products(profile):
     a[1], b[:, 0], b[:, 1] = b[7], -128, 127
     with mock.patch.object(byte_dots, "definitions", lambda width: undefined + define(width)):
         skeletons.check_matvecs(skeletons.imitating(profile), lax.matmul, a, b)
+
+
+@pytest.mark.skipif(not shutil.which("clang-15"), reason="This needs the Clang that PoCL 3 uses.")
+def test_sdot_is_encoded_for_a_generic_arm_cpu_as_the_assembler_encodes_it_for_a_later_one():
+    def machine_code(source, *options):
+        command = ["clang-15", "--target=aarch64-linux-gnu", "-O2", "-c", "-xcl", "-o-", "-", *options]
+        words = subprocess.run(command, input=source.encode(), capture_output=True, check=True).stdout
+        return {int(x) for x in np.frombuffer(words, "<u4") if x & 0xFFE0FC00 == 0x4E809400}
+
+    header = "int4 function(int4 total, int4 unused, int4 a, int4 b)"
+    ours = byte_dots.definitions(4) + f"\n{header} {{ return add_dots_x4(total, a, b); }}"
+    theirs = (
+        header + '{ __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(total) : "w"(a), "w"(b)); return total; }'
+    )
+    [expected] = machine_code(theirs, "-mcpu=cortex-a76")
+    assert expected in machine_code(ours, "-DHOST_ASIMDDP") and not machine_code(ours)
 
 
 @pytest.mark.parametrize("format", FORMATS)
