@@ -63,9 +63,9 @@ def layer(name: str, *arguments: int) -> Traced:
     return step(model, argparse.Namespace(batch_size=1, predict=True))
 
 
-def convnet() -> Traced:
+def benchmark(name: str) -> Traced:
     usual = argparse.Namespace(batch_size=None, predict=False)
-    return step(lambda: models.load("benchmarks/workloads.py:convnet_train"), usual)
+    return step(lambda: models.load(f"benchmarks/{name}"), usual)
 
 
 WORKLOADS = {
@@ -77,7 +77,11 @@ WORKLOADS = {
     "depthwise": Workload(lambda: layer("DepthwiseConv2D", 3), 3.0, 0.3),
     "attention": Workload(lambda: attention(64), 2.0, kind="attention"),
     "attention_masked": Workload(lambda: attention(32, is_masked=True), 2.0, kind="attention"),
-    "convnet_train": Workload(convnet),
+    "convnet_train": Workload(lambda: benchmark("workloads.py:convnet_train")),
+    "decode_float16": Workload(lambda: benchmark("decoding.py:float16"), 5.0, 0.11, kind="matvec"),
+    "decode_int8": Workload(lambda: benchmark("decoding.py:int8"), 4.1, 0.08, kind="matvec"),
+    "decode_int4": Workload(lambda: benchmark("decoding.py:int4"), 7.9, 0.35, kind="matvec"),
+    "decode_int4_batch": Workload(lambda: benchmark("decoding.py:int4_batch"), 6.2, 0.35, kind="matvec"),
 }
 
 

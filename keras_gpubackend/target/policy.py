@@ -31,6 +31,7 @@ class Policy:
     gemm_buffers: int = 0  # If not 0, the most buffers in a kernel that holds a tile of accumulators.
     argument_words: int = 0  # If not 0, the most 32-bit words of arguments in a horizontally fused kernel.
     fuses_matvecs: bool = False  # Matrix-vector products of one shape may share a loop.
+    dequantizing_rows: int = 4  # The rows that fit in a GPU's registers beside a matvec's scales and codes.
     fuses_scans: bool = False  # A whole scan may be one kernel, in which each work-item takes some rows.
     chains_launches: bool = False  # Consecutive small launches may be one kernel.
     # If not 0, prediction loops over the images where one has results of this size for each compute unit.

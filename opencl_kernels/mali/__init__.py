@@ -29,6 +29,7 @@ def target(profile: DeviceProfile) -> Target:
         # Midgard keeps a kernel's arguments in registers.
         gemm_buffers=7 if is_midgard else 0,
         argument_words=64 if is_midgard else 0,
+        dequantizing_rows=1 if is_midgard else 2,
     )
     dialect = dataclasses.replace(
         base.dialect,

@@ -14,12 +14,16 @@ from tools.nvidia_check.report import NO_BOUNDS, Bounds, faults, judge, summary
 from tools.report import TREE
 
 DUMPS = TREE / "build/nvidia-check"
-# Each has a function in benchmarks/gpu_workloads.py, a card, and its bounds. ResNet's GEMMs are convolutions.
+# Each has a function in benchmarks/, a card, and its bounds. ResNet's GEMMs are convolutions.
 WORKLOADS = {
-    "gpt2": ("gpt2_train", "h100", Bounds(ms=36, gemm=3.6, attention=8)),
-    "gpt2_float32": ("gpt2_float32", "h100", Bounds(ms=80, gemm=3.6, attention=8)),
-    "resnet50": ("resnet50_train", "h100", Bounds(ms=12, gemm=5)),
-    "resnet50_t4": ("resnet50_float16", "tesla-t4", Bounds(ms=170, gemm=5)),
+    "gpt2": ("gpu_workloads.py:gpt2_train", "h100", Bounds(ms=36, gemm=3.6, attention=8)),
+    "gpt2_float32": ("gpu_workloads.py:gpt2_float32", "h100", Bounds(ms=80, gemm=3.6, attention=8)),
+    "resnet50": ("gpu_workloads.py:resnet50_train", "h100", Bounds(ms=12, gemm=5)),
+    "resnet50_t4": ("gpu_workloads.py:resnet50_float16", "tesla-t4", Bounds(ms=170, gemm=5)),
+    "decode_float16": ("decoding.py:float16", "rtx-4060", Bounds(ms=0.9)),
+    "decode_int8": ("decoding.py:int8", "rtx-4060", Bounds(ms=0.5)),
+    "decode_int4": ("decoding.py:int4", "rtx-4060", Bounds(ms=0.55)),
+    "decode_int4_batch": ("decoding.py:int4_batch", "rtx-4060", Bounds(ms=2.7)),
 }
 
 
@@ -38,7 +42,7 @@ def check_workload(name: str, rows_shown: int) -> bool:
         "-m",
         "keras_gpubackend",
         "plan",
-        f"{TREE}/benchmarks/gpu_workloads.py:{function}",
+        f"{TREE}/benchmarks/{function}",
     )
     subprocess.run(
         [*command, "--profile", card, "--dump", DUMPS / name], check=True, stdout=subprocess.DEVNULL

@@ -116,11 +116,9 @@ def _traces(launch: Launch, listing: Listing, card: Card) -> list[Trace]:
     else:
         chosen = [int(blocks * x) for x in ((1 / 6, 1 / 2, 5 / 6) if name.startswith("several") else (0.37,))]
     bank, repairs = _constant_bank(launch, card), name.startswith(("attention", "repair"))
+    registers = (Registers(bank, n, loads_zeros=name.startswith("matvec")) for n in chosen)
     with np.errstate(all="ignore"):
-        return [
-            Warp(listing.code, Registers(bank, n), card.memory_cycles, card.mma_cycles, repairs).run()
-            for n in chosen
-        ]
+        return [Warp(listing.code, x, card.memory_cycles, card.mma_cycles, repairs).run() for x in registers]
 
 
 def _constant_bank(launch: Launch, card: Card) -> bytes:

@@ -71,10 +71,13 @@ ZERO = _uniform(0)
 
 
 class Registers:
-    """The registers of the first warp of `block`. `constants` is the constant bank, with the arguments."""
+    """The registers of the first warp of `block`. `constants` is the constant bank, with the arguments.
 
-    def __init__(self, constants: bytes, block: int) -> None:
-        self._constants = constants
+    With `loads_zeros`, global memory holds zeros, so that quantized weights are all in one group.
+    """
+
+    def __init__(self, constants: bytes, block: int, loads_zeros: bool = False) -> None:
+        self._constants, self._loads_zeros = constants, loads_zeros
         self._special = {"SR_TID.X": LANE_IDS, "SR_LANEID": LANE_IDS, "SR_CTAID.X": _uniform(block)}
         self._known: Results = {"RZ": ZERO, "URZ": ZERO, "PT": ALL_LANES, "UPT": ALL_LANES}
 
@@ -107,6 +110,8 @@ class Registers:
 
     def execute(self, instruction: Instruction, mask: Lanes) -> None:
         """Run `instruction` in the lanes of `mask`. A leading U marks the same op on uniform registers."""
+        if instruction.op == "LDG" and self._loads_zeros:
+            return self._known.update(dict.fromkeys(instruction.results, ZERO))
         method: Callable[..., Results] | None = getattr(self, f"_{instruction.op.lstrip('U').lower()}", None)
         if method is None:
             return self.forget(instruction)

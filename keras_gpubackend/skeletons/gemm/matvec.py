@@ -95,9 +95,8 @@ class _Matvecs:
         self.layout, self.chunk = first.params["layout"], first.params["chunk"]
         [self.out], self.k = first.outputs, first.inputs[0].shape[2]
         self.splits, self.batches, self.m, self.n = self.out.shape
-        # Along N each value of a byte has accumulators of its own, and a mobile GPU has few registers.
-        is_crowded = not (self.layout.k_major or body.target.policy.workgroup_reductions)
-        self.tiles_m = ceil_div(self.m, MAX_ROWS // (self.layout.packed if is_crowded else 1))
+        most = body.target.policy.dequantizing_rows if self.layout.is_quantized else MAX_ROWS
+        self.tiles_m = ceil_div(self.m, most)
         self.thread_m = ceil_div(self.m, self.tiles_m)
 
     def use_words(self, k: Index, column: Index, width: int) -> bool:
