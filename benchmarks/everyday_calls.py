@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-WARM_UP, REPEATS = 8, 30  # A backend may compile a call only once it has been repeated.
+WARM_UP = 6  # A backend may compile a call only once it has been repeated.
 FIRST_LENGTHS, NEW_LENGTHS = (64, 65, 66), range(67, 78)
 
 
@@ -36,8 +36,8 @@ def median_ms(calls: Iterable[Callable[[], Any]]) -> float:
 
 
 def steady_ms(call: Callable[[], Any]) -> float:
-    median_ms([call] * WARM_UP)
-    return median_ms([call] * REPEATS)
+    estimate = median_ms([call] * WARM_UP)
+    return median_ms([call] * min(max(int(1e3 / estimate), 5), 200))  # For about a second.
 
 
 def plain_call(name: str) -> list[float]:
