@@ -12,6 +12,9 @@ from keras_gpubackend.target.executable import Launch, executed
 from keras_gpubackend.target.kernel import Kernel
 from keras_gpubackend.target.profile import Rates
 
+# Returns a launch's `bytes_moved`, given a function that evaluates dynamic dimensions.
+Traffic = Callable[[Callable[[int], int]], int]
+
 
 class Draft(NamedTuple):
     """`step` is a `Launch` or a `Control` that holds values where it will hold slot numbers."""
@@ -23,8 +26,7 @@ class Draft(NamedTuple):
     # If a repeat after a write in place needs another kernel, this makes it; see `donation.with_dry_run`.
     later_kernel: Callable[[], Kernel] | None = None
     original: Value | None = None  # If this repeats a launch, the first result of that launch.
-    # Returns a launch's `bytes_moved`, given a function that evaluates dynamic dimensions.
-    traffic: Callable[[Callable[[int], int]], int] | None = None
+    traffic: Traffic | None = None
     stage: Part | None = None  # If the launch may join a chain, the part that its kernel was assembled from.
 
     @property

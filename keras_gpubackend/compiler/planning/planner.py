@@ -16,7 +16,7 @@ from keras_gpubackend.compiler.fusion.epilogue_recomputation import recompute_in
 from keras_gpubackend.compiler.fusion.in_place import LoopFusion
 from keras_gpubackend.compiler.lowering.lower import lower
 from keras_gpubackend.compiler.planning import chaining, donation, retiling
-from keras_gpubackend.compiler.planning.draft import Draft
+from keras_gpubackend.compiler.planning.draft import Draft, Traffic
 from keras_gpubackend.compiler.planning.fused_scan import fuse_scan
 from keras_gpubackend.compiler.planning.launch_order import schedule
 from keras_gpubackend.compiler.planning.sketch import Sketch
@@ -133,7 +133,7 @@ class _Planner:
             )
             lacks_dry_run = self.donated and part.config.workgroup and not self.has_overwritten
             later = functools.partial(kernels.assemble, donation.with_dry_run(part), target)
-            traffic = functools.partial(_bytes_moved, part, self.fusion.overwrites, shared)
+            traffic = _traffic(part, self.fusion.overwrites, shared)
             draft = Draft(launch, values, written, traffic=traffic, stage=part if may_chain else None)
             yield draft._replace(later_kernel=later) if lacks_dry_run else draft
 
@@ -212,6 +212,16 @@ def _control_draft(
 def _copy_plan(values: Sequence[Value], target: Target) -> Plan:
     inputs = [Value(x.shape, x.dtype) for x in values]
     return sketch(Graph(inputs, inputs), target).finish()
+
+
+def _traffic(part: Part, in_place: Collection[Value], donated: Mapping[Value, Value]) -> Traffic:
+    """A launch of static sizes, such as an optimizer's, is counted once for all the sizes of a template."""
+    count = functools.partial(_bytes_moved, part, in_place, donated)
+    inner = (x for graph in part.graphs for node in graph.nodes for x in node.inputs + node.outputs)
+    if any(ir.is_dynamic(*x.shape) for x in (*inner, *(buffer.value for buffer in part.buffers))):
+        return count
+    static = count(int)
+    return lambda size: static
 
 
 def _bytes_moved(

@@ -83,6 +83,7 @@ class Marker:
 
 def _is_usable(folder: Path, free_bytes: int) -> bool:
     with suppress(OSError):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not os.path.isdir(folder):  # This runs for each launch of a plan, and a failed `mkdir` is slow.
+            folder.mkdir(0o700, parents=True, exist_ok=True)
         return os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > free_bytes
     return False
