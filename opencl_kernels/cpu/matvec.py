@@ -1,7 +1,7 @@
 """Matmuls on CPUs that read b once, in its stored format, with no packed copy of it.
 
-They serve up to `FEW_ROWS` rows, which are memory-bound, and any number of rows if b is quantized or a copy
-of it would cost too much memory. Products of int8 use the CPU's dot products, on words of four terms.
+They serve up to `FEW_ROWS` rows, which are memory-bound, and more rows if b is quantized or a copy of it
+would cost too much time or memory. Products of int8 use the CPU's dot products, on words of four terms.
 
 Tile     A work-item owns `block_m` x `block_n` results, which stay in a private array until the epilogue.
 N-major  K is cut into slabs of `depth` rows, which end where a quantization group does, and a slab into
@@ -23,6 +23,7 @@ from keras_gpubackend.codegen.body import Body
 from keras_gpubackend.codegen.group import Group
 from keras_gpubackend.codegen.index import Index, flatten
 from keras_gpubackend.codegen.source import Expr, Memory, ctype, literal
+from keras_gpubackend.codegen.views import viewed
 from keras_gpubackend.ir import Dim, Value, dtypes, nominal
 from keras_gpubackend.ir.dim import ceil_div, divides
 from keras_gpubackend.skeletons.gemm import matvec
@@ -44,6 +45,7 @@ from keras_gpubackend.target import LaunchConfig, Skeleton
 from . import byte_dots
 
 MIN_PARALLEL_WORK = 2**16  # Fewer multiply-adds end before a second core wakes.
+SHORT_ROWS = 32
 MAX_BLOCK_M, MAX_BLOCK_N = 132, 2048
 MAX_RESULTS = 2**16  # So many partial sums stay in the L2 cache.
 CACHE_LINE = 64
@@ -57,7 +59,9 @@ Tile = list[list[Expr]]  # A vector for each row and each part of the columns.
 def lower(build: Lowering, a: Value, b: Value, *, layout: Layout) -> Value | None:
     (batch, m, k), n = a.shape, b.shape[2]
     has_few_rows, has_bytes = matvec.has_rows(a, FEW_ROWS), a.dtype == "int8"
-    spares_copy = build.has_large_weights and b in build.invariant and not layout.k_major
+    # A GEMM packs b: once if that is invariant, and otherwise at each run, which a short prompt cannot repay.
+    is_short = matvec.has_rows(a, SHORT_ROWS) and not viewed(b).node and not isinstance(k, Dim)
+    spares_copy = not layout.k_major and (build.has_large_weights if b in build.invariant else is_short)
     if not (has_few_rows or has_bytes or layout.is_quantized or spares_copy):
         return None
     chunk = 0
@@ -229,7 +233,8 @@ class _NMajor(_Writer):
         decodes = self.layout.is_quantized or self.terms > 1
         self.is_staged = not matvec.has_rows(self.a, most * 2 // 3 if decodes else most)
         # Each slab loads its scales and updates `sums`, but the next one must fit in the cache beside it.
-        rows = 64 if not self.has_few_rows else 32 if self.layout.is_quantized or self.is_staged else 8
+        rows = 32 if self.layout.is_quantized or self.is_staged else 8
+        rows = rows if matvec.has_rows(self.a, SHORT_ROWS) else 64
         self.depth = rows if self.terms == 1 else rows // 2
 
     def write(self) -> None:

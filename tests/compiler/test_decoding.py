@@ -155,6 +155,13 @@ def test_an_infinity_times_a_quantized_zero_is_nan_and_a_column_of_zeros_sums_to
     assert not result[0, :2].any() and np.isnan(result[1, :2]).all() and np.isinf(result[1]).any()
 
 
+def test_a_short_prompt_reads_float_weights_as_they_are_stored_unless_a_packed_copy_is_kept():
+    device, arrays = skeletons.imitating("cpu-16"), (random(32, 260), random(260, 270))
+    [kernel] = check(device, lax.matmul, *arrays).executable.kernels()
+    assert kernel.name.startswith("matvec")
+    assert compile(trace(lax.matmul, *arrays)[0], device.profile, [1]).before.steps
+
+
 def test_a_prompt_is_divided_by_rows_where_its_columns_would_leave_a_core_idle():
     device = skeletons.imitating("cpu-16")
     device.profile = dataclasses.replace(device.profile, compute_units=2)
