@@ -222,7 +222,8 @@ def test_no_way_of_calling_a_model_in_a_loop_keeps_memory():
         gc.collect()
         return stats()["device_bytes"], len(gc.get_objects())
 
-    (held, objects), (later_held, later_objects) = loop(5), loop(40)
+    # The plain call is compiled in the fourth round, and then takes a few more to be replayed.
+    (held, objects), (later_held, later_objects) = loop(12), loop(40)
     assert later_held == held
     assert later_objects - objects < 40
 
