@@ -67,8 +67,8 @@ class LanguageModel(Function, Stages):
     def _run_stage(self, variant: Variant, arguments: list[Buffer]) -> list[Buffer]:
         try:
             loaded = self._loaded.get(variant.executable) or self._prepare(variant)
-            inputs = arguments + [self._buffers[blob] for blob in variant.inputs]
-            outputs = run_in_place(loaded.start, inputs, self.device)
+            weights = list(map(self._buffers.__getitem__, variant.inputs))
+            outputs = run_in_place(loaded.start, arguments, weights, self.device)
         except ProfileChanged as error:
             raise DeviceError(
                 f"{self.device} cannot run {self._path}. {error} Export it on this device."

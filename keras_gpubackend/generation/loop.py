@@ -44,7 +44,7 @@ class Stage(NamedTuple):
 
 
 class Program(NamedTuple):
-    """`run` may overwrite the cache that it is given."""
+    """It serves one call of `generate`. `run` may overwrite the cache that it is given."""
 
     run: Callable[[list[Buffer]], list[Buffer]]
     results: Sequence[Type]
@@ -91,12 +91,14 @@ class Prefix(NamedTuple):
     version: Any
 
 
-def run_in_place(start: Callable[[list[Buffer]], Run], inputs: list[Buffer], device: Device) -> list[Buffer]:
+def run_in_place(
+    start: Callable[[list[Buffer]], Run], arguments: list[Buffer], weights: list[Buffer], device: Device
+) -> list[Buffer]:
     """Run a program on a cache that nothing else holds. Call this under `device.running()`."""
-    run = start(inputs)
+    run = start(arguments + weights)
     # Layers that share their keys get one buffer from the stage before, but each updates its own.
-    holders = Counter(map(id, inputs))
-    donated = [x if holders[id(x)] == 1 else device.copy(x) for x in map(inputs.__getitem__, run.donated)]
+    holders = Counter(map(id, arguments))
+    donated = [x if holders[id(x)] == 1 else device.copy(x) for x in map(arguments.__getitem__, run.donated)]
     with device.queue.writing_in_place():
         results = run.results(donated)
         if donated:

@@ -1,5 +1,6 @@
 """Compiles the stages of generation for a KerasHub model, and decides which of them its sampler allows."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -128,15 +129,21 @@ class ModelStages(Stages):
 
     def program(self, stage: Stage) -> Program:
         traced, device, programs = self.traced(stage), self.device, self._tracer.programs
-        is_new = traced.compiled not in programs
-        if is_new:  # No weight counts as invariant, since a packed copy of them all would double the memory.
+        # No weight counts as invariant, since a packed copy of them all would double the memory.
+        if traced.compiled not in programs:
             programs[traced.compiled] = DeviceProgram(traced.graph, device, donations=traced.donations)
         program, compiled, count = programs[traced.compiled], traced.compiled, len(traced.results)
+        # Finding hundreds of weights takes a tenth of a token's time, so only written ones are found again.
+        with device.running():
+            weights = buffers_of(compiled.inputs([]), device)
+        first, writes = len(weights) - len(compiled.reads), set(compiled.writes)
+        changing = {n: cell for n, cell in enumerate(compiled.reads, first) if cell in writes}
 
         def run(arguments: list[Buffer]) -> list[Buffer]:
             with gc_paused():
-                inputs = arguments + buffers_of(compiled.inputs([]), device)
-                outputs = run_in_place(program.start, inputs, device)
+                for n, cell in changing.items():
+                    weights[n] = cell.array.buffer(device)
+                outputs = run_in_place(program.start, arguments, weights, device)
             if compiled.writes:
                 written: list[Array] = results_of(program, outputs)[count:]
                 assign_atomically((cell, "array", x) for cell, x in zip(compiled.writes, written))
@@ -166,9 +173,8 @@ class ModelStages(Stages):
             static += [self.has_loop] * (name == "end")
             is_first = name == "begin" or not self.has_loop
             types = [self._prompt_cache(capacity) if is_first else self._state(capacity), inputs, UNREAD]
-        tensors = [
-            virtual_zeros(*x) if isinstance(x, Type) else [virtual_zeros(*y) for y in x] for x in types
-        ]
+        zeros = functools.cache(virtual_zeros)  # The layers' caches are alike.
+        tensors = [zeros(*x) if isinstance(x, Type) else [zeros(*y) for y in x] for x in types]
         compiled, (leaves, _) = self._tracer.jits[name].compiled_for(*static, *tensors)
         if compiled not in self._tracer.traced:
             count = sum(1 if isinstance(x, Type) else len(x) for x in types)
