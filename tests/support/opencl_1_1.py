@@ -13,10 +13,10 @@ OPTIONAL = re.compile(
     r"|(?<![\w.])(\d+\.\d*(e[-+]?\d+)?|\d+e[-+]?\d+)(?![\w.])"  # A float without its f is a double,
     r"|\b(\d+|0x[\da-f]+)u?[lL]\b|(?<![\w.])\d{11,}"  # and these are longs.
 )
-# What only a device with an extension sees, and the conversions of halves that need no extension.
+# Comments, what only a device with an extension sees, and the conversions of halves that need no extension.
 ALLOWED = re.compile(
     r"#if(def cl_khr_fp16| defined\(cl_arm_integer_dot_product_int8\))\n.*?#e(lse|ndif)"
-    r"|(vload_half\(|vstore_half_rte\(x, )0, \(half \*\)",
+    r"|(vload_half\(|vstore_half_rte\(x, )0, \(half \*\)|//[^\n]*",
     re.S,
 )
 
