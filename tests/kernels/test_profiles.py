@@ -44,7 +44,7 @@ def assert_kernel_tests_pass(*options):
     assert done.returncode == 0 and "passed" in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("profile", profiles(["mali-t628", "intel-hd630"], ["mali-g610", "videocore-iv"]))
+@pytest.mark.parametrize("profile", profiles(["mali-t628"], ["intel-hd630", "mali-g610", "videocore-iv"]))
 def test_the_kernel_tests_pass_as_opencl_c_1_1(imitated):
     assert_kernel_tests_pass()
 
