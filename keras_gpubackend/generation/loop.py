@@ -140,6 +140,8 @@ class Generation:
             return
         known = self._token_ids[0, : self.prompt_length].tolist()
         goes_on, position, _ = self._advance("begin", self._cache)
+        with self._device.running():
+            self._device.pool.shrink()  # An earlier call may have left a larger cache.
         try:
             while goes_on and position < self._max_length:
                 if position == self._capacity:
@@ -194,8 +196,6 @@ class Generation:
     def _advance(self, name: str, state: list[Buffer]) -> list[int]:
         with self._device.running():
             *state, status = self._run(name, state + self._inputs)
-            if name == "begin":
-                self._device.pool.shrink()  # An earlier call may have left a larger cache.
             parts = self._stages.parts
             self._cache, self._carries = state[:parts], state[parts:]
             return self._device.fetch([status], [STATUS])[0].tolist()

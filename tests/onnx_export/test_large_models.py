@@ -40,7 +40,7 @@ def test_a_model_of_the_benchmark(name):
     check(work.model, work.x[:1], work.x[1:4])
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("keras_hub"), reason="KerasHub is not installed")
+@pytest.mark.usefixtures("with_hub")
 @pytest.mark.parametrize(
     "preset",
     [
