@@ -4,7 +4,8 @@
 VENV ?= .venv
 WORKERS ?= 2
 export PYTHON := $(abspath $(VENV))/bin/python
-PYTEST := "$(PYTHON)" -m pytest --numprocesses=$(WORKERS) --dist=worksteal --timeout=1200
+# A timer thread ends a test that hangs, because a signal's handler may never get to run.
+PYTEST := "$(PYTHON)" -m pytest --numprocesses=$(WORKERS) --dist=worksteal --timeout=900 --timeout-method=thread
 KERNEL_TESTS := -m pytest tests/kernels/test_kernels.py
 # NVIDIA's wheels need a driver for CUDA 12 or later. Those for 12 serve more cards than those for 13.
 CUDA_EXTRA = $(shell nvidia-smi 2>/dev/null | grep -Eq 'CUDA Version: (9|10|11)\.' && echo cuda || echo cuda12)

@@ -128,6 +128,13 @@ _sigchld_lock = threading.RLock()
 Context = Callable[[], AbstractContextManager[Any]]
 
 
+def _signal_main_thread(number: int) -> None:
+    if hasattr(signal, "pthread_kill"):  # Unlike `interrupt_main`, this interrupts a blocking call.
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+    else:
+        _thread.interrupt_main(number)  # type: ignore[arg-type]
+
+
 def deferring_handlers(if_overdue: Context = nullcontext) -> AbstractContextManager[Any]:
     """Defer the program's signal handlers to the end of the block, where they can safely use the device.
 
@@ -185,7 +192,7 @@ class _Deferral:
         if not self._ended.acquire(timeout=MAX_DELAY_SECONDS):
             self._is_waiting = False
             for number in list(self._pending):
-                _thread.interrupt_main(number)  # type: ignore[arg-type]
+                _signal_main_thread(number)
 
     def _deliver(self, number: int) -> None:
         if number in self._pending:
@@ -222,11 +229,8 @@ def resend_lost_interrupts() -> None:
         is_interrupt = issubclass(dropped.exc_type, KeyboardInterrupt)
         if not (is_interrupt and callable(signal.getsignal(signal.SIGINT))):
             report(dropped)
-        # Another thread sends it, after this hook has returned. Otherwise it would be raised inside the hook.
-        elif hasattr(signal, "pthread_kill"):  # Unlike `interrupt_main`, this interrupts a blocking call.
-            _thread.start_new_thread(signal.pthread_kill, (threading.main_thread().ident or 0, signal.SIGINT))
-        else:
-            _thread.start_new_thread(_thread.interrupt_main, ())
+        else:  # Another thread sends it once this hook has returned. Otherwise it would be raised in here.
+            _thread.start_new_thread(_signal_main_thread, (signal.SIGINT,))
 
     sys.unraisablehook = hook
 

@@ -209,41 +209,50 @@ def test_a_thread_that_takes_a_value_just_after_it_was_found_unheld_waits_for_th
     assert set(np.unique(at_first)) == set(np.unique(x)) == {2}
 
 
-@contextmanager
-def interrupting(number, interrupt):
-    """Call `interrupt` before the line of ours with this number, and yield a list that says if it was."""
-    lines, reached = itertools.count(), []
+def is_interrupted(function, number):
+    """Call `function`, and send Ctrl-C at the point with this number if our code has that many.
 
-    def on_line(frame, event, _):
-        if event == "line" and next(lines) == number:
-            reached.append(True)
-            interrupt()
-        return on_line
+    The points are those at which Python handles a signal: as a function starts, and as a built-in returns.
+    The start of a line is none. An exception there could come between a block and the release of its lock.
+    """
+    points = itertools.count()
+
+    def on_event(frame, event, _):
+        is_ours = frame.f_globals["__name__"].startswith(("keras_gpubackend", "contextlib"))
+        if is_ours and event in ("call", "c_return") and next(points) == number:
+            signal.raise_signal(signal.SIGINT)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.settrace(lambda frame, *_: on_line if "keras_gpubackend" in frame.f_globals["__name__"] else None)
     try:
-        yield reached
+        sys.setprofile(on_event)
+        function()
+    except KeyboardInterrupt:
+        return True
     finally:
-        sys.settrace(None)
+        sys.setprofile(None)
         signal.signal(signal.SIGINT, previous)
+    assert next(points) <= number, "Ctrl-C was lost."
+    return False
 
 
-def test_ctrl_c_at_any_line_of_a_step_arrives_and_leaves_a_whole_step(gpu):
+def test_ctrl_c_at_any_point_of_a_step_arrives_and_leaves_a_whole_step_and_no_lock(gpu):
     counter, outcomes = Counter(REPLAYED), set()
-    for line in itertools.count():
-        before, held = counter.count(), counter.variables[1].value
-        with (
-            interrupting(line, lambda: signal.raise_signal(signal.SIGINT)) as reached,
-            suppress(KeyboardInterrupt),
-        ):
+
+    def step_elsewhere():
+        with selection.use_device(gpu):
             counter.step()
-            assert not reached
+
+    for point in itertools.count():
+        before, held = counter.count(), counter.variables[1].value
+        was_interrupted = is_interrupted(counter.step, point)
         outcomes.add(counter.count() - before)
         assert set(np.unique(held)) == {before}
-        if not reached:
+        (other := threading.Thread(target=step_elsewhere, daemon=True)).start()
+        other.join(60)
+        assert not other.is_alive(), f"Ctrl-C at point {point} left a lock held."
+        if not was_interrupted:
             break
-    assert outcomes == {0, 1} and line > 300
+    assert outcomes == {0, 1} and point > 200
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
-import time
+import threading
 import types
 
 import numpy as np
@@ -41,16 +41,19 @@ def test_a_handler_that_interrupts_a_trace_or_a_launch_finds_a_whole_step(kernel
     assert signal.getsignal(signal.SIGUSR1) is handler and not seen
 
 
-def test_a_handler_that_is_overdue_can_end_an_endless_step(handle, monkeypatch):
+def test_a_handler_that_is_overdue_can_end_a_step_that_is_blocked(handle, monkeypatch):
     def stop(*_):
         raise TimeoutError
 
     handle(stop)
     monkeypatch.setattr(process, "MAX_DELAY_SECONDS", 0.01)
+    gave_up = threading.Event()
+    (timer := threading.Timer(60, gave_up.set)).start()
     with pytest.raises(TimeoutError), process.deferring_handlers():
         signal.raise_signal(signal.SIGUSR1)
-        while True:
-            time.sleep(0.001)
+        gave_up.wait()
+    timer.cancel()
+    assert not gave_up.is_set()
     assert signal.getsignal(signal.SIGUSR1) is stop
 
 

@@ -195,7 +195,7 @@ class OpenCL(Driver):
         # An event for each command not yet known to have succeeded. A copy's event keeps its array alive.
         self.events: list[Any] = []
         self._checked = 0  # The number of commands before those. `mark` returns the count of all commands.
-        self._checking = threading.RLock()  # After a Ctrl-C as a block ends, its thread may still hold it.
+        self._checking = threading.RLock()  # An overdue signal handler may use the device too.
         self.linked: set[tuple[str, int, int]] = set()  # For `_LinkingEntry`.
         # The marker exists until this many commands have completed; see `note_first_launches`.
         self._marker, self._loading_until = pocl_cache.Marker(), 0
