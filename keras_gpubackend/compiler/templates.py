@@ -21,9 +21,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from keras_gpubackend.ir import Dim, Graph, Shape, Value
-from keras_gpubackend.ir.assumptions import Assumptions, Resize, assuming, scalar_key
+from keras_gpubackend.ir.assumptions import Assumptions, Resize, scalar_key
 from keras_gpubackend.ir.builder import is_kernel_literal, uniform_element
 from keras_gpubackend.ir.dim import Symbol
+from keras_gpubackend.ir.dim_observer import observing
 from keras_gpubackend.target import Target
 from keras_gpubackend.target.executable import Control, Executable, Footprint, Launch, Plan
 
@@ -164,7 +165,7 @@ class Templates:
                 if varied <= other.confirmed:
                     return other.outline.resized(resize).finish()
         assumptions = Assumptions(signature.graphs)
-        with assuming(assumptions) if alike else nullcontext():
+        with observing(assumptions) if alike else nullcontext():
             made = outline()
         executable = made.finish()
         new = _Compilation(signature, _facts(executable), made if alike else None, assumptions, set())

@@ -1,7 +1,7 @@
 """What a computation assumed about dynamic dimensions, so that its result can be reused for other sizes.
 
-A `Dim` has a value, and the compiler may branch on it. While `assuming` is active, each comparison of a `Dim`
-is recorded with its outcome, and any use that loses its formula, such as `int(n)`, as an equality. At other
+A `Dim` has a value, and the compiler may branch on it. As a `dim_observer`, `Assumptions` records each
+comparison with its outcome, and any use that loses the formula, such as `int(n)`, as an equality. At other
 sizes that satisfy all of these, the same code would take the same path. This is concolic execution.
 
 C code reads an int's value without asking it, as `range(n)` and `0.5 * n` do. `compiler/templates.py` finds
@@ -13,23 +13,14 @@ from __future__ import annotations
 import copy
 import dataclasses
 import operator
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from keras_gpubackend.ir import dim_observer
 from keras_gpubackend.ir.dim import Dim, Formula, Symbol, factors, monomial
 from keras_gpubackend.ir.graph import Node, Value, constant
-
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_ARITHMETIC = ("truediv", "pow", "divmod", "and", "or", "xor", "lshift", "rshift")
-_CONVERSIONS = ("int", "float", "abs", "pos", "invert", "round", "ceil", "floor", "trunc", "format", "repr")
-
-_current: ContextVar[Assumptions | None] = ContextVar("assumptions", default=None)
-_lock, _recorders = threading.Lock(), 0  # The count is for all threads.
 
 Fold = tuple[Callable[..., np.ndarray], Sequence[Any], np.ndarray]
 
@@ -37,82 +28,36 @@ Fold = tuple[Callable[..., np.ndarray], Sequence[Any], np.ndarray]
 class Assumptions:
     def __init__(self, graphs: Iterable[int]) -> None:
         self.graphs = set(graphs)  # The ids of the cached decompositions that the caller compares by itself.
-        self.comparisons: dict[tuple[Callable[[Any, Any], bool], Formula, Formula], bool] = {}
+        self.comparisons: dict[tuple[dim_observer.Compare, Formula, Formula], bool] = {}
         self.folds: list[Fold] = []  # How each scalar constant was computed, in order.
         self.fixed_scalars: list[np.ndarray] = []
 
+    def compared(self, compare: dim_observer.Compare, a: Dim, b: Any, outcome: bool) -> None:
+        other = (b.factor, b.symbols) if isinstance(b, Dim) else (b, ())
+        self.comparisons[compare, (a.factor, a.symbols), other] = outcome
+
+    def decayed(self, n: Dim, method: str) -> None:
+        self.compared(operator.eq, n, int.__int__(n), True)
+
 
 def current() -> Assumptions | None:
-    return _current.get()
+    observer = dim_observer.current.get()
+    return observer if isinstance(observer, Assumptions) else None
 
 
 def folded(function: Callable[..., np.ndarray], *operands: Any) -> np.ndarray:
     """Return the scalar constant that `function` makes of other such constants, or of sizes."""
     result = function(*(int.__int__(x) if isinstance(x, Dim) else x for x in operands))
-    if assumptions := _current.get():
+    if assumptions := current():
         assumptions.folds.append((function, operands, result))
     return result
 
 
 def fixed(array: np.ndarray) -> np.ndarray:
     """Return a constant whose value is about to be copied, and which therefore must not vary."""
-    if (assumptions := _current.get()) and not array.shape:
+    if (assumptions := current()) and not array.shape:
         assumptions.fixed_scalars.append(array)
     return array
-
-
-@contextmanager
-def assuming(assumptions: Assumptions) -> Iterator[None]:
-    """The methods that record are slow, so `Dim` has them only for this long."""
-    global _recorders
-    with _lock:
-        _recorders += 1
-        for name, method in _RECORDING.items():
-            setattr(Dim, name, method)
-    token = _current.set(assumptions)
-    try:
-        yield
-    finally:
-        _current.reset(token)
-        with _lock:
-            _recorders -= 1
-            for name in () if _recorders else _RECORDING:
-                delattr(Dim, name)
-
-
-def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Dim, Any], Any]:
-    def method(a: Dim, b: Any) -> Any:
-        if not isinstance(b, int | float):
-            return NotImplemented
-        other: Any = (b.factor, b.symbols) if isinstance(b, Dim) else (b, ())
-        outcome = compare(int.__int__(a), int.__int__(b) if isinstance(b, Dim) else b)
-        if assumptions := _current.get():
-            assumptions.comparisons[compare, (a.factor, a.symbols), other] = outcome
-        return outcome
-
-    return method
-
-
-_equals = _comparison(operator.eq)
-
-
-def _decay(name: str) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
-        for n in operands:
-            if isinstance(n, Dim):
-                _equals(n, int.__int__(n))
-        return getattr(int, name)(*operands)
-
-    return method
-
-
-_RECORDING = {
-    **{f"__{name}__": _comparison(getattr(operator, name)) for name in _COMPARISONS},
-    **{f"__{side}{name}__": _decay(f"__{side}{name}__") for name in _ARITHMETIC for side in ("", "r")},
-    **{f"__{name}__": _decay(f"__{name}__") for name in _CONVERSIONS},
-    "bit_length": _decay("bit_length"),
-    "__bool__": lambda n: n != 0,
-}
 
 
 def scalar_key(scalar: np.ndarray) -> tuple[Any, bytes]:

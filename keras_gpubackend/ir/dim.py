@@ -271,7 +271,7 @@ def _renamed(name: str, n: int, nominals: tuple[int, ...]) -> Symbol:
     return Symbol(name, int(n), nominals)
 
 
-_value = int.__int__  # Unlike `int`, this is not recorded as an assumption; see `assumptions.py`.
+_value = int.__int__  # Unlike `int`, this is not reported to an observer; see `dim_observer.py`.
 
 
 def _format(n: int) -> str:

@@ -7,16 +7,15 @@ that a layer or an op has made. A size at which the model itself raises an error
 """
 
 import itertools
-import operator
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from keras_gpubackend.core import TracedValueError
 from keras_gpubackend.ir import Dim, origin
+from keras_gpubackend.ir.dim_observer import Compare, observing
 from keras_gpubackend.ir.open_sizes import Formula, formula, is_open, value_of
 from keras_gpubackend.onnx_export.graph import Graph, first_difference
 from keras_gpubackend.src.scopes import failed_scope
@@ -30,7 +29,6 @@ SEARCHED = (*range(1, 2**11), *(2**power + offset for power in range(11, 25) for
 MAX_TRACES = 100
 _REMEDY = "Use keras.ops on the sizes from keras.ops.shape, or fix that axis with input_signature"
 _LIBRARIES = "keras", "keras_hub", "keras_gpubackend", "numpy"  # The traces alone check their conversions.
-_lock = threading.RLock()
 
 Sizes = dict[str, int]
 # It takes a name and a size for each open axis. Axes that must be equal are given the same name.
@@ -48,7 +46,7 @@ def refusal(layer: str, reason: str) -> Refusal:
 class Guard(NamedTuple):
     """A comparison of an open size."""
 
-    compare: Callable[[int, int], bool]
+    compare: Compare
     left: Formula
     right: Formula
 
@@ -121,11 +119,10 @@ class _Prober:
 
     def check(self, sizes: Sizes) -> None:
         self._tried.append(sizes)
-        converters: list[str] = []
-        with _observing_sizes(self._guards, converters):
+        with observing(uses := _Uses(self._guards)):
             graph = self._traced({axis: (name, sizes[name]) for axis, name in self._names.items()})
-        if graph and converters:
-            raise refusal(converters[0], f"it converts an open size to a Python number. {_REMEDY}")
+        if graph and uses.converters:
+            raise refusal(uses.converters[0], f"it converts an open size to a Python number. {_REMEDY}")
         if graph and self.graph and (nodes := first_difference(self.graph, graph)):
             first = self.passed[0]
             changed = [name for name in sizes if sizes[name] != first[name]]
@@ -176,46 +173,28 @@ class _Prober:
             return None
 
 
-@contextmanager
-def _observing_sizes(guards: dict[Guard, str], converters: list[str]) -> Iterator[None]:
-    """Record the comparisons of open sizes, `min` and `max` included, and the layers that convert one.
+class _Uses:
+    """Records the comparisons of open sizes, `min` and `max` included, and the layers that convert one.
 
     The packages below `src` are left out, since they compare sizes only to check them.
     """
 
-    def converting(name: str) -> Callable[[int], Any]:
-        def convert(n: int) -> Any:
-            if _calling_module()[0] not in _LIBRARIES and is_open(n):
-                converters.append(origin.get())
-            return getattr(int, name)(n)
+    def __init__(self, guards: dict[Guard, str]) -> None:
+        self._guards = guards
+        self.converters: list[str] = []
 
-        return convert
+    def compared(self, compare: Compare, a: Dim, b: Any, outcome: bool) -> None:
+        module = _observed_module()
+        if (module[0] != "keras_gpubackend" or module[1:2] == ["src"]) and is_open((a, b)):
+            left, right = formula(a), b if isinstance(b, float) else formula(b)
+            if left != right:
+                self._guards.setdefault(Guard(compare, left, right), origin.get())  # type: ignore[arg-type]
 
-    def observed(name: str) -> Callable[..., Any]:
-        def compare(n: int, other: Any = 0) -> Any:
-            caller = _calling_module()
-            is_decision = caller[0] != "keras_gpubackend" or caller[1:2] == ["src"]
-            if is_decision and isinstance(other, int | float) and is_open((n, other)):
-                left, right = formula(n), other if isinstance(other, float) else formula(other)
-                if left != right:
-                    guards.setdefault(Guard(getattr(operator, name), left, right), origin.get())  # type: ignore[arg-type]
-            return getattr(int, f"__{name}__")(n, other)
-
-        return compare
-
-    methods = {f"__{name}__": observed(name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
-    methods["__bool__"] = observed("ne")
-    methods |= {name: converting(name) for name in ("__int__", "__float__")}
-    with _lock:
-        for name, method in methods.items():
-            setattr(Dim, name, method)
-        try:
-            yield
-        finally:
-            for name in methods:
-                delattr(Dim, name)
+    def decayed(self, n: Dim, method: str) -> None:
+        if method in ("__int__", "__float__") and _observed_module()[0] not in _LIBRARIES and is_open(n):
+            self.converters.append(origin.get())
 
 
-def _calling_module() -> list[str]:
-    """Return the parts of the name of the module that called this function's caller."""
-    return str(sys._getframe(2).f_globals.get("__name__")).split(".")
+def _observed_module() -> list[str]:
+    """Return the parts of the name of the module whose code has caused a call to a method of `_Uses`."""
+    return str(sys._getframe(3).f_globals.get("__name__")).split(".")

@@ -1,5 +1,6 @@
 """A new size reuses an earlier compilation, and gets exactly the executable that a fresh one would give."""
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import keras
@@ -12,8 +13,9 @@ from keras_gpubackend.compiler import pipeline, templates
 from keras_gpubackend.compiler.lowering import lower
 from keras_gpubackend.compiler.planning import retiling
 from keras_gpubackend.ir import Dim
-from keras_gpubackend.ir.assumptions import Assumptions, Resize, assuming
+from keras_gpubackend.ir.assumptions import Assumptions, Resize
 from keras_gpubackend.ir.dim import derived, gcd
+from keras_gpubackend.ir.dim_observer import observing
 from keras_gpubackend.runtime import limits, selection
 from keras_gpubackend.target import Options
 
@@ -138,7 +140,17 @@ def test_a_pass_may_do_anything_with_a_size(monkeypatch, compilations, factor, c
 )
 def test_a_use_that_loses_the_formula_holds_for_one_size_alone(use):
     n = Dim.named("batch", 5)
-    with assuming(assumed := Assumptions([])):
+    with observing(assumed := Assumptions([])):
         assert use(n) == use(5)
     assert [Resize({n.symbols[0]: size}, {}).satisfies(assumed) for size in (5, 9)] == [True, False]
     assert "__eq__" not in vars(Dim)
+
+
+def test_observers_of_sizes_nest_and_hear_only_their_own_thread():
+    n, outer, inner = ir.Dim.named("batch", 5), Assumptions(()), Assumptions(())
+    with observing(outer), ThreadPoolExecutor(1) as threads:
+        with observing(inner):
+            assert n > 1
+        assert threads.submit(lambda: n > 2).result() and n > 3
+    assert [[b for _, _, (b, _) in x.comparisons] for x in (inner, outer)] == [[1], [3]]
+    assert "__gt__" not in vars(ir.Dim)
