@@ -14,6 +14,7 @@ from keras_gpubackend.composites.attention import dot_scores
 from keras_gpubackend.core import Tensor, current_trace, lax
 from keras_gpubackend.core.trace import outside_traces
 from keras_gpubackend.ir.primitives.attention import Pattern
+from keras_gpubackend.src.attention_axes import Folding
 from keras_gpubackend.src.convert import cast, convert_to_tensor, promote
 from keras_gpubackend.src.ops.nn.attention import attend, attend_unfused
 from keras_gpubackend.src.ops.nn.common import wide
@@ -72,36 +73,45 @@ def wrap_compute_attention(owner: type, original: Method) -> Method:
         mask, dropout = given.get("attention_mask"), layer._dropout_layer
         has_dropout = getattr(layer, "_dropout", getattr(layer, "dropout", 0)) > 0
         wants_scores = given.get("return_attention_scores", getattr(layer, "_return_attention_scores", False))
-        uses_softmax_layer = bool(has_dropout or wants_scores)  # That gives a fully masked query zeros.
+        rank = len(query.shape)
+        # That layer gives a fully masked query zeros.
+        uses_softmax_layer = bool(has_dropout or wants_scores or rank != 4)
+        axes = getattr(layer, "_attention_axes", (1,)) if uses_softmax_layer else (1,)
         if (
             not (uses_softmax_layer or isinstance(mask, CombinedMask))
-            or len(query.shape) != 4
+            or not (axes and max(axes) < rank - 2 and rank == len(key.shape) == len(value.shape))
             or (uses_softmax_layer and not _has_stock_softmax(layer, owner, mask))
             or (wants_scores and layer._flash_attention)  # Keras refuses this.
-            or (wants_scores and not query.shape[0] == key.shape[0] == value.shape[0])  # Keras broadcasts.
         ):
             return original(layer, *args, **kwargs)
         if isinstance(mask, CombinedMask):
             parts, pattern = mask.parts, mask.pattern
         else:
             parts, pattern = [] if mask is None else [convert_to_tensor(mask)], Pattern()
-        # The parts broadcast against each other, and only then get an axis for the heads.
-        rank = max([3, *(x.ndim for x in parts)])
-        parts = [lax.expand_dims(x, *range(rank - x.ndim)) for x in parts]
-        parts = [lax.expand_dims(x, 1) if rank == 3 else x for x in parts]
         rate = dropout.rate if has_dropout and given.get("training") else 0
         pattern = pattern._replace(
             is_causal=pattern.is_causal or bool(given.get("use_causal_mask")),
             zero_masked_rows=uses_softmax_layer,
             keep=1 - float(rate),
         )
+        mask_rank, pairs = max((x.ndim for x in parts), default=0), 2 * len(axes)
+        scores_rank = rank - 1 + len(axes)
+        if (parts and not pairs <= mask_rank <= scores_rank) or (
+            len(axes) > 1 and (pattern.is_causal or pattern.window)
+        ):  # Keras decides what these mean, and mostly refuses them.
+            return original(layer, *args, **kwargs)
+        # The parts broadcast against each other, and only then get the missing axes, such as the heads.
+        missing = range(mask_rank - pairs, scores_rank - pairs)
+        parts = [lax.expand_dims(x, *range(mask_rank - x.ndim), *missing) for x in parts]
+        folding = Folding(axes, [query, key, value], parts)
+        (query, key, value), parts = folding.inputs()
         scale = getattr(layer, "_inverse_sqrt_key_dim", None) or layer._inverse_sqrt_head_dim
         seed = Stream.of(dropout.seed_generator) if pattern.keep < 1 else ()
         if not wants_scores:
-            return attend(query, key, value, None, parts, scale, pattern, seed), None
+            return folding.output(attend(query, key, value, None, parts, scale, pattern, seed)), None
         score = functools.partial(dot_scores, key, scale)
         output, weights, _ = attend_unfused(score, query, value, parts, pattern, seed, with_weights=True)
-        return output, cast(weights, output.dtype)
+        return folding.output(output), folding.weights(cast(weights, output.dtype))
 
     return compute_attention
 
@@ -117,21 +127,23 @@ def wrap_attention_call(owner: type, original: Method) -> Method:
         layer._validate_inputs(inputs, masks)
         query, value, key = promote(*inputs[:2], inputs[-1], also=float)
         query_mask, value_mask = (x if x is None else cast(x, "bool") for x in (masks or [None] * 2)[:2])
+        is_causal = bool(given.get("use_causal_mask"))
         scoring = getattr(layer._calculate_scores, "__module__", "")
         if (
             not scoring.startswith("keras.src.layers.attention.")
             or _overrides(layer, owner, "_apply_scores", "_calculate_score_mask")
-            or not query.ndim == key.ndim == value.ndim == 3
-            or (query.shape[::2], key.shape[:2]) != (key.shape[::2], value.shape[:2])
-            or (value_mask is not None and value_mask.ndim != 2)
+            or not query.ndim == key.ndim == value.ndim >= 3
+            or (query.shape[-1], key.shape[-2]) != (key.shape[-1], value.shape[-2])
+            or (value_mask is not None and not 2 <= value_mask.ndim <= query.ndim - is_causal)
             or not (isinstance(layer.dropout, int | float) and layer.dropout < 1)
         ):
             return original(layer, *args, **kwargs)
         keep = 1 - float(layer.dropout if given.get("training") else 0)
-        pattern = Pattern(is_causal=bool(given.get("use_causal_mask")), zero_masked_rows=True, keep=keep)
+        pattern = Pattern(is_causal=is_causal, zero_masked_rows=True, keep=keep)
         seed = Stream.of(layer.seed_generator) if keep < 1 else ()
-        parts = [] if value_mask is None else [lax.expand_dims(value_mask, 1, 2)]
-        query, key, value = (lax.expand_dims(x, 2) for x in (query, key, value))
+        parts = [] if value_mask is None else [_like_scores(value_mask, query.ndim, is_causal)]
+        folding = Folding([query.ndim - 2], [lax.expand_dims(x, -2) for x in (query, key, value)], parts)
+        (query, key, value), parts = folding.inputs()
         scale = 1 if layer.scale is None else cast(layer.scale, query.dtype)
         wants_scores, score = bool(given.get("return_attention_scores")), None
         if _overrides(layer, owner, "_calculate_scores"):  # It is `AdditiveAttention`.
@@ -144,11 +156,21 @@ def wrap_attention_call(owner: type, original: Method) -> Method:
             y, *weights = attend_unfused(score, query, value, parts, pattern, seed, wants_scores)
         else:  # The scale goes into the query, because the fused kernels have no gradient for theirs.
             y = attend(query * scale, key, value, None, parts, 1.0, pattern, seed)
-        y = lax.reshape(y, (*y.shape[:2], y.shape[3]))
+        y = _without_heads(folding.output(y), -2)
         y = y if query_mask is None else lax.select(lax.expand_dims(query_mask, -1), y, 0)
-        return (y, lax.reshape(weights[1], (*y.shape[:2], key.shape[1]))) if wants_scores else y
+        return (y, _without_heads(folding.weights(weights[1]), -3)) if wants_scores else y
 
     return call
+
+
+def _like_scores(mask: Tensor, rank: int, is_causal: bool) -> Tensor:
+    """Give `Attention`'s value mask the axes (*batch, heads, queries, keys), as Keras would align it."""
+    mask = lax.expand_dims(mask, -2) if is_causal or mask.ndim == 2 else mask
+    return lax.expand_dims(mask, *range(rank - mask.ndim), -3)
+
+
+def _without_heads(x: Tensor, axis: int) -> Tensor:
+    return lax.reshape(x, lax.replaced(x.shape, x.ndim + axis))
 
 
 def _additive(key: Tensor, inner: Any, outer: Any, query: Tensor, allowed: Tensor | None) -> Tensor:
@@ -165,7 +187,6 @@ def _has_stock_softmax(layer: Any, owner: type, mask: Any) -> bool:
     return (
         (type(layer._softmax), type(dropout)) == (vars(module)["Softmax"], vars(module)["Dropout"])
         and not _overrides(layer, owner, "_masked_softmax")
-        and getattr(layer, "_attention_axes", (1,)) == (1,)
         and dropout.noise_shape is None
         and isinstance(dropout.rate, int | float)
         and dropout.rate < 1

@@ -212,3 +212,50 @@ def test_with_returned_scores_a_masked_or_later_nan_reaches_no_other_position(ki
     for actual, expected in zip(with_scores(kind, 0.0, x, y, mask)[:3], clean):
         assert_same(actual[..., :6, :], expected[..., :6, :])
         assert np.isnan(actual[..., 6:, :]).any(-1).all()
+
+
+# A layer, the shapes of its query and its value, its mask's shape, and the place in the value that is masked.
+OTHER_AXES = {
+    "image": ({}, (2, 3, 4, 5), (2, 2, 3, 5), (2, 1, 1, 2, 3), np.s_[:, 1, 2]),
+    "image, axes reversed": (
+        {"attention_axes": (2, 1)},
+        (2, 3, 4, 5),
+        (2, 2, 3, 5),
+        (4, 3, 3, 2),
+        np.s_[:, 1, 2],
+    ),
+    "rows": ({"attention_axes": 2}, (2, 3, 4, 5), (2, 3, 6, 5), (2, 4, 6), np.s_[:, :, 5]),
+    "columns": ({"attention_axes": 1}, (2, 3, 4, 5), (2, 6, 4, 5), (2, 4, 1, 6), np.s_[:, 5]),
+    "one batch of queries": ({"dropout": 0.3}, (1, 4, 5), (3, 6, 5), (3, 4, 6), np.s_[:, 5]),
+    "one batch of values": ({"dropout": 0.3}, (3, 4, 5), (1, 6, 5), (4, 6), np.s_[:, 5]),
+    "dot, one batch of values": ("dot", (3, 4, 5), (1, 6, 5), (1, 6), np.s_[:, 5]),
+    "dot, mask of pairs": ("dot", (3, 4, 5), (3, 6, 5), (3, 4, 6), np.s_[:, 5]),
+    "additive, two batch axes": ("additive", (2, 3, 4, 5), (2, 1, 6, 5), (3, 6), np.s_[:, :, 5]),
+}
+
+
+@pytest.mark.parametrize("case", OTHER_AXES)
+@pytest.mark.parametrize("wants_scores", [False, True])
+def test_other_axes_and_broadcast_batches_agree_with_keras_and_keep_a_masked_nan_out(case, wants_scores):
+    kind, query_shape, value_shape, mask_shape, hidden = OTHER_AXES[case]
+    x, y, mask = random(*query_shape), random(*value_shape, seed=1), random(*mask_shape, dtype="bool")
+    mask[(..., -1, -1) if "image" in case else (..., -1)] = False
+
+    def run(y):
+        keras.utils.set_random_seed(0)
+        options = {"training": True, "return_attention_scores": wants_scores}
+        with GradientTape() as tape:
+            tape.watch(query := ops.convert_to_tensor(x))
+            if isinstance(kind, dict):
+                outputs = LAYERS["multi_head"](**kind)(query, y, attention_mask=mask, **options)
+            else:
+                outputs = SINGLE_HEADED[kind](dropout=0.3, seed=1)([query, y], mask=[None, mask], **options)
+            loss = sum(ops.sum(ops.sin(z)) for z in keras.tree.flatten(outputs))
+        return [z.numpy() for z in (*keras.tree.flatten(outputs), tape.gradient(loss, query))]
+
+    stock_call = mock.patch.object(layers.Attention, "call", layers.Attention.call.__wrapped__)
+    with unpatched(layers.MultiHeadAttention), stock_call:
+        expected = run(y)
+    y[hidden] = np.nan
+    for pair in zip(run(y), expected, strict=True):
+        assert_same(*pair)
