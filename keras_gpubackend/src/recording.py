@@ -144,8 +144,10 @@ class _Recorder:
             return
         label = read.label
         Guards.names.add(name)
-        if name in self._names and not _is_library(kind) and not callable(getattr(kind, name, None)):
-            self._poll_attribute(owner, name, label)  # The user's code may write it through `__dict__`.
+        is_setting = value is not MISSING and _is_public(name) and not isinstance(owner, Variable)
+        is_users = name in self._names and not _is_library(kind)
+        if (is_setting or is_users) and not callable(getattr(kind, name, None)):
+            self._poll_attribute(owner, name, label)  # `object.__setattr__` would pass by our hook.
         elif value is not MISSING and not is_immutable(value):
             self._follow(value, name, label, is_private=not _is_public(name) and name not in self._names)
         if value is MISSING and (kind, name) not in self._inherited:

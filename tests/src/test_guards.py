@@ -227,17 +227,31 @@ def test_an_argument_that_its_own_closure_holds_is_not_kept_alive():
 
 @pytest.mark.parametrize(
     "write",
-    [lambda own: put(own, "scale"), lambda own: own.update(scale=3.0), lambda own: own.__ior__({"scale": 3})],
+    [
+        lambda layer: put(vars(layer), "scale"),
+        lambda layer: vars(layer).update(scale=3.0),
+        lambda layer: vars(layer).__ior__({"scale": 3}),
+        lambda layer: object.__setattr__(layer, "scale", 3.0),
+    ],
 )
-def test_a_write_through_the_dict_of_a_built_in_layer_is_seen_without_polling(write):
+def test_a_write_that_passes_by_setattr_is_seen_though_no_private_attribute_is_polled(write):
     model = keras.Sequential([keras.Input((3,)), layer := layers.Rescaling(2.0)])
-    own = vars(layer)
     for _ in range(2):
         np.testing.assert_array_equal(model.predict_on_batch(X), 2 * X)
     [entry] = model.predict_function._compiled._entries._used_at
-    assert all(read.owner() is not layer for read in entry.guards._polled)
-    write(own)
+    assert not any(read.name.startswith("_") for read in entry.guards._polled if read.owner() is layer)
+    write(layer)
     np.testing.assert_array_equal(model.predict_on_batch(X), 3 * X)
+
+
+@pytest.mark.parametrize("write", [object.__setattr__, lambda x, name, value: vars(x).update({name: value})])
+def test_a_write_to_an_optimizer_that_passes_by_setattr_is_seen(write):
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(1, kernel_initializer="zeros")])
+    model.compile(keras.optimizers.SGD(1.0, clipvalue=0.25), "mae")
+    model.train_on_batch(X, 9 * X[:, :1])
+    write(model.optimizer, "clipvalue", 0.5)
+    model.train_on_batch(X, 9 * X[:, :1])
+    np.testing.assert_array_equal(model.weights[0], np.full((3, 1), 0.75))
 
 
 class Sized(layers.Layer):
