@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import re
+import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -168,6 +169,13 @@ def test_pocls_cache_is_emptied_only_after_a_crash_in_reading_it_and_when_nobody
         fcntl.flock(lock, fcntl.LOCK_SH)
         assert pocl_run() == 0 and ours.exists()
     assert pocl_run() == 0 and not ours.exists() and users.exists()
+
+
+def test_kernels_that_pocl_has_lost_count_as_missing_so_that_the_builders_make_them(pocl_run, tmp_path):
+    caches = {"XDG_CACHE_HOME": tmp_path, "POCL_CACHE_DIR": tmp_path / "pocl"}
+    assert [int(in_own_process(add_and_count, **caches)) for _ in range(2)] == [1, 0]
+    shutil.rmtree(tmp_path / "pocl")
+    assert int(in_own_process(add_and_count, **caches)) == 1
 
 
 def test_a_tuning_file_that_an_earlier_release_put_in_the_home_folder_is_still_found(tmp_path, monkeypatch):

@@ -317,7 +317,7 @@ class OpenCL(Driver):
     def build(self, source: str) -> tuple[Any, bytes]:
         program = self._from_source(source)
         if self._caches_sources:
-            return program, source.encode()
+            return program, self._stamp() + source.encode()
         with _making_kernels():
             kernels = program.all_kernels()  # noqa: F841 - Arm's binary has code only if these exist.
         try:
@@ -327,11 +327,16 @@ class OpenCL(Driver):
 
     def load(self, image: bytes) -> Any:
         if self._caches_sources:
-            return self._from_source(image.decode())
+            if not image.startswith(stamp := self._stamp()):  # As a miss, it goes to the builders.
+                raise BuildFailed("PoCL's cache no longer has this program.")
+            return self._from_source(image.removeprefix(stamp).decode())
         program = self._built([self.device], [image])
         with _making_kernels():
             program.all_kernels()  # An image that yields no kernels is a cache miss.
         return program
+
+    def _stamp(self) -> bytes:
+        return b"//" + pocl_cache.stamp() + b"\n" if self._is_pocl else b""
 
     def _from_source(self, source: str) -> Any:
         if self._skips_header and not pocl.needs_header(source):

@@ -53,6 +53,16 @@ def _empty_after_a_crash(folder: Path) -> None:
     fcntl.flock(lock, fcntl.LOCK_SH)
 
 
+def stamp() -> bytes:
+    """Return bytes that stay the same until the folder is emptied."""
+    path = root() / "stamp"
+    with suppress(OSError), path.open("x") as file:
+        file.write(os.urandom(8).hex())
+    with suppress(OSError):
+        return path.read_bytes()
+    return b""
+
+
 def check_room() -> None:
     """Call this before PoCL writes, because it aborts the process if the folder is missing or full."""
     if not _is_usable(root(), BUILD_BYTES):
