@@ -23,7 +23,16 @@ import numpy as np
 from keras_gpubackend.core import Cell, Tensor, current_trace
 from keras_gpubackend.src import patches
 from keras_gpubackend.src.bytecode import names_in
-from keras_gpubackend.src.guards import MISSING, Getter, Guards, Read, is_immutable, key_of, reference
+from keras_gpubackend.src.guards import (
+    MISSING,
+    Getter,
+    GuardedDict,
+    Guards,
+    Read,
+    is_immutable,
+    key_of,
+    reference,
+)
 from keras_gpubackend.src.variable import Variable
 
 _KERAS = frozenset({"keras", "keras_hub"})
@@ -144,10 +153,12 @@ class _Recorder:
             return
         label = read.label
         Guards.names.add(name)
-        is_setting = value is not MISSING and _is_public(name) and not isinstance(owner, Variable)
+        # Layers and variables are too many to poll: that adds a sixth to a small network's call.
+        is_few = not isinstance(vars(owner), GuardedDict) and not isinstance(owner, Variable)
+        is_setting = is_few and value is not MISSING and _is_public(name)
         is_users = name in self._names and not _is_library(kind)
         if (is_setting or is_users) and not callable(getattr(kind, name, None)):
-            self._poll_attribute(owner, name, label)  # `object.__setattr__` would pass by our hook.
+            self._poll_attribute(owner, name, label)  # A write through `__dict__` passes by our hook.
         elif value is not MISSING and not is_immutable(value):
             self._follow(value, name, label, is_private=not _is_public(name) and name not in self._names)
         if value is MISSING and (kind, name) not in self._inherited:

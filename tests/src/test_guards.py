@@ -231,15 +231,14 @@ def test_an_argument_that_its_own_closure_holds_is_not_kept_alive():
         lambda layer: put(vars(layer), "scale"),
         lambda layer: vars(layer).update(scale=3.0),
         lambda layer: vars(layer).__ior__({"scale": 3}),
-        lambda layer: object.__setattr__(layer, "scale", 3.0),
     ],
 )
-def test_a_write_that_passes_by_setattr_is_seen_though_no_private_attribute_is_polled(write):
+def test_a_write_through_the_dict_of_a_built_in_layer_is_seen_without_polling(write):
     model = keras.Sequential([keras.Input((3,)), layer := layers.Rescaling(2.0)])
     for _ in range(2):
         np.testing.assert_array_equal(model.predict_on_batch(X), 2 * X)
     [entry] = model.predict_function._compiled._entries._used_at
-    assert not any(read.name.startswith("_") for read in entry.guards._polled if read.owner() is layer)
+    assert all(read.owner() is not layer for read in entry.guards._polled)
     write(layer)
     np.testing.assert_array_equal(model.predict_on_batch(X), 3 * X)
 
