@@ -112,7 +112,8 @@ class Tiling(mma_tiles.Tiling):
 
 
 # These are (block_m, block_n, thread_m, thread_n). In `FOR_WIDE_HEADS`, several warps share a row.
-LARGE = (128, 64, 4, 16), (128, 32, 4, 8), (64, 64, 2, 16), (64, 32, 2, 8)
+TALL = (128, 64, 4, 16), (128, 32, 4, 8)
+LARGE = (64, 64, 2, 16), (64, 32, 2, 8)
 SMALL = (64, 16, 2, 4), (32, 32, 2, 8), (32, 16, 2, 4)
 FOR_WIDE_HEADS = (64, 32, 2, 4), (32, 32, 2, 4), (32, 16, 2, 2), (16, 16, 2, 2)
 
@@ -129,7 +130,10 @@ def candidates(target: Target, dtype: str) -> flash.Candidates:
         return [Tiling(*sizes, **common | changes) for sizes in table]
 
     # Where two work-groups fit, one runs while the other waits.
-    best = tilings(LARGE, resident=2) + tilings(LARGE + SMALL)
+    paired = tilings(TALL, resident=2)
+    if fields["planes"] > 1:  # Each work-group splits every key, so height gains more than prefetching does.
+        paired += tilings(TALL, resident=2, prefetches=False)
+    best = paired + tilings(LARGE, resident=2) + tilings(TALL + LARGE + SMALL)
     wide = tilings(FOR_WIDE_HEADS, prefetches=False)
     registers = 160 if fields["planes"] == 1 else 144  # Split float32 has twice the fragments.
     return [(best, registers), (wide, registers), plain]

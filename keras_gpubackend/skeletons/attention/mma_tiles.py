@@ -131,9 +131,13 @@ class Tiling(fma_tiles.Tiling):
     def registers(
         self, owned: Sequence[int], streamed: Sequence[int], results: Sequence[int], mods: int
     ) -> int:
-        """A compiler starts on many scores at once, so each of the `mods` costs a register for every two."""
+        """A compiler starts on many scores at once, so each of the `mods` costs a register for every two.
+
+        Weights that are split into planes take a register each, beside their scores.
+        """
         words = self.planes * self.block_n * sum(map(self.padded, streamed)) // 2
-        extra = self.prefetches * words // self.workgroup + mods * self.thread_m * self.thread_n // 2
+        halves = (mods + 2 * (self.planes > 1)) * self.thread_m * self.thread_n
+        extra = self.prefetches * words // self.workgroup + halves // 2
         return super().registers(owned, streamed, results, mods) + extra
 
     def shared_bytes(self, owned: Sequence[int], streamed: Sequence[int]) -> int:
