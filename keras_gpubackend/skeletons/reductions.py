@@ -86,7 +86,8 @@ def _reduce_rows(body: Body, nest: LoopNest) -> LaunchConfig:
     while width > max(length // 2, 1):
         width = width // 2 if width > 4 else 1
     tiles = Tiles(nest.results, block_rows=max(body.target.policy.elements_per_item // length, 1))
-    workgroup, default = body.target.workgroup(length), VectorLayout(nest.length, width)
+    workgroup = body.target.workgroup(length, nominal(nest.results))
+    default = VectorLayout(nest.length, width)
     costs = CostModel(body, nest.length, lambda trial, r: nest.dry_run(trial, r=r))
     layout = costs.cheapest(default, nest.domain.chunk)
     if row_per_lane := _row_per_lane(body, nest, costs, layout):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -101,12 +102,18 @@ class Target:
         is_wide = divides(WIDEST_LOAD, row) and nominal(size) >= 2 * self.saturating_items
         return WIDEST_LOAD if is_wide and "vectors" not in self.profile.disabled else 1
 
-    def workgroup(self, length: int) -> int:
-        """Return how many work-items share the reduction of a row of `length`. It is a power of two."""
+    def workgroup(self, length: int, rows: float = math.inf) -> int:
+        """Return how many work-items share the reduction of a row of `length`. It is a power of two.
+
+        If the `rows` are too few to fill the device, latency decides, so each element gets a work-item.
+        """
         can_share = self.policy.workgroup_reductions and "workgroup reductions" not in self.profile.disabled
-        if not can_share or length < 64 or self.group < self.dialect.subgroup:
+        if not can_share or length < 16 or self.group < self.dialect.subgroup:
             return 1
-        return 1 << min(self.group, max(length // 4, 32)).bit_length() - 1
+        widest = 1 << min(self.group, max(2 * length - 1, 32)).bit_length() - 1
+        if self.dialect.subgroup > 1 and rows * widest <= self.saturating_items:
+            return widest
+        return 1 << min(self.group, max(length // 4, 32)).bit_length() - 1 if length >= 64 else 1
 
     @property
     def saturating_items(self) -> int:
