@@ -103,7 +103,7 @@ def wrap_compute_attention(owner: type, original: Method) -> Method:
         # The parts broadcast against each other, and only then get the missing axes, such as the heads.
         missing = range(mask_rank - pairs, scores_rank - pairs)
         parts = [lax.expand_dims(x, *range(mask_rank - x.ndim), *missing) for x in parts]
-        folding = Folding(axes, [query, key, value], parts)
+        folding = Folding(axes, list(promote(query, key, value, also=float)), parts)
         (query, key, value), parts = folding.inputs()
         scale = getattr(layer, "_inverse_sqrt_key_dim", None) or layer._inverse_sqrt_head_dim
         seed = Stream.of(dropout.seed_generator) if pattern.keep < 1 else ()

@@ -259,3 +259,13 @@ def test_other_axes_and_broadcast_batches_agree_with_keras_and_keep_a_masked_nan
     y[hidden] = np.nan
     for pair in zip(run(y), expected, strict=True):
         assert_same(*pair)
+
+
+def test_a_subclass_may_attend_to_numpy_arrays():
+    layer, x = LAYERS["multi_head"](), random(2, 5, 2, 4)
+    layer.build((2, 5, 3), (2, 5, 3))
+    actual = layer._compute_attention(x, x, x, return_attention_scores=True, use_causal_mask=True)
+    with unpatched(layers.MultiHeadAttention):
+        expected = layer._compute_attention(x, x, x, return_attention_scores=True, use_causal_mask=True)
+    for a, b in zip(actual, expected, strict=True):
+        assert_same(a.numpy(), b.numpy())
