@@ -179,7 +179,10 @@ class Generation:
                     self._widen()
                 return shared
         del prefix
-        self._cache = [self._device.upload(np.zeros(n, np.uint8)) for n in stages.cache_bytes(wanted)]
+        sizes, device = stages.cache_bytes(wanted), self._device
+        with device.running():  # The layers' parts are alike, and a copy on the device is the faster.
+            zeros = {n: device.upload(np.zeros(n, np.uint8)) for n in set(sizes)}
+            self._cache = [device.copy(zeros[n]) for n in sizes]
         return 0
 
     def _prefill(self, start: int) -> None:
