@@ -7,7 +7,7 @@ Tile     A work-item owns `block_m` x `block_n` results, which stay in a private
 N-major  K is cut into slabs of `depth` rows, which end where a quantization group does, and a slab into
          panels as wide as the register tile. A few rows of a use each vector of b as it is decoded. For more,
          the panel is decoded into the L1 cache, and each strip of `thread_m` rows reads it there. Meanwhile
-         the same panel of the next slab is prefetched. A group's scale is applied to the tile's sums.
+         the next slab is prefetched. A group's scale is applied to the tile's sums.
 K-major  Vectors run along K, and their lanes are added up at the end. The columns of a tile lie far apart,
          so that each is a sequential stream that the next tile continues.
 Edges    The last panel is moved back to end at N. Rows and columns beyond the ends repeat the last ones.
@@ -233,7 +233,7 @@ class _NMajor(_Writer):
         decodes = self.layout.is_quantized or self.terms > 1
         self.is_staged = not matvec.has_rows(self.a, most * 2 // 3 if decodes else most)
         # Each slab loads its scales and updates `sums`, but the next one must fit in the cache beside it.
-        rows = 32 if self.layout.is_quantized or self.is_staged else 8
+        rows = 32 if self.layout.is_quantized or self.is_staged else 4 if matvec.has_rows(self.a, 1) else 8
         rows = rows if matvec.has_rows(self.a, SHORT_ROWS) else 64
         self.depth = rows if self.terms == 1 else rows // 2
 
@@ -338,9 +338,8 @@ class _NMajor(_Writer):
                 a = (body.fetch(strip, step + r * self.depth, self.dtype) for r in range(self.thread_m))
                 self.multiply_add(tile, a, b)
                 for row, line in lines if self.prefetches else ():
-                    rows_ahead = (step + self.depth) * terms + row
                     self.prefetch(
-                        slab.first, column, rows_ahead * (self.n * self.bits // 8) + line * CACHE_LINE
+                        slab.first, self.left, self._ahead(j, step * terms + row) + line * CACHE_LINE
                     )
             for r, totals in enumerate(tile):
                 for v, total in enumerate(totals):
@@ -348,6 +347,17 @@ class _NMajor(_Writer):
                     term = f"{total} - {excess[v]}" if excess else term
                     at = (i + r) * self.block_n + j + lanes[v]
                     body.write(self.sums, at, f"{body.read(self.sums, at)} + {term}")
+
+    def _ahead(self, j: Index, row: Index) -> Index:
+        """Return what to prefetch at this row of the panel `j`, in bytes from the start of the slab.
+
+        A slab of whole rows is contiguous, and memory is fastest if it is asked for in order.
+        """
+        rows, row_bytes = self.depth * self.terms, self.n * self.bits // 8
+        panel, panel_bytes = j // self.thread_n, self.thread_n * self.bits // 8
+        if self.block_n >= self.n:
+            return (panel * rows + row) * panel_bytes + rows * row_bytes
+        return (row + rows) * row_bytes + panel * panel_bytes
 
     def _lanes(self) -> list[Index]:
         return [Index.lanes(self.width) + v * self.width for v in range(self.vectors)]
