@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_gpubackend import ir, reference
+from keras_gpubackend import reference
 from keras_gpubackend.compiler import compile
 from keras_gpubackend.compiler.targets.opencl_kernels import desktop
 from keras_gpubackend.core import bind, lax
@@ -35,11 +35,16 @@ def loops(executable):
     return [kinds(step.plans[0]) for step in executable.main.steps if not isinstance(step, Launch)]
 
 
-@pytest.mark.parametrize(("rows", "length", "workgroup"), [(512, 25, 32), (256, 98, 128), (8192, 98, 32)])
-def test_rows_that_leave_the_device_idle_get_a_work_item_for_each_element(rows, length, workgroup):
-    x = ir.Value((rows, length), "float32")
-    [kernel] = compile(ir.Graph([x], [ir.apply("reduce", x, op="max", axes=(1,))]), H100).kernels()
-    assert kernel.cooperative and kernel.group == workgroup
+@pytest.mark.parametrize(
+    ("rows", "length", "passes", "workgroup"),
+    [(512, 25, 2, 32), (256, 98, 2, 128), (8192, 98, 2, 32), (512, 25, 1, False)],
+)
+def test_passes_over_few_rows_get_a_work_item_for_each_element(rows, length, passes, workgroup):
+    def function(x):
+        return [lax.sum(lax.sub(x, lax.sum(x, 1, keepdims=True)) if passes > 1 else x, 1)]
+
+    [kernel] = compile(trace(function, random(rows, length)), H100).kernels()
+    assert (kernel.cooperative and kernel.group) == workgroup
 
 
 def training_step(x, *layers):
