@@ -86,9 +86,8 @@ def _reduce_rows(body: Body, nest: LoopNest) -> LaunchConfig:
     while width > max(length // 2, 1):
         width = width // 2 if width > 4 else 1
     tiles = Tiles(nest.results, block_rows=max(body.target.policy.elements_per_item // length, 1))
-    # A single pass over short rows does without a work-group, so that it can share a launch with others.
-    has_passes = len({nest.group.levels[x.member] for x in nest.reductions}) > 1
-    workgroup = body.target.workgroup(length, nominal(nest.results) if has_passes else math.inf)
+    passes = len({nest.group.levels[x.member] for x in nest.reductions})
+    workgroup = body.target.workgroup(length, nominal(nest.results), passes)
     default = VectorLayout(nest.length, width)
     costs = CostModel(body, nest.length, lambda trial, r: nest.dry_run(trial, r=r))
     layout = costs.cheapest(default, nest.domain.chunk)

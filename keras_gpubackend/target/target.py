@@ -102,18 +102,22 @@ class Target:
         is_wide = divides(WIDEST_LOAD, row) and nominal(size) >= 2 * self.saturating_items
         return WIDEST_LOAD if is_wide and "vectors" not in self.profile.disabled else 1
 
-    def workgroup(self, length: int, rows: float = math.inf) -> int:
+    def workgroup(self, length: int, rows: float = math.inf, passes: int = 1) -> int:
         """Return how many work-items share the reduction of a row of `length`. It is a power of two.
 
-        If the `rows` are too few to fill the device, latency decides, so each element gets a work-item.
+        If the `rows` are too few to fill the device, latency decides. For several `passes` each element then
+        gets a work-item. One pass over a short row gets no work-group, so it can share a launch with others.
         """
         can_share = self.policy.workgroup_reductions and "workgroup reductions" not in self.profile.disabled
         if not can_share or length < 16 or self.group < self.dialect.subgroup:
             return 1
         widest = 1 << min(self.group, max(2 * length - 1, 32)).bit_length() - 1
-        if self.dialect.subgroup > 1 and rows * widest <= self.saturating_items:
+        is_idle = rows * widest <= self.saturating_items
+        if is_idle and passes > 1 and self.dialect.subgroup > 1:
             return widest
-        return 1 << min(self.group, max(length // 4, 32)).bit_length() - 1 if length >= 64 else 1
+        if length < 64 or (length == 64 and is_idle and passes == 1):
+            return 1
+        return 1 << min(self.group, max(length // 4, 32)).bit_length() - 1
 
     @property
     def saturating_items(self) -> int:

@@ -104,3 +104,15 @@ def test_a_model_too_large_for_a_board_is_said_to_be(capsys):
 def test_resnet_50_on_one_image_is_at_most_80_launches_on_a_g610(capsys):
     model = f"{WORKLOADS}:resnet50_predict"
     assert planned(capsys, model, "--profile", "mali-g610", "--predict", "--batch-size", 1)["launches"] <= 80
+
+
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("resnet50", marks=pytest.mark.exhaustive)])
+def test_a_radeon_takes_hardly_more_launches_than_an_h100(name, capsys, request):
+    request.addfinalizer(lambda: keras.config.set_dtype_policy("float32"))
+
+    def launches(card):
+        model = f"{ROOT}/benchmarks/gpu_workloads.py:{name}_train"
+        assert cli.main(["plan", model, "--profile", card, "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["launches"]
+
+    assert launches("rx-7900xtx") <= 1.15 * launches("h100")

@@ -37,13 +37,13 @@ def loops(executable):
 
 @pytest.mark.parametrize(
     ("rows", "length", "passes", "workgroup"),
-    [(512, 25, 2, 32), (256, 98, 2, 128), (8192, 98, 2, 32), (512, 25, 1, False)],
+    [(512, 25, 2, 32), (256, 98, 2, 128), (8192, 98, 2, 32), (512, 64, 1, False), (8192, 64, 1, 32)],
 )
 def test_passes_over_few_rows_get_a_work_item_for_each_element(rows, length, passes, workgroup):
     def function(x):
         return [lax.sum(lax.sub(x, lax.sum(x, 1, keepdims=True)) if passes > 1 else x, 1)]
 
-    [kernel] = compile(trace(function, random(rows, length)), H100).kernels()
+    [kernel] = compile(trace(function, random(rows, length))[0], H100).kernels()
     assert (kernel.cooperative and kernel.group) == workgroup
 
 
