@@ -83,7 +83,7 @@ def run_with_fault(pattern, replacement):
     def function(x, y):
         return [lax.sum(lax.cumulate("sum", x, 0), 1), lax.sum(y, 1)]
 
-    graph, arrays = trace(function, random(3, 7), random(1, 64))
+    graph, arrays = trace(function, random(3, 7), random(1, 128))
     with mock.patch.object(kernels, "assemble", inject):
         run(Program(graph, simulated("intel-hd630")), arrays)
 
