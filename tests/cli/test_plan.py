@@ -109,10 +109,6 @@ def test_resnet_50_on_one_image_is_at_most_80_launches_on_a_g610(capsys):
 @pytest.mark.parametrize("name", ["gpt2", pytest.param("resnet50", marks=pytest.mark.exhaustive)])
 def test_a_radeon_takes_hardly_more_launches_than_an_h100(name, capsys, request):
     request.addfinalizer(lambda: keras.config.set_dtype_policy("float32"))
-
-    def launches(card):
-        model = f"{ROOT}/benchmarks/gpu_workloads.py:{name}_train"
-        assert cli.main(["plan", model, "--profile", card, "--json"]) == 0
-        return json.loads(capsys.readouterr().out)["launches"]
-
-    assert launches("rx-7900xtx") <= 1.15 * launches("h100")
+    model = f"{ROOT}/benchmarks/gpu_workloads.py:{name}_train"
+    radeon, h100 = (planned(capsys, model, "--profile", card)["launches"] for card in ("rx-7900xtx", "h100"))
+    assert radeon <= 1.15 * h100

@@ -227,19 +227,16 @@ def test_an_argument_that_its_own_closure_holds_is_not_kept_alive():
 
 @pytest.mark.parametrize(
     "write",
-    [
-        lambda layer: put(vars(layer), "scale"),
-        lambda layer: vars(layer).update(scale=3.0),
-        lambda layer: vars(layer).__ior__({"scale": 3}),
-    ],
+    [lambda own: put(own, "scale"), lambda own: own.update(scale=3.0), lambda own: own.__ior__({"scale": 3})],
 )
 def test_a_write_through_the_dict_of_a_built_in_layer_is_seen_without_polling(write):
     model = keras.Sequential([keras.Input((3,)), layer := layers.Rescaling(2.0)])
+    own = vars(layer)
     for _ in range(2):
         np.testing.assert_array_equal(model.predict_on_batch(X), 2 * X)
     [entry] = model.predict_function._compiled._entries._used_at
     assert all(read.owner() is not layer for read in entry.guards._polled)
-    write(layer)
+    write(own)
     np.testing.assert_array_equal(model.predict_on_batch(X), 3 * X)
 
 

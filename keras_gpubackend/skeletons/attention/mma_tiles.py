@@ -136,8 +136,8 @@ class Tiling(fma_tiles.Tiling):
         Weights that are split into planes take a register each, beside their scores.
         """
         words = self.planes * self.block_n * sum(map(self.padded, streamed)) // 2
-        halves = (mods + 2 * (self.planes > 1)) * self.thread_m * self.thread_n
-        extra = self.prefetches * words // self.workgroup + halves // 2
+        scores = self.thread_m * self.thread_n
+        extra = self.prefetches * words // self.workgroup + mods * scores // 2 + (self.planes > 1) * scores
         return super().registers(owned, streamed, results, mods) + extra
 
     def shared_bytes(self, owned: Sequence[int], streamed: Sequence[int]) -> int:
